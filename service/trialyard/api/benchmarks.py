@@ -1,7 +1,6 @@
 """Benchmarks and their versions."""
 
 import tempfile
-from collections.abc import AsyncIterator
 from typing import IO, Annotated
 
 import anyio
@@ -11,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import ClientDisconnect
 
 from trialyard.api.context import ARCHIVE_BODY, Ctx, Cursor, Limit, guarded_router, needs
+from trialyard.api.streams import primed
 from trialyard.domain.errors import UnavailableError
 from trialyard.domain.jobs import BENCHMARK_NAME
 from trialyard.domain.resources import Page, Scope
@@ -115,17 +115,9 @@ async def list_tasks(
 async def download_version(name: _Name, ref: _Ref, context: Ctx) -> StreamingResponse:
     """The stored bundle. Uploading it gives the same digest."""
     version = await context.store.versions.resolve(name, ref)
-    rest = context.store.versions.download(version)
-    # Read now, while an outage can still be answered with a status.
-    first = await anext(rest)
-
-    async def chunks() -> AsyncIterator[bytes]:
-        yield first
-        async for chunk in rest:
-            yield chunk
-
+    chunks = await primed(context.store.versions.download(version))
     headers = {"Content-Length": str(version.size), "Content-Disposition": f'attachment; filename="{name}.tar"'}
-    return StreamingResponse(chunks(), media_type=_TAR, headers=headers)
+    return StreamingResponse(chunks, media_type=_TAR, headers=headers)
 
 
 @router.get("/benchmarks/{name}/versions/{ref}/diff")

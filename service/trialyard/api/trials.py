@@ -10,6 +10,7 @@ from fastapi import Query
 from fastapi.responses import StreamingResponse
 
 from trialyard.api.context import MAX_PAGE, Context, Ctx, Cursor, Limit, guarded_router
+from trialyard.api.streams import primed
 from trialyard.domain.attempts import TRANSCRIPT_FILE, StoredFile
 from trialyard.domain.errors import NotFoundError, UnavailableError
 from trialyard.domain.resources import Page, Trial, TrialFile
@@ -37,7 +38,7 @@ async def get_trial(trial_id: UUID, context: Ctx) -> Trial:
 async def get_logs(trial_id: UUID, context: Ctx, follow: bool = False, attempt: _Attempt = None) -> StreamingResponse:
     """Every step's output, of all attempts or of one. With `follow`, until the trial ends."""
     await _attempt(context, trial_id, attempt)
-    chunks = await _primed(_log_chunks(context, trial_id, attempt, follow))
+    chunks = await primed(_log_chunks(context, trial_id, attempt, follow))
     return StreamingResponse(chunks, media_type=_TEXT, headers=_INERT | {"X-Accel-Buffering": "no"})
 
 
@@ -84,7 +85,7 @@ async def get_file(trial_id: UUID, path: str, context: Ctx, attempt: _Attempt = 
     file = next((file for file in files if file.path == path), None)
     if chosen is None or file is None:
         raise NotFoundError(f"The trial has no file {shorten(path, 200)!r}")
-    chunks = await _primed(context.store.outputs.read_file(chosen, file))
+    chunks = await primed(context.store.outputs.read_file(chosen, file))
     media_type = _TEXT if path.endswith(_TEXT_SUFFIXES) else "application/octet-stream"
     return StreamingResponse(chunks, media_type=media_type, headers=_file_headers(file))
 
@@ -105,7 +106,7 @@ async def get_transcript(
     files = await context.store.outputs.files(chosen) if chosen else []
     if chosen is None or (file := next((file for file in files if file.path == path), None)) is None:
         raise NotFoundError("The trial has no transcript")
-    chunks = await _primed(context.store.outputs.read_file(chosen, file))
+    chunks = await primed(context.store.outputs.read_file(chosen, file))
     return StreamingResponse(chunks, media_type="application/json", headers=_INERT | {"Content-Length": str(file.size)})
 
 
@@ -120,15 +121,3 @@ async def _attempt(context: Context, trial_id: UUID, number: int | None) -> Atte
     if number is not None and number > len(attempts):
         raise NotFoundError(f"The trial has no attempt {number}")
     return attempts[(number or 0) - 1] if attempts else None
-
-
-async def _primed(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """Reads the first chunk now, while an outage can still be answered with a status."""
-    first = await anext(chunks, b"")
-
-    async def all_chunks() -> AsyncIterator[bytes]:
-        yield first
-        async for chunk in chunks:
-            yield chunk
-
-    return all_chunks()

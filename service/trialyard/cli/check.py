@@ -15,6 +15,7 @@ from trialyard.cli.sources.fetch import Fetched, Source, fetch
 from trialyard.cli.terminal import printable
 from trialyard.cli.watch import Watch
 from trialyard.domain.checks import Level, Remark, Report, Rule, judge
+from trialyard.domain.compose import describe_refused
 from trialyard.domain.errors import InvalidError
 from trialyard.domain.jobs import JobState
 from trialyard.domain.resources import Sample
@@ -82,7 +83,7 @@ class Check:
 
 def _is_allowed(task: Task, settings: Settings) -> bool:
     """One task that the daemon would refuse must not keep the others from being checked."""
-    return all(each.compose.needs.keys() <= {*settings.compose_allow} for each in task.environments if each.compose)
+    return not any(describe_refused(compose.needs, settings.compose_allow) for compose in task.composes)
 
 
 def _read(fetched: Fetched, settings: Settings) -> tuple[list[str], dict[str, Task], list[Remark]]:

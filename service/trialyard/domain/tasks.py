@@ -147,6 +147,10 @@ class Task(Work):
     def environments(self) -> list[Environment]:
         return [self.environment, *(work.separate for work in self.works if work.separate)]
 
+    @property
+    def composes(self) -> list[Compose]:
+        return [environment.compose for environment in self.environments if environment.compose]
+
     def templates(self, *, with_solution: bool) -> list[dict[str, str]]:
         """Every table of variables that a trial resolves."""
         envs = [*(environment.env for environment in self.environments), *(work.verifier.env for work in self.works)]

@@ -46,12 +46,17 @@ def _of_service(service: dict[str, Any], is_inside: Callable[[str], bool]) -> _F
         if source and not source.startswith(LOGS_ON_HOST) and not is_inside(source):
             yield Privilege.HOST_MOUNTS, "volumes"
     if (build := service.get("build")) is not None:
-        context = str(build.get("context", ".") if isinstance(build, dict) else build)
-        dockerfile = str(as_table(build).get("dockerfile", "Dockerfile"))
+        context, dockerfile = build_paths(build)
         if not is_inside(context) or not is_inside(
             dockerfile if dockerfile.startswith("/") else f"{context}/{dockerfile}"
         ):
             yield Privilege.OUTSIDE_FILES, "build"
+
+
+def build_paths(build: object) -> tuple[str, str]:
+    """The context and the Dockerfile."""
+    given = build if isinstance(build, dict) else {"context": build}
+    return str(given.get("context", ".")), str(given.get("dockerfile", "Dockerfile"))
 
 
 def bound_path(volume: object) -> str | None:

@@ -3,7 +3,7 @@
 import re
 import tomllib
 
-from trialyard.domain.text import decode
+from trialyard.domain.text import decode, has_deep_key
 from trialyard.domain.versions import Kind
 from trialyard.formats.tree import File, Folder
 
@@ -49,8 +49,7 @@ def _requires_v1(root: Folder) -> bool:
         return False
     try:
         text = decode(file.head(_SEARCHED_BYTES))
-        # tomllib takes time quadratic in the number of dots in one key.
-        if any(line.partition("=")[0].count(".") > 200 for line in text.split("\n")):
+        if has_deep_key(text):
             return False
         requirements = [_REQUIREMENT.match(each) for each in tomllib.loads(text)["project"]["dependencies"]]
     except (ValueError, KeyError, TypeError, RecursionError):

@@ -95,7 +95,7 @@ class Plan:
         for env in self.task.templates(with_solution=self._uses_solution):
             self._resolve(env)
         self.launch.servers()
-        for compose in filter(None, (environment.compose for environment in self.task.environments)):
+        for compose in self.task.composes:
             self._rules.composer.check(compose)
 
     @property

@@ -104,7 +104,7 @@ def _refuse_unsupported(tasks: list[StoredTask], pin: Pin, profile: Profile, set
             findings.append(Finding(task=stored.name, message=f"needs {' and '.join(stored.task.unsupported)}"))
         if environment.skills_dir and profile.role is Role.AGENT and (profile.skills is None or profile.on_host):
             findings.append(Finding(task=stored.name, message=f"has a skills_dir, which {profile.name} cannot use"))
-        for compose in filter(None, (each.compose for each in stored.task.environments)):
+        for compose in stored.task.composes:
             if refused := describe_refused(compose.needs, settings.compose_allow):
                 findings.append(Finding(task=stored.name, message=refused))
         if stored.task.stages and profile.on_host:

@@ -11,7 +11,7 @@ from trialyard.domain.compose import MAIN
 from trialyard.domain.tasks import Task
 from trialyard.domain.values import shorten, storable
 from trialyard.formats.compose_project import unsupported_keys
-from trialyard.formats.compose_rules import as_list, as_table, bound_path
+from trialyard.formats.compose_rules import as_list, as_table, bound_path, build_paths
 from trialyard.formats.compose_yaml import read_documents
 from trialyard.formats.lint.leaks import copies_in, covers, entry_scripts
 from trialyard.formats.lint.reading import COMPOSE_FILE, read_text
@@ -19,7 +19,7 @@ from trialyard.formats.tree import Folder
 
 
 def compose_remarks(folder: Folder, task: Task) -> Iterator[Remark]:
-    for compose in filter(None, (environment.compose for environment in task.environments)):
+    for compose in task.composes:
         for privilege, place in compose.needs.items():
             yield _warning(f"{place} needs {privilege}, so it runs only where the compose_allow setting has that")
     try:
@@ -44,8 +44,9 @@ def _leaks(folder: Folder, main: dict[str, Any]) -> Iterator[Remark]:
         for path in filter(None, map(bound_path, as_list(main.get("volumes"))))
     ]
     if build := main.get("build"):
-        context = _from_task(str(build.get("context", ".") if isinstance(build, dict) else build))
-        dockerfile = posixpath.normpath(posixpath.join(context, str(as_table(build).get("dockerfile", "Dockerfile"))))
+        context, dockerfile = build_paths(build)
+        context = _from_task(context)
+        dockerfile = posixpath.normpath(posixpath.join(context, dockerfile))
         for copy in copies_in(read_text(folder, dockerfile)):
             ways += [(dockerfile, copy.line, "copies", f"{context}/{source}") for source in copy.sources]
     for file, line, verb, path in ways:

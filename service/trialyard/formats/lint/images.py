@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 import yaml
 
 from trialyard.domain.checks import Level, Remark, Rule
+from trialyard.domain.text import has_deep_key
 from trialyard.domain.values import shorten
 from trialyard.formats.dockerfile import instructions
 from trialyard.formats.lint.reading import COMPOSE_FILE, DOCKERFILE, lookup, read_text
@@ -94,8 +95,7 @@ def _entries(node: yaml.Node | None) -> dict[str, yaml.Node]:
 def _in_settings(path: str, text: str) -> Iterator[_Use]:
     if path == "task.md":
         text = match[1] if (match := re.match(r"(---.*?)\n---", text, re.DOTALL)) else ""
-    # tomllib takes time quadratic in the number of dots in one key.
-    if "docker_image" not in text or any(line.partition("=")[0].count(".") > 200 for line in text.split("\n")):
+    if "docker_image" not in text or has_deep_key(text):
         return
     try:
         images = sorted(set(_docker_images(load_yaml(text) if path == "task.md" else tomllib.loads(text))))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trialyard.domain.compose import Mount, Service
+from trialyard.domain.compose import MAIN, Mount, Service
 from trialyard.formats.compose_rules import as_list
 
 _GPU = {"Driver": "nvidia", "Capabilities": [["gpu"]]}
@@ -82,7 +82,7 @@ def restart_policy(service: Service) -> dict[str, Any]:
 
 
 def service_container(prefix: str, name: str) -> str:
-    return prefix if name == "main" else f"{prefix}-service-{name}"
+    return prefix if name == MAIN else f"{prefix}-service-{name}"
 
 
 def shared_with(mode: str, prefix: str) -> str:
