@@ -61,8 +61,9 @@ def test_another_worker_on_the_engine_adopts_and_the_one_that_wakes_up_late_dist
 
 def test_a_restart_gives_the_agent_only_what_is_left_of_its_budget(engine_site):
     daemon, worker = engine_site.serve(slots=0), engine_site.worker()
-    solve = "while :; do echo $SECONDS >lived; ((SECONDS >= 8)) && echo working; sleep 0.2; done"
-    job, _ = daemon.start_agent(task(solve, test="cp lived /logs/verifier/reward.txt", toml=agent_budget(10)))
+    # Appended, because the kill could fall between emptying a file and writing it.
+    solve = "while :; do echo $SECONDS >>lived; ((SECONDS >= 8)) && echo working; sleep 0.2; done"
+    job, _ = daemon.start_agent(task(solve, test="tail -n1 lived >/logs/verifier/reward.txt", toml=agent_budget(10)))
     worker.stop(signal.SIGKILL)
     engine_site.worker()
     trial = daemon.result(job)
