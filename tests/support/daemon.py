@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from datetime import UTC, datetime
 from pathlib import Path
 from uuid import UUID, uuid4
 
@@ -241,8 +242,17 @@ class Daemon:
 
     def finish(self, job):
         job = self.get(f"jobs/{job['id']}", wait=PATIENCE)
-        assert job["finished_at"], job
+        assert job["finished_at"], self._whereabouts(job)
         return job
+
+    def _whereabouts(self, job):
+        lines = [f"The job is still {job['state']} at {datetime.now(UTC)}."]
+        for trial in [trial for trial in self.trials(job) if not trial["finished_at"]][:5]:
+            lines.append(f"{trial['task']} is {trial['state']}:")
+            for step in (step for attempt in trial["attempts"] for step in attempt["steps"]):
+                lines.append(" ".join(str(step[key]) for key in ("started_at", "name", "outcome", "message")))
+            lines.append(self.log(trial)[-3000:] if trial["attempts"] else "")
+        return "\n".join(lines)
 
     def trials(self, job):
         return self.items(f"jobs/{job['id']}/trials", limit=1000)
