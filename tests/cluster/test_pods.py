@@ -6,6 +6,7 @@ import signal
 from datetime import datetime
 from uuid import uuid4
 
+import certifi
 import pytest
 from anyio.from_thread import start_blocking_portal
 
@@ -136,6 +137,27 @@ def test_a_pending_pod_spends_no_budget(engine_site, cluster):
     trial = daemon.result(job)
     assert (verdict(trial), faults(trial), trial["attempts"][0]["timed_out"]) == ((1, None), [None], False)
     until(lambda: [worker["waiting"] for worker in daemon.items("workers")] == [0])
+
+
+@pytest.mark.alone
+def test_pods_that_wait_beside_running_proxies_lose_no_attempt(engine_site, cluster):
+    """A proxy is then sent its files again. Unread input hangs a command only at times, the more the likelier."""
+
+    def offer(count):
+        status = json.dumps({"status": {"capacity": {"nvidia.com/gpu": count}}})
+        cluster.kubectl("patch", "node", "node", "--subresource=status", "--patch", status)
+
+    (bundle := engine_site.folder / "ca.pem").write_text(certifi.contents() + "# padding\n" * 2**21)
+    daemon = engine_site.serve(slots=4, ca_bundle=bundle)
+    job = daemon.submit({"a": task(environment=f"{OFFLINE}\ngpus = 1")}, rollouts=4, max_attempts=1)
+    for trial in daemon.trials(job):
+        daemon.await_log(trial, "Insufficient nvidia.com/gpu")
+    offer("4")
+    try:
+        trials = daemon.trials(daemon.finish(job))
+    finally:
+        offer("0")
+    assert [(trial["reward"], trial["fault"]) for trial in trials] == [(1, None)] * 4
 
 
 def test_a_pod_that_no_node_can_hold_ends_ungraded_with_the_schedulers_reason(engine_site):

@@ -43,7 +43,7 @@ class Exec:
                 await self._socket.send_bytes(bytes([_STDIN]) + data[start : start + _CHUNK])
 
     async def send_file(self, file: IO[bytes]) -> None:
-        """A command may end without reading it all, and then its exit code says why."""
+        """If the command was killed meanwhile, its exit code may yet say so."""
         file.seek(0)
         with suppress(NoAnswerError):
             while chunk := file.read(_CHUNK):
@@ -80,7 +80,10 @@ async def started(client: ClusterClient, target: Target, text: str) -> AsyncIter
 async def execute(
     client: ClusterClient, target: Target, text: str, stdout: Sink, stderr: Sink, stdin: IO[bytes] | None = None
 ) -> int:
-    """`stdin` follows the text, and has no end of file."""
+    """`stdin` follows the text, and has no end of file.
+
+    The command must read all of it. Otherwise the node resets the connection, and the exit code is often lost.
+    """
     async with started(client, target, text) as execution:
         with unwrapped():
             async with anyio.create_task_group() as sending:

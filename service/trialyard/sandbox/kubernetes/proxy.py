@@ -23,6 +23,8 @@ _NOBODY = 65534
 # Events go to a file, because a kubelet keeps only the end of a container's log.
 _MAIN = """: >>events; until [[ -e ready ]]; do sleep 0.05; done
 exec python3 -EsS -m egress "$ADDRESS" "$0" >>events"""
+# Once, though it is sent again after each wait for its sandbox. The input must be read to its end all the same.
+_UNPACK = "{ [[ -e ready ]] || { tar -xf - -C / && : >ready; }; code=$?; cat >/dev/null; exit $code; }"
 
 
 class ProxyPod:
@@ -50,8 +52,7 @@ class ProxyPod:
         await self._policies.join_to_its_proxy(self._handle, self._labels)
         await self._pod.await_start(await self._pod.create(self._manifest(), self._spec.confirm_lease))
         files = proxy_files.packed(self._ca_bundle)
-        text = f"[[ -e ready ]] || {{ head -c {len(files)} | tar -xf - -C / && : >ready; }}"
-        await self._container.ask("start the egress proxy", text, io.BytesIO(files))
+        await self._container.ask("start the egress proxy", f"head -c {len(files)} | {_UNPACK}", io.BytesIO(files))
 
     def _manifest(self) -> Object:
         assert self._spec.proxy is not None

@@ -145,8 +145,14 @@ pod_try_canary() { # ADDRESS PORT CANARY
   if pod_reaches "$1" "$3"; then echo open; elif pod_reaches "$1" "$2"; then echo closed; fi
 }
 
+# The input must be read to its end, even if tar gives up.
 pod_unpack() { # BYTES
-  pod_own head -c "$1" | pod_own tar -xpPf - -C / --numeric-owner --same-owner --warning=none
+  pod_own head -c "$1" | {
+    pod_own tar -xpPf - -C / --numeric-owner --same-owner --warning=none && exit
+    local code=$?
+    pod_own head -c "$1" >/dev/null
+    exit "$code"
+  }
 }
 
 pod_pack() { # FOLDER NAME
