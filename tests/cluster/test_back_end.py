@@ -124,6 +124,14 @@ def test_doctor_names_what_is_wrong_with_the_cluster(engine_site):
     assert "has no absent" in engine_site.run("doctor", proxy_image="absent", expect=1).stdout
 
 
+def test_doctor_names_each_right_of_the_charts_that_is_missing(engine_site):
+    (role,) = engine_site.items("roles").values()
+    *taken, kept = role["rules"]
+    engine_site.cluster.apply(role | {"rules": [kept]})
+    lacking = ", ".join(f"{rule['resources'][0]} ({', '.join(rule['verbs'])})" for rule in taken)
+    assert f"the worker lacks rights to {lacking}\n" in engine_site.run("doctor", expect=1).stdout
+
+
 def test_a_worker_waits_for_a_cluster_that_it_cannot_use_and_claims_nothing(engine_site):
     engine_site.kubectl("delete", "rolebindings", "--all")
     daemon = engine_site.serve(slots=0)

@@ -86,7 +86,12 @@ async def _engine(settings: Settings) -> str:
 async def _cluster(settings: Settings) -> str:
     async with open_backend(settings, uuid4(), Outbound.from_settings(settings), settings.home) as cluster:
         version = (await cluster.describe()).version
-        await cluster.attempts()
+    # Only now is it known that the extra is installed.
+    from trialyard.sandbox.kubernetes import client, rights
+
+    async with client.connect(settings) as connection:
+        if lacking := await rights.lacking(connection):
+            raise SetupError(f"in {settings.kubernetes_namespace} the worker lacks rights to {', '.join(lacking)}")
     restricted = "run" if settings.kubernetes_enforces_policies else "are refused"
     return f"Kubernetes {version}, namespace {settings.kubernetes_namespace}; restricted trials {restricted}"
 
