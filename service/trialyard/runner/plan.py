@@ -16,7 +16,7 @@ from trialyard.domain.pins import MODEL_KEY, Setup
 from trialyard.domain.profiles import NO_AGENT, Role
 from trialyard.domain.redaction import Redactor
 from trialyard.domain.stages import stage_folder
-from trialyard.domain.tasks import DEFAULT_BUDGET, Environment, Healthcheck, Hook, Network
+from trialyard.domain.tasks import DEFAULT_BUDGET, Environment, Healthcheck, Hook, Task
 from trialyard.domain.text import decode
 from trialyard.domain.variables import looks_like_credential, resolve
 from trialyard.formats import staging
@@ -28,7 +28,7 @@ from trialyard.runner.launch import RUN_FOLDER, Launch, Places, line_for
 from trialyard.runner.routes import Routes
 from trialyard.sandbox.detached import Command, is_root, output_path, state_folder
 from trialyard.sandbox.outbound import PROXY_URL
-from trialyard.sandbox.protocol import ProxySpec, SandboxSpec, Size
+from trialyard.sandbox.protocol import ProxySpec, SandboxSpec, VerifierSpec
 
 UNPRIVILEGED = "10001:10001"
 IN_SANDBOX = Places(PROXY_URL)
@@ -62,9 +62,8 @@ class Plan:
         self._suffix = f"-{number}" if stages else ""
         self._lowest_mark = _MARKS_OF_A_STAGE * max(len(stages) - 1 - number, 0)
         self._for_verifier = for_verifier
-        assignment = replace(assignment, task=assignment.task.at(self.stage))
-        if for_verifier:
-            assignment = replace(assignment, task=assignment.task.as_verifiers(), setup=Setup(profile=NO_AGENT))
+        task = assignment.task.at(self.stage)
+        assignment = _as_verifiers(assignment, task) if for_verifier else replace(assignment, task=task)
         self._assignment = assignment
         self._record = assignment.record
         self._rules = rules
@@ -102,8 +101,13 @@ class Plan:
     @property
     def is_ever_restricted(self) -> bool:
         """In any of the attempt's sandboxes."""
-        networks = [each for work in self.task.works if work.separate for each in (work.separate, work.verifier)]
-        return not self.routes.all_public or any(each.network is not Network.PUBLIC for each in networks)
+        return not (self.routes.all_public and all(routes.all_public for _, routes in self._separate_verifiers()))
+
+    def _separate_verifiers(self) -> list[tuple[Environment, Routes]]:
+        """Of every stage."""
+        tasks = map(self.task.at, self.task.stages) if self.task.stages else [self.task]
+        own = [_as_verifiers(self._assignment, task) for task in tasks if task.separate]
+        return [(each.task.environment, Routes(each, self._rules, lambda: None)) for each in own]
 
     @property
     def image(self) -> Image:
@@ -198,17 +202,14 @@ class Plan:
         environment, routes, proxy_image = self.task.environment, self.routes, self._record.proxy_image
         checks = [environment.healthcheck, *(stage.healthcheck for stage in self.task.stages)]
         budgets = self.image_budget * (2 if environment.compose else 1) + sum(check.budget for check in checks if check)
-        verifiers = []
         for work in self.task.works:
             budgets += work.agent.budget + work.verifier.budget + sum(hook.budget for hook in work.hooks)
             budgets += self.script_budget * (self.may_rebuild + work.layout.has_setup)
             budgets += _HOUSEKEEPING_STEPS * self._rules.housekeeping_budget
-            if own := work.separate:
-                budgets += own.budget + self._rules.pending_budget
-                proxied = any(each.network is not Network.PUBLIC for each in (own, work.verifier))
-                verifiers.append(
-                    Size(own.cpus, own.memory_mb, own.gpus, proxied or bool(self._rules.outbound.passwords))
-                )
+        verifiers = []
+        for own, own_routes in self._separate_verifiers():
+            budgets += own.budget + self._rules.pending_budget
+            verifiers.append(VerifierSpec(own.cpus, own.memory_mb, own.gpus, own_routes.proxied))
         return SandboxSpec(
             trial_id=self._assignment.trial_id,
             attempt_id=self._assignment.attempt_id,
@@ -223,7 +224,7 @@ class Plan:
             service_env={
                 name: url for name, url in routes.env(routes.baseline).items() if name.lower().endswith("_proxy")
             },
-            verifiers=() if self._for_verifier else verifiers,
+            verifiers=verifiers,
             proxy=ProxySpec(proxy_image, not routes.all_public) if routes.proxied and proxy_image else None,
             installed=None if self._for_verifier else self._record.installed,
             part=self.named("-verifier") if self._for_verifier else "",
@@ -358,3 +359,7 @@ class Plan:
 
     def _resolve(self, env: Mapping[str, str]) -> dict[str, str]:
         return resolve(env, self._known)
+
+
+def _as_verifiers(assignment: Assignment, task: Task) -> Assignment:
+    return replace(assignment, task=task.as_verifiers(), setup=Setup(profile=NO_AGENT))

@@ -102,7 +102,7 @@ class ProxySpec:
 
 
 @dataclass(frozen=True)
-class Size:
+class VerifierSpec:
     cpus: float | None
     memory_mb: int | None
     gpus: int
@@ -125,7 +125,7 @@ class SandboxSpec:
     service_env: Mapping[str, str] = field(default_factory=dict)
     part: str = ""
     """Tells an attempt's other sandboxes from its first."""
-    verifiers: Sequence[Size] = ()
+    verifiers: Sequence[VerifierSpec] = ()
     """The sandboxes that will have to start beside it, one at a time."""
     proxy: ProxySpec | None = None
     installed: Installed | None = None
