@@ -32,13 +32,13 @@ async def restore(settings: Settings, path: Path, *, check: bool, take_over: boo
         after = await Restore(backup, settings, _warn, take_over, paused).run()
     role = "in place of the original" if take_over else "as an installation of its own"
     tell(f"Restored {_contents(backup.manifest)}, {role}")
-    held = paused or not take_over
+    events = "Held back" if after.deliveries_held else "To be sent, perhaps a second time"
     notes = {
         "Ended, at no cost to max_attempts": (after.attempts_ended, "running attempt"),
         "Left for a worker on the same engine to adopt": (after.attempts_to_adopt, "running attempt"),
         "Paused" if paused else "To go on under `trialyard serve`": (after.open_jobs, "unfinished job"),
         "Disabled until `trialyard destinations enable`": (after.destinations_disabled, "destination"),
-        "Held back" if held else "To be sent, perhaps a second time": (after.deliveries, "waiting event"),
+        events: (after.deliveries, "waiting event"),
     }
     for what, (count, noun) in notes.items():
         if count:

@@ -16,6 +16,7 @@ class Aftermath:
     open_jobs: int
     destinations_disabled: int
     deliveries: int
+    deliveries_held: bool
 
 
 async def settle(session: Session, taken_at: datetime, *, take_over: bool, paused: bool) -> Aftermath:
@@ -43,10 +44,11 @@ async def settle(session: Session, taken_at: datetime, *, take_over: bool, pause
     if paused:
         await session.all("UPDATE jobs SET state = 'paused' WHERE finished_at IS NULL")
     # A copy would send the original's events again, and file its own results under the original's evaluation ids.
+    hold = paused or not take_over
     disabled = await session.all(
         """UPDATE destinations SET enabled = false, disabled_reason = 'restored from a backup', updated_at = now()
            WHERE enabled AND :hold RETURNING id""",
-        hold=paused or not take_over,
+        hold=hold,
     )
     left = await session.one(
         """SELECT (SELECT count(*) FROM attempts WHERE finished_at IS NULL) AS attempts,
@@ -54,4 +56,4 @@ async def settle(session: Session, taken_at: datetime, *, take_over: bool, pause
                   (SELECT count(*) FROM outbox WHERE destination_id IS NOT NULL AND outcome IS NULL) AS deliveries"""
     )
     await session.connection.execute("COMMIT")
-    return Aftermath(len(stale), left.attempts, left.jobs, len(disabled), left.deliveries)
+    return Aftermath(len(stale), left.attempts, left.jobs, len(disabled), left.deliveries, hold)
