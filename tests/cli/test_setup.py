@@ -2,6 +2,7 @@
 
 import re
 import socket
+import sys
 import tomllib
 
 import pytest
@@ -67,3 +68,21 @@ def test_the_doctor_names_each_thing_that_is_wrong_and_no_password(site):
         "builder",
     ]
     assert "hunter2" not in done.stdout + done.stderr
+
+
+ABORTS_AT_SHUTDOWN = """
+import os
+from trialyard.cli.main import main
+
+class StragglingThread:
+    def __del__(self, abort=os.abort):
+        abort()
+
+straggler = StragglingThread()
+main()
+"""
+
+
+def test_a_library_that_aborts_as_python_shuts_down_changes_no_exit_code(tmp_path, postgres):
+    with Site(tmp_path, postgres.new_database()) as site:
+        assert site.start("migrate", program=[sys.executable, "-c", ABORTS_AT_SHUTDOWN]).code == 0
