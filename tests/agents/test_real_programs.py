@@ -10,8 +10,11 @@ from tests.support.daemon import PROJECT, steps, verdict
 from tests.support.models import KEY
 from tests.support.tasks import task
 from tests.support.tools import tool
+from tests.support.waiting import PATIENCE
 
-pytestmark = pytest.mark.contract
+# A job here first builds its agent's image, which alone takes two minutes on a busy machine.
+WAITS = 4
+pytestmark = [pytest.mark.contract, pytest.mark.timeout((WAITS + 1) * PATIENCE)]
 
 EXAMPLE = PROJECT / "examples/starter/top-talkers"
 SKILL = "---\nname: log-lore\ndescription: How the shop's logs are laid out.\n---\nStatus codes are in column nine.\n"
@@ -56,7 +59,7 @@ def test_a_real_agent_solves_an_example_task_through_the_proxy(lab, models, agen
             files={"instruction.md": "\n".join(offline)},
         ),
     }
-    job = lab.finish(lab.submit(tasks, agent=agent, model=model, skills=[skill["digest"]], max_attempts=1))
+    job = lab.finish(lab.submit(tasks, agent=agent, model=model, skills=[skill["digest"]], max_attempts=1), WAITS)
     trials = solved, isolated = lab.trials(job)
 
     assert [verdict(trial) for trial in trials] == [(1, None)] * 2, [lab.log(trial)[-3000:] for trial in trials]
@@ -97,7 +100,7 @@ def test_claude_code_keeps_its_transcript_and_cost_when_it_is_killed(lab):
         toml="[agent]\ntimeout_sec = 600", files={"instruction.md": "RUN: echo one\nRUN: echo two\nRUN: sleep 100\n"}
     )
     request = {"model": "anthropic/claude-sonnet-4-5", "policy": "strict", "max_trial_cost_usd": 0.004}
-    trial = lab.run_task(looping, agent="claude-code", **request)
+    (trial,) = lab.trials(lab.finish(lab.submit({"only": looping}, agent="claude-code", **request), WAITS))
     (attempt,) = trial["attempts"]
     assert (verdict(trial), attempt["spend_limit_reached"], attempt["exit_code"]) == ((0, None), True, 124)
     assert (attempt["usage"]["calls"], attempt["transcript"]["tool_calls"]) == (2, {"Bash": 2})

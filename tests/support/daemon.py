@@ -240,8 +240,9 @@ class Daemon:
     def submit(self, tasks, **request):
         return self.post("jobs", {"benchmark": self.push(tasks), "agent": "oracle"} | request)
 
-    def finish(self, job):
-        job = self.get(f"jobs/{job['id']}", wait=PATIENCE)
+    def finish(self, job, waits=1):
+        for _ in range(waits):
+            job = self.get(f"jobs/{job['id']}", wait=PATIENCE)
         assert job["finished_at"], self._whereabouts(job)
         return job
 
