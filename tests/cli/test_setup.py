@@ -86,3 +86,18 @@ main()
 def test_a_library_that_aborts_as_python_shuts_down_changes_no_exit_code(tmp_path, postgres):
     with Site(tmp_path, postgres.new_database()) as site:
         assert site.start("migrate", program=[sys.executable, "-c", ABORTS_AT_SHUTDOWN]).code == 0
+
+
+READER_HAS_GONE = """
+import os, sys
+
+reading, writing = os.pipe()
+os.dup2(writing, 1)
+os.close(reading)
+os.execv(sys.executable, [sys.executable, "-m", "trialyard", *sys.argv[1:]])
+"""
+
+
+def test_a_reader_that_leaves_early_gets_no_traceback(site):
+    doctor = site.start("doctor", program=[sys.executable, "-c", READER_HAS_GONE])
+    assert (doctor.code, doctor.stderr) == (1, "")

@@ -3,6 +3,7 @@
 import atexit
 import os
 import resource
+import select
 import signal
 import sys
 from collections.abc import Awaitable, Callable
@@ -58,8 +59,19 @@ def run(command: Command, *, daemon: bool = False, **flags: object) -> NoReturn:
         lines = [f"error: {error}", *(f"  {finding}" for finding in findings)]
         print(printable("\n".join(lines)), file=sys.stderr)
         code = 2 if isinstance(error, InvalidError) else 1
+    except* BrokenPipeError:
+        if not _reader_has_gone():
+            raise
+        code = 1
     atexit.register(_leave, code)
     sys.exit(code)
+
+
+def _reader_has_gone() -> bool:
+    """As under `| head`. The broken pipe could be another."""
+    poll = select.poll()
+    poll.register(sys.stdout, select.POLLERR)
+    return bool(poll.poll(0))
 
 
 def _leave(code: int) -> None:
