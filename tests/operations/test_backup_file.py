@@ -45,7 +45,7 @@ FAULTS = {
     "missing": (edited({"tables/jobs": None}, resign=False), "tables/jobs is missing"),
     "unlisted": (edited({"tables/jobs": None}), "the table jobs is not complete"),
     "twice": (with_a_second, "two entries"),
-    "no-key": (edited({"home/secret.key": None}), "no usable secret.key"),
+    "short-key": (edited({"home/secret.key": b"short"}), "no usable secret.key"),
     "upwards": (edited({"blobs/../../escaped": b"x"}), "unsafe path 'blobs/../../escaped'"),
     "absolute": (edited({"blobs//escaped": b"x"}), "unsafe path"),
     "backslash": (edited({"home/agents/..\\escaped.toml": b"x"}), "unsafe path"),

@@ -1,8 +1,10 @@
 """Backing up a running installation, restoring it, and moving it."""
 
 import os
+import shutil
 import signal
 import tomllib
+from contextlib import suppress
 from uuid import uuid4
 
 import pytest
@@ -17,6 +19,7 @@ from tests.support.receiver import Receiver
 from tests.support.seaweed import Seaweed
 from tests.support.tasks import WAIT, task, write
 from tests.support.waiting import until
+from trialyard.store.vault import Key
 
 
 def files_in(folder):
@@ -99,14 +102,40 @@ def test_a_backup_says_what_it_lacks_and_a_restore_what_it_leaves_out(site, empt
     next((site.home / "blobs/bundles").iterdir()).unlink()
     site.sql("CREATE TABLE theirs AS SELECT 1 AS one")
     write(site.home, {"trialyard.toml": "slots = 1\n"})
-    said = site.run("backup", path, secret_key="b" * 32).stderr
-    assert ("lacks 1 bundle" in said, "need the secret key" in said) == (True, True), said
+    said = site.run("backup", path, secret_key="b" * 32, expect=3).stderr
+    assert ("lacks 1 bundle" in said, "lacks the secret key" in said) == (True, True), said
 
     write(empty.home, {"trialyard.toml": "slots = 2\n"})
-    said = empty.run("restore", path, secret_key="c" * 32, other_secret_keys="b" * 32).stderr
+    said = empty.run("restore", path, secret_key="c" * 32, other_secret_keys="b" * 32, expect=3).stderr
     assert ("theirs is not Trialyard's" in said, "settings are not in force" in said) == (True, True), said
     kept = {name: content for name, content in files_in(empty.home).items() if "/" not in name}
     assert kept == {"trialyard.toml": b"slots = 2\n", "trialyard.toml.restored": b"slots = 1\n"}
+
+
+def test_a_backup_without_the_key_makes_none_up_and_says_so_to_the_end(site, empty):
+    site.serve(slots=0, secret_key="a" * 32).put("secrets/one", {"value": "0123456789"})
+    path, gap = site.folder / "backup.zip", f"lacks the secret key {Key('a' * 32, 'It').id}, for 1 value"
+    assert gap in site.run("backup", path, expect=3).stderr
+    assert gap in empty.run("restore", "--check", path, expect=3).stderr
+    assert gap in empty.run("restore", path, expect=3).stderr
+    assert gap in empty.run("doctor", expect=1).stdout
+    assert [(each.home / "secret.key").exists() for each in (site, empty)] == [False, False]
+    empty.run("backup", empty.folder, secret_key="a" * 32)
+
+
+@pytest.mark.heavy
+def test_a_backup_misses_each_log_file_and_import_unless_it_has_expired(empty):
+    empty.run("restore", BACKUP)
+    empty.run("backup", empty.folder / "whole.zip")
+    outputs, imports = (files_in(empty.home / "blobs" / folder) for folder in ("jobs", "imports"))
+    assert len({name.rpartition(".")[2].partition("-")[0] for name in outputs}) > 1
+    for folder in ("jobs", "imports"):
+        shutil.rmtree(empty.home / "blobs" / folder)
+    said = empty.run("backup", empty.folder / "gaps.zip", expect=3).stderr
+    assert f"lacks {len(outputs)} trial outputs, such as jobs/{min(outputs)}" in said
+    assert f"lacks {len(imports)} import" in said
+    empty.sql("UPDATE jobs SET files_expired = true")
+    assert "trial output" not in empty.run("backup", empty.folder / "expired.zip", expect=3).stderr
 
 
 @pytest.mark.heavy
@@ -142,7 +171,7 @@ def test_a_restore_that_is_interrupted_is_undone_and_one_that_is_killed_can_be_r
     assert (restore.code, tables(empty), empty.home.exists()) == (130, [], False)
 
     with holding(empty, "SELECT pg_advisory_xact_lock(length('DROP TABLE'))"):
-        restore = empty.start("restore", BACKUP)
+        restore = empty.start("restore", "--take-over", BACKUP)
         last_step = await_statement(empty, "DROP TABLE")
         restore.stop(signal.SIGKILL)
         empty.sql("SELECT pg_terminate_backend($1)", last_step)
@@ -150,7 +179,8 @@ def test_a_restore_that_is_interrupted_is_undone_and_one_that_is_killed_can_be_r
         assert "restore into this database has not finished" in empty.run(*command, expect=1).stderr
     other = rewritten(BACKUP, tmp_path / "other.zip", id=str(uuid4()))
     assert "a part of another backup" in empty.run("restore", other, expect=1).stderr
-    empty.run("restore", BACKUP)
+    assert "began with --take-over" in empty.run("restore", BACKUP, expect=1).stderr
+    empty.run("restore", "--take-over", BACKUP)
     assert holds_the_first_release(empty.serve(slots=0))
 
 
@@ -240,6 +270,23 @@ def test_the_database_alone_moves_and_the_home_keeps_its_blobs(tmp_path, empty):
         assert "add --take-over" in site.run("restore", path, expect=1).stderr
         assert "warning" not in site.run("restore", "--take-over", path).stderr
         (site.home / "postgres").rename(tmp_path / "postgres")
+        assert holds_the_first_release(site.serve(slots=0))
+
+
+@pytest.mark.heavy
+def test_a_home_that_has_moved_opens_no_embedded_database_by_mistake(tmp_path, empty):
+    with Site(tmp_path, None) as site:
+        site.run("restore", BACKUP)
+        site.run("backup", path := tmp_path / "backup.zip")
+        site.run("restore", "--take-over", path, database_url=empty.database_url)
+        commands = (["serve", "--port", 0], ["backup", tmp_path], ["secret-key", "rotate"], ["keys", "list"])
+        for _ in range(2):
+            for command in commands:
+                assert "has moved to an outside Postgres" in site.run(*command, expect=1).stderr
+            with suppress(FileNotFoundError):
+                (site.home / "postgres").rename(tmp_path / "postgres")
+        (tmp_path / "postgres").rename(site.home / "postgres")
+        (site.home / "moved").unlink()
         assert holds_the_first_release(site.serve(slots=0))
 
 

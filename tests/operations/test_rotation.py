@@ -6,7 +6,7 @@ import pytest
 from standardwebhooks import Webhook
 
 from tests.operations.staging import await_statement, holding
-from tests.support.daemon import ADMIN_KEY, verdict
+from tests.support.daemon import ADMIN_KEY, Site, verdict
 from tests.support.deliveries import Route
 from tests.support.gateway import Gateway
 from tests.support.models import KEY, call, own_agent, scripted_models
@@ -129,6 +129,28 @@ def test_a_key_file_that_an_editor_has_saved_holds_the_same_keys(site):
     site.serve(slots=0, secret_key=OLD).put("secrets/stored", {"value": "0123456789"})
     (site.home / "secret.key").write_text(f"{OLD}\r\n{NEW}\r\n", encoding="utf-8-sig")
     assert uses(site) == [("current", 1), ("other", 0)]
+
+
+def test_no_key_is_rotated_where_there_is_no_installation(tmp_path):
+    with Site(tmp_path, None) as site:
+        for command in ("status", "rotate", "retire"):
+            assert "There is no installation" in site.run("secret-key", command, expect=1).stderr
+        assert not site.home.exists()
+
+
+@pytest.mark.heavy
+def test_a_linked_key_file_stays_linked_and_no_retired_key_is_lost(site):
+    site.serve(slots=0, secret_key=OLD).put("secrets/stored", {"value": "0123456789"})
+    (shared := site.folder / "shared.key").write_text(f"{OLD}\n")
+    (site.home / "secret.key").symlink_to(shared)
+    keys = ""
+    for _ in range(2):
+        keys += shared.read_text()
+        site.run("secret-key", "rotate")
+        site.run("secret-key", "retire")
+    assert uses(site, secret_key=shared.read_text()) == [("current", 1)]
+    retired = site.home / "retired.keys"
+    assert (retired.read_text(), retired.stat().st_mode & 0o777) == (keys, 0o600)
 
 
 def test_an_api_key_is_replaced_and_the_old_one_works_for_a_while(site):

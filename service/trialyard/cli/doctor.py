@@ -20,8 +20,9 @@ from trialyard.sandbox.housekeeping import Captured
 from trialyard.sandbox.outbound import Outbound
 from trialyard.sandbox.protocol import ImageSpec
 from trialyard.settings import MIB, Settings
-from trialyard.store import schema
+from trialyard.store import rekeying, schema
 from trialyard.store.blobs import Blobs
+from trialyard.store.database import LONG
 from trialyard.store.home import make_home
 from trialyard.store.store import open_store
 
@@ -62,8 +63,10 @@ async def _database(settings: Settings) -> str:
     async with open_store(settings) as store:
         version = await schema.server_version(store.database)
         revision = await schema.current_revision(store.database)
+        async with store.database.session(LONG) as session:
+            lacking = await rekeying.unreadable(session, store.vault.existing_keys)
     kind = "outside" if settings.database_url else "embedded"
-    return f"{kind} Postgres {version}, schema {revision}"
+    return f"{kind} Postgres {version}, schema {revision}" + "".join(f"; this process lacks {key}" for key in lacking)
 
 
 async def _blobs(settings: Settings) -> str:

@@ -3,8 +3,9 @@
 import fcntl
 import os
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import anyio
 
@@ -13,15 +14,16 @@ from trialyard.domain.errors import ConflictError, SetupError
 from trialyard.domain.values import plural
 from trialyard.settings import Settings
 from trialyard.store import rekeying
-from trialyard.store.home import write_private
-from trialyard.store.store import Store, open_store
-from trialyard.store.vault import Vault, key_file, new_key
+from trialyard.store.home import RETIRED_KEYS_FILE, write_private
+from trialyard.store.store import Store, open_store, require_installation
+from trialyard.store.vault import Key, Vault, key_file, new_key
 
 _REPORT_SECONDS = 3
 _LOOK_SECONDS = 0.1
 
 
 async def show(settings: Settings) -> None:
+    require_installation(settings)
     async with open_store(settings) as store:
         ids, use = store.vault.key_ids, await rekeying.key_use(store.database)
     states = dict.fromkeys(ids, "other") | {ids[0]: "current"}
@@ -41,7 +43,7 @@ async def rotate(settings: Settings) -> None:
         )
     async with _alone(settings) as store:
         assert store.vault.path
-        write_private(store.vault.path, key_file([key := new_key(), *store.vault.own_keys]), replace=True)
+        _write_keys(store.vault.path, [key := new_key(), *store.vault.own_keys])
         tell(f"The current key is now {key.id}. {store.vault.path} keeps the old one too.")
         await _reencrypt(store)
 
@@ -89,15 +91,28 @@ async def retire(settings: Settings) -> None:
             if key := min(needed - {vault.key_ids[0]}, default=None):
                 raise ConflictError(f"The key {key} is still {why.format(plural(counts[key], noun))}")
         if vault.path and len(vault.own_keys) > 1:
-            write_private(vault.path, key_file(vault.own_keys[:1]), replace=True)
+            # This database has no use for them, but it may not be the only one that the home has served.
+            _write_keys(retired := settings.home / RETIRED_KEYS_FILE, vault.own_keys[1:], append=True)
+            _write_keys(vault.path, vault.own_keys[:1])
+            tell(f"Older keys have moved to {retired}, which nothing reads. Delete it once all is well.")
         _require_readable(use.values, vault)
         left = "; you can empty other_secret_keys" if settings.other_secret_keys else ""
         tell(f"Only the key {vault.key_ids[0]} is in use{left}")
 
 
+def _write_keys(path: Path, keys: Sequence[Key], *, append: bool = False) -> None:
+    """Through a link, since others may read its target."""
+    try:
+        earlier = path.read_bytes() if append and path.exists() else b""
+        write_private(path.resolve(), earlier + key_file(keys).encode(), replace=True)
+    except OSError as error:
+        raise SetupError(f"Cannot write {path}: {error.strerror}") from None
+
+
 @asynccontextmanager
 async def _alone(settings: Settings) -> AsyncIterator[Store]:
     """Two that rewrote the file at once could drop a key that is in use."""
+    require_installation(settings)
     async with open_store(settings) as store:
         descriptor = os.open(settings.home, os.O_RDONLY)
         try:

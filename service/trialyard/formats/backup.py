@@ -49,6 +49,8 @@ class Summary(Value):
     taken_at: AwareDatetime
     tables: dict[str, Table]
     sequences: dict[str, int]
+    lacks: list[str] = Field(default_factory=list)
+    """What its rows need and its maker could not find, in words."""
 
 
 class Manifest(Summary):

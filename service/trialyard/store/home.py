@@ -7,7 +7,10 @@ from pathlib import Path
 from trialyard.domain.errors import SetupError
 
 KEY_FILE = "secret.key"
+RETIRED_KEYS_FILE = "retired.keys"
 FIRST_KEY_FILE = "api-key"
+# Outside the embedded cluster's folder, which is deleted after a move.
+MOVED_FILE = "moved"
 
 
 def make_home(home: Path) -> None:

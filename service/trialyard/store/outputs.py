@@ -94,7 +94,7 @@ class Outputs:
                 row = await self._database.first("SELECT epoch FROM attempts WHERE id = :id", id=attempt_id)
                 if row is None:
                     raise NotFoundError("The trial has been deleted")
-                async for chunk in self._blobs.read(_log_key(job_id, attempt_id, row.epoch), start, end - start):
+                async for chunk in self._blobs.read(log_key(job_id, attempt_id, row.epoch), start, end - start):
                     yield chunk
                 return
             start += len(data)
@@ -104,9 +104,9 @@ class Outputs:
         with tempfile.SpooledTemporaryFile(MIB) as spool:
             async for chunk in self.read_log(lease.job_id, lease.attempt_id, 0, size):
                 spool.write(chunk)
-            await self._blobs.put(_log_key(lease.job_id, lease.attempt_id, lease.epoch), spool)
+            await self._blobs.put(log_key(lease.job_id, lease.attempt_id, lease.epoch), spool)
 
 
-def _log_key(job_id: UUID, attempt_id: UUID, epoch: int) -> str:
+def log_key(job_id: UUID, attempt_id: UUID, epoch: int) -> str:
     """With the epoch, so that a worker that wakes up late cannot overwrite its successor's."""
     return attempt_key(job_id, attempt_id, f"{LOG_BLOB}-{epoch}")

@@ -1,13 +1,15 @@
 """Moves what is encrypted to the current secret key, and finds what still needs another."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from trialyard.domain.errors import SetupError
+from trialyard.domain.values import plural
 from trialyard.store import doorbell
-from trialyard.store.database import LONG, Database
-from trialyard.store.vault import KEY_ID_LENGTH, Vault
+from trialyard.store.database import LONG, Database, Session
+from trialyard.store.vault import KEY_ID_LENGTH, Key, Vault
 
 
 @dataclass(frozen=True)
@@ -42,19 +44,33 @@ class KeyUse:
 
 
 async def key_use(database: Database) -> KeyUse:
-    sealed = " UNION ALL ".join(f"SELECT {each.key_id} FROM {each.table}" for each in _SEALED)
-    sources = (
-        sealed,
-        """SELECT token_key_id FROM attempts JOIN jobs ON jobs.id = job_id
-           WHERE attempts.finished_at IS NULL AND secrets IS NOT NULL""",
-        "SELECT secret_key_ids[1] FROM workers WHERE lost_at >= now()",
-    )
-    counts = []
+    attempts = """SELECT token_key_id FROM attempts JOIN jobs ON jobs.id = job_id
+                  WHERE attempts.finished_at IS NULL AND secrets IS NOT NULL"""
+    workers = "SELECT secret_key_ids[1] FROM workers WHERE lost_at >= now()"
     async with database.session(LONG) as session:
-        for source in sources:
-            rows = await session.all(f"SELECT id, count(*) AS n FROM ({source}) AS uses (id) GROUP BY id")
-            counts.append(Counter({row.id: row.n for row in rows if row.id}))
-    return KeyUse(*counts)
+        return KeyUse(await _values(session), await _count(session, attempts), await _count(session, workers))
+
+
+async def unreadable(session: Session, keys: Sequence[Key]) -> list[str]:
+    """Says what needs each key that is not among these."""
+    values = await _values(session)
+    lacking = sorted(values.keys() - {key.id for key in keys})
+    return [f"the secret key {key_id}, for {plural(values[key_id], 'value')}" for key_id in lacking]
+
+
+async def _values(session: Session) -> Counter[str]:
+    """A backup asks this of older schemas too, which may lack a column."""
+    rows = await session.all(
+        "SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = current_schema()"
+    )
+    columns = {(row.table_name, row.column_name) for row in rows}
+    sealed = [each for each in _SEALED if (each.table, each.column) in columns]
+    return await _count(session, " UNION ALL ".join(f"SELECT {each.key_id} FROM {each.table}" for each in sealed))
+
+
+async def _count(session: Session, key_ids: str) -> Counter[str]:
+    rows = await session.all(f"SELECT id, count(*) AS n FROM ({key_ids}) AS uses (id) GROUP BY id")
+    return Counter({row.id: row.n for row in rows if row.id})
 
 
 async def ask_workers_to_report(database: Database) -> None:

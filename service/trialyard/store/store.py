@@ -4,18 +4,19 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from uuid import UUID
 
+from trialyard.domain.errors import SetupError
 from trialyard.settings import Settings
 from trialyard.store import schema
 from trialyard.store.blobs import Blobs
 from trialyard.store.database import Database
 from trialyard.store.deliveries import Deliveries
 from trialyard.store.doorbell import Doorbell
-from trialyard.store.embedded.cluster import embedded_cluster
+from trialyard.store.embedded.cluster import embedded_cluster, has_cluster
 from trialyard.store.episodes import Episodes
 from trialyard.store.evaluations import Evaluations
 from trialyard.store.gateway.records import GatewayRecords
 from trialyard.store.harvest import Harvest
-from trialyard.store.home import make_home
+from trialyard.store.home import MOVED_FILE, make_home
 from trialyard.store.imports import Imports
 from trialyard.store.job_control import JobControl
 from trialyard.store.jobs import Jobs
@@ -67,9 +68,25 @@ class Store:
         self.removal = Removal(database, self.blobs, self.outbox)
 
 
+def require_installation(settings: Settings) -> None:
+    """For a command that would succeed, to no purpose, on a new one."""
+    _refuse_moved(settings)
+    if not settings.database_url and not has_cluster(settings):
+        raise SetupError(f"There is no installation in {settings.home}; are TRIALYARD_HOME and database_url right?")
+
+
+def _refuse_moved(settings: Settings) -> None:
+    if not settings.database_url and (marker := settings.home / MOVED_FILE).exists():
+        raise SetupError(
+            f"The installation in {settings.home} has moved to an outside Postgres, and database_url is not set. "
+            f"Set it, or delete {marker} to use an embedded database here again."
+        )
+
+
 @asynccontextmanager
 async def open_database(settings: Settings) -> AsyncIterator[Database]:
     make_home(settings.home)
+    _refuse_moved(settings)
     async with AsyncExitStack() as stack:
         given = settings.database_url
         url = given.get_secret_value() if given else await stack.enter_async_context(embedded_cluster(settings))

@@ -67,6 +67,11 @@ class Vault:
         return list({key.id: key for key in (*self.own_keys, *self._others)}.values())
 
     @property
+    def existing_keys(self) -> list[Key]:
+        """Makes none in a home that has none."""
+        return self._others if self.path and not (self._own or self.path.exists()) else self.keys
+
+    @property
     def own_keys(self) -> list[Key]:
         """But for `other_secret_keys`. The file is read again when it changes, so a rotation needs no restart."""
         if self.path:

@@ -25,7 +25,7 @@ def gather(settings: Settings, keys: Sequence[Key], warn: Callable[[str], None])
     agents = settings.agents_dir or settings.home / _AGENTS
     paths = {SETTINGS_FILE: settings_file(), FIRST_KEY_FILE: settings.home / FIRST_KEY_FILE}
     paths |= {_AGENTS + path.name: path for path in sorted(agents.glob("*.toml"))}
-    files = {KEY_FILE: key_file(keys).encode()}
+    files = {KEY_FILE: key_file(keys).encode()} if keys else {}
     for name, path in paths.items():
         try:
             if not path.is_file():
@@ -47,7 +47,8 @@ def unpack(backup: BackupReader) -> dict[str, bytes]:
             raise backup.refusal(f"{HOME}{name} is no file that a backup holds")
         files[name] = b"".join(backup.chunks(HOME + name))
     try:
-        read_keys(files.get(KEY_FILE, b""), KEY_FILE)
+        if KEY_FILE in files:
+            read_keys(files[KEY_FILE], KEY_FILE)
     except SetupError:
         raise backup.refusal(f"it has no usable {KEY_FILE}") from None
     return files
@@ -58,7 +59,7 @@ def place(
 ) -> dict[Path, bytes]:
     """What is to be written, and where. Raises if that would overwrite anything, or leave secrets unreadable."""
     files, home = dict(files), settings.home
-    if settings.secret_key or os.path.lexists(home / KEY_FILE):
+    if KEY_FILE in files and (settings.secret_key or os.path.lexists(home / KEY_FILE)):
         held = Vault(settings).key_ids
         if lacking := [key.id for key in read_keys(files.pop(KEY_FILE), KEY_FILE) if key.id not in held]:
             where = "the secret_key setting" if settings.secret_key else home / KEY_FILE

@@ -21,7 +21,7 @@ from trialyard.store.backups.aftermath import Aftermath, settle
 from trialyard.store.blobs import Blobs
 from trialyard.store.database import LONG, Database, Session
 from trialyard.store.embedded.cluster import cluster_is_in_use, discard_cluster, has_cluster
-from trialyard.store.home import write_private
+from trialyard.store.home import MOVED_FILE, write_private
 from trialyard.store.locks import maintenance
 from trialyard.store.schema import RESTORING
 from trialyard.store.store import open_database
@@ -30,6 +30,7 @@ from trialyard.store.upgrade import upgrade
 _LOCK_SECONDS = 10
 _UPLOADS = 8
 _UPLOAD_SECONDS = 3600
+_MOVED = b"This home's database has moved to an outside Postgres. While this file is here, no embedded one is opened.\n"
 
 
 async def verify(backup: BackupReader) -> None:
@@ -82,10 +83,14 @@ class Restore:
     async def _under_lock(self, database: Database, lock: Session) -> Aftermath:
         resumed = await self._require_no_tables(lock)
         files = home_files.place(home_files.unpack(self.backup), self.settings, self.warn, take_over=self.take_over)
+        moved = self.settings.home / MOVED_FILE
+        if self.take_over and self.settings.database_url and has_cluster(self.settings) and not moved.exists():
+            files[moved] = _MOVED
         blobs = Blobs(self.settings)
         wanted = await self._blobs_to_write(blobs, resumed=resumed)
         if not resumed:
-            await lock.connection.execute(f"CREATE TABLE {RESTORING} AS SELECT '{self.backup.manifest.id}'::uuid AS id")
+            begun = f"SELECT '{self.backup.manifest.id}'::uuid AS id, {self.take_over} AS take_over"
+            await lock.connection.execute(f"CREATE TABLE {RESTORING} AS {begun}")
         try:
             aftermath = await self._fill_database(database)
             async with anyio.create_task_group() as group:
@@ -108,8 +113,12 @@ class Restore:
         self._keep_cluster = bool(found)
         where = "The database" if self.settings.database_url else f"The database in {self.settings.home}"
         if resumed := RESTORING in found:
-            if (await session.one(f"SELECT id FROM {RESTORING}")).id != manifest.id:
+            begun = await session.one(f"SELECT id, take_over FROM {RESTORING}")
+            if begun.id != manifest.id:
                 raise ConflictError(f"{where} holds a part of another backup. Restore that one, or start afresh.")
+            # The blobs that are there may be the original's, which a copy must not share.
+            if begun.take_over and not self.take_over:
+                raise ConflictError(f"{where} holds a restore that began with --take-over. Add that, or start afresh.")
             await tables.drop(session, [*manifest.tables.keys() - {RESTORING}, *tables.BOOKKEEPING])
             found = set(await tables.columns_by_table(session)) - {RESTORING}
         if found:

@@ -13,18 +13,15 @@ import anyio
 
 from trialyard import __version__
 from trialyard.domain.errors import InvalidError, NotFoundError, SetupError
-from trialyard.domain.values import plural
 from trialyard.formats.backup import BLOBS, HOME, BackupWriter, Manifest, Summary, is_safe, write_backup
 from trialyard.settings import Settings
-from trialyard.shipped import known_revisions
 from trialyard.store import doorbell, rekeying, schema
-from trialyard.store.backups import home_files, tables
-from trialyard.store.blobs import Blobs, bundle_key
-from trialyard.store.database import LONG, Database, Session
-from trialyard.store.embedded.cluster import has_cluster
+from trialyard.store.backups import gaps, home_files, tables
+from trialyard.store.blobs import Blobs
+from trialyard.store.database import LONG, Session
 from trialyard.store.home import sync
 from trialyard.store.locks import maintenance
-from trialyard.store.store import open_database
+from trialyard.store.store import open_database, require_installation
 from trialyard.store.vault import Vault
 
 _AHEAD = 16
@@ -32,15 +29,14 @@ _AHEAD = 16
 
 async def save(settings: Settings, path: Path, warn: Callable[[str], None]) -> Manifest:
     """It does not migrate, so a new release can back a home up before it touches it."""
-    if not settings.database_url and not has_cluster(settings):
-        raise SetupError(f"There is no installation in {settings.home}; is TRIALYARD_HOME right?")
+    require_installation(settings)
     blobs = Blobs(settings)
     if blobs.folder and blobs.folder in (await anyio.Path(path).resolve()).parents:
         raise InvalidError(f"{path} is inside the blob store, so each backup would hold the ones before it")
     async with open_database(settings) as database:
         with write_backup(path) as backup:
             async with maintenance(database, LONG, shared=True) as session:
-                manifest = await _write(backup, session, database, blobs, settings, warn)
+                manifest = await _write(backup, session, blobs, settings, warn)
         with suppress(OSError):
             sync(path.parent)
         async with database.session() as session:
@@ -49,32 +45,20 @@ async def save(settings: Settings, path: Path, warn: Callable[[str], None]) -> M
 
 
 async def _write(
-    backup: BackupWriter,
-    session: Session,
-    database: Database,
-    blobs: Blobs,
-    settings: Settings,
-    warn: Callable[[str], None],
+    backup: BackupWriter, session: Session, blobs: Blobs, settings: Settings, warn: Callable[[str], None]
 ) -> Manifest:
     if (revision := await schema.usable_revision(session)) is None:
         raise SetupError("The database has no Trialyard tables, so there is nothing to back up")
     vault = Vault(settings)
     # On both sides of the snapshot, because a rotation may come between.
-    earlier_keys = vault.keys
+    earlier_keys = vault.existing_keys
     await session.connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
     taken_at = (await session.one("SELECT now()")).now
-    keys = {key.id: key for key in (*vault.keys, *earlier_keys)}
+    keys = list({key.id: key for key in (*vault.existing_keys, *earlier_keys)}.values())
     sizes = await blobs.sizes()
-    bundles = [bundle_key(row.id) for row in await session.all("SELECT id FROM versions")]
-    if missing := [key for key in bundles if key not in sizes]:
-        if len(missing) == len(bundles):
-            raise SetupError(f"{blobs.location} has none of this database's bundles; is blob_url right?")
-        warn(f"the blob store lacks {plural(len(missing), 'bundle')}, such as {missing[0]}")
-    if revision >= known_revisions()[-1]:
-        for key_id in (await rekeying.key_use(database)).values.keys() - keys.keys():
-            warn(f"some secrets need the secret key {key_id}, which this process lacks and so the backup does too")
+    lacks = await rekeying.unreadable(session, keys) + await gaps.missing_blobs(session, sizes, blobs.location)
 
-    for name, content in home_files.gather(settings, list(keys.values()), warn).items():
+    for name, content in home_files.gather(settings, keys, warn).items():
         with backup.entry(HOME + name) as write:
             write(content)
     summary = Summary(
@@ -84,6 +68,7 @@ async def _write(
         taken_at=taken_at,
         tables=await tables.dump(session, backup),
         sequences={name: last for name, last in (await tables.sequences(session)).items() if last is not None},
+        lacks=lacks,
     )
     # An open snapshot keeps Postgres from vacuuming the queue, and the blobs can take hours.
     await session.connection.execute("COMMIT")
