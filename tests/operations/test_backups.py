@@ -258,6 +258,18 @@ def test_a_home_moves_to_an_outside_postgres_and_s3_while_its_agent_runs(embedde
 
 
 @pytest.mark.heavy
+def test_a_restore_and_a_backup_outlast_a_spell_of_s3_errors(tmp_path, empty):
+    with Seaweed(tmp_path / "s3") as s3:
+        with s3.failing(5) as env:
+            empty.run("restore", BACKUP, blob_url="s3://blobs/yard", env=env)
+        with s3.failing(5) as env:
+            empty.run("backup", path := tmp_path / "again.zip", blob_url="s3://blobs/yard", env=env)
+    with other_site(empty, "back") as home:
+        home.run("restore", path)
+        assert holds_the_first_release(home.serve(slots=0))
+
+
+@pytest.mark.heavy
 def test_the_database_alone_moves_and_the_home_keeps_its_blobs(tmp_path, empty):
     with Site(tmp_path, None) as site:
         site.run("restore", BACKUP)

@@ -4,7 +4,10 @@ import os
 import signal
 import socket
 import subprocess
-from contextlib import ExitStack, suppress
+import threading
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 
@@ -42,7 +45,8 @@ class Seaweed:
         flags += [
             "-s3",
             "-s3.port.iceberg=0",
-            "-master.volumeSizeLimitMB=64",
+            # Room for a whole test: in its first seconds the server adds no second volume, and fails the write.
+            "-master.volumeSizeLimitMB=4096",
             "-volume.max=40",
             "-volume.minFreeSpace=0",
         ]
@@ -60,6 +64,41 @@ class Seaweed:
     def keys(self, prefix=""):
         store = self._store()
         return [each["path"] for each in store.list(prefix).collect()]
+
+    @contextmanager
+    def failing(self, times):
+        """The environment for a way in that answers 500 this often to the first blob that is asked for."""
+        port, refused, lock = self._ports["s3.port"], [], threading.Lock()
+
+        class Handler(BaseHTTPRequestHandler):
+            def relay(self):
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                with lock:
+                    if "?" not in self.path and len(refused) < times and self.path in (refused or [self.path]):
+                        refused.append(self.path)
+                        return self.send_error(500)
+                with closing(HTTPConnection("127.0.0.1", port)) as s3:
+                    s3.request(self.command, self.path, body, dict(self.headers))
+                    answer = s3.getresponse()
+                    self.send_response_only(answer.status)
+                    for name, value in answer.getheaders():
+                        if name.lower() != "transfer-encoding":
+                            self.send_header(name, value)
+                    self.end_headers()
+                    return self.wfile.write(answer.read())
+
+            do_GET = do_PUT = do_POST = do_DELETE = relay  # noqa: N815
+
+            def log_message(self, *_):
+                pass
+
+        with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            try:
+                yield self.env | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}"}
+            finally:
+                server.shutdown()
+        assert len(refused) == times
 
     def _store(self):
         from obstore.store import S3Store

@@ -21,6 +21,9 @@ from trialyard.store.home import sync
 
 _PART_BYTES = 8 * MIB
 _READ_BYTES = 4 * MIB
+# Most callers retry for as long as it makes sense, so the library should give up soon.
+_BRIEF = {"max_retries": 2, "retry_timeout": timedelta(seconds=5)}
+_PATIENT = {"max_retries": 100, "retry_timeout": timedelta(seconds=60)}
 
 
 def bundle_key(version_id: UUID) -> str:
@@ -45,14 +48,14 @@ def attempt_key(job_id: UUID, attempt_id: UUID, blob: str) -> str:
 
 
 class Blobs:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, patient: bool = False) -> None:
+        """`patient` is for a long copy, which one failed request would undo."""
         self.location = url = settings.blob_url or str(settings.home / "blobs")
         self.folder: Path | None = None
         self._store: ObjectStore
         try:
             if "://" in url and not url.startswith("file://"):
-                # Callers retry for as long as it makes sense, so the library should give up soon.
-                retries = {"max_retries": 2, "retry_timeout": timedelta(seconds=5)}
+                retries = _PATIENT if patient else _BRIEF
                 endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
                 client = {"allow_http": True} if endpoint.startswith("http://") else {}
                 self._store = from_url(url, retry_config=retries, client_options=client)  # type: ignore[call-overload]

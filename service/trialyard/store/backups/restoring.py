@@ -93,9 +93,10 @@ class Restore:
             await lock.connection.execute(f"CREATE TABLE {RESTORING} AS {begun}")
         try:
             aftermath = await self._fill_database(database)
+            target = Blobs(self.settings, patient=True)
             async with anyio.create_task_group() as group:
                 for _ in range(_UPLOADS):
-                    group.start_soon(self._write_blobs, blobs, wanted)
+                    group.start_soon(self._write_blobs, target, wanted)
             for path, content in files.items():
                 self._files_written.append(path)
                 write_private(path, content, replace=False)

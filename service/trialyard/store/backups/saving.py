@@ -76,9 +76,9 @@ async def _write(
     for key in [key for key in sizes if not is_safe(key)]:
         warn(f"{key!r} in the blob store is not Trialyard's, and is left out")
         del sizes[key]
-    listed = sorted(sizes.items())
+    listed, source = sorted(sizes.items()), Blobs(settings, patient=True)
     for start in range(0, len(listed), _AHEAD):
-        await _copy(backup, {key: blobs.read(key, 0, size) for key, size in listed[start : start + _AHEAD]})
+        await _copy(backup, {key: source.read(key, 0, size) for key, size in listed[start : start + _AHEAD]})
     # Fails if the connection has been lost, and with it the lock.
     await session.all("SELECT")
     return backup.finish(summary)
