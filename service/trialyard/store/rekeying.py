@@ -7,7 +7,7 @@ from typing import Any
 
 from trialyard.domain.errors import SetupError
 from trialyard.domain.values import plural
-from trialyard.store import doorbell
+from trialyard.store import doorbell, schema
 from trialyard.store.database import LONG, Database, Session
 from trialyard.store.vault import KEY_ID_LENGTH, Key, Vault
 
@@ -60,11 +60,8 @@ async def unreadable(session: Session, keys: Sequence[Key]) -> list[str]:
 
 async def _values(session: Session) -> Counter[str]:
     """A backup asks this of older schemas too, which may lack a column."""
-    rows = await session.all(
-        "SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = current_schema()"
-    )
-    columns = {(row.table_name, row.column_name) for row in rows}
-    sealed = [each for each in _SEALED if (each.table, each.column) in columns]
+    columns = await schema.columns_by_table(session)
+    sealed = [each for each in _SEALED if each.column in columns.get(each.table, ())]
     return await _count(session, " UNION ALL ".join(f"SELECT {each.key_id} FROM {each.table}" for each in sealed))
 
 

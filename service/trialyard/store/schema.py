@@ -10,6 +10,7 @@ from trialyard.store.locks import maintenance
 
 # A table that is there from the start of a restore to its end.
 RESTORING = "unfinished_restore"
+IN_SCHEMA = "(SELECT oid FROM pg_namespace WHERE nspname = current_schema())"
 _WATCH_SECONDS = 60
 
 
@@ -87,3 +88,17 @@ async def installation_id(database: Database) -> UUID:
 async def server_version(database: Database) -> str:
     (row,) = await database.all("SHOW server_version")
     return str(row.server_version).split()[0]
+
+
+async def columns_by_table(session: Session) -> dict[str, list[str]]:
+    """But for generated columns, and for the tables of extensions."""
+    rows = await session.all(
+        f"""SELECT relname::text AS name, ARRAY(
+                SELECT attname::text FROM pg_attribute
+                WHERE attrelid = pg_class.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
+                ORDER BY attnum) AS columns
+            FROM pg_class WHERE relkind = 'r' AND relnamespace = {IN_SCHEMA}
+                AND NOT EXISTS (SELECT FROM pg_depend WHERE objid = pg_class.oid AND deptype = 'e')
+            ORDER BY relname"""
+    )
+    return {row.name: row.columns for row in rows}

@@ -23,7 +23,7 @@ from trialyard.store.database import LONG, Database, Session
 from trialyard.store.embedded.cluster import cluster_is_in_use, discard_cluster, has_cluster
 from trialyard.store.home import MOVED_FILE, write_private
 from trialyard.store.locks import maintenance
-from trialyard.store.schema import RESTORING
+from trialyard.store.schema import RESTORING, columns_by_table
 from trialyard.store.store import open_database
 from trialyard.store.upgrade import upgrade
 
@@ -110,7 +110,7 @@ class Restore:
 
     async def _require_no_tables(self, session: Session) -> bool:
         """Whether an earlier restore of this backup was cut short."""
-        manifest, found = self.backup.manifest, set(await tables.columns_by_table(session))
+        manifest, found = self.backup.manifest, set(await columns_by_table(session))
         self._keep_cluster = bool(found)
         where = "The database" if self.settings.database_url else f"The database in {self.settings.home}"
         if resumed := RESTORING in found:
@@ -121,7 +121,7 @@ class Restore:
             if begun.take_over and not self.take_over:
                 raise ConflictError(f"{where} holds a restore that began with --take-over. Add that, or start afresh.")
             await tables.drop(session, [*manifest.tables.keys() - {RESTORING}, *tables.BOOKKEEPING])
-            found = set(await tables.columns_by_table(session)) - {RESTORING}
+            found = set(await columns_by_table(session)) - {RESTORING}
         if found:
             what = "an installation" if "installation" in found else f"the table {min(found)}"
             raise ConflictError(
@@ -164,7 +164,7 @@ class Restore:
         for path in self._files_written:
             with suppress(OSError):
                 path.unlink()
-        await tables.drop(lock, (await tables.columns_by_table(lock)).keys() - {RESTORING})
+        await tables.drop(lock, (await columns_by_table(lock)).keys() - {RESTORING})
         with suppress(TrialyardError):
             for key in (await blobs.sizes()).keys() & self._blobs_written:
                 await blobs.delete(key)

@@ -7,30 +7,15 @@ import asyncpg
 
 from trialyard.formats.backup import TABLES, BackupReader, BackupWriter, Table
 from trialyard.store.database import Session
-from trialyard.store.schema import RESTORING
+from trialyard.store.schema import IN_SCHEMA, RESTORING, columns_by_table
 
 # They describe the database that they are in, and the migrations of a restore write them anew.
 BOOKKEEPING = ("alembic_version", "revisions")
 _EXACT = "SET DateStyle = ISO; SET IntervalStyle = postgres; SET extra_float_digits = 3; SET row_security = off"
-_IN_SCHEMA = "(SELECT oid FROM pg_namespace WHERE nspname = current_schema())"
 
 
 def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
-
-
-async def columns_by_table(session: Session) -> dict[str, list[str]]:
-    """But for generated columns, and for the tables of extensions."""
-    rows = await session.all(
-        f"""SELECT relname::text AS name, ARRAY(
-                SELECT attname::text FROM pg_attribute
-                WHERE attrelid = pg_class.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''
-                ORDER BY attnum) AS columns
-            FROM pg_class WHERE relkind = 'r' AND relnamespace = {_IN_SCHEMA}
-                AND NOT EXISTS (SELECT FROM pg_depend WHERE objid = pg_class.oid AND deptype = 'e')
-            ORDER BY relname"""
-    )
-    return {row.name: row.columns for row in rows}
 
 
 async def sequences(session: Session) -> dict[str, int | None]:
@@ -66,7 +51,7 @@ async def load(session: Session, backup: BackupReader) -> list[str]:
     # Setting foreign keys aside takes only ownership. Disabling their triggers would take a superuser.
     foreign_keys = await session.all(
         f"""SELECT conrelid::regclass::text AS owner, quote_ident(conname) AS name, pg_get_constraintdef(oid) AS rule
-            FROM pg_constraint WHERE contype = 'f' AND connamespace = {_IN_SCHEMA}"""
+            FROM pg_constraint WHERE contype = 'f' AND connamespace = {IN_SCHEMA}"""
     )
     await connection.execute(f"{_EXACT}; BEGIN")
     try:
