@@ -9,7 +9,7 @@ gather() (
 ) 2>/dev/null
 
 gather_folder() {
-  local path text
+  local path= text
   [[ -d $1 && ! -L $1 && -r $1 && -x $1 ]] || return
   for path in "$1"/*; do
     [[ $path != *[!A-Za-z0-9_./-]* && $path != /logs/artifacts/* && ! -L $path ]] && ((slots-- > 0)) || return
@@ -25,4 +25,6 @@ gather_folder() {
     text=${text//$'\n'/'\n'}
     printf 'file %s %s\n' "$path" "$text"
   done
+  # A pattern that runs out of memory silently matches nothing. `compgen` gives 1 only for a folder that is empty.
+  [[ $path ]] || { compgen -f -- "$1/" >/dev/null; (($? == 1)); }
 }
