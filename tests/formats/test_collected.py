@@ -44,5 +44,15 @@ def test_a_secret_that_reads_as_a_number_does_not_change_the_reward():
 
 
 def test_reading_stops_at_the_limit_on_files():
-    collected, kept, whole = collect({f"logs/agent/{n}": "" for n in range(50)})
-    assert (len(kept), whole, collected.cut) == (5, False, True)
+    _, kept, whole = collect({f"logs/agent/{n}": "" for n in range(50)})
+    assert (len(kept), whole) == (5, False)
+
+
+def test_files_that_are_not_wanted_use_none_of_the_allowance():
+    _, kept, whole = collect({f"logs/other/{n}": "" for n in range(50)} | {"logs/verifier/report": "a"})
+    assert (kept, whole) == ({"verifier/report": b"a"}, True)
+
+
+def test_files_that_fill_the_allowance_exactly_are_whole():
+    _, kept, whole = collect({f"logs/agent/{n}": bytes(20) for n in range(5)})
+    assert (len(kept), whole) == (5, True)

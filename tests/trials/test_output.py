@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.collector import Collector, attributes
 from tests.support.daemon import steps, verdict
-from tests.support.tasks import WAIT, agent_budget, task
+from tests.support.tasks import WAIT, agent_budget, task, write
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.contract
@@ -66,6 +66,41 @@ def test_files_from_a_sandbox_are_only_ever_data(yard):
     assert (page.text, page.headers["content-type"]) == ("<script>alert(1)</script>\n", "application/octet-stream")
     assert page.headers["x-content-type-options"] == "nosniff"
     assert yard.http.get(f"/v1/trials/{trial['id']}/files/%2e%2e/%2e%2e/secret.key").status_code == 404
+
+
+def litter(folder, count):
+    """Under names that sort before the others."""
+    links = f"[os.link('0', f'0-{{n:0200}}') for n in range({count})]"
+    return f"""(mkdir -p {folder}; cd {folder}; touch 0; python3 -c "import os; {links}")"""
+
+
+@pytest.mark.parametrize("folder", ["agent", "verifier"])
+def test_a_folder_too_long_for_a_script_to_list_is_still_kept(yard, folder):
+    trial = yard.run_task(task(test=f"{litter(f'/logs/{folder}', 25_000)}; echo 1 >/logs/verifier/reward.txt"))
+    assert (verdict(trial), {f"{folder}/0", "verifier/reward.txt"} <= {*yard.files(trial)}) == ((1, None), True)
+    assert trial["attempts"][0]["notes"] == [
+        f"/logs/{folder} holds more than the limits allow, and only a part of it was kept"
+    ]
+
+
+def test_no_folder_crowds_out_another_nor_the_reward_or_the_transcripts_files(engine_site):
+    daemon = engine_site.serve(max_files=30)
+    command = f"""cd /logs/agent; for n in $(seq 25); do ln -s none $n; done; touch ../artifacts/only
+        {litter("sessions", 40)}; echo '{{}}' >sessions/z.jsonl"""
+    profile = f'command = {json.dumps(command)}\ntranscript = {{format = "codex", files = ["sessions/*.jsonl"]}}'
+    write(engine_site.home, {"agents/littering.toml": profile})
+    made = task(test=f"{litter('/logs/verifier', 40)}; echo 1 >/logs/verifier/reward.txt")
+    trial = daemon.run_task(made, agent="littering")
+    (attempt,) = trial["attempts"]
+    assert (verdict(trial), attempt["files_cut"]) == ((1, None), True)
+    assert {"agent/sessions/z.jsonl", "artifacts/logs/artifacts/only", "verifier/reward.txt"} <= {*daemon.files(trial)}
+    assert [note.split()[0] for note in attempt["notes"] if "limits" in note] == ["/logs/agent", "/logs/verifier"]
+    assert json.loads(daemon.file(trial, "artifact_inventory.json"))["whole"]
+
+
+def test_a_log_is_kept_though_it_is_a_hard_link_to_a_file_that_is_not(yard):
+    trial = yard.run_task(task("printf 'a\\0' >/logs/a; ln /logs/a /logs/agent/b"))
+    assert (yard.file(trial, "agent/b"), trial["attempts"][0]["notes"]) == (b"a\0", [])
 
 
 @pytest.mark.heavy

@@ -12,10 +12,12 @@ from trialyard.domain.attempts import StoredFile
 from trialyard.domain.redaction import RedactedStream, Redactor
 from trialyard.domain.rewards import MAX_REWARD_BYTES, REWARD_FILES
 from trialyard.domain.values import shorten
+from trialyard.formats.tar_reader import members
 from trialyard.formats.tree import CHUNK
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _MAX_NOTES = 20
+_MAX_UNWANTED = 500_000
 _MAX_PATH_BYTES = 1024
 _MAX_NAME_BYTES = 255
 
@@ -39,8 +41,7 @@ class Collected:
         self, spool: IO[bytes], limits: FileLimits, redactor: Redactor, folders: Mapping[str, str], reserved: set[str]
     ) -> None:
         """`folders` maps each folder of the sandbox that is wanted to the name that it is kept under."""
-        self._kept_folders = [(_parts(inside), name) for inside, name in folders.items()]
-        self._excludes: Callable[[str], bool] = lambda _: False
+        self.want(folders)
         self.spool = spool
         self._limits = limits
         self._redactor = redactor
@@ -49,45 +50,59 @@ class Collected:
         self.files: dict[str, StoredFile] = {}
         self.reward_files: dict[str, bytes] = {}
         """Not redacted, because a secret that looks like a number must not change a score."""
-        self.notes: list[str] = []
+        self._notes: list[str] = []
+        self._notes_on_files: list[str] = []
         self.cut = False
-        self.stopped_early = False
-        self.on_member: Callable[[str, tarfile.TarInfo, StoredFile | None], None] = lambda *_: None
-        """Hears of each that is not excluded: its path inside, and what was kept of it."""
+        self.has_broken_hard_link = False
+        """A tar has a file's content only under the first of its names, which may be one that was not kept."""
+        self.seen: list[tuple[str, tarfile.TarInfo, StoredFile | None]] = []
+        """Each entry that was wanted: its path inside, its header, and what was kept of it."""
 
-    def want(self, inside: str, name: str, excludes: Callable[[str], bool] = lambda _: False) -> None:
-        """From now on only this file or folder."""
-        self._kept_folders, self._excludes = [(_parts(inside), name)], excludes
+    def want(self, folders: Mapping[str, str], excludes: Callable[[str], bool] = lambda _: False) -> None:
+        """From now on only these files or folders."""
+        self._kept_folders = [(_parts(inside), name) for inside, name in folders.items()]
+        self._excludes = excludes
 
     def read(self, stream: IO[bytes], parent: str) -> bool:
         """Take what fits from a tar whose names start in the folder `parent`. False if it stopped early.
 
-        Each call has the whole allowance, so the verifier's files are kept whatever the agent left.
+        Each call has the whole allowance, so one folder's files are kept whatever another holds.
         """
         room, slots = self._limits.total_bytes, self._limits.count
         # Skipping costs time too: a sparse file of a terabyte arrives as a terabyte.
-        may_pass, may_see = 2 * room, 4 * slots
-        with tarfile.open(fileobj=stream, mode="r|", bufsize=CHUNK, encoding="utf-8") as tar:
-            for member in tar:
-                may_pass, may_see = may_pass - member.size, may_see - 1
-                inside = posixpath.join(parent, member.name)
-                path = None if member.isdir() or self._excludes(inside) else self._stored_path(inside)
-                slots -= path is not None
-                if slots < 0:
-                    path = None
-                if path and member.isreg() and (content := tar.extractfile(member)):
-                    room -= self._keep(path, content, member, min(room, self._limits.file_bytes))
+        may_pass, may_list, may_skip = 2 * room, 4 * slots, _MAX_UNWANTED
+        for member, content in members(stream):
+            inside, may_pass = posixpath.join(parent, member.name), may_pass - member.size
+            if self._excludes(inside) or (name := self._name_for(inside)) is None:
+                may_skip -= 1
+            else:
+                path = None if member.isdir() else self._claim(name)
+                may_list, slots = may_list - 1, slots - (path is not None)
+                if min(may_list, slots) < 0:
+                    return False
+                if path and content:
+                    self._keep(path, content, member, min(room, self._limits.file_bytes))
+                    room -= min(member.size, self._limits.file_bytes)
                 elif path and member.islnk():
                     self._keep_again(path, f"{parent}/{member.linkname}")
                 elif path:
-                    self.note(f"{path} is a link or a special file, and was not kept")
-                if not self._excludes(inside):
-                    self.on_member(inside, member, self.files.get(path or ""))
-                if min(may_pass, may_see, slots) < 0 or room <= 0:
-                    self.cut = self.stopped_early = True
-                    self.note(f"{parent}/{member.name.partition('/')[0]} holds more than the limits allow")
-                    return False
+                    self._note_on_file(f"{path} is a link or a special file, and was not kept")
+                self.seen.append((inside, member, self.files.get(path or "")))
+            if min(room, may_pass, may_skip) < 0:
+                return False
         return True
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Returns a function that forgets all that was read after this call."""
+        size, cut, notes, seen = self.spool.tell(), self.cut, len(self._notes_on_files), len(self.seen)
+        files, folders = dict(self.files), set(self._folders)
+
+        def roll_back() -> None:
+            self.spool.truncate(self.spool.seek(size))
+            self.files, self._folders, self.cut, self.has_broken_hard_link = files, folders, cut, False
+            del self._notes_on_files[notes:], self.seen[seen:]
+
+        return roll_back
 
     def content(self, path: str, limit: int | None = None) -> bytes:
         file = self.files[path]
@@ -104,11 +119,10 @@ class Collected:
         self.files[path] = StoredFile(path=path, blob="", offset=self.spool.tell(), size=len(data))
         self.spool.write(data)
 
-    def _stored_path(self, inside: str) -> str | None:
-        """The name to keep it under, or None if it is not wanted or already there."""
-        if (path := self._name_for(inside)) is None:
-            return None
+    def _claim(self, path: str) -> str | None:
+        """The same name, or None if it is taken or cannot be used."""
         if len(parts := path.split("/")) < 2:
+            self._note_on_file(f"{path} is not a folder, and was not kept")
             return None
         parents = ["/".join(path.split("/")[:end]) for end in range(1, path.count("/") + 1)]
         if path in self._reserved or path in self.files or path in self._folders:
@@ -116,7 +130,7 @@ class Collected:
         too_long = len(path.encode()) > _MAX_PATH_BYTES or any(len(p.encode()) > _MAX_NAME_BYTES for p in parts)
         if ".." in parts or too_long or any(p in self.files or p in self._reserved for p in parents):
             self.cut = True
-            self.note(f"{path} has a name that cannot be kept")
+            self._note_on_file(f"{path} has a name that cannot be kept")
             return None
         self._folders.update(parents)
         return path
@@ -128,7 +142,7 @@ class Collected:
                 return "/".join([name, *parts[len(folder) :]])
         return None
 
-    def _keep(self, path: str, content: IO[bytes], member: tarfile.TarInfo, limit: int) -> int:
+    def _keep(self, path: str, content: IO[bytes], member: tarfile.TarInfo, limit: int) -> None:
         name, is_reward, size = path.partition("/")[2], _is_reward(path), member.size
         wanted = min(size, MAX_REWARD_BYTES + 1 if is_reward else limit)
         offset, redacted, left = self.spool.tell(), RedactedStream(self._redactor), wanted
@@ -147,21 +161,34 @@ class Collected:
         )
         if cut:
             self.cut = True
-            self.note(f"{path} was cut at {wanted:,} of {size:,} bytes")
-        return wanted
+            self._note_on_file(f"{path} was cut at {wanted:,} of {size:,} bytes")
 
     def _keep_again(self, path: str, hard_link_target: str) -> None:
         original = self.files.get(self._name_for(hard_link_target) or "")
         if original is None:
-            self.note(f"{path} is a hard link to a file that was not kept")
+            self.cut = self.has_broken_hard_link = True
+            self._note_on_file(f"{path} is a hard link to a file that was not kept")
         else:
             self.files[path] = original.model_copy(update={"path": path})
             if _is_reward(path):
                 self.reward_files[path.partition("/")[2]] = self.content(path, MAX_REWARD_BYTES + 1)
 
+    @property
+    def notes(self) -> list[str]:
+        """Those on single files are bounded, and cannot push out the others."""
+        shown, more = self._notes_on_files[:_MAX_NOTES], len(self._notes_on_files) - _MAX_NOTES
+        return [*self._notes, *shown, *([f"{more:,} more files were cut or not kept"] if more > 0 else [])]
+
     def note(self, note: str) -> None:
-        if len(self.notes) < _MAX_NOTES:
-            self.notes.append(shorten(self._redactor.text(note), 300))
+        self._notes.append(shorten(self._redactor.text(note), 300))
+
+    def note_cut(self, inside: str) -> None:
+        self.cut = True
+        self.note(f"{inside} holds more than the limits allow, and only a part of it was kept")
+
+    def _note_on_file(self, note: str) -> None:
+        is_shown = len(self._notes_on_files) < _MAX_NOTES
+        self._notes_on_files.append(shorten(self._redactor.text(note), 300) if is_shown else "")
 
 
 def _is_reward(path: str) -> bool:

@@ -2,12 +2,16 @@
 
 import io
 import posixpath
+import re
 import tarfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from functools import partial
 from typing import IO, TypeVar, cast
 
 import anyio
 
+from trialyard.domain.attempts import TRANSCRIPT_FILE
 from trialyard.domain.faults import InfrastructureError
 from trialyard.domain.rewards import REWARD_FILES
 from trialyard.formats.collected import Collected
@@ -16,19 +20,47 @@ from trialyard.sandbox.protocol import Sink, Source
 
 T = TypeVar("T")
 
-# From everything to the least that a score needs. The next is tried when one is past the limits.
-_NARROWING = (["/logs"], ["/logs/verifier"], [f"/logs/verifier/{name}" for name in REWARD_FILES])
+_LOGS = "/logs"
+_VERIFIER_RESULTS = (*REWARD_FILES, "test-stdout.txt", "ctrf.json")
+_WILDCARD = re.compile(r"/[^/]*[*?\[].*", re.DOTALL)
 
 
-async def collect(sandbox: Source, collected: Collected, *, only_verifiers: bool = False) -> None:
-    for paths in _NARROWING[only_verifiers:]:
-        whole = [await collect_one(sandbox, collected, path) for path in paths]
-        if False not in whole:
-            return
+async def collect_logs(
+    sandbox: Source, collected: Collected, folders: Mapping[str, str], transcript_files: Sequence[str] = ()
+) -> set[str]:
+    """Keep those folders of /logs, in one download if that brings all of them. Returns the ones that were cut.
+
+    Otherwise each has an allowance of its own, and so have the verifier's results and the `transcript_files`,
+    which are globs under /logs/agent.
+    """
+    roll_back = collected.checkpoint()
+    collected.want(folders)
+    whole = await _read(sandbox, collected, _LOGS if len(folders) > 1 else next(iter(folders)))
+    if whole is not False and not collected.has_broken_hard_link:
+        return set()
+    roll_back()
+    first = [f"{_LOGS}/verifier/{name}" for name in _VERIFIER_RESULTS]
+    first += [f"{_LOGS}/{TRANSCRIPT_FILE}", *(f"{_LOGS}/agent/{glob}" for glob in transcript_files)]
+    for glob in first:
+        if glob.startswith(tuple(f"{folder}/" for folder in folders)):
+            collected.want(folders, partial(_differs, glob))
+            await _read(sandbox, collected, _WILDCARD.sub("", glob))
+    collected.want(folders)
+    return {folder for folder in folders if await collect_one(sandbox, collected, folder) is False}
+
+
+def _differs(glob: str, path: str) -> bool:
+    return not fnmatchcase(path, glob)
 
 
 async def collect_one(sandbox: Source, collected: Collected, path: str) -> bool | None:
     """Whether it all fitted, or None if it is not there."""
+    if (whole := await _read(sandbox, collected, path)) is False:
+        collected.note_cut(path)
+    return whole
+
+
+async def _read(sandbox: Source, collected: Collected, path: str) -> bool | None:
     return await read_tar(sandbox, path, lambda stream: collected.read(stream, posixpath.dirname(path)))
 
 

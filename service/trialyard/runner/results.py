@@ -7,7 +7,6 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import partial
 
 from trialyard.domain.attempts import TRANSCRIPT_FILE, StepName, StepOutcome
 from trialyard.domain.compose import MAIN
@@ -22,7 +21,7 @@ from trialyard.formats.inventory import INVENTORY, Inventory
 from trialyard.formats.tar_writer import TarWriter
 from trialyard.runner.agent_steps import AgentSteps
 from trialyard.runner.bench import IN_MEMORY_BYTES, Bench, Part
-from trialyard.runner.collect import collect, collect_one, read_file
+from trialyard.runner.collect import collect_logs, collect_one, read_file
 from trialyard.runner.steps import RunningStep
 from trialyard.runner.transcript import Transcribed, Transcriber
 from trialyard.sandbox.detached import output_path
@@ -41,6 +40,10 @@ class Results(Part):
     @property
     def _transcriber(self) -> Transcriber:
         return Transcriber(self._bench.assignment, self._plan, self._bench.rules)
+
+    @property
+    def _transcript_files(self) -> list[str]:
+        return transcript.files if (transcript := self._plan.profile.transcript) else []
 
     @contextmanager
     def _collecting(self, folders: Mapping[str, str]) -> Iterator[Collected]:
@@ -89,7 +92,7 @@ class Results(Part):
             return {}
         with self._collecting(AGENT_LOGS) as collected:
             async with self._holding_still(step):
-                await collect_one(self._bench.sandbox, collected, *AGENT_LOGS)
+                await collect_logs(self._bench.sandbox, collected, AGENT_LOGS, self._transcript_files)
             transcribed = await self._transcriber.read(self._bench.sandbox, collected)
         return {TRANSCRIPT_FILE: transcribed.data} if transcribed else {}
 
@@ -123,12 +126,12 @@ class Results(Part):
         with self._collecting({}) as collected:
             async with self._holding_still(StepName.ARTIFACTS):
                 for entry in entries:
-                    collected.want(entry.source, entry.path, entry.excludes)
-                    collected.on_member = partial(inventory.add, service=entry.service)
-                    before, found = (
-                        len(collected.files),
-                        await collect_one(self._bench.main.source(entry.service), collected, entry.source),
-                    )
+                    collected.want({entry.source: entry.path}, entry.excludes)
+                    before, seen = len(collected.files), len(collected.seen)
+                    found = await collect_one(self._bench.main.source(entry.service), collected, entry.source)
+                    inventory.whole &= found is not False
+                    for each in collected.seen[seen:]:
+                        inventory.add(*each, service=entry.service)
                     status = "failed" if not found else "ok" if len(collected.files) > before else "empty"
                     manifest.append(entry.describe(status, is_file=entry.path in collected.files))
             collected.add(artifacts.MANIFEST, self._plan.redactor.data(json.dumps(manifest, indent=2).encode()))
@@ -137,7 +140,7 @@ class Results(Part):
 
     def _add_inventory(self, collected: Collected, inventory: Inventory) -> None:
         if self._plan.stage is None:
-            inventory.workdir, inventory.whole = self._plan.workdir, not collected.stopped_early
+            inventory.workdir = self._plan.workdir
             collected.add(INVENTORY, self._plan.redactor.data(inventory.model_dump_json().encode()))
 
     async def collect(self, step: RunningStep) -> None:
@@ -148,18 +151,18 @@ class Results(Part):
         # Until the seal, what lies in /logs/verifier is the agent's.
         sealed, is_shared = record.done(StepName.SEAL), bench.grader is bench.main
         folders = AGENT_LOGS | ({} if record.done(StepName.ARTIFACTS) else ARTIFACTS)
-        with self._collecting(folders | (VERIFIER_LOGS if sealed and is_shared else {})) as collected:
-            inventory = Inventory()
-            collected.on_member = lambda path, *rest: (
-                inventory.add(path, *rest) if path.startswith(f"{artifacts.IMPLICIT}/") else None
-            )
+        folders |= VERIFIER_LOGS if sealed and is_shared else {}
+        with self._collecting(folders) as collected:
             async with self._holding_still(StepName.COLLECT):
-                await collect(source, collected)
-            if not record.done(StepName.ARTIFACTS) and (inventory.items or collected.stopped_early):
+                cut = await collect_logs(source, collected, folders, self._transcript_files)
+            inventory = Inventory(whole=artifacts.IMPLICIT not in cut)
+            for path, member, kept in collected.seen:
+                if path.startswith(f"{artifacts.IMPLICIT}/"):
+                    inventory.add(path, member, kept)
+            if inventory.items or not inventory.whole:
                 self._add_inventory(collected, inventory)
             if sealed and not is_shared:
-                collected.want("/logs/verifier", "verifier")
-                await collect(bench.grader.sandbox, collected, only_verifiers=True)
+                await collect_logs(bench.grader.sandbox, collected, VERIFIER_LOGS)
             await self._add_proxy_log(collected)
             await self._add_service_logs(collected)
             if transcribed := await self._transcriber.read(bench.sandbox, collected):
