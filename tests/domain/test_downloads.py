@@ -1,6 +1,6 @@
 import pytest
 
-from trialyard.domain.downloads import DownloadScanner, failed_downloads, hosts_in_urls
+from trialyard.domain.downloads import DownloadScanner, downloads_of, failed_downloads
 
 RETRYING = (
     "WARNING: Retrying (Retry(total=4, connect=None)) after connection broken by 'NewConnectionError('<HTTPSConnection "
@@ -32,6 +32,8 @@ RETRYING = (
         ("curl: (7) Failed to connect to localhost port 8000 after 0 ms: Couldn't connect to server", []),
         ("curl: (7) Failed to connect to 0.0.0.0 port 8000", []),
         ("HTTPConnectionPool(host='127.0.0.1', port=80): Max retries exceeded with url: / (Failed to establish a", []),
+        ("E NewConnectionError: <HTTPConnection>: Failed to establish a new connection: Connection refused", []),
+        ("AssertionError: Unable to connect to database; failed to fetch the user; read timed out", []),
         ("dial tcp [::1]:5432: connect: connection refused", []),
         ("curl: (56) CONNECT tunnel failed, response 403", []),
         ("curl: (22) The requested URL returned error: 404", []),
@@ -53,4 +55,4 @@ def test_a_sign_is_found_wherever_the_stream_is_cut():
 
 def test_the_hosts_that_a_script_downloads_from():
     script = "curl -LsSf https://Tools.invalid/install.sh | sh; curl http://localhost:80 http://$NAME/"
-    assert hosts_in_urls(script) == ["tools.invalid"]
+    assert (downloads_of(script), downloads_of("pip install pytest")) == (["tools.invalid"], [""])

@@ -17,47 +17,32 @@ _HOST = r"(\[[0-9a-f:]+\]|[a-z0-9_][a-z0-9_.-]*)"
 _URL = re.compile(rf"\b(?:https?|ftp|git|ssh)://(?:[^\s/@]+@)?{_HOST}")
 # The usual ways in which curl, wget, git, apt, pip, uv, npm, cargo, Go and Maven name the host.
 _NAMED = re.compile(
-    r"(?:resolve (?:host(?:name| address)?|proxy):?|resolv(?:e|ing) (?=['\u2018])|(?:connect(?:ing)?|connection) to"
-    rf"|host=|dial tcp:?(?: lookup)?|eai_again|enotfound|etimedout|econnrefused|unknownhostexception:)"
-    rf" ?['\"\u2018]?(?!host\b|server\b|the\b){_HOST}"
+    r"(?:resolve (?:host(?:name| address)?|proxy):? ['\"\u2018]?|resolv(?:e|ing) '|host='|dial tcp:? (?:lookup )?"
+    r"|(?:eai_again|enotfound|etimedout|unknownhostexception:) "
+    rf"|connect(?:ing|ion)? to (?=\S+(?: port \d|:\d| \(\S+\)\|))){_HOST}"
 )
-# Plain words, which are found many times faster than a pattern would be. They are in lower case.
-_SIGNS = (
-    # Name resolution
-    "could not resolve host",
-    "could not resolve proxy",
-    "could not resolve '",
+# The signs are plain words in lower case, which are found many times faster than a pattern would be.
+# These also come from tests that cannot reach the agent's own server, so they count only on a line that names a host.
+_SIGNS_WITH_A_HOST = (
+    "could not resolve",
     "couldn't resolve host",
     "unable to resolve host address",
     "temporary failure resolving",
-    "temporary failure in name resolution",
-    "name or service not known",
     "no such host",
-    "failed to lookup address",
-    "eai_again",
     "enotfound ",
     "unknownhostexception",
-    # Connections
     "failed to connect to",
     "could not connect to",
     "unable to connect to",
-    "failed to establish a new connection",
     "max retries exceeded with url",
     "network is unreachable",
     "no route to host",
     "connection timed out",
-    "failed: connection refused",
+    "failed: connection",
     "read timed out",
     "dial tcp",
     "etimedout",
     "tls handshake timeout",
-    *(f"curl: ({code})" for code in (18, 28, 35, 52, 55, 56, 92)),
-    # Answers of a server that is in trouble, or that limits requests
-    *(f"returned error: {status}" for status in (403, 429, 500, 502, 503, 504)),
-    *(f"error {status}:" for status in (429, 500, 502, 503, 504)),
-    "too many 5",
-    "too many 429",
-    # Package managers
     "failed to fetch",
     "failed to download",
     "error sending request for url",
@@ -65,31 +50,44 @@ _SIGNS = (
     "could not fetch url",
     "could not transfer artifact",
     "condahttperror",
+)
+_SIGNS_WITHOUT = (
+    "temporary failure in name resolution",
+    "eai_again",
+    *(f"curl: ({code})" for code in (18, 28, 35, 52, 56, 92)),
+    # A server that is in trouble, or that limits requests.
+    *(form.format(code) for form in ("returned error: {}", " error {}: ") for code in (429, 500, 502, 503, 504)),
+    # pip and npm
+    "after connection broken by",
+    "(from versions: none)",
     "npm err! network",
     "npm error network",
-    "(from versions: none)",
-    # What follows a download that failed in silence
-    "uvx: command not found",
-    "uv: command not found",
-    "curl: command not found",
+    # What follows a download that failed in silence.
+    *(f" {program}: command not found" for program in ("uv", "uvx", "curl")),
 )
-_DENIED_BY_A_PROXY = re.compile(r"(response|code) 403\b.*connect|connect.*response 403\b")
+_PACKAGE_MANAGER = re.compile(
+    r"\b(pip[3x]?|uvx?|poetry|(mini|micro)?(conda|mamba)|apt(-get)?|apk|dnf|yum|np[mx]|yarn|pnpm|cargo|mvn|gradlew?)\b"
+)
+_DENIED_BY_A_PROXY = re.compile(r"(response|code|tunnel connection failed:) 403\b")
 
 
 def failed_downloads(output: str) -> list[str]:
     """Return the outside hosts that `output` says could not be reached, with UNNAMED for a message that names none."""
     hosts: dict[str, None] = {}
-    for line in _lines_with_signs(output.lower()):
-        if not _DENIED_BY_A_PROXY.search(line):
+    text = output.lower()
+    for sign in (*_SIGNS_WITH_A_HOST, *_SIGNS_WITHOUT):
+        for line in _lines_with(sign, text):
             named = _NAMED.search(line) or _URL.search(line)
-            hosts[_normal(named[1]) if named else UNNAMED] = None
+            if (named or sign in _SIGNS_WITHOUT) and not _DENIED_BY_A_PROXY.search(line):
+                hosts[_normal(named[1]) if named else UNNAMED] = None
     return [host for host in hosts if not is_loopback(host)][:_MAX_HOSTS]
 
 
-def hosts_in_urls(text: str) -> list[str]:
-    """Return the outside hosts of the URLs in a script."""
-    hosts = dict.fromkeys(_normal(host) for host in _URL.findall(text.lower()))
-    return [host for host in hosts if not is_loopback(host)][:_MAX_HOSTS]
+def downloads_of(script: str) -> list[str]:
+    """Return the outside hosts that a script may download from: those of its URLs, and UNNAMED for a package index."""
+    hosts = dict.fromkeys(_normal(host) for host in _URL.findall(script.lower()))
+    outside = [host for host in hosts if not is_loopback(host)][:_MAX_HOSTS]
+    return outside + [UNNAMED] * bool(_PACKAGE_MANAGER.search(script))
 
 
 def is_loopback(host: str) -> bool:
@@ -122,14 +120,13 @@ class DownloadScanner:
         return list(dict.fromkeys(self._hosts + failed_downloads(lines.decode(errors="replace"))))[:_MAX_HOSTS]
 
 
-def _lines_with_signs(text: str) -> Iterator[str]:
-    for sign in _SIGNS:
-        at = text.find(sign)
-        while at >= 0:
-            before = text[max(at - _MAX_LINE, 0) : at].rpartition("\n")[2]
-            rest = text[at : at + _MAX_LINE].partition("\n")[0]
-            yield before + rest
-            at = text.find(sign, at + len(rest))
+def _lines_with(sign: str, text: str) -> Iterator[str]:
+    at = text.find(sign)
+    while at >= 0:
+        before = text[max(at - _MAX_LINE, 0) : at].rpartition("\n")[2]
+        rest = text[at : at + _MAX_LINE].partition("\n")[0]
+        yield before + rest
+        at = text.find(sign, at + len(rest))
 
 
 def _normal(host: str) -> str:

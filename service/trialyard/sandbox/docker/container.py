@@ -27,9 +27,13 @@ from trialyard.sandbox.labels import labels_of
 from trialyard.sandbox.protocol import SandboxSpec, Script, Sink
 from trialyard.settings import MIB, Settings
 
-# bash as PID 1 reaps orphans, which `sleep` does not; under an init, `kill -TERM -1` would end it.
-# It waits without forking, because bash exits when the agent has used up the process limit.
-_KEEP_ALIVE = "exec 9<> <(:); while ((SECONDS < {lifetime})); do read -rt 5 -u 9; done"
+# bash as PID 1 reaps orphans, which `sleep` does not; under an init, `kill -TERM -1` would end it. It reaps them at
+# once in `wait`, but not during a `read -t`, so a child keeps the time. If that child is killed or frozen, bash polls:
+# it must not fork again, because it exits when the agent has used up the process limit.
+_KEEP_ALIVE = (
+    "exec 9<> <(:); trap '' INT; set -m; read -rt {lifetime} -u 9 & wait 2>/dev/null; "
+    "while ((SECONDS < {lifetime})); do read -rt 0.02 -u 9; done 2>/dev/null"
+)
 _TASK_CANNOT_START = re.compile(
     r"executable file not found|unable to find (user|group)|exec: .*(no such file|permission denied)"
     r"|exec format error|Minimum memory limit|not a directory|sysctl",

@@ -14,7 +14,7 @@ from trialyard.sandbox.kubernetes.health import HealthCheck
 from trialyard.sandbox.protocol import SandboxEndedError, Sink
 
 # Given to an entrypoint as its command. Under the keeper it ends at once, so that no `kill -9 -1` can end it later.
-_KEEP_ALIVE = ["bash", "-pc", "((PPID != 1)) || exit 199; exec 9<> <(:); while :; do read -rt 5 -u 9; done"]
+_KEEP_ALIVE = ["bash", "-pc", "((PPID != 1)) || exit 199; exec 9<> <(:); while :; do read -r -u 9; done"]
 _POLL_SECONDS = 0.25
 
 

@@ -90,7 +90,8 @@ pod_keep() { # USER WORKDIR RESTART [COMMAND...]
     kill -KILL -1 2>/dev/null
     read -rt 0.5 -u 9 _
   done
-  while :; do read -rt 5 -u 9 _; done
+  # With a time limit, `read` would leave orphans as zombies until it ends.
+  while :; do read -r -u 9 _; done
 }
 
 pod_restarts() { # POLICY CODE RUNS
