@@ -226,3 +226,31 @@ def test_forty_run_at_once_on_default_address_pools_and_leave_nothing(engine_sit
         engine_site.engine.docker("exec", trial["attempts"][0]["sandbox"], "sh", "-c", "echo >/go")
     assert [(trial["reward"], len(trial["attempts"])) for trial in daemon.trials(daemon.finish(job))] == [(1, 1)] * 40
     assert engine_site.leftovers() == []
+
+
+def test_main_in_a_services_network_follows_each_phases_network(yard):
+    looks = f"curl -sf 127.0.0.1 >/dev/null && echo shared; if {yard.site.is_public}; then echo public; fi"
+    services = {"main": {"network_mode": "service:store"}, "store": SERVER | HEALTHY}
+    closed = 'network_mode = "no-network"\n'
+    tasks = {
+        "closed": composed(services, looks, looks, environment=closed),
+        "opens": composed(services, looks, looks, toml=f"[agent]\n{closed}"),
+        "closes": composed(services, looks, looks, toml=f"[verifier]\n{closed}"),
+    }
+    seen = {
+        name: [yard.file(trial, path).decode().split() for path in ("agent/oracle.txt", "verifier/test-stdout.txt")]
+        for name, trial in yard.run_tasks(tasks).items()
+    }
+    assert seen == {
+        "closed": [["shared"], ["shared"]],
+        "opens": [["shared"], ["shared", "public"]],
+        "closes": [["shared", "public"], ["shared"]],
+    }
+    assert yard.site.leftovers() == []
+
+
+@pytest.mark.docker
+def test_a_network_that_main_cannot_join_is_the_tasks_fault(yard):
+    waits = {"depends_on": {"store": {"condition": "service_completed_successfully"}}}
+    services = {"main": {"network_mode": "service:store"} | waits, "store": {"image": BASE_IMAGE, "command": "true"}}
+    assert verdict(yard.run_task(composed(services))) == (None, "task/services")

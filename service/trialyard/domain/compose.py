@@ -101,5 +101,10 @@ class Project(Value):
             {name for service in self.services.values() for names in service.networks.values() for name in names}
         )
 
+    def network_owner(self, name: str) -> str:
+        """The service whose network namespace that one is in, which is usually its own."""
+        kind, _, other = (self.services[name].network_mode or "").partition(":")
+        return self.network_owner(other) if kind == "service" else name
+
     def reaches_out(self, service: Service) -> bool:
         return bool(service.networks.keys() - self.internal_networks)

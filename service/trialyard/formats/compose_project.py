@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -107,6 +108,10 @@ class _Reader:
                 plain = {"name", "labels", *usual, *(["driver"] if entry.get("driver") == driver else [])}
                 _refuse(f"{kind}.{name}", _set_keys(entry) - plain)
         services = {name: self._service(name, given) for name, given in self._services.items()}
+        try:
+            TopologicalSorter({name: service.depends_on for name, service in services.items()}).prepare()
+        except CycleError:
+            raise TaskError("the Compose file has services that wait for each other") from None
         internal = {name for name, network in networks.items() if network.get("internal")}
         return Project(services=services, internal_networks=internal, volumes=self._volumes)
 
@@ -117,10 +122,13 @@ class _Reader:
         _refuse(f"{name}.deploy.replicas", deploy.get("replicas", 1) != 1)
         _refuse(f"{name}.build.context as a URL", build and not build["context"].startswith("/"))
         mode = given.get("network_mode")
-        if name == MAIN:
-            _refuse(
-                name, _set_keys(given) & {"read_only", *(["network_mode"] if str(mode).startswith("service:") else [])}
-            )
+        _refuse(f"{name}.read_only", name == MAIN and given.get("read_only"))
+        depends_on = given.get("depends_on", {})
+        kind, _, owner = str(mode).partition(":")
+        if kind == "service":
+            _refuse(f"{name}.network_mode with an absent service", owner not in self._services)
+            # Not every version of Compose adds this itself.
+            depends_on = {owner: {}} | depends_on
         command, resources = given.get("command"), deploy.get("resources", {})
         limits = resources.get("limits", {})
         gpus = [*given.get("gpus", []), *resources.get("reservations", {}).get("devices", [])]
@@ -135,7 +143,7 @@ class _Reader:
             env=_texts(given.get("environment")),
             user=given.get("user", ""),
             working_dir=given.get("working_dir", ""),
-            depends_on={other: how for other, how in given.get("depends_on", {}).items() if other in self._services},
+            depends_on={other: how for other, how in depends_on.items() if other in self._services},
             networks=self._networks(name, given),
             network_mode=None if mode in ("bridge", "default") else mode,
             mounts=mounts,

@@ -47,12 +47,10 @@ class Images(Part):
             return await self._get(step, source, environment.build_digest), None
         self._bench.backend.check(project=project)
         images = await self._of_services(step, project, environment, folder)
-        return _as_run(images[MAIN], project.services[MAIN]), Composed(
-            images=images,
-            hosts=project.hosts,
-            main_reaches_out=project.reaches_out(project.services[MAIN])
-            or project.services[MAIN].network_mode == "host",
-        )
+        networked = project.services[project.network_owner(MAIN)]
+        reaches_out = project.reaches_out(networked) or networked.network_mode == "host"
+        composed = Composed(images=images, hosts=project.hosts, main_reaches_out=reaches_out)
+        return _as_run(images[MAIN], project.services[MAIN]), composed
 
     async def _of_services(
         self, step: RunningStep, project: Project, environment: Environment, folder: Path

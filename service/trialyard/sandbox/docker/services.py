@@ -1,6 +1,7 @@
 """The containers, networks and volumes of a Compose task. They are made through the Engine API like any other."""
 
 import json
+import re
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from graphlib import TopologicalSorter
@@ -24,6 +25,7 @@ from trialyard.settings import Settings
 
 _OUTWARD_LABEL = "trialyard.outward"
 _POLL_SECONDS = 0.25
+_CANNOT_JOIN = re.compile(r"join \w+ .*(non running|not running|restarting)")
 
 
 class ServiceContainer:
@@ -85,7 +87,12 @@ class _Starter:
         found = await calls.inspect(self._client, self._container)
         if found is None or found["State"]["Status"] == "created":
             await self._spec.confirm_lease()
-            await calls.start(self._client, self._container)
+            try:
+                await calls.start(self._client, self._container)
+            except EngineError as error:
+                if _CANNOT_JOIN.search(str(error)):
+                    raise TaskError(f"the service {self._name} shares a namespace with one that has ended") from None
+                raise
 
     async def trouble(self, *, must_end: bool, needs_check: bool) -> str | None:
         while True:
@@ -137,7 +144,8 @@ class Services:
             service = project.services[name]
             reaches_out = project.reaches_out(service)
             # The agent must reach its model even from an internal network.
-            further = outward if reaches_out else [proxy_network] if proxy_network and name == MAIN else []
+            is_agents = name == project.network_owner(MAIN)
+            further = outward if reaches_out else [proxy_network] if proxy_network and is_agents else []
             joined = {self._network(network): {"Aliases": names} for network, names in service.networks.items()}
             config = configure(name, images[name], service)
             config["Labels"] = self._labels | ({_OUTWARD_LABEL: "true"} if reaches_out else {})
@@ -151,7 +159,9 @@ class Services:
             config["HostConfig"] |= {"NetworkMode": shared_with(mode, self._handle)}
             joined = {}
         if mode and mode.startswith(("service:", "container:")):
+            # These come with the other's network.
             config["HostConfig"] |= dict.fromkeys(("Dns", "DnsSearch", "ExtraHosts"))
+            config["Hostname"] = None
         for first in list(joined)[:1]:
             config["HostConfig"]["NetworkMode"] = first
             config["NetworkingConfig"] = {"EndpointsConfig": {first: joined.pop(first)}}
@@ -220,7 +230,7 @@ class Services:
 
 
 def _in_order(project: Project) -> list[str]:
-    """A container that shares another's namespace cannot be created first. Compose has ruled out cycles."""
+    """A container that shares another's namespace cannot be created first."""
     return list(
         TopologicalSorter({name: service.depends_on for name, service in project.services.items()}).static_order()
     )
