@@ -173,3 +173,17 @@ def test_a_broken_or_explosive_compose_file_is_named():
     }
     for text, cause in causes.items():
         assert cause in first_problem(folder(task(files={"environment/docker-compose.yaml": text})))
+
+
+def test_pre_artifacts_is_the_first_hook_of_each_stage_and_runs_as_its_agents_user():
+    stages = {"one": {"toml": 'agent.user = "solver"'}, "two": {"toml": 'verifier.collect = [{command = "own"}]'}}
+    read, _ = read_task(folder(staged(stages, files={"pre_artifacts.sh": "git diff\r\n"})))
+    assert [[(hook.command, hook.user, hook.budget) for hook in stage.hooks] for stage in read.stages] == [
+        [("git diff\n", "solver", 300)],
+        [("git diff\n", None, 300), ("own", None, 60)],
+    ]
+
+
+@pytest.mark.parametrize("script", [b"\x7fELF\0", b"#" * 70_000], ids=["binary", "large"])
+def test_a_pre_artifacts_that_cannot_be_run_breaks_its_task(script):
+    assert "pre_artifacts.sh: must be text" in first_problem(folder(task(files={"pre_artifacts.sh": script})))

@@ -6,9 +6,10 @@ from contextlib import suppress
 
 from trialyard.domain.attempts import TRANSCRIPT_FILE
 from trialyard.domain.errors import Finding, InvalidError
+from trialyard.domain.faults import TaskError
 from trialyard.domain.tasks import Task
 from trialyard.domain.text import has_crlf, is_script
-from trialyard.formats import task_md
+from trialyard.formats import pre_artifacts, task_md
 from trialyard.formats.harborignore import drop_ignored
 from trialyard.formats.task_layout import (
     COMPOSE_FILE,
@@ -46,7 +47,7 @@ def read_task(folder: Folder) -> tuple[Task, list[Finding]]:
     if problems := list(_link_problems(folder)):
         raise InvalidError("The task is broken", problems[:20])
     file, task, warnings = _read_settings(folder)
-    task = lay_out(folder, task, file)
+    task = _with_pre_artifacts(folder, lay_out(folder, task, file))
     if problems := list(missing_files(folder, task)):
         raise InvalidError("The task is broken", problems[:20])
     caveats = list(_caveats(folder))
@@ -74,6 +75,15 @@ def _read_settings(folder: Folder) -> tuple[str, Task, list[Finding]]:
         if parse_task_toml(toml.head(MAX_SETTINGS_BYTES + 1))[0] == task:
             return task_md.FILE, task, warnings
     return task_md.FILE, task, [*warnings, Finding(file="task.toml", message="differs from task.md, which is used")]
+
+
+def _with_pre_artifacts(folder: Folder, task: Task) -> Task:
+    if not isinstance(script := folder.find(pre_artifacts.FILE), File):
+        return task
+    try:
+        return pre_artifacts.with_hook(task, pre_artifacts.command_of(script.head(pre_artifacts.MAX_BYTES + 1)))
+    except TaskError as error:
+        raise broken(pre_artifacts.FILE, str(error).removeprefix(f"{pre_artifacts.FILE} ")) from None
 
 
 def _unsupported_files(folder: Folder, task: Task) -> list[str]:
