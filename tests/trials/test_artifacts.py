@@ -111,3 +111,17 @@ def test_a_hook_that_ends_the_sandbox_is_the_tasks_fault(yard):
     entrypoint = 'ENTRYPOINT ["sh", "-c", "until test -e /stop; do sleep 0.1; done"]'
     made = task(dockerfile=entrypoint, toml='[[verifier.collect]]\ncommand = "touch /stop; sleep 600"')
     assert verdict(yard.run_task(made)) == (None, "task/hooks")
+
+
+PRE_ARTIFACTS = {"pre_artifacts.sh": "#!/bin/sh\r\n[[ -e answer ]] && cat answer >>/logs/artifacts/change\r\n"}
+
+
+def test_pre_artifacts_runs_once_before_the_other_hooks_in_a_version_stored_with_or_without_its_hook(yard):
+    toml = f'{SEPARATE}[[verifier.collect]]\ncommand = "echo later >>/logs/artifacts/change"'
+    made = task(
+        "echo 42 >answer", '[[ $(xargs </logs/artifacts/change) == "42 later" ]]', toml=toml, files=PRE_ARTIFACTS
+    )
+    name = yard.push({"new": made, "stored-without": made})
+    yard.site.sql("UPDATE tasks SET spec = (spec::jsonb #- '{hooks,0}')::json WHERE name = 'stored-without'")
+    trials = yard.trials(yard.finish(yard.post("jobs", {"benchmark": name, "agent": "oracle"})))
+    assert list(map(verdict, trials)) == [(1, None)] * 2

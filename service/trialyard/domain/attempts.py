@@ -144,6 +144,8 @@ class AttemptRecord(BaseModel):
     installed: Installed | None = None
     files_come_with_agent: bool = False
     """The sandbox was started without its first files."""
+    pre_artifacts: str | None = None
+    """The task's script of that name, if its version was stored without the hook that runs it."""
     stage: str | None = None
     stages: list[StageResult] = Field(default_factory=list)
     usage: Usage | None = None

@@ -7,8 +7,10 @@ import anyio
 from trialyard.domain.attempts import StepName, StepOutcome
 from trialyard.domain.compose import MAIN
 from trialyard.domain.faults import TaskError
+from trialyard.formats import pre_artifacts
 from trialyard.runner.bench import Bench, Box, Part, packed
 from trialyard.runner.grading import Grading
+from trialyard.runner.plan import Plan
 from trialyard.runner.steps import RunningStep
 from trialyard.sandbox import detached, housekeeping, inline
 from trialyard.sandbox.protocol import SandboxEndedError
@@ -25,7 +27,10 @@ class Actions(Part):
     async def prepare(self, step: RunningStep) -> None:
         self._plan.check()
         self._bench.backend.check(restricted=self._plan.is_ever_restricted)
-        await self._task_folder()
+        folder, assignment = await self._task_folder(), self._bench.assignment
+        if not assignment.saved and (command := pre_artifacts.missing_from(assignment.task, folder)):
+            self._record.pre_artifacts = command
+            self._bench.main.plan = Plan(assignment, self._bench.rules)
 
     async def start(self, step: RunningStep) -> None:
         self._record.sandbox = self._bench.sandbox.handle

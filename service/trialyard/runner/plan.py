@@ -19,7 +19,7 @@ from trialyard.domain.stages import stage_folder
 from trialyard.domain.tasks import DEFAULT_BUDGET, Environment, Healthcheck, Hook, Task
 from trialyard.domain.text import decode
 from trialyard.domain.variables import looks_like_credential, resolve
-from trialyard.formats import staging
+from trialyard.formats import pre_artifacts, staging
 from trialyard.formats.tar_writer import TarWriter
 from trialyard.formats.task_folder import ARTIFACTS_LOG
 from trialyard.formats.task_md import read_task_md
@@ -55,6 +55,8 @@ class Plan:
     """For one sandbox, during the stage at hand."""
 
     def __init__(self, assignment: Assignment, rules: Rules, *, for_verifier: bool = False) -> None:
+        if command := assignment.record.pre_artifacts:
+            assignment = replace(assignment, task=pre_artifacts.with_hook(assignment.task, command))
         stages, number = assignment.task.stages, assignment.stage_number
         self.stage = stages[number] if stages else None
         self.is_last = number >= len(stages) - 1
