@@ -93,7 +93,7 @@ def test_a_reward_file_counts_only_if_a_verifier_ran_and_nothing_failed(api):
         api,
         {
             "text": trial(rewards=None, files=one),
-            "json": trial(rewards=None, files=one | {"verifier/reward.json": '{"speed": 0.25, "style": 1}'}),
+            "json": trial(rewards=None, files={"verifier/reward.json": '{"speed": 0.25, "style": 1}'}),
             "recorded": trial(rewards=0, files=one),
             "timed-out": trial(rewards=None, exception="VerifierTimeoutError", files=one),
             "planted": trial(rewards=None, verifier=None, files=one),
@@ -110,6 +110,17 @@ def test_a_reward_file_counts_only_if_a_verifier_ran_and_nothing_failed(api):
         "not-a-number": (None, "task"),
         "empty": (None, "unknown"),
     }
+
+
+def test_an_import_takes_no_count_for_the_score_and_can_name_the_key(api, tmp_path):
+    counts = {"total_tests": 12, "passed": 0.5}
+    trials = {"counts": trial(rewards=counts), "text": trial(rewards=counts, files={"verifier/reward.txt": "0"})}
+    evaluation, samples = imported(api, trials, "keyed")
+    assert verdicts(samples) == {"counts": (None, "task"), "text": (0, "graded")}
+    assert '"total_tests", "passed"' in samples["counts"]["info"]["fault"]["message"]
+    shown = run_import(api, write(tmp_path, job_folder(trials)), "--reward-key", "passed", benchmark="keyed").stdout
+    assert ("Mean reward 0.500 over 2 graded" in shown, evaluation["id"] in shown) == (True, False)
+    assert send(api, job_folder(trials), reward_key="").status_code == 422
 
 
 def test_a_broken_file_spoils_only_its_own_trial_and_is_reported(api):

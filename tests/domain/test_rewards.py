@@ -1,7 +1,7 @@
 import pytest
 
 from trialyard.domain.faults import TaskError
-from trialyard.domain.rewards import headline, parse_rewards
+from trialyard.domain.rewards import NoHeadlineError, headline, parse_rewards
 
 
 @pytest.mark.parametrize(
@@ -11,6 +11,10 @@ from trialyard.domain.rewards import headline, parse_rewards
         ({"reward.txt": b"\xef\xbb\xbf-3"}, {"reward": -3}, -3),
         ({"reward.txt": b"0", "reward.json": b'{"a": 0, "reward": 1}'}, {"a": 0, "reward": 1}, 1),
         ({"reward.json": b'{"zebra": 0.25, "ant": true}'}, {"zebra": 0.25, "ant": 1}, 0.25),
+        ({"reward.json": b'{"points": 12}'}, {"points": 12}, 12),
+        ({"reward.txt": b"0", "reward.json": b'{"total": 12}'}, {"reward": 0, "total": 12}, 0),
+        ({"reward.txt": b"0", "reward.json": b'{"lint": 1, "tests": 0}'}, {"reward": 0, "lint": 1, "tests": 0}, 0),
+        ({"reward.txt": b"PASS", "reward.json": b'{"reward": 1}'}, {"reward": 1}, 1),
     ],
 )
 def test_rewards_and_their_headline(files, rewards, expected):
@@ -33,3 +37,24 @@ def test_reward_txt_that_is_no_finite_number_grades_nothing(text):
 def test_a_bad_reward_json_does_not_fall_back_to_reward_txt(text):
     with pytest.raises(TaskError, match=r"reward\.json"):
         parse_rewards({"reward.json": text, "reward.txt": b"1"})
+
+
+@pytest.mark.parametrize("first", [12, 1.5, -1])
+def test_a_first_key_beyond_0_and_1_is_not_taken_for_the_score(first):
+    with pytest.raises(NoHeadlineError, match='reward_key to one of "total_tests", "passed"'):
+        headline({"total_tests": first, "passed": 0})
+
+
+def test_a_named_key_is_the_score_and_only_a_plain_failure_may_lack_it():
+    assert headline({"reward": 1, "total": 12, "passed": 7}, "passed") == 7
+    assert headline({"reward": 0}, "passed") == 0
+    with pytest.raises(NoHeadlineError, match=r'lack the reward_key "pased"; they have "k0", .*"k19" and 5 more'):
+        headline({f"k{number}": number for number in range(25)}, "pased")
+
+
+def test_a_broken_reward_txt_matters_only_if_the_score_is_in_it():
+    files = {"reward.json": b'{"lint": 1, "tests": 0}', "reward.txt": b""}
+    assert parse_rewards(files, "tests") == {"lint": 1, "tests": 0}
+    with pytest.raises(TaskError, match=r"reward\.txt is empty") as raised:
+        parse_rewards(files)
+    assert not isinstance(raised.value, NoHeadlineError)

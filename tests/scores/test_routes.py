@@ -278,6 +278,17 @@ def test_only_comparable_runs_rank_and_equals_share_a_rank(api):
     assert standings(board(api, version, min_coverage=0.5))[patchy] == 1
 
 
+def test_runs_that_were_scored_by_different_keys_are_neither_ranked_together_nor_gated(api):
+    version = push(api, 2)
+    plain, keyed = file(api, each_once([1, 0]), version), file(api, each_once([1, 1]), version, reward_key="style")
+    assert standings(board(api, version)) == {plain: 1, keyed: ["reward_key"]}
+    ranked = command(api, "leaderboard", version["benchmark"], "--reward-key", "style", "--json").stdout
+    assert standings(json.loads(ranked)) == {plain: ["reward_key"], keyed: 1}
+    assert compare(api, plain, keyed)["pin_differences"] == [{"field": "reward_key", "a": None, "b": "style"}]
+    gated = command(api, "compare", plain, keyed, "--fail-on-regression", expect=1)
+    assert ("B's the reward 'style'" in gated.stdout, "differ in their reward_key" in gated.stderr) == (True, True)
+
+
 def end_trials(api, job, outcomes):
     """As a worker would."""
 

@@ -9,6 +9,7 @@ from trialyard.api.receiving import receive, spool
 from trialyard.domain.evaluations import Evaluation
 from trialyard.domain.jobs import BENCHMARK_NAME
 from trialyard.domain.resources import Page, Scope
+from trialyard.domain.rewards import RewardKey
 from trialyard.domain.values import Text
 from trialyard.domain.versions import REF
 
@@ -41,14 +42,14 @@ async def import_job_folder(
     ignore_checksums: Annotated[
         bool, Query(description="Take the tasks for the version's, though they differ.")
     ] = False,
+    reward_key: Annotated[RewardKey | None, Query(description="The key of the rewards that is the score.")] = None,
 ) -> Page[Evaluation]:
     """Upload a tar, tar.gz or zip of a Harbor or Pier job folder. Each agent and model in it is one evaluation."""
     from trialyard.harvest.importer import ImportRequest, import_job
 
     store, (benchmark, _, ref) = context.store, benchmark.partition("@")
-    wanted = ImportRequest(
-        benchmark, await store.versions.resolve(benchmark, ref) if ref else None, ignore_checksums, name, traceparent
-    )
+    version = await store.versions.resolve(benchmark, ref) if ref else None
+    wanted = ImportRequest(benchmark, version, ignore_checksums, reward_key, name, traceparent)
     with spool(context.settings) as upload:
         await receive(request, upload)
         async with context.importing:

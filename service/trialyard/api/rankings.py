@@ -12,6 +12,7 @@ from trialyard.domain.jobs import BENCHMARK_NAME
 from trialyard.domain.leaderboard import Leaderboard, Rules
 from trialyard.domain.policy import Policy
 from trialyard.domain.resources import Page
+from trialyard.domain.rewards import RewardKey
 from trialyard.domain.values import Text
 from trialyard.domain.versions import REF
 
@@ -57,9 +58,10 @@ async def get_leaderboard(
     context: Ctx,
     policy: Policy = Policy.STANDARD,
     min_coverage: Annotated[float, Query(ge=0, le=1, description="The share of trials that must be graded.")] = 1,
+    reward_key: Annotated[RewardKey | None, Query(description="Rank the runs that were scored by this key.")] = None,
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> Leaderboard:
     """Ranks the version's complete, comparable evaluations, and says why each other one is not."""
-    rules = Rules(await context.store.versions.resolve(name, ref), policy, min_coverage)
+    rules = Rules(await context.store.versions.resolve(name, ref), policy, min_coverage, reward_key)
     return await context.store.rankings.leaderboard(rules, cursor or 0, limit)

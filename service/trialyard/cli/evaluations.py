@@ -19,10 +19,18 @@ from trialyard.settings import MIB, Settings
 
 
 async def import_job(
-    settings: Settings, path: Path, benchmark: str, name: str | None, *, ignore_checksums: bool, as_json: bool
+    settings: Settings,
+    path: Path,
+    benchmark: str,
+    name: str | None,
+    reward_key: str | None,
+    *,
+    ignore_checksums: bool,
+    as_json: bool,
 ) -> None:
     split_ref(benchmark)
     params = {"benchmark": benchmark, "ignore_checksums": ignore_checksums} | ({"name": name} if name else {})
+    params |= {} if reward_key is None else {"reward_key": reward_key}
     with _packed(path, compress=is_remote(settings)) as archive:
         async with connect(settings) as client:
             try:

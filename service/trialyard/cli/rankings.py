@@ -9,7 +9,15 @@ from uuid import UUID
 from trialyard.cli.benchmarks import split_ref
 from trialyard.cli.client import connect
 from trialyard.cli.process import GATE_FAILED
-from trialyard.cli.report import show_agent, show_benchmark, show_dollars, show_range, show_reward, show_share
+from trialyard.cli.report import (
+    show_agent,
+    show_benchmark,
+    show_dollars,
+    show_range,
+    show_reward,
+    show_rules,
+    show_share,
+)
 from trialyard.cli.terminal import print_table, printable, tell
 from trialyard.domain.comparison import FEWEST_FOR_A_VERDICT, Comparison, Names, TaskSide, Verdict
 from trialyard.domain.errors import TrialyardError
@@ -35,6 +43,8 @@ class Gate:
         for label, side in (("A", comparison.a), ("B", comparison.b)):
             if side.state is not EvaluationState.COMPLETED:
                 raise TrialyardError(f"Cannot rule out a regression: the state of {label} is {side.state}")
+        if comparison.a.reward_key != comparison.b.reward_key:
+            raise TrialyardError("Cannot rule out a regression: A and B differ in their reward_key")
         if (found := comparison.difference) is None:
             raise TrialyardError("Cannot rule out a regression: no task could be paired")
         drop = -found.mean
@@ -135,7 +145,8 @@ async def leaderboard(settings: Settings, wanted: str, params: Mapping[str, obje
         print(board.model_dump_json(indent=2))
         return
     counts = f"{board.ranked:,} ranked, {board.unranked:,} unranked"
-    print(f"{name}@{board.version.number}, {plural(board.version.task_count, 'task')}, {board.policy} policy: {counts}")
+    rules = show_rules(board.policy, board.reward_key)
+    print(printable(f"{name}@{board.version.number}, {plural(board.version.task_count, 'task')}, {rules}: {counts}"))
     if ranked := [(each.rank, *_who(each), *_figures(each)) for each in board.items if each.rank]:
         print()
         figures = ("Score", "95% interval", "Coverage", "Rollouts", "Cost a trial")

@@ -14,6 +14,7 @@ from trialyard.domain.evaluations import Evaluation, EvaluationState, Sample
 from trialyard.domain.isolation import Finding
 from trialyard.domain.metrics import Bounds, Metrics
 from trialyard.domain.pins import NamedBenchmark
+from trialyard.domain.policy import Policy
 from trialyard.domain.resources import Counts, Job
 from trialyard.domain.values import plural, shorten
 
@@ -161,7 +162,12 @@ def _describe_metrics(metrics: Metrics) -> Iterator[str]:
 
 def _describe_evaluation(evaluation: Evaluation) -> str:
     pin = evaluation.pin
-    return printable(f"Evaluation {evaluation.id} of {show_benchmark(pin.benchmark)}, {pin.policy} policy")
+    rules = show_rules(pin.policy, pin.reward_key)
+    return printable(f"Evaluation {evaluation.id} of {show_benchmark(pin.benchmark)}, {rules}")
+
+
+def show_rules(policy: Policy, reward_key: str | None) -> str:
+    return f"{policy} policy" + (f", scored by {reward_key!r}" if reward_key else "")
 
 
 def show_benchmark(benchmark: NamedBenchmark) -> str:

@@ -11,6 +11,7 @@ from pydantic import Field, JsonValue
 from trialyard.domain.evaluations import Evaluation, EvaluationState
 from trialyard.domain.paired import Difference, difference, half_change
 from trialyard.domain.pins import EvaluationPin, NamedBenchmark
+from trialyard.domain.rewards import describe_headline
 from trialyard.domain.statistics import ALPHA, Scale
 from trialyard.domain.values import Value, plural
 
@@ -45,6 +46,7 @@ class Side(Value):
     benchmark: NamedBenchmark
     agent: str
     model: str | None
+    reward_key: str | None = None
 
 
 class TaskSide(Value):
@@ -187,7 +189,9 @@ def _differences(path: str, a: JsonValue, b: JsonValue) -> Iterator[PinDifferenc
 def _side(evaluation: Evaluation) -> Side:
     pin = evaluation.pin
     model = str(pin.model) if pin.model else None
-    return Side(**dict(evaluation), benchmark=pin.benchmark, agent=pin.agent.name, model=model)
+    return Side(
+        **dict(evaluation), benchmark=pin.benchmark, agent=pin.agent.name, model=model, reward_key=pin.reward_key
+    )
 
 
 def _task_side(result: TaskResult) -> TaskSide:
@@ -219,6 +223,9 @@ def _notes(a: Evaluation, b: Evaluation, changed: int, unchecked: int, differing
     first, second = a.pin.benchmark, b.pin.benchmark
     if first.name != second.name:
         yield f"A is of the benchmark {first.name!r}, and B of {second.name!r}."
+    if a.pin.reward_key != b.pin.reward_key:
+        scores = f"A's score is {describe_headline(a.pin.reward_key)}, and B's {describe_headline(b.pin.reward_key)}"
+        yield f"{scores}, so they may not measure the same thing."
     if a.pinned and b.pinned and first.digest != second.digest:
         yield f"The versions differ, so only unchanged tasks are paired; {plural(changed, 'task')} changed."
     if a.pinned and b.pinned and unchecked:

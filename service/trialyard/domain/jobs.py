@@ -14,6 +14,7 @@ from trialyard.domain.hosts import HostRule
 from trialyard.domain.mcp import RequestedMcpServer
 from trialyard.domain.policy import Policy
 from trialyard.domain.providers import BaseUrl, ModelPrices
+from trialyard.domain.rewards import RewardKey
 from trialyard.domain.tasks import MAX_BUDGET
 from trialyard.domain.values import Text
 from trialyard.domain.variables import VariableName, looks_like_credential
@@ -75,6 +76,7 @@ class JobRequest(BaseModel):
     concurrency: _Concurrency | None = None
     priority: _Priority = 0
     policy: Policy = Field(default=Policy.STANDARD, strict=False)
+    reward_key: RewardKey | None = Field(default=None, description="The key of `reward.json` that is the score.")
     timeout_multiplier: _Multiplier = 1.0
     agent_timeout_multiplier: _Multiplier | None = None
     verifier_timeout_multiplier: _Multiplier | None = None
@@ -134,6 +136,7 @@ class RegradeRequest(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     benchmark: _Name | None = Field(default=None, description="Default: the latest version of the job's benchmark.")
+    reward_key: RewardKey | None = Field(default=None, description="If it is not sent, the job's. Null names none.")
     name: _Label | None = None
     exclude_tasks: list[_Name] = Field(default_factory=list)
     concurrency: _Concurrency | None = None

@@ -14,6 +14,7 @@ from trialyard.domain.pins import EvaluationPin, Overrides
 from trialyard.domain.policy import Policy
 from trialyard.domain.profiles import Role
 from trialyard.domain.resources import Page
+from trialyard.domain.rewards import describe_headline
 from trialyard.domain.values import Value, plural
 from trialyard.domain.versions import VersionSummary
 
@@ -27,6 +28,7 @@ class Obstacle(StrEnum):
     UNEVEN_ROLLOUTS = "uneven_rollouts"
     UNGRADED = "ungraded"
     POLICY = "policy"
+    REWARD_KEY = "reward_key"
     OVERRIDES = "overrides"
     REGRADE = "regrade"
 
@@ -62,6 +64,7 @@ class Entry(Run):
     agent_version: str
     agent_options: dict[str, JsonValue]
     model: str | None
+    reward_key: str | None = None
     mcp_servers: list[str]
     skills: list[str]
     rollouts: int
@@ -79,6 +82,7 @@ class Leaderboard(Page[Entry]):
 
     version: VersionSummary
     policy: Policy
+    reward_key: str | None = None
     min_coverage: float
     ranked: int
     unranked: int
@@ -89,6 +93,7 @@ class Rules:
     version: VersionSummary
     policy: Policy
     min_coverage: float
+    reward_key: str | None = None
 
     def obstacles(self, run: Candidate) -> Iterator[tuple[Obstacle, str]]:
         pin = run.pin
@@ -102,6 +107,8 @@ class Rules:
             yield from self._gaps(run.metrics)
         if pin.policy != self.policy:
             yield Obstacle.POLICY, f"it ran under the {pin.policy} policy"
+        if pin.reward_key != self.reward_key:
+            yield Obstacle.REWARD_KEY, f"its score is {describe_headline(pin.reward_key)}"
         if changed := _changed(pin.overrides):
             yield Obstacle.OVERRIDES, f"it overrides {', '.join(changed)}"
         if pin.regrade_of and pin.regrade_of.benchmark.digest != self.version.digest:
@@ -147,6 +154,7 @@ def rank(rules: Rules, runs: Iterable[Candidate], start: int, limit: int) -> Lea
         next=str(start + limit) if start + limit < len(entries) else None,
         version=rules.version,
         policy=rules.policy,
+        reward_key=rules.reward_key,
         min_coverage=rules.min_coverage,
         ranked=len(ranked),
         unranked=len(unranked),
@@ -167,6 +175,7 @@ def _entry(run: Candidate, reasons: list[Reason]) -> Entry:
         agent_version=pin.agent.version,
         agent_options=pin.agent.options,
         model=str(pin.model) if pin.model else None,
+        reward_key=pin.reward_key,
         mcp_servers=[server.name for server in pin.mcp_servers],
         skills=[skill.name for skill in pin.skills],
         score=metrics.avg_reward if metrics else None,

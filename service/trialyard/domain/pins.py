@@ -129,6 +129,7 @@ class EvaluationPin(Value):
     mcp_servers: list[McpServer] = Field(default_factory=list, description="Beside each task's own.")
     skills: list[Skill] = Field(default_factory=list)
     policy: Policy = Policy.STANDARD
+    reward_key: str | None = Field(default=None, description="Of the reward that is the score, if one was named.")
     overrides: Overrides = Overrides()
     regrade_of: Regraded | None = None
 

@@ -53,8 +53,9 @@ class Outcome(Value):
     """From the job that is being regraded."""
 
     @classmethod
-    def graded(cls, rewards: Rewards, fault: Fault | None = None) -> Self:
-        return cls(state=TrialState.GRADED, reward=headline(rewards), rewards=rewards, fault=fault)
+    def graded(cls, rewards: Rewards, fault: Fault | None = None, *, reward_key: str | None = None) -> Self:
+        """Raises NoHeadlineError if none of the rewards is the score."""
+        return cls(state=TrialState.GRADED, reward=headline(rewards, reward_key), rewards=rewards, fault=fault)
 
     @classmethod
     def zero(cls, fault: Fault | None = None) -> Self:

@@ -3,31 +3,76 @@
 import json
 import math
 from collections.abc import Mapping
+from itertools import islice
+from typing import Annotated
+
+from pydantic import Field
 
 from trialyard.domain.faults import TaskError
-from trialyard.domain.values import shorten
+from trialyard.domain.values import Text, shorten
 
 Rewards = dict[str, float]
+RewardKey = Annotated[Text, Field(min_length=1, max_length=200)]
 
 REWARD_FILES = ("reward.json", "reward.txt")
 MAX_REWARD_BYTES = 1024 * 1024
+_KEYS_NAMED = 20
 
 
-def parse_rewards(files: Mapping[str, bytes]) -> Rewards:
+class NoHeadlineError(TaskError):
+    """The rewards are well-formed, but none of them can be taken for the score."""
+
+
+def parse_rewards(files: Mapping[str, bytes], reward_key: str | None = None) -> Rewards:
     """A bad `reward.json` is an error even beside a good `reward.txt`, as in Harbor."""
-    name = next((name for name in REWARD_FILES if name in files), None)
-    if name is None:
+    if not any(name in files for name in REWARD_FILES):
         raise TaskError("the verifier wrote neither reward.json nor reward.txt to /logs/verifier")
-    if len(files[name]) > MAX_REWARD_BYTES:
+    named = _parse_json(_text("reward.json", files["reward.json"])) if "reward.json" in files else {}
+    return with_reward_txt(named, files.get("reward.txt"), reward_key)
+
+
+def with_reward_txt(named: Rewards, content: bytes | None, reward_key: str | None) -> Rewards:
+    """`reward.txt` gives the key `reward` to rewards that lack it. It may be broken only if the score is elsewhere."""
+    if content is None or "reward" in named:
+        return named
+    try:
+        return _parse_number(_text("reward.txt", content)) | named
+    except TaskError:
+        if reward_key in named:
+            return named
+        raise
+
+
+def headline(rewards: Rewards, reward_key: str | None = None) -> float:
+    """The one of the rewards that is the score."""
+    if (reward := find_headline(rewards, reward_key)) is not None:
+        return reward
+    # No key is shortened, which could leave part of a secret unredacted.
+    keys = ", ".join(f'"{key}"' for key in islice(rewards, _KEYS_NAMED))
+    keys += f" and {len(rewards) - _KEYS_NAMED:,} more" if len(rewards) > _KEYS_NAMED else ""
+    if reward_key is not None:
+        raise NoHeadlineError(f'the rewards lack the reward_key "{reward_key}"; they have {keys}')
+    raise NoHeadlineError(f"it is not clear which reward is the score; set reward_key to one of {keys}")
+
+
+def find_headline(rewards: Rewards, reward_key: str | None) -> float | None:
+    if reward_key is not None:
+        # Tests often write a bare 0 when they fail early, and an agent must not erase its zero by causing that.
+        return rewards.get(reward_key, None if any(rewards.values()) else 0.0)
+    first = next(iter(rewards.values()))
+    return rewards.get("reward", first if len(rewards) == 1 or 0 <= first <= 1 else None)
+
+
+def describe_headline(reward_key: str | None) -> str:
+    return "the default reward" if reward_key is None else f"the reward {reward_key!r}"
+
+
+def _text(name: str, content: bytes) -> str:
+    if len(content) > MAX_REWARD_BYTES:
         raise TaskError(f"{name} is larger than {MAX_REWARD_BYTES:,} bytes")
-    text = files[name].decode("utf-8-sig", errors="replace").strip()
-    if not text:
+    if not (text := content.decode("utf-8-sig", errors="replace").strip()):
         raise TaskError(f"{name} is empty")
-    return _parse_json(text) if name == "reward.json" else _parse_number(text)
-
-
-def headline(rewards: Rewards) -> float:
-    return rewards["reward"] if "reward" in rewards else next(iter(rewards.values()))
+    return text
 
 
 def _parse_number(text: str) -> Rewards:

@@ -41,6 +41,7 @@ class ImportRequest:
     version: VersionSummary | None
     """If the request named one."""
     ignore_checksums: bool
+    reward_key: str | None
     name: str | None
     traceparent: str | None
 
@@ -59,7 +60,8 @@ async def import_job(
         index = stack.enter_context(closing(sqlite3.connect("", check_same_thread=False)))
         job = JobReader(lambda: stack.enter_context(tempfile.TemporaryFile(dir=settings.home, buffering=CHUNK)), index)
         try:
-            await anyio.to_thread.run_sync(job.read, archive, ArchiveLimits(settings.max_import_mb * MIB, MAX_FILES))
+            limits = ArchiveLimits(settings.max_import_mb * MIB, MAX_FILES)
+            await anyio.to_thread.run_sync(job.read, archive, limits, request.reward_key)
             version = request.version or await _proven_version(job, request.benchmark, store)
             tasks = await _name_tasks(job, version, store, ignore_checksums=request.ignore_checksums)
             if original := await _original(job, version, store):
@@ -87,7 +89,8 @@ async def _original(job: JobReader, version: VersionSummary | None, store: Store
     """The evaluation that this is an export of, which a leaderboard must not have twice."""
     with suppress(NotFoundError):
         if version and job.exported and (known := await store.evaluations.get(job.exported.id)).finished_at:
-            return known.id if known.pin.benchmark.version_id == version.id else None
+            is_same = (known.pin.benchmark.version_id, known.pin.reward_key) == (version.id, job.reward_key)
+            return known.id if is_same else None
     return None
 
 
@@ -133,12 +136,13 @@ async def _file(
     if version:
         benchmark = NamedBenchmark(name=version.benchmark, version_id=version.id, digest=version.digest)
     trusted = request.ignore_checksums and version is not None
+    choices = ":trusted" * trusted + (f":reward_key={job.reward_key}" if job.reward_key else "")
     new = NewEvaluation(
         id=uuid4(),
         origin=Origin.IMPORT,
         pin=_pin(job, group, tasks, benchmark),
         name=request.name or job.name,
-        key=f"import:{benchmark.version_id or benchmark.name}:{group.digest.hexdigest()}" + ":trusted" * trusted,
+        key=f"import:{benchmark.version_id or benchmark.name}:{group.digest.hexdigest()}{choices}",
         traceparent=request.traceparent,
         warnings=job.warnings,
     )
@@ -150,14 +154,19 @@ async def _file(
 def _pin(job: JobReader, group: Group, tasks: list[_Task], benchmark: NamedBenchmark) -> EvaluationPin:
     rollouts = Counter(tasks[clue].name for clue in group.trials.elements())
     digest = selection_digest(sorted({(tasks[clue].name, tasks[clue].digest or "") for clue in group.trials}))
-    selection = {"tasks": PinnedSelection(count=len(rollouts), digest=digest), "rollouts": max(rollouts.values())}
+    found = {
+        "benchmark": benchmark,
+        "tasks": PinnedSelection(count=len(rollouts), digest=digest),
+        "rollouts": max(rollouts.values()),
+        "reward_key": job.reward_key,
+    }
     if job.exported and len(job.groups) == 1:
-        return job.exported.pin.model_copy(update={"benchmark": benchmark, **selection})
+        return job.exported.pin.model_copy(update=found)
     parts = group.treatment.parts()
     if group.versions:
         # Harbor installs an agent's latest release, which can change while a job runs.
         parts["agent"] = parts["agent"].model_copy(update={"version": shorten(", ".join(sorted(group.versions)), 200)})
-    return EvaluationPin(benchmark=benchmark, **parts | selection)
+    return EvaluationPin(**parts | found)
 
 
 async def _batches(job: JobReader, group: Group, tasks: list[_Task], evaluation_id: UUID) -> AsyncIterator[Batch]:

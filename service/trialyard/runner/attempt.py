@@ -122,13 +122,13 @@ class Attempt(Part):
         """The attempt's outcome, from that of the stage at hand."""
         if self._record.stage is None:
             return last
-        record = self._record
+        record, key = self._record, self._assignment.pin.reward_key
         record.end_stage(last)
         if earned := earned_before(record.stages):
             record.notes.append(f"the stage {record.stage} could not be set up after one that was not passed")
-            return combine(self._task, record.stages, earned, forfeits=False)
+            return combine(self._task, record.stages, earned, forfeits=False, reward_key=key)
         cut_short = last.fault is not None or record.spend_limit_reached or not record.done(StepName.COLLECT)
-        return combine(self._task, record.stages, last, forfeits=cut_short)
+        return combine(self._task, record.stages, last, forfeits=cut_short, reward_key=key)
 
     async def _set_up_stage(self) -> None:
         if self._record.stage is None:

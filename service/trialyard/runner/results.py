@@ -214,10 +214,10 @@ class Results(Part):
         return Outcome.of_fault(Fault(kind=FaultKind.PROVIDER, step=StepName.AGENT, message=message))
 
     def _grade(self, collected: Collected) -> Outcome:
-        redact = self._plan.redactor.text
+        redact, reward_key = self._plan.redactor.text, self._bench.assignment.pin.reward_key
         try:
-            rewards = parse_rewards(collected.reward_files)
+            rewards = parse_rewards(collected.reward_files, reward_key)
+            return Outcome.graded({redact(key): value for key, value in rewards.items()}, reward_key=reward_key)
         except TaskError as error:
             message = shorten(redact(str(error)), 500)
             return Outcome.of_fault(Fault(kind=FaultKind.TASK, step=StepName.VERIFY, message=message))
-        return Outcome.graded({redact(key): value for key, value in rewards.items()})

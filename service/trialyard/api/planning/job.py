@@ -52,6 +52,7 @@ async def plan_job(request: JobRequest, store: Store, settings: Settings, *, adm
         mcp_servers=merge(version.mcp_servers, request.mcp_servers) if profile.role is Role.AGENT else [],
         skills=await _pin_skills(request, profile, store),
         policy=request.policy,
+        reward_key=request.reward_key,
         overrides=Overrides(**dict(request) | ({} if credentials.provider else {"max_trial_cost_usd": None})),
     )
     setup = Setup(

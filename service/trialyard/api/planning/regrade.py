@@ -53,6 +53,7 @@ async def plan_regrade(job_id: UUID, asked: RegradeRequest, store: Store, settin
                 "limit": pin.tasks.limit,
             }
         ),
+        "reward_key": asked.reward_key if "reward_key" in asked.model_fields_set else pin.reward_key,
         "regrade_of": Regraded(job_id=job.id, evaluation_id=job.evaluation_id, benchmark=pin.benchmark),
     }
     return replace(new, pin=pin.model_copy(update=changes), setup=new.setup.model_copy(update={"profile": NO_AGENT}))

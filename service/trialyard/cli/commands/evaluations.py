@@ -7,7 +7,7 @@ from uuid import UUID
 import typer
 from typer import Argument, Option
 
-from trialyard.cli.commands.flags import Json
+from trialyard.cli.commands.flags import Json, RewardKey
 
 evaluations = typer.Typer(no_args_is_help=True, help="List, show and delete evaluations.")
 
@@ -21,6 +21,7 @@ def import_job(
     ignore_checksums: Annotated[
         bool, Option("--ignore-checksums", help="Take the tasks for the version's, though they differ.")
     ] = False,
+    reward_key: RewardKey = None,
     as_json: Json = False,
 ) -> None:
     """File a Harbor or Pier job folder as an evaluation. Importing it again files nothing."""
@@ -28,7 +29,7 @@ def import_job(
 
     process.run(
         lambda settings, _: evaluations.import_job(
-            settings, folder, benchmark, name, ignore_checksums=ignore_checksums, as_json=as_json
+            settings, folder, benchmark, name, reward_key, ignore_checksums=ignore_checksums, as_json=as_json
         )
     )
 

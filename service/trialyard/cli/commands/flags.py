@@ -14,6 +14,7 @@ SOURCE_HELP = "A task, a folder of tasks, an archive, or a git URL[#REF[:FOLDER]
 Pairs = list[str] | None
 Paths = list[Path] | None
 Json = Annotated[bool, Option("--json", help="Print JSON, as the API does.")]
+RewardKey = Annotated[str | None, Option(metavar="KEY", help="The key of reward.json that is the score.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
 SkipInvalid = Annotated[bool, Option("--skip-invalid", help="Leave broken tasks out.")]
 Concurrency = Annotated[int | None, Option("--n-concurrent", "-n", min=1, max=10_000, help="Trials at once.")]

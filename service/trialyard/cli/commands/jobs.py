@@ -71,12 +71,16 @@ def regrade_job(
     secrets: Annotated[
         list[str] | None, Option("--secret", metavar="NAME", help="Pass this variable as a secret.")
     ] = None,
+    reward_key: Annotated[
+        str | None, Option(metavar="KEY", help="The key that is the score; '' names none.  [default: the job's]")
+    ] = None,
 ) -> None:
     """Grade a job's saved artifacts with a version's separate verifiers, and print the scores."""
     from trialyard.cli import jobs, process
     from trialyard.cli.run import read_secrets
 
     request = {"benchmark": benchmark, "exclude_tasks": exclude or [], "secrets": read_secrets(secrets or [])}
+    request |= {} if reward_key is None else {"reward_key": reward_key or None}
     process.run(lambda settings, interrupts: jobs.regrade_job(settings, interrupts, job_id, request))
 
 

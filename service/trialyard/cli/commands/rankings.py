@@ -49,6 +49,7 @@ def leaderboard(
     min_coverage: Annotated[
         float, Option(min=0, max=1, callback=_number, help="The share of trials that must be graded.")
     ] = 1,
+    reward_key: Annotated[str | None, Option(metavar="KEY", help="Rank the runs that were scored by it.")] = None,
     limit: Annotated[int, Option(min=1, max=1000, help="Evaluations to list.")] = 100,
     as_json: Json = False,
 ) -> None:
@@ -56,4 +57,5 @@ def leaderboard(
     from trialyard.cli import process, rankings
 
     params = {"policy": policy, "min_coverage": min_coverage, "limit": limit}
+    params |= {} if reward_key is None else {"reward_key": reward_key}
     process.run(lambda settings, _: rankings.leaderboard(settings, version, params, as_json=as_json))

@@ -66,6 +66,7 @@ class JobReader:
         self.name: str | None = None
         self.exported: Exported | None = None
         """If Trialyard wrote the folder."""
+        self.reward_key: str | None = None
         self.clues: list[TaskClue] = []
         index.execute("CREATE TABLE trials (grp, clue, started, folder, trial)")
 
@@ -83,10 +84,14 @@ class JobReader:
         else:
             self._more_warnings += 1
 
-    def read(self, archive: IO[bytes], limits: ArchiveLimits) -> None:
+    def read(self, archive: IO[bytes], limits: ArchiveLimits, reward_key: str | None) -> None:
         upload = Upload(self._spool(), self._index, limits)
         unpack(archive, upload)
         job = upload.find_job()
+        if job is not None:
+            with suppress(ValidationError):
+                self.exported = Exported.model_validate(table(self._start_of(upload, job, OWN_RECORD), "evaluation"))
+        self.reward_key = reward_key or (self.exported.pin.reward_key if self.exported else None)
         # A trial that does not say which agent ran has to wait for those that do.
         unplaced = {folder.name for folder in upload.trials(job) if not self._add(folder, last_chance=False)}
         for folder in upload.trials(job) if unplaced else ():
@@ -100,7 +105,7 @@ class JobReader:
 
     def _add(self, folder: TrialFolder, *, last_chance: bool) -> bool:
         findings: list[Finding] = []
-        reader = TrialReader(folder, self._configs, findings.append)
+        reader = TrialReader(folder, self._configs, self.reward_key, findings.append)
         if reader.is_job:
             return True
         if (key := reader.treatment_key) is None:
@@ -132,10 +137,8 @@ class JobReader:
         self._index.execute("INSERT INTO trials VALUES (?, ?, ?, ?, ?)", row)
 
     def _read_job(self, upload: Upload, job: str) -> None:
-        config, result, own = (self._start_of(upload, job, name) for name in ("config.json", "result.json", OWN_RECORD))
+        config, result = (self._start_of(upload, job, name) for name in ("config.json", "result.json"))
         self.name = shorten(string(config.get("job_name")) or job[:-1].rpartition("/")[2], 200) or None
-        with suppress(ValidationError):
-            self.exported = Exported.model_validate(table(own, "evaluation"))
         planned = count(result.get("n_total_trials")) or 0
         if planned > MAX_TRIALS:
             raise TooLargeError(f"The job is past the limit of {MAX_TRIALS:,} trials")

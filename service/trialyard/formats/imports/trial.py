@@ -8,9 +8,9 @@ from trialyard.domain.attempts import MAX_LOG_BYTES, TRANSCRIPT_FILE, StepName, 
 from trialyard.domain.episodes import Imported, ImportedException
 from trialyard.domain.errors import Finding
 from trialyard.domain.evaluations import SampleInfo
-from trialyard.domain.faults import Fault, FaultKind, TaskError
+from trialyard.domain.faults import TaskError
 from trialyard.domain.policy import TIMEOUT_EXIT_CODE, Outcome
-from trialyard.domain.rewards import MAX_REWARD_BYTES, REWARD_FILES, Rewards, parse_rewards
+from trialyard.domain.rewards import MAX_REWARD_BYTES, REWARD_FILES, Rewards, parse_rewards, with_reward_txt
 from trialyard.domain.stages import StageResult, stage_folder
 from trialyard.domain.usage import TranscriptSummary, Usage
 from trialyard.domain.values import Value, shorten, storable
@@ -75,7 +75,10 @@ class Configs:
 
 
 class TrialReader:
-    def __init__(self, folder: TrialFolder, configs: Configs, report: Callable[[Finding], None]) -> None:
+    def __init__(
+        self, folder: TrialFolder, configs: Configs, reward_key: str | None, report: Callable[[Finding], None]
+    ) -> None:
+        self._reward_key = reward_key
         self._folder = folder
         self._report = report
         self._notes: list[str] = []
@@ -128,7 +131,7 @@ class TrialReader:
         )
         imported = Imported(
             steps=steps,
-            stages=[_stage(part, summaries.get(part.folder)) for part in stages],
+            stages=[self._stage(part, summaries.get(part.folder)) for part in stages],
             exception=exception_info or None,
             unchecked=unchecked,
             files=[_store(blob, path, self._mask.data(data)) for path, data in kept.items()],
@@ -155,13 +158,34 @@ class TrialReader:
                 self._note(Finding(file="result.json", message=why))
             return verdicts.unexplained(next(note for note in self._notes if note.startswith("result.json")))
         try:
-            rewards = verdicts.recorded_rewards(self._result) or (None if exceptions else self._rewards_from_files())
+            rewards = self._recorded(_Part(None, self._result)) or (None if exceptions else self._rewards_from_files())
         except TaskError as error:
             message = self._mask.text(storable(str(error)))
             self._note(Finding(file="result.json", message=message))
-            return Outcome.of_fault(Fault(kind=FaultKind.TASK, step=StepName.VERIFY, message=message))
+            return verdicts.unusable(message)
+        return self._judge(rewards, exceptions)
+
+    def _stage(self, part: _Part, transcript: TranscriptSummary | None) -> StageResult:
+        try:
+            outcome = self._judge(self._recorded(part), part.exceptions)
+        except TaskError as error:
+            outcome = verdicts.unusable(self._mask.text(storable(str(error))))
+        timed_out = _timed_out(part.exceptions)
+        return StageResult(
+            **dict(outcome), name=part.stage or "", timed_out=timed_out, exit_code=None, transcript=transcript
+        )
+
+    def _judge(self, rewards: Rewards | None, exceptions: list[Object]) -> Outcome:
         masked = rewards and {self._mask.text(storable(key)): value for key, value in rewards.items()}
-        return verdicts.judge(masked, exceptions)
+        return verdicts.judge(masked, exceptions, self._reward_key)
+
+    def _recorded(self, part: _Part) -> Rewards | None:
+        """Harbor records nothing of a `reward.txt` that lies beside a `reward.json`."""
+        rewards, file = (
+            verdicts.recorded_rewards(part.result),
+            self._folder.files.get(f"{part.folder}verifier/reward.txt"),
+        )
+        return rewards and with_reward_txt(rewards, file.head(MAX_REWARD_BYTES + 1) if file else None, self._reward_key)
 
     def _rewards_from_files(self) -> Rewards | None:
         """Not if the result shows that no verifier ran: then the agent wrote them."""
@@ -171,7 +195,7 @@ class TrialReader:
             return None
         found = {name: self._folder.files.get(f"verifier/{name}") for name in REWARD_FILES}
         files = {name: file.head(MAX_REWARD_BYTES + 1) for name, file in found.items() if file}
-        return parse_rewards(files) if files else None
+        return parse_rewards(files, self._reward_key) if files else None
 
     def _kept_files(self) -> dict[str, bytes]:
         kept, room = {}, MAX_LOG_BYTES
@@ -226,21 +250,6 @@ def _check_large(kept: dict[str, bytes], treatment: Treatment) -> list[str]:
 
 def _timed_out(exceptions: list[Object]) -> bool:
     return any(verdicts.type_of(exception) == verdicts.TIMED_OUT for exception in exceptions)
-
-
-def _stage(part: _Part, transcript: TranscriptSummary | None) -> StageResult:
-    try:
-        outcome = verdicts.judge(verdicts.recorded_rewards(part.result), part.exceptions)
-    except TaskError as error:
-        outcome = verdicts.unexplained(str(error))
-    return StageResult(
-        name=part.stage or "",
-        rewards=outcome.rewards,
-        fault=outcome.fault,
-        timed_out=_timed_out(part.exceptions),
-        exit_code=None,
-        transcript=transcript,
-    )
 
 
 def _store(blob: IO[bytes], path: str, data: bytes) -> StoredFile:

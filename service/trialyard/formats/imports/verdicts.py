@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from trialyard.domain.attempts import StepName
 from trialyard.domain.faults import Fault, FaultKind, TaskError
 from trialyard.domain.policy import Outcome, TrialState
-from trialyard.domain.rewards import Rewards
+from trialyard.domain.rewards import NoHeadlineError, Rewards
 from trialyard.domain.values import shorten
 from trialyard.formats.transcripts.fields import string, table
 from trialyard.formats.transcripts.loose_json import Object
@@ -53,11 +53,14 @@ def recorded_rewards(result: Object) -> Rewards | None:
     return rewards or None
 
 
-def judge(rewards: Rewards | None, exceptions: Sequence[Object]) -> Outcome:
+def judge(rewards: Rewards | None, exceptions: Sequence[Object], reward_key: str | None) -> Outcome:
     """`exceptions` are the trial's own and its stages'."""
     if rewards and all(map(_lets_reward_count, exceptions)):
         own = (exception for exception in exceptions if _OWN.get(type_of(exception)) is FaultKind.AGENT)
-        return Outcome.graded(rewards, next(map(fault_of, own), None))
+        try:
+            return Outcome.graded(rewards, next(map(fault_of, own), None), reward_key=reward_key)
+        except NoHeadlineError as error:
+            return unusable(str(error))
     if (cause := deciding(exceptions)) is None:
         return unexplained("no reward was recorded")
     if type_of(cause) == _CANCELLED:
@@ -72,6 +75,11 @@ def deciding(exceptions: Sequence[Object]) -> Object | None:
 
 def unexplained(message: str) -> Outcome:
     return Outcome.of_fault(Fault(kind=FaultKind.UNKNOWN, step=IMPORT_STEP, message=message))
+
+
+def unusable(message: str) -> Outcome:
+    """Of rewards that give no score."""
+    return Outcome.of_fault(Fault(kind=_TASK, step=StepName.VERIFY, message=shorten(message, _MAX_MESSAGE)))
 
 
 def type_of(exception: Object) -> str:

@@ -123,6 +123,11 @@ function form(view, benchmarks, agents) {
             ["strict", "strict: trusts the agent less"],
           ]),
         ),
+        field(
+          "Reward key",
+          input("reward_key", { maxlength: 200, placeholder: "Optional" }),
+          "The key of reward.json that is the score.",
+        ),
       ),
     ),
     card(
@@ -198,6 +203,7 @@ async function start(view, values, dryRun) {
     model: values.model?.trim() || null,
     name: values.name.trim() || null,
     policy: values.policy,
+    reward_key: values.reward_key.trim() || null,
     tasks: tasks.length ? tasks : null,
     ...Object.fromEntries(["rollouts", "concurrency", "max_cost_usd"].map((name) => [name, numeric(name)])),
     agent_options: pairs(values.agent_options, "Agent options", jsonOrText),

@@ -146,8 +146,7 @@ function summary({ reward }, { usage, duration_sec, agent_sec, transcript }) {
 const rewardsCard = (rewards) => Object.keys(rewards ?? {}).length > 1 && card("Sub-rewards", rewardList(rewards));
 
 function stagesCard(stages) {
-  const outcome = ({ rewards, fault }) =>
-    outcomeLabel(fault ? "ungraded" : "cancelled", rewards && (rewards.reward ?? Object.values(rewards)[0]));
+  const outcome = ({ reward, fault }) => outcomeLabel(fault ? "ungraded" : "cancelled", reward);
   const columns = [
     ["Stage", (stage) => stage.name],
     ["Outcome", (stage) => [outcome(stage), stage.timed_out && [" ", badge("timed_out")]]],

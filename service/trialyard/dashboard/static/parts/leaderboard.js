@@ -31,13 +31,15 @@ function named(entry) {
 }
 
 export function leaderboard(view, route, version) {
-  const { policy, coverage, page } = view.query;
+  const { policy, coverage, reward_key, page } = view.query;
   const source = view.get(`${route}/leaderboard`, {
-    params: { policy, min_coverage: coverage, cursor: page },
+    params: { policy, min_coverage: coverage, reward_key, cursor: page },
     every: 10_000,
   });
   const rules = [choice(view, "policy", "Policy", POLICIES), choice(view, "coverage", "Least coverage", COVERAGES)];
   return loaded(source, ({ items, next }) => {
+    const keys = [...new Set([reward_key, ...items.map((entry) => entry.reward_key)].filter(Boolean))].sort();
+    const scores = [["", "Default reward"], ...keys.map((key) => [key, `Scored by ${key}`])];
     const ranked = items.filter((entry) => entry.rank != null);
     const unranked = items.filter((entry) => entry.rank == null);
     const scale = scaleFor(ranked.flatMap((entry) => [entry.score, entry.interval?.low, entry.interval?.high]));
@@ -72,7 +74,7 @@ export function leaderboard(view, route, version) {
               table(columns(scale, ranked[0]), ranked, (entry) => entry.evaluation_id),
             )
           : nothing,
-        rules,
+        [rules, keys.length > 0 && choice(view, "reward_key", "Reward key", scores)],
       ),
       h(
         ".columns",

@@ -44,8 +44,10 @@ export function benchmarkLink({ name, version_id, digest }) {
   return h("a", { href: path`#/benchmarks/${name}?version=${version_id}` }, `${name}@${shortId(digest)}`);
 }
 
+const scoredBy = (pin) => pin.reward_key && `scored by ${pin.reward_key}`;
+
 export const whatRan = (pin) =>
-  joined([benchmarkLink(pin.benchmark), pin.agent.name, modelOf(pin), `${pin.policy} policy`]);
+  joined([benchmarkLink(pin.benchmark), pin.agent.name, modelOf(pin), `${pin.policy} policy`, scoredBy(pin)]);
 
 export function scoreStats(evaluation) {
   const { metrics, finished_at } = evaluation;
@@ -193,6 +195,7 @@ function pinFacts(pin, { id, metrics }) {
     "MCP servers": pin.mcp_servers.map((server) => server.name).join(", "),
     Skills: pin.skills.map((skill) => skill.name).join(", "),
     Policy: pin.policy,
+    "Reward key": pin.reward_key && h("code", pin.reward_key),
     Overrides: settings(Object.fromEntries(Object.entries(pin.overrides).filter(overridden))),
     "Regrade of": original && h("a", { href: `#/evaluations/${original}` }, shortId(original)),
     "A trial takes":
