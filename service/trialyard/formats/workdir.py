@@ -6,7 +6,7 @@ import tarfile
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from trialyard.domain.faults import TaskError
 
@@ -14,10 +14,17 @@ MAX_BYTES = 8 * 1024**3
 MAX_FILES = 500_000
 
 
+class Original(NamedTuple):
+    owner: tuple[int, int]
+    mode: int
+    mode_on_host: int
+
+
 @dataclass
 class Copied:
-    names: set[str] = field(default_factory=set)
+    originals: dict[str, Original] = field(default_factory=dict)
     owner: tuple[int, int] = (0, 0)
+    """The workdir's, which new files get."""
 
 
 def unpack(stream: IO[bytes], target: Path) -> Copied:
@@ -34,19 +41,26 @@ def unpack(stream: IO[bytes], target: Path) -> Copied:
                 continue
             with suppress(tarfile.FilterError):
                 tar.extract(member, target, filter="data")
-                copied.names.add(member.name)
+                on_host = stat.S_IMODE((target / member.name).lstat().st_mode)
+                copied.originals[member.name] = Original((member.uid, member.gid), member.mode, on_host)
     return copied
 
 
-def pack(folder: Path, tar: tarfile.TarFile, destination: str, owner: tuple[int, int]) -> set[str]:
-    """Returns the names that it holds. Links are not followed."""
+def pack(folder: Path, tar: tarfile.TarFile, destination: str, copied: Copied) -> set[str]:
+    """Returns the names that it holds. Links are not followed.
+
+    What came from the sandbox gets its owner back, and its mode unless that was changed on the host.
+    """
     names = set()
     for parent, folders, files in os.walk(folder):
         for path in (Path(parent, name) for name in (*folders, *files)):
             if stat.S_IFMT(path.lstat().st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
                 names.add(name := path.relative_to(folder).as_posix())
                 member = tar.gettarinfo(path, f"{destination.strip('/')}/{name}")
-                (member.uid, member.gid), member.uname, member.gname = owner, "", ""
+                original, member.uname, member.gname = copied.originals.get(name), "", ""
+                member.uid, member.gid = original.owner if original else copied.owner
+                if original and stat.S_IMODE(member.mode) == original.mode_on_host:
+                    member.mode = original.mode if member.isdir() else original.mode & 0o777
                 if member.isreg():
                     with path.open("rb") as file:
                         tar.addfile(member, file)

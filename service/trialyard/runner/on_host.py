@@ -134,9 +134,9 @@ class HostRun:
 
     def _pack(self, target: IO[bytes], root: Path, copied: workdir.Copied) -> None:
         with tarfile.open(fileobj=target, mode="w", encoding="utf-8") as tar:
-            kept = workdir.pack(root / "work", tar, self._plan.workdir, copied.owner)
-            workdir.pack(root / "logs", tar, "/logs/agent", (0, 0))
-            deleted = "".join(f"{self._plan.workdir}/{name}\0" for name in sorted(copied.names - kept))
+            kept = workdir.pack(root / "work", tar, self._plan.workdir, copied)
+            workdir.pack(root / "logs", tar, "/logs/agent", workdir.Copied())
+            deleted = "".join(f"{self._plan.workdir}/{name}\0" for name in sorted(copied.originals.keys() - kept))
             for path, data in (
                 (_DELETED, deleted.encode(errors="surrogateescape")),
                 (output_path("agent"), self._output),
