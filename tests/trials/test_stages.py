@@ -5,7 +5,8 @@ import signal
 import pytest
 
 from tests.support.daemon import verdict
-from tests.support.tasks import WAIT, staged
+from tests.support.engine import BASE_IMAGE
+from tests.support.tasks import WAIT, staged, task
 
 pytestmark = pytest.mark.contract
 
@@ -94,3 +95,31 @@ def test_an_adopter_goes_on_in_the_stage_at_hand(engine_site):
         2,
         [1],
     )
+
+
+OWNED = """RUN mkdir -p notes/deep && touch notes/deep/given run.sh && chown -R 1234:56 . \\
+    && chmod 2770 notes && chmod 700 notes/deep && chmod 660 notes/deep/given run.sh"""
+LAID_OVER = {"notes/deep/given": "new\n", "notes/added/file": "", "run.sh": ""}
+DESCRIBES = "stat -c '%n %u:%g %a' . notes notes/deep notes/deep/given run.sh notes/added/file; cat notes/deep/given"
+AS_BEFORE = [
+    *(". 1234:56 755", "notes 1234:56 2770", "notes/deep 1234:56 700", "notes/deep/given 1234:56 660"),
+    *("run.sh 1234:56 770", "notes/added/file 0:0 644", "new"),
+]
+
+
+@pytest.mark.parametrize(
+    "more",
+    ["", "RUN truncate -s 20M a notes/a", "WORKDIR /\nRUN mv app real && ln -s real app\nWORKDIR /app"],
+    ids=["small", "too large to list", "a link"],
+)
+def test_what_a_stages_files_are_laid_over_keeps_its_owner_and_mode(yard, more):
+    stage = {"solve": DESCRIBES, "files": {f"workdir/{path}": text for path, text in LAID_OVER.items()}}
+    trial = yard.run_task(staged({"one": stage}, dockerfile=f"{OWNED}\n{more}"))
+    assert yard.file(trial, "steps/one/agent/oracle.txt").decode().splitlines() == AS_BEFORE
+
+
+def test_what_the_environment_folder_is_laid_over_keeps_its_owner_and_mode(yard):
+    settings = f'[environment]\ndocker_image = "{BASE_IMAGE}"\nworkdir = "/var"'
+    files = {"task.toml": settings, "environment/tmp/given": "", "environment/mail/given": ""}
+    trial = yard.run_task(task("stat -c '%G %a' tmp mail; ls tmp/given", files=files))
+    assert yard.file(trial, "agent/oracle.txt") == b"root 1777\nmail 2775\ntmp/given\n"

@@ -1,7 +1,7 @@
-"""Writes tar entries that depend on nothing but their content: root-owned, all with one time."""
+"""Writes tar entries that by default depend on nothing but their content: root-owned, all with one time."""
 
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO
 
@@ -15,26 +15,37 @@ _SUM_OF_REST = sum(b" " * 8 + _REST)
 class TarWriter:
     """Unlike `tarfile`, takes content as chunks and leaves the caller free to note offsets."""
 
-    def __init__(self, target: IO[bytes], mtime: float = 0) -> None:
+    def __init__(
+        self, target: IO[bytes], mtime: float = 0, existing: Mapping[str, tarfile.TarInfo] | None = None
+    ) -> None:
+        """`existing` has, by path, what the tar will be unpacked over. That keeps its owner and its permissions."""
         self._target = target
         self._mtime = int(mtime)
+        self._existing = existing or {}
 
     def folder(self, path: str, mode: int = 0o755) -> None:
-        self._header(path, tarfile.DIRTYPE, mode)
+        if not (path in self._existing and self._existing[path].isdir()):
+            self._header(path, tarfile.DIRTYPE, mode)
 
     def link(self, path: str, target: str) -> None:
         self._header(path, tarfile.SYMTYPE, 0o777, link=target)
 
     def copy(self, member: tarfile.TarInfo, path: str, chunks: Iterable[bytes] = (), link: str = "") -> None:
-        """An entry of another tar, with its owner, time and permissions, but no setuid bit."""
-        header = tarfile.TarInfo(path)
+        """An entry of another tar, with its owner, time and permissions, but nothing that raises a program's rights."""
+        header, kept_bits = tarfile.TarInfo(path), 0o3777 if member.isdir() else 0o777
         header.type = tarfile.REGTYPE if member.isreg() else member.type
-        header.size, header.linkname, header.mode = member.size * member.isreg(), link, member.mode & 0o777
+        header.size, header.linkname, header.mode = member.size * member.isreg(), link, member.mode & kept_bits
         header.uid, header.gid, header.mtime = member.uid, member.gid, member.mtime
         self._target.write(header.tobuf(tarfile.PAX_FORMAT, "utf-8"))
         self._content(header.size, chunks)
 
     def file(self, path: str, size: int, chunks: Iterable[bytes], *, executable: bool = False) -> None:
+        if (old := self._existing.get(path)) and old.isreg():
+            new = tarfile.TarInfo()
+            new.uid, new.gid, new.size, new.mtime = old.uid, old.gid, size, self._mtime
+            new.mode = old.mode | ((old.mode & 0o444) >> 2 if executable else 0)
+            self.copy(new, path, chunks)
+            return
         self._header(path, tarfile.REGTYPE, 0o755 if executable else 0o644, size)
         self._content(size, chunks)
 

@@ -10,6 +10,7 @@ from trialyard.domain.faults import TaskError
 from trialyard.formats import pre_artifacts
 from trialyard.runner.bench import Bench, Box, Part, packed
 from trialyard.runner.grading import Grading
+from trialyard.runner.overlay import lay_over
 from trialyard.runner.plan import Plan
 from trialyard.runner.steps import RunningStep
 from trialyard.sandbox import detached, housekeeping, inline
@@ -62,7 +63,9 @@ class Actions(Part):
                 await sandbox.proxy.order(
                     box.plan.routes.order("start") | {"upstream": self._bench.rules.outbound.upstream}
                 )
-            await sandbox.start(box.plan.image, None if later else files, await box.project())
+            copy = partial(lay_over, sandbox, await self._task_folder() / "environment", box.plan.workdir)
+            fill = copy if box.plan.task.environment.copy_to_workdir else None
+            await sandbox.start(box.plan.image, None if later else files, await box.project(), fill)
 
     async def await_health(self, step: RunningStep) -> None:
         if self._plan.image.has_healthcheck:
@@ -94,6 +97,8 @@ class Actions(Part):
     async def _lay_out_stage(self, step: RunningStep) -> detached.Exit | None:
         """How its setup.sh ended, if it has one."""
         plan, box, folder = self._plan, self._bench.main, await self._task_folder()
+        if plan.task.layout.workdir:
+            await lay_over(box.sandbox, folder / plan.task.layout.workdir, plan.workdir, is_stages=True)
         async with packed(partial(plan.write_stage_files, folder=folder, skills=await self._bench.skills())) as tar:
             await box.sandbox.upload(tar)
         return await box.commands.run_aside(step, plan.stage_setup()) if plan.task.layout.has_setup else None

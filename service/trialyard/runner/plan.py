@@ -287,8 +287,6 @@ class Plan:
 
     def write_first_files(self, target: IO[bytes], folder: Path, skills: Mapping[str, bytes]) -> None:
         tar = TarWriter(target, time.time())
-        if self.task.environment.copy_to_workdir:
-            staging.add_contents(tar, folder / "environment", self.workdir)
         tar.folder("logs/artifacts", 0o777)
         if self.routes.any_public or self.routes.proxied:
             self._rules.outbound.add_files(tar)
@@ -298,10 +296,6 @@ class Plan:
 
     def write_stage_files(self, target: IO[bytes], folder: Path, skills: Mapping[str, bytes]) -> None:
         tar = TarWriter(target, time.time())
-        if self.task.layout.workdir:
-            staging.add_contents(tar, folder / self.task.layout.workdir, self.workdir, follow_links=True)
-            if self.task.layout.has_setup:
-                staging.add_setup(tar, folder / self.task.layout.workdir, self.workdir)
         self._add_stage_files(tar, folder, skills)
         tar.end()
 

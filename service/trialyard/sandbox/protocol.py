@@ -13,6 +13,7 @@ from trialyard.domain.faults import InfrastructureError
 from trialyard.sandbox.egress.orders import Order
 
 Sink = Callable[[bytes], Awaitable[None]]
+Fill = Callable[[], Awaitable[None]]
 
 ROOT = "0"
 AGENT_FOLDER = "/opt/trialyard/agent"
@@ -197,9 +198,12 @@ class Sandbox(Source, Protocol):
     def handle(self) -> str:
         """Names the sandbox to an operator. It is known before anything is created."""
 
-    async def start(self, image: Image, files: IO[bytes] | None, project: Project | None = None) -> None:
+    async def start(
+        self, image: Image, files: IO[bytes] | None, project: Project | None = None, fill: Fill | None = None
+    ) -> None:
         """`files` is a tar that is unpacked at the root before anything runs. A project waits for `up`.
 
+        With no project, `fill` is awaited before that, and can download and upload.
         Raises NoRoomError, as a proxy's `start` and the back end's `platform` can.
         """
 

@@ -24,7 +24,7 @@ from trialyard.sandbox.docker.services import ServiceContainer, Services
 from trialyard.sandbox.docker.sidecar import Sidecar
 from trialyard.sandbox.egress import orders
 from trialyard.sandbox.labels import labels_of
-from trialyard.sandbox.protocol import SandboxSpec, Script, Sink
+from trialyard.sandbox.protocol import Fill, SandboxSpec, Script, Sink
 from trialyard.settings import MIB, Settings
 
 # bash as PID 1 reaps orphans, which `sleep` does not; under an init, `kill -TERM -1` would end it. It reaps them at
@@ -67,7 +67,9 @@ class Container:
                 client, bridge, spec, settings, network=self.handle, labels=self._labels, ca_bundle=ca_bundle
             )
 
-    async def start(self, image: Image, files: IO[bytes] | None, project: Project | None = None) -> None:
+    async def start(
+        self, image: Image, files: IO[bytes] | None, project: Project | None = None, fill: Fill | None = None
+    ) -> None:
         async def undo() -> None:
             await self._spec.confirm_lease()
             await (self._services.remove() if project else calls.remove_container(self._client, self.handle))
@@ -75,18 +77,22 @@ class Container:
         create = (
             partial(self._create_all, image, files, project)
             if project
-            else partial(self._create_and_start, image, files)
+            else partial(self._create_and_start, image, files, fill)
         )
         with _blaming_the_task():
             await (self._bridge.with_it(create, undo=undo) if self._spec.public else create(None))
 
-    async def _create_and_start(self, image: Image, files: IO[bytes] | None, bridge: str | None) -> None:
+    async def _create_and_start(
+        self, image: Image, files: IO[bytes] | None, fill: Fill | None, bridge: str | None
+    ) -> None:
         network = self.proxy.network if self.proxy else bridge or "none"
         with ignoring(409):
             async with self._client.call("create the container") as docker:
                 await docker.containers.create(self._config(image, network), name=self.handle)
         if self.proxy and bridge:
             await networks.connect(self._client, bridge, self.handle)
+        if fill:
+            await fill()
         if files:
             await self.upload(files)
         await self._spec.confirm_lease()

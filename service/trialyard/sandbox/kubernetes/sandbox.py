@@ -23,7 +23,7 @@ from trialyard.sandbox.kubernetes.images import Images
 from trialyard.sandbox.kubernetes.pod import Pod, Pods, container_ending
 from trialyard.sandbox.kubernetes.policies import Policies
 from trialyard.sandbox.labels import SANDBOX_LABEL, labels_of
-from trialyard.sandbox.protocol import NoRoomError, SandboxEndedError, SandboxSpec, Script, Sink
+from trialyard.sandbox.protocol import Fill, NoRoomError, SandboxEndedError, SandboxSpec, Script, Sink
 from trialyard.settings import MIB
 
 # On the pod, where no agent can forge it.
@@ -61,7 +61,9 @@ class PodSandbox:
     def _container(self, service: str) -> Container:
         return Container(self._pods, self._pod, layout.container_name(service, self._spec.services))
 
-    async def start(self, image: Image, files: IO[bytes] | None, project: Project | None = None) -> None:
+    async def start(
+        self, image: Image, files: IO[bytes] | None, project: Project | None = None, fill: Fill | None = None
+    ) -> None:
         if not (self._spec.public or self._is_restricted):
             raise InfrastructureError("a restricted sandbox needs a proxy to confirm that its network is closed")
         address = await self.proxy.address() if self.proxy else None
@@ -71,6 +73,8 @@ class PodSandbox:
         await self._confirm_network(public=self._spec.public)
         if project:
             await self._fill(project)
+        elif fill:
+            await fill()
         if files:
             await self.upload(files)
         if not project:
