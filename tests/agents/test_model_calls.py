@@ -16,6 +16,7 @@ from tests.support.waiting import until
 pytestmark = pytest.mark.contract
 
 PRICED = own_agent(FOLLOWS_INSTRUCTION, model_prices=DOLLAR_A_CALL)
+REFUSED_IN_STREAM = {"events": [{"type": "error", "code": "cyber_policy", "message": "Flagged."}]}
 # The brackets keep the search from finding itself, and the planted file shows that it can find.
 PLACES = "/proc/[0-9]*/{environ,cmdline} /opt /etc /logs /tmp /root /.trialyard"
 SEARCH = f"printf 'sk-real-%s' key >/tmp/planted; echo found: $(grep -rls 'sk-real-[k]ey' {PLACES})"
@@ -102,6 +103,7 @@ def test_whose_fault_a_failed_call_is_depends_on_its_status_and_on_what_followed
         "context too long": scripted(f"{call()}; {call('status=400')}", passes_if="false"),
         "words only": scripted(f"{call()}; echo 'API Error: 401 rate limit overloaded'", passes_if="false"),
         "another model": scripted(f"{call()}; {call('status=404', model='made-up')}", passes_if="false"),
+        "refused at once": scripted(call(answer=REFUSED_IN_STREAM), passes_if="false"),
         "given up on": scripted(f"{call()}; {call('hang')} -m 3", passes_if="false"),
     }
     job = lab.finish(lab.submit(tasks, **PRICED, max_attempts=2))
@@ -112,11 +114,23 @@ def test_whose_fault_a_failed_call_is_depends_on_its_status_and_on_what_followed
         "context too long": (0, None, 1),
         "words only": (0, None, 1),
         "another model": (0, None, 1),
+        "refused at once": (0, None, 1),
         "given up on": (None, "provider/agent", 2),
     }
+    (refused,) = (trial["attempts"][0] for trial in trials if trial["task"] == "refused at once")
+    assert "the provider refused the agent's last call: Flagged." in refused["notes"]
     metrics = lab.get(f"evaluations/{job['evaluation_id']}")["metrics"]
     assert not metrics["usage_complete"]
     assert (job["cost_usd"], metrics["cost_usd"], metrics["tokens"]["output_tokens"]) == (9, 9, 450)
+
+
+def test_a_limit_that_lasts_stops_the_job_though_its_status_is_429(lab):
+    error = {"type": "rate_limit_error", "message": "No.", "details": {"error_code": "enforced_spend_limit_reached"}}
+    request = own_agent(call(answer={"status": 429, "body": {"error": error}}), rollouts=3, concurrency=1)
+    job = lab.finish(lab.submit({"a": task()}, **request))
+    first = lab.trials(job)[0]
+    assert (first["fault"]["status"], first["fault"]["limit"], len(first["attempts"])) == (429, "lasting", 1)
+    assert (job["cancel_reason"], job["counts"]["cancelled"]) == ("provider", 2)
 
 
 @pytest.mark.heavy

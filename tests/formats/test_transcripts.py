@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.daemon import PROJECT
 from tests.support.tools import tool
+from trialyard.agents.prices import listed_price
+from trialyard.domain.pins import PinnedModel
 from trialyard.domain.usage import Tokens
 from trialyard.formats.transcripts import Trajectory, claimed_usage, read_transcript, summarize, to_bytes
 
@@ -194,6 +196,15 @@ def test_the_cost_of_an_unknown_model_is_null(kind):
 def test_a_cost_that_claude_code_guessed_is_not_used():
     files = {path: data.replace(b'"list"', b'"unknown"') for path, data in sample("claude-code").items()}
     assert claimed_usage(read("claude-code", files, price=lambda model, tokens: None)).cost_usd is None
+
+
+def test_cache_writes_for_an_hour_are_priced_as_such():
+    usage = {"input_tokens": 0, "output_tokens": 0, "cache_creation_input_tokens": 3000}
+    usage["cache_creation"] = {"ephemeral_5m_input_tokens": 1000, "ephemeral_1h_input_tokens": 2000}
+    line = {"type": "assistant", "sessionId": "s", "message": {"id": "m", "content": "Hi.", "usage": usage}}
+    listed = listed_price(PinnedModel(provider="anthropic", name="claude-sonnet-4-5"))
+    trajectory = read("claude-code", {"s.jsonl": json.dumps(line).encode() + b"\n"}, price=listed)
+    assert claimed_usage(trajectory).cost_usd == pytest.approx((1000 * 3.75 + 2000 * 6) / 1e6)
 
 
 def test_a_total_is_priced_as_the_calls_that_it_was():

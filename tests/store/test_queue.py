@@ -218,7 +218,32 @@ async def test_a_rate_limit_halves_a_jobs_width_and_each_clean_trial_widens_it_a
     assert len(await store.scheduler.claim(claimant(), 50)) == (4 + 3) - 4
 
 
-async def test_a_job_is_halted_by_three_refusals_in_a_row_that_one_task_could_have_caused(store):
+@pytest.mark.parametrize(
+    ("said", "reason", "queued", "due"),
+    [
+        ({"status": 402, "limit": "temporary"}, None, 2, 2),
+        ({"status": 402, "limit": "temporary", "retry_after_sec": 120}, None, 2, 1),
+        ({"status": 429, "limit": "request"}, None, 1, 1),
+        ({"status": 429, "limit": "lasting"}, "provider", 1, 0),
+    ],
+)
+async def test_a_providers_limit_is_waited_out_only_if_it_is_temporary(store, said, reason, queued, due):
+    job = await submit(store, rollouts=2, max_attempts=1)
+    (claim,) = await store.scheduler.claim(claimant(), 1)
+    outcome = Outcome.of_fault(Fault(kind="provider", step="agent", message="no", **said))
+    await store.queue.finish(
+        claim.lease, AttemptRecord(outcome=outcome, usage=Usage(source="proxy")), 0, log_in_blob=False
+    )
+    job = await store.jobs.get(job.id)
+    assert (job.cancel_reason, job.counts.queued) == (reason, queued)
+    started = 0
+    while claims := await store.scheduler.claim(claimant(), 1):
+        started += 1
+        await finish(store, claims[0], Outcome.zero())
+    assert started == due
+
+
+async def test_a_job_is_halted_by_three_rejections_in_a_row_that_one_task_could_have_caused(store):
     job = await submit(store, rollouts=10)
     refused = Outcome.of_fault(Fault(kind="provider", step="agent", message="no", status=400))
     reasons = []

@@ -9,6 +9,8 @@ The script is in the user's text, one line a turn. No state is kept about it, so
     RUN: COMMAND             call the agent's shell tool
     TOOL: SUFFIX JSON        call the tool whose name ends in SUFFIX, after a search if the agent holds tools back
     STATUS: CODE             answer every call with this status
+    ANSWER: JSON             answer with this (see below), and never get further
+    FILL: TOKENS             call the shell tool, and report so many input tokens
 
 The request header x-script holds faults, separated by commas:
 
@@ -17,6 +19,10 @@ The request header x-script holds faults, separated by commas:
     error          send an error after a 200         cost=USD     report a cost, as OpenRouter does
     slow           send one event, and the rest after the next GET /release
     retry-after=N  add that header                   sign-in-page answer 200 with HTML
+
+An answer has `body`, or `events` to stream, and may have `status` and `headers`. An event that is text is sent as it is
+if it ends a line. The next calls get those in the server's `answers` in turn, whatever they ask, and so does a call
+that has one as the JSON of its x-answer header.
 
 GET /seen lists the requests so far. Any GET but that, /release and /models answers "reached".
 """
@@ -39,7 +45,7 @@ BODY_CAP = 300_000
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 SHELL = re.compile(r"(^|__)(bash|shell|shell_command|exec_command)$", re.IGNORECASE)
 # Not anchored: an agent may put its own words before the instruction's first line.
-STEP = re.compile(r"\b(RUN|TOOL|STATUS): (.+)")
+STEP = re.compile(r"\b(RUN|TOOL|STATUS|ANSWER|FILL): (.+)")
 CALLS = ("tool_use", "function_call", "custom_tool_call", "tool_search_call")
 SEARCHES = ("ToolSearch", "tool_search")
 ERRORS = {400: "invalid_request_error", 401: "authentication_error", 429: "rate_limit_error", 529: "overloaded_error"}
@@ -60,6 +66,8 @@ class Reply(NamedTuple):
     text: str
     tool: Tool | None = None
     arguments: dict | str | None = None
+    answer: dict | None = None
+    input_tokens: int | None = None
 
 
 def new_id(prefix):
@@ -133,6 +141,10 @@ def next_reply(request):
     kind, rest = steps[turn]
     if kind == "RUN":
         return run(rest, tools)
+    if kind == "ANSWER":
+        return Reply("", answer=json.JSONDecoder().raw_decode(rest)[0])
+    if kind == "FILL":
+        return run("true", tools)._replace(input_tokens=int(rest))
     suffix, _, spelled = rest.partition(" ")
     arguments = json.loads(spelled or "{}")
     for tool in tools:
@@ -243,7 +255,7 @@ def failure_in_stream(api):
 
 def frame(event):
     if isinstance(event, str):
-        return f"data: {event}\n\n".encode()
+        return (event if event.endswith("\n") else f"data: {event}\n\n").encode()
     name = f"event: {event['type']}\n" if "type" in event else ""
     return f"{name}data: {json.dumps(event)}\n\n".encode()
 
@@ -279,12 +291,14 @@ class Handler(BaseHTTPRequestHandler):
         entry |= {"tools": [tool.full_name for tool in offered(request)]}
         self.server.seen.append(entry | {"body": body[:BODY_CAP].decode(errors="replace")})
 
-    def answer(self, status, body, cut=False):
+    def answer(self, status, body, cut=False, headers=()):
         is_text = isinstance(body, str)
         data = (body if is_text else json.dumps(body)).encode()
         self.send_response(status)
         self.send_header("Content-Type", "text/plain" if is_text else "application/json")
         self.send_header("Content-Length", str(len(data)))
+        for name, value in dict(headers).items():
+            self.send_header(name, value)
         if wait := re.search(r"retry-after=(\d+)", self.headers.get("x-script", "")):
             self.send_header("Retry-After", wait[1])
         self.end_headers()
@@ -337,7 +351,11 @@ class Handler(BaseHTTPRequestHandler):
         if not self.admits(api):
             return
         faults = dict(re.findall(r"([\w-]+)=?([^,\s]*)", self.headers.get("x-script", "")))
-        if "hang" in faults:
+        if self.server.answers:
+            self.give(self.server.answers.pop(0))
+        elif "x-answer" in self.headers:
+            self.give(json.loads(self.headers["x-answer"]))
+        elif "hang" in faults:
             threading.Event().wait()
         elif "sign-in-page" in faults:
             self.answer(200, "<html>Sign in</html>")
@@ -350,9 +368,21 @@ class Handler(BaseHTTPRequestHandler):
         else:
             self.play(api, request, faults)
 
+    def give(self, answer):
+        if "events" in answer:
+            self.stream(answer["events"], cut=False, slow=False)
+        else:
+            self.answer(answer.get("status", 200), answer["body"], headers=answer.get("headers", {}))
+
     def play(self, api, request, faults):
+        reply = next_reply(request)
+        if reply.answer:
+            self.give(reply.answer)
+            return
         extra = {"cost": float(faults["cost"])} if "cost" in faults else {}
-        whole, events = api(request, next_reply(request), None if "no-usage" in faults else extra)
+        if reply.input_tokens:
+            extra |= {"input_tokens": reply.input_tokens, "total_tokens": reply.input_tokens + OUTPUT}
+        whole, events = api(request, reply, None if "no-usage" in faults else extra)
         if "error" in faults:
             whole, events = failure(api, 529, "scripted error"), [events[0], failure_in_stream(api)]
         if request.get("stream"):
@@ -366,7 +396,7 @@ class ModelServer(ThreadingHTTPServer):
 
     def __init__(self, port, key, certificate=None, address="0.0.0.0"):
         super().__init__((address, int(port)), Handler)
-        self.key, self.seen, self.released = key, [], threading.Event()
+        self.key, self.seen, self.answers, self.released = key, [], [], threading.Event()
         if certificate:
             tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             with tempfile.NamedTemporaryFile("w") as file:

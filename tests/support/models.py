@@ -1,6 +1,7 @@
 """A scripted model in a container, and agents that are a line of curl."""
 
 import json
+import shlex
 import threading
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,9 +16,10 @@ MODEL = "claude-sonnet-4-5"
 DOLLAR_A_CALL = {"input": 1000, "cached": 500, "output": 4000}
 
 
-def call(faults="", model=MODEL):
+def call(faults="", model=MODEL, answer=None):
     body = json.dumps({"model": model, "messages": [{"role": "user", "content": "hello"}]})
     headers = f'-H "x-api-key: $ANTHROPIC_API_KEY" -H "x-script: {faults}"'
+    headers += f" -H {shlex.quote(f'x-answer: {json.dumps(answer)}')}" if answer else ""
     return f"curl -sS -w ' status=%{{http_code}}\\n' $ANTHROPIC_BASE_URL/v1/messages {headers} -d '{body}'"
 
 

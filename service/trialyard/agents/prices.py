@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING
 
 from trialyard.domain.pins import PinnedModel, Setup
 from trialyard.domain.usage import Price, Tokens
+from trialyard.sandbox.egress.metering import MODES, SPECIAL, Charge, cost_at, total_cost
 from trialyard.sandbox.egress.orders import Rates
-from trialyard.sandbox.egress.purse import cost_at
 
 if TYPE_CHECKING:
     from genai_prices.types import TieredPrices
+
+# What Anthropic and OpenAI charge for keeping a prompt for long, in multiples of the input's price.
+_LONG_CACHE_WRITES = {"cache_write_1h_tokens": 2.0, "cache_write_12h_tokens": 2.5}
 
 
 class Prices:
@@ -19,53 +22,73 @@ class Prices:
         self._provider = setup.provider and (setup.provider.priced_as or setup.provider.name)
         self._given = setup.prices
 
-    def rates(self, name: str | None = None) -> list[Rates]:
+    def rates(self, name: str | None = None, mode: str = "") -> list[Rates]:
         """Empty if the price is not known."""
         if (given := self._given) and name in (None, self._name):
-            cached, written = (given.input if rate is None else rate for rate in (given.cached, given.cache_write))
-            return [_rates(0, given.input, cached, written, given.output)]
-        return _listed(name or self._name, self._provider) if self._provider else []
+            return [_rates(0, given.input, given.cached, given.cache_write, given.output, {})]
+        return _listed(name or self._name, self._provider, mode) if self._provider else []
+
+    def rates_by_mode(self) -> dict[str, list[Rates]]:
+        """Of the job's model, where they are not its usual ones."""
+        return {mode: rates for mode in MODES if (rates := self.rates(mode=mode)) != self.rates()}
 
     def cost(self, name: str | None, tokens: Tokens) -> float | None:
         return cost_at(self.rates(name), tokens.model_dump())
+
+    def of_charges(self, charges: list[Charge]) -> float | None:
+        return total_cost(charges, lambda charge: self.rates(charge["model"], charge["mode"]))
 
 
 def listed_price(model: PinnedModel | None) -> Price:
     """For a run that had no job."""
 
     def price(name: str | None, tokens: Tokens) -> float | None:
-        rates = _listed(name or model.name, model.provider) if model and model.provider else []
+        rates = _listed(name or model.name, model.provider, "") if model and model.provider else []
         return cost_at(rates, tokens.model_dump())
 
     return price
 
 
-def _rates(above: int, fresh: float, cached: float, written: float, output: float) -> Rates:
+def _rates(
+    above: int, fresh: float, cached: float | None, written: float | None, output: float, special: dict[str, float]
+) -> Rates:
     return Rates(
-        above=above, input_tokens=fresh, cached_tokens=cached, cache_write_tokens=written, output_tokens=output
+        above=above,
+        input_tokens=fresh,
+        cached_tokens=fresh if cached is None else cached,
+        cache_write_tokens=fresh if written is None else written,
+        output_tokens=output,
+        special={name: max(fresh * times, written or 0) for name, times in _LONG_CACHE_WRITES.items()} | special,
     )
 
 
-@lru_cache(maxsize=256)
-def _listed(name: str, provider: str) -> list[Rates]:
+@lru_cache(maxsize=1024)
+def _listed(name: str, provider: str, mode: str) -> list[Rates]:
     # Imported late: it takes longer to load than the rest of a worker.
     from genai_prices import Usage, calc_price
 
     maker, _, bare = name.partition("/")
+    key, _, value = mode.partition("=")
+    context = {key: value} if mode else None
     for reference, listed_by in ((name, provider), *([(bare, maker)] if bare else [])):
         try:
-            price = calc_price(Usage(input_tokens=1), reference[:200], provider_id=listed_by).model_price
+            found = calc_price(Usage(input_tokens=1), reference[:200], provider_id=listed_by, price_context=context)
         except (LookupError, ValueError):
             continue
-        fresh = price.input_mtok
-        parts = [fresh, price.cache_read_mtok or fresh, price.cache_write_mtok or fresh, price.output_mtok]
-        starts = sorted({0} | {tier.start for part in parts for tier in getattr(part, "tiers", ())})
-        return [_rates(start, *(_at(part, start) for part in parts)) for start in starts]
+        listed = {key: price for key, price in vars(found.model_price).items() if price and key.endswith("_mtok")}
+        starts = sorted({0} | {tier.start for price in listed.values() for tier in getattr(price, "tiers", ())})
+        return [_tier(start, {key: _at(price, start) for key, price in listed.items()}) for start in starts]
     return []
 
 
-def _at(price: "Decimal | TieredPrices | None", start: int) -> float:
-    if price is None or isinstance(price, Decimal):
-        return float(price or 0)
+def _tier(start: int, listed: dict[str, float]) -> Rates:
+    special = {name: listed[key] for name in SPECIAL if (key := name.replace("_tokens", "_mtok")) in listed}
+    cached, written = listed.get("cache_read_mtok"), listed.get("cache_write_mtok")
+    return _rates(start, listed.get("input_mtok", 0), cached, written, listed.get("output_mtok", 0), special)
+
+
+def _at(price: "Decimal | TieredPrices", start: int) -> float:
+    if isinstance(price, Decimal):
+        return float(price)
     reached = [tier for tier in price.tiers if tier.start <= start]
     return float(max(reached, key=lambda tier: tier.start).price if reached else price.base)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
@@ -19,11 +19,22 @@ class FaultKind(StrEnum):
     """Only of a trial that ran elsewhere."""
 
 
+Limit = Literal["temporary", "lasting", "request"]
+
+
 class Fault(Value):
     kind: FaultKind
     step: str
     message: str
     status: int | None = Field(default=None, description="The HTTP status that a provider answered with.")
+    limit: Limit | None = Field(
+        default=None,
+        exclude_if=lambda limit: limit is None,
+        description="Only if a provider's limit was hit: one that passes, one that lasts, or one on a request's size.",
+    )
+    retry_after_sec: float | None = Field(
+        default=None, exclude_if=lambda wait: wait is None, description="Only if a provider said how long to wait."
+    )
 
     @staticmethod
     def passes(status: int | None) -> bool:
@@ -32,11 +43,13 @@ class Fault(Value):
 
     @property
     def is_rate_limit(self) -> bool:
-        return self.status == 429
+        return self.limit == "temporary" if self.limit else self.status == 429
 
     @property
-    def is_refusal(self) -> bool:
-        return self.kind is FaultKind.PROVIDER and not self.passes(self.status)
+    def is_rejection(self) -> bool:
+        """Whether the provider would turn another attempt away too."""
+        lasts = self.limit != "temporary" if self.limit else not self.passes(self.status)
+        return self.kind is FaultKind.PROVIDER and lasts
 
     @property
     def is_full_disk(self) -> bool:

@@ -80,9 +80,8 @@ class Outcome(Value):
     @property
     def retryable(self) -> bool:
         fault = self.own_fault
-        return (
-            fault is not None and fault.kind in (FaultKind.INFRASTRUCTURE, FaultKind.PROVIDER) and not fault.is_refusal
-        )
+        kinds = (FaultKind.INFRASTRUCTURE, FaultKind.PROVIDER)
+        return fault is not None and fault.kind in kinds and not fault.is_rejection
 
 
 def backoff(failures: int, first_delay: float) -> float:

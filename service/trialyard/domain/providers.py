@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ConfigDict, Field
 
-from trialyard.domain.faults import Fault, FaultKind
+from trialyard.domain.faults import Fault, FaultKind, Limit
 from trialyard.domain.values import Text, Value
 
 # Nothing that an agent can ask is answered with these once the key is good and paid up.
@@ -69,6 +69,8 @@ class ModelPrices(Value):
 class Failure(Value):
     status: int | None
     message: str
+    limit: Limit | None = None
+    retry_after_sec: float | None = None
 
 
 class Standing(Value):
@@ -77,9 +79,12 @@ class Standing(Value):
     calls: int
     answers: int
     succeeded: int
+    """Refusals included."""
     last_failure: Failure | None
+    last_refusal: str | None = None
+    """What the provider said, if it refused the last call with an error."""
     refuses_everything: bool = False
-    """After the last failure, the provider refused a trivial call too."""
+    """After the last failure, a trivial call failed too."""
     own_refusal: str | None
     lost_sec: float
     silent_sec: float
@@ -91,19 +96,20 @@ class Standing(Value):
 
     def fault(self, step: str, overran: float | None) -> Fault | None:
         """`overran` is the agent's budget, if it passed it."""
-        if (failure := self.last_failure) and self._is_providers(failure.status):
+        if (failure := self.last_failure) and self._is_providers(failure):
             what = f"answered {failure.status}" if failure.status else "gave no whole answer"
             message = f"the provider {what}: {failure.message}".removesuffix(": ")
-            return Fault(kind=FaultKind.PROVIDER, step=step, message=message, status=failure.status)
+            return Fault(kind=FaultKind.PROVIDER, step=step, **dict(failure) | {"message": message})
         if self.gave_up_on_worker if overran is None else self.held_sec > _SHARE_OF_BUDGET * overran:
             message = f"the agent waited {self.held_sec:.0f} s for a worker to allow more spending"
             return Fault(kind=FaultKind.INFRASTRUCTURE, step=step, message=message)
         why = self._why_unserved(overran)
         return Fault(kind=FaultKind.PROVIDER, step=step, message=why) if why else None
 
-    def _is_providers(self, status: int | None) -> bool:
-        """Once calls have succeeded, a plain refusal may be about what the agent sent: too long a context, say."""
-        return Fault.passes(status) or status in _ABOUT_THE_KEY or not self.succeeded or self.refuses_everything
+    def _is_providers(self, failure: Failure) -> bool:
+        """Once calls have succeeded, a plain 4xx may be about what the agent sent: too long a context, say."""
+        is_clear = Fault.passes(failure.status) or failure.status in _ABOUT_THE_KEY or failure.limit == "temporary"
+        return is_clear or not self.succeeded or self.refuses_everything
 
     def _why_unserved(self, overran: float | None) -> str | None:
         if self.calls and not self.answers:

@@ -18,6 +18,12 @@ class Tokens(Value):
         return Tokens(**{name: getattr(self, name) + getattr(other, name) for name in Tokens.model_fields})
 
 
+class PricedTokens(Tokens):
+    """With what only the price depends on."""
+
+    cache_write_1h_tokens: int = 0
+
+
 Price = Callable[[str | None, Tokens], float | None]
 """The cost in USD of one call to the model of that name, or to the job's model."""
 

@@ -3,17 +3,18 @@
 import json
 from typing import Any
 
+from trialyard.agents.prices import Prices
 from trialyard.domain.egress import Egress
 from trialyard.domain.redaction import Redactor
-from trialyard.domain.usage import Price, Tokens, Usage
+from trialyard.domain.usage import Tokens, Usage
 
 _MAX_LISTED = 100
 _LISTS = {"allowed": "allowed", "denied": "denied", "error": "errors"}
 
 
 class Ledger:
-    def __init__(self, price: Price, redactor: Redactor) -> None:
-        self._price = price
+    def __init__(self, prices: Prices, redactor: Redactor) -> None:
+        self._prices = prices
         self._redactor = redactor
         self._hosts: dict[str, set[str]] = {name: set() for name in _LISTS.values()}
         self._cut = False
@@ -53,19 +54,24 @@ class Ledger:
     def _add_call(self, event: dict[str, Any]) -> None:
         tokens, failed = event["tokens"] and Tokens(**event["tokens"]), event["error"] is not None
         if tokens and event["cost_usd"] is None:
-            event["cost_usd"] = self._price(event["model"], tokens)
+            # A proxy of an earlier release logs no charges.
+            charges = event.get("charges")
+            event["cost_usd"] = (
+                self._prices.of_charges(charges) if charges else self._prices.cost(event["model"], tokens)
+            )
         # A call that failed with no word of its use is taken as free; one that succeeded is unknown.
         tokens, cost = (Tokens(), 0.0) if failed and not tokens else (tokens, event["cost_usd"])
+        models = {event["model"], *(charge["model"] for charge in event.get("charges", ()))}
         known = len(self.usage.models) >= _MAX_LISTED
         call = Usage(
             source="proxy",
             calls=1,
             failed_calls=failed,
-            rate_limited_calls=event["status"] == 429,
+            rate_limited_calls=event.get("cause") == "temporary" if "cause" in event else event["status"] == 429,
             unmetered_calls=event["unmetered"],
             tokens=tokens,
             cost_usd=cost,
-            models=[] if known else [self._redactor.text(event["model"])],
+            models=[] if known else sorted(map(self._redactor.text, models)),
             complete=not event["unmetered"],
         )
         self.usage = Usage.total([self.usage, call]) or call

@@ -50,7 +50,7 @@ class Watch:
         self._needs_more: float | None = None
         self._ran_out = False
         self._failures = 0
-        self.ledger = Ledger(self._prices.cost, redactor)
+        self.ledger = Ledger(self._prices, redactor)
 
     async def model_order(self, lifetime: float) -> orders.Order:
         assignment = self._assignment
@@ -67,6 +67,7 @@ class Watch:
                 "token": assignment.stage_token,
                 "lifetime": lifetime,
                 "rates": await anyio.to_thread.run_sync(self._prices.rates),
+                "rates_by_mode": await anyio.to_thread.run_sync(self._prices.rates_by_mode),
                 "allowance": assignment.allowance,
                 "may_ask_for_more": assignment.pin.overrides.max_trial_cost_usd is None,
             },
@@ -86,11 +87,18 @@ class Watch:
 
     async def revoke(self) -> None:
         """Ends the token, and records how the calls went."""
-        reply = await self._proxy.order({"revoke": _DRAIN_SECONDS, "stage": self._assignment.stage_number})
-        if reply["standing"] is None:
-            return
+        while True:
+            reply = await self._proxy.order({"revoke": _DRAIN_SECONDS, "stage": self._assignment.stage_number})
+            if reply["standing"] is None:
+                return
+            if reply["standing"].get("settled", True):
+                break
         if failure := reply["standing"]["last_failure"]:
             failure["message"] = self._redactor.text(failure["message"])
+        if (refusal := reply["standing"].get("last_refusal")) is not None:
+            reply["standing"]["last_refusal"] = refusal = self._redactor.text(refusal)
+            if (note := f"the provider refused the agent's last call: {refusal}") not in self._record.notes:
+                self._record.notes.append(note)
         whole, usage = await self._catch_up(reply["events"]), self.ledger.usage
         unknown = {"complete": False} | ({} if usage.calls else {"tokens": None, "cost_usd": None})
         self._record.usage = usage if whole else usage.model_copy(update=unknown)

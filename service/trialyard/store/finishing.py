@@ -72,7 +72,7 @@ async def finish_attempt(
         reward=outcome.reward,
         rewards=as_json(outcome.rewards),
         fault=as_json(outcome.fault),
-        delay=backoff(lease.number, retry_delay),
+        delay=backoff(lease.number, retry_delay) + ((outcome.fault and outcome.fault.retry_after_sec) or 0),
     )
     if ended is None:
         raise LeaseLostError

@@ -17,9 +17,9 @@ _LEAST_SLICE = 0.001
 _TOLERANCE = 1e-9
 CAN_AFFORD_ONE = f"""(max_cost_usd IS NULL
     OR max_cost_usd - committed_usd >= coalesce(max_trial_cost_usd - {_TOLERANCE}, {_TOLERANCE}))"""
-# A wrong key or model, or no credit. Other refusals may be one task's doing.
+# A wrong key or model, or no credit. Other rejections may be one task's doing.
 _HALTS_AT_ONCE = (401, 402, 404)
-_REFUSALS_IN_A_ROW = 3
+_REJECTIONS_IN_A_ROW = 3
 _FALSE_STARTS_IN_A_ROW = 10
 
 
@@ -75,7 +75,7 @@ async def settle(session: Session, job_id: UUID, record: AttemptRecord, allowanc
         change=0 if allowance is None else record.charge(allowance) - allowance,
         cost=usage.cost_usd if usage else None,
         unpriced=usage is not None and usage.cost_usd is None,
-        refused=(fault is not None and fault.is_refusal) or record.agent_failed_to_start,
+        refused=(fault is not None and fault.is_rejection) or record.agent_failed_to_start,
         served=record.standing is not None and record.standing.succeeded > 0,
         limited=fault is not None and fault.is_rate_limit,
         unhindered=fault is None and usage is not None and not usage.rate_limited_calls,
@@ -92,7 +92,8 @@ async def settle(session: Session, job_id: UUID, record: AttemptRecord, allowanc
 
 
 def _halts(fault: Fault, refusals: int) -> bool:
-    return fault.is_refusal and (fault.status in _HALTS_AT_ONCE or refusals >= _REFUSALS_IN_A_ROW)
+    is_about_job = fault.limit == "lasting" or fault.status in _HALTS_AT_ONCE
+    return fault.is_rejection and (is_about_job or refusals >= _REJECTIONS_IN_A_ROW)
 
 
 async def halt(session: Session, job_id: UUID, reason: str) -> None:

@@ -16,6 +16,7 @@ MAX_COST = 1e12
 # Keys of `extra`: on a result, on metrics and on final metrics.
 FAILED = "is_error"
 CACHE_WRITES = "cache_creation_input_tokens"
+CACHE_WRITES_BY_LIFETIME, FOR_AN_HOUR = "cache_creation", "ephemeral_1h_input_tokens"
 TOTAL_CACHE_WRITES = "total_cache_creation_input_tokens"
 INCOMPLETE = "incomplete"
 # On a tool call and a result: when it was logged. On a reply: when its last part was.

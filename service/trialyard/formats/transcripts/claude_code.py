@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trialyard.formats.transcripts.atif import Metrics, Trajectory
+from trialyard.formats.transcripts.atif import CACHE_WRITES_BY_LIFETIME, FOR_AN_HOUR, Metrics, Trajectory
 from trialyard.formats.transcripts.draft import Draft, Run, Thread, Turn
 from trialyard.formats.transcripts.fields import count, money, prose, string, table, tables
 from trialyard.formats.transcripts.loose_json import Lines, Object, read_lines
@@ -180,4 +180,5 @@ def _blocks(message: Object) -> list[Object]:
 def _metrics(usage: Object, names: tuple[str, str, str, str]) -> Metrics | None:
     """Anthropic's input tokens are only those that the cache had no part in."""
     fresh, output, cached, written = (count(usage.get(name)) for name in names)
-    return metered(None if fresh is None else fresh + (cached or 0) + (written or 0), output, cached, written)
+    prompt = None if fresh is None else fresh + (cached or 0) + (written or 0)
+    return metered(prompt, output, cached, written, table(usage, CACHE_WRITES_BY_LIFETIME).get(FOR_AN_HOUR))

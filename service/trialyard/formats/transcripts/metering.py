@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from trialyard.domain.usage import Price, Tokens
+from trialyard.domain.usage import Price, PricedTokens, Tokens
 from trialyard.formats.transcripts.atif import (
     CACHE_WRITES,
+    CACHE_WRITES_BY_LIFETIME,
+    FOR_AN_HOUR,
     INCOMPLETE,
     MAX_COST,
     MAX_COUNT,
@@ -18,7 +20,9 @@ from trialyard.formats.transcripts.atif import (
 from trialyard.formats.transcripts.fields import count, money, table
 
 
-def metered(prompt: Any, completion: Any, cached: Any = None, written: Any = None) -> Metrics | None:
+def metered(
+    prompt: Any, completion: Any, cached: Any = None, written: Any = None, for_an_hour: Any = None
+) -> Metrics | None:
     """No call is free of tokens, so zeros mean that the provider said nothing."""
     if not (count(prompt) or count(completion)):
         return None
@@ -26,8 +30,21 @@ def metered(prompt: Any, completion: Any, cached: Any = None, written: Any = Non
         prompt_tokens=count(prompt),
         completion_tokens=count(completion),
         cached_tokens=count(cached),
-        extra={CACHE_WRITES: count(written)} if count(written) else None,
+        extra=_writes(count(written), count(for_an_hour)),
     )
+
+
+def _writes(written: int | None, for_an_hour: int | None) -> dict[str, Any] | None:
+    lifetimes = {CACHE_WRITES_BY_LIFETIME: {FOR_AN_HOUR: for_an_hour}} if for_an_hour else {}
+    return {CACHE_WRITES: written} | lifetimes if written else None
+
+
+def _written_for_an_hour(metrics: Metrics) -> int | None:
+    return count(table(table(metrics.extra), CACHE_WRITES_BY_LIFETIME).get(FOR_AN_HOUR))
+
+
+def _as_priced(tokens: Tokens, metrics: Metrics) -> PricedTokens:
+    return PricedTokens(**dict(tokens), cache_write_1h_tokens=_written_for_an_hour(metrics) or 0)
 
 
 def cache_writes(metrics: Metrics) -> int | None:
@@ -51,19 +68,18 @@ def priced(metrics: Metrics, model: str | None, price: Price) -> Metrics:
     if metrics.cost_usd:
         return metrics
     tokens = tokens_of(metrics)
-    return metrics.model_copy(update={"cost_usd": _cost(tokens, model, price) if tokens else None})
+    return metrics.model_copy(update={"cost_usd": tokens and _cost(_as_priced(tokens, metrics), model, price)})
 
 
 def added(parts: list[Metrics]) -> Metrics:
     """The cost is unknown if that of any part is."""
     costs = [part.cost_usd for part in parts if part.cost_usd is not None]
-    written = _sum(map(cache_writes, parts))
     return Metrics(
         prompt_tokens=_sum(part.prompt_tokens for part in parts),
         completion_tokens=_sum(part.completion_tokens for part in parts),
         cached_tokens=_sum(part.cached_tokens for part in parts),
         cost_usd=min(math.fsum(costs), MAX_COST) if costs and len(costs) == len(parts) else None,
-        extra={CACHE_WRITES: written} if written else None,
+        extra=_writes(_sum(map(cache_writes, parts)), _sum(map(_written_for_an_hour, parts))),
     )
 
 
@@ -89,7 +105,7 @@ def with_totals(trajectory: Trajectory, stated: Metrics, price: Price, *, comple
         total, cost = stated, stated.cost_usd or None
         if cost is None and tokens == tokens_of(summed):
             cost = summed.cost_usd
-        cost = _estimate(trajectory, tokens, price) if cost is None else cost
+        cost = _estimate(trajectory, _as_priced(tokens, summed), price) if cost is None else cost
     else:
         total, cost = summed, stated.cost_usd or summed.cost_usd
         complete &= all(step.metrics and tokens_of(step.metrics) for step in trajectory.all_steps() if step.model_calls)
@@ -116,7 +132,7 @@ def _estimate(trajectory: Trajectory, total: Tokens, price: Price) -> float | No
     if len(models) > 1:
         return None
     calls = sum(step.model_calls for step in trajectory.all_steps()) or 1
-    average = Tokens(**{name: number // calls for name, number in total.model_dump().items()})
+    average = PricedTokens(**{name: number // calls for name, number in total.model_dump().items()})
     cost = _cost(average, models.pop() if models else None, price)
     return None if cost is None else min(cost * calls, MAX_COST)
 

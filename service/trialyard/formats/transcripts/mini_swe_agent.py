@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from trialyard.formats.transcripts.atif import Metrics, Trajectory
+from trialyard.formats.transcripts.atif import FOR_AN_HOUR, Metrics, Trajectory
 from trialyard.formats.transcripts.draft import Draft, Run, Thread
 from trialyard.formats.transcripts.fields import money, prose, string, table, tables
 from trialyard.formats.transcripts.loose_json import Object, read_document
@@ -81,4 +81,5 @@ def _metrics(usage: Object) -> Metrics | None:
         usage.get("completion_tokens", usage.get("output_tokens")),
         details.get("cached_tokens"),
         usage.get("cache_creation_input_tokens") or details.get("cache_write_tokens"),
+        table(details, "cache_creation_token_details").get(FOR_AN_HOUR),
     )

@@ -3,14 +3,15 @@
 import json
 import re
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import h11
 
+from .documents import parse_table, table, tables
+from .failures import Failure, read_failure
 from .reading import MAX_DOCUMENT_BYTES, Reading
-from .wire import Headers, Peer, end_to_end, header
+from .wire import Headers, Peer, end_to_end
 
 # The key would also open files, batches and an account's settings, which no trial may spend on or read.
 _METERED = re.compile(r"(?:/api)?(?:/v1)?(/messages|/chat/completions|/responses|/responses/compact)")
@@ -25,7 +26,6 @@ _NOT_SENT = (
 # Agents take these off a model's name, and send them as options.
 _SUFFIX = re.compile(r"(\[\w+\]|-(none|minimal|low|medium|high|xhigh))$")
 _HELLO = [{"role": "user", "content": "Hi"}]
-_LONGEST_WAIT = 60
 
 
 class RefusedError(Exception):
@@ -69,19 +69,21 @@ class Call:
     broke: str | None = None
     abandoned: bool = False
     retry_after: float | None = None
+    held_back: tuple[h11.Response, bytes] | None = None
+    """An error, which the agent gets only if the call is not tried again."""
 
-    def failure(self) -> tuple[int | None, str | None]:
-        """The status that counts, and why the call failed if it did."""
+    def failure(self) -> Failure | None:
         reading = self.reading
         if self.status is not None and self.status >= 300:
-            return 402 if reading.error_status == 402 else self.status, reading.error_message
-        if reading.error_status:
-            return reading.error_status, reading.error_message
+            return read_failure(next(iter(reading.errors), {}), self.status, self.retry_after)
+        if failures := [read_failure(error) for error in reading.errors]:
+            # A stream may report one error twice, and name it only once.
+            return max(failures, key=lambda failure: (failure.cause is not None, bool(failure.message)))
         if self.abandoned:
-            return None, "the agent's step ended first"
+            return Failure(None, "the agent's step ended first")
         if reading.ended and (reading.streamed or not self.broke):
-            return self.status, None
-        return None, self.broke or "it was cut off, or is not this API's"
+            return None
+        return Failure(None, self.broke or "it was cut off, or is not this API's")
 
 
 def names_of(model: str) -> set[str]:
@@ -98,10 +100,8 @@ async def read_request(client: Peer, head: h11.Request, path: str, query: str, o
     document = _parse(body)
     if document.get("background"):
         raise RefusedError(400, "a background call cannot be metered")
-    if only and (document["model"] not in only or document.get("models")):
-        raise RefusedError(
-            400, f"under a spend limit only {max(only, key=len)} can be called, not {document['model'][:100]}"
-        )
+    if only and (others := [name for name in map(str, _models_in(document)) if name not in only]):
+        raise RefusedError(400, f"under a spend limit only {max(only, key=len)} can be called, not {others[0][:100]}")
     if route[1] == "/chat/completions" and document.get("stream"):
         options = document.get("stream_options")
         document["stream_options"] = (options if isinstance(options, dict) else {}) | {"include_usage": True}
@@ -110,12 +110,12 @@ async def read_request(client: Peer, head: h11.Request, path: str, query: str, o
     return Request(head.method, route[1], query, headers, body, document["model"])
 
 
-def retry_after(response: h11.Response) -> float | None:
-    """For a provider that is busy, and says for how long."""
-    said = header(response.headers, b"retry-after")
-    if response.status_code in (429, 503, 529) and re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)?", said):
-        return float(said) if float(said) <= _LONGEST_WAIT else None
-    return None
+def _models_in(document: dict[str, Any]) -> list[object]:
+    """A request can also name models to fall back on, and one for an advisor tool."""
+    fallbacks = document.get("fallbacks") or []
+    others = [table(each).get("model") for each in fallbacks] if isinstance(fallbacks, list) else [fallbacks]
+    advisors = [tool["model"] for tool in tables(document.get("tools")) if "model" in tool]
+    return [document["model"], *others, *advisors, *filter(None, [document.get("models")])]
 
 
 async def _read_body(client: Peer) -> bytes:
@@ -128,7 +128,6 @@ async def _read_body(client: Peer) -> bytes:
 
 
 def _parse(body: bytes) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(document := json.loads(body), dict) and isinstance(document.get("model"), str):
-            return document
+    if isinstance((document := parse_table(body)).get("model"), str):
+        return document
     raise RefusedError(400, "the body must be uncompressed JSON that names a model")

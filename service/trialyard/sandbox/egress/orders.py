@@ -32,6 +32,8 @@ class Rates(TypedDict):
     cached_tokens: float
     cache_write_tokens: float
     output_tokens: float
+    special: NotRequired[dict[str, float]]
+    """For the kinds of `metering.SPECIAL` that have a price of their own."""
 
 
 class Model(TypedDict):
@@ -43,6 +45,8 @@ class Model(TypedDict):
     lifetime: float
     """Of the token, from its first use. It dies then even with no worker."""
     rates: list[Rates]
+    rates_by_mode: NotRequired[dict[str, list[Rates]]]
+    """For each of `metering.MODES` that the model has other rates in."""
     allowance: float | None
     may_ask_for_more: bool
 

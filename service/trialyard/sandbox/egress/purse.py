@@ -2,24 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
 
 from .events import Events
-from .orders import Rates
-
-
-def cost_at(rates: list[Rates], tokens: Mapping[str, int]) -> float | None:
-    tier = max((tier for tier in rates if tier["above"] < max(tokens["input_tokens"], 1)), key=_above, default=None)
-    if tier is None:
-        return None
-    cached, written = tokens["cached_tokens"], tokens["cache_write_tokens"]
-    fresh = max(tokens["input_tokens"] - cached - written, 0)
-    cache = cached * tier["cached_tokens"] + written * tier["cache_write_tokens"]
-    return (fresh * tier["input_tokens"] + cache + tokens["output_tokens"] * tier["output_tokens"]) / 1e6
-
-
-def _above(tier: Rates) -> int:
-    return tier["above"]
 
 
 class Purse:

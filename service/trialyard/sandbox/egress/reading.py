@@ -1,24 +1,24 @@
-"""Reads what a model's answer says it used, as the answer passes: Messages, Chat or Responses."""
+"""Reads how a model's answer ends, as the answer passes: Messages, Chat or Responses."""
 
-import json
-import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from .documents import parse_table, table, tables
+from .metering import Meter
+
 MAX_DOCUMENT_BYTES = 32 * 1024 * 1024
-_MAX_COUNT = 10**12
-_WORTH_PARSING = re.compile(rb'"(usage|error|message_stop|finish_reason)"')
+_MAX_ERRORS = 8
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
-# An error that arrives after a 200 has a type or a code where its status would have been.
-_STATUS_OF = {
-    "rate_limit_error": 429,
-    "rate_limit_exceeded": 429,
-    "insufficient_quota": 402,
-    "invalid_request_error": 400,
-    "context_length_exceeded": 400,
-    "invalid_prompt": 400,
-}
+_ERROR_EVENTS = ("error", "response.error", "response.failed")
+_WORTH_PARSING = re.compile(
+    '"({})"'.format("|".join(("usage", "finish_reason", "fallback", *_LAST_EVENTS, *_ERROR_EVENTS))).encode()
+)
+_OUTPUT = re.compile(rb'"(content|delta|text|tool_calls)":\s*("[^"]|\[\s*\{)')
+# OpenRouter's finish reason is "error" also where the model itself wrote a bad call, or was stopped by a filter.
+_MODELS_OWN = re.compile(
+    r"malformed_\w+|\w+_tool_calls?|\w*safety|\w*recitation|\w*prohibited_content|blocklist|spii|refusal", re.IGNORECASE
+)
 
 
 @dataclass
@@ -26,9 +26,11 @@ class Reading:
     streamed: bool
     ended: bool = False
     """It is a whole answer: a stream with its last event, or a document of one of the APIs."""
-    error_status: int | None = None
-    error_message: str = ""
-    _usage: dict[str, Any] = field(default_factory=dict)
+    errors: list[dict[str, Any]] = field(default_factory=list)
+    """Each is, or holds, an error."""
+    meter: Meter = field(default_factory=Meter)
+    _has_output: bool = False
+    _event: bytes = b""
     _pending: bytearray = field(default_factory=bytearray)
 
     def feed(self, data: bytes) -> None:
@@ -43,64 +45,37 @@ class Reading:
         if self.streamed:
             self._read_line(self._pending)
         else:
-            self._read_document(self._pending)
-
-    @property
-    def tokens(self) -> dict[str, int] | None:
-        usage = self._usage
-        if not usage.keys() & {"input_tokens", "prompt_tokens"}:
-            return None
-        details = _table(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
-        # Messages counts the cache beside the input; the others count it within.
-        read, written = _count(usage, "cache_read_input_tokens"), _count(usage, "cache_creation_input_tokens")
-        whole = _count(usage, "prompt_tokens") or _count(usage, "input_tokens") + (0 if details else read + written)
-        return {
-            "input_tokens": whole,
-            "cached_tokens": read or _count(details, "cached_tokens"),
-            "cache_write_tokens": written or _count(details, "cache_write_tokens"),
-            "output_tokens": _count(usage, "completion_tokens") or _count(usage, "output_tokens"),
-        }
-
-    @property
-    def cost(self) -> float | None:
-        """OpenRouter says what it charged. With the user's own key, the provider's bill is beside it."""
-        parts = [self._usage.get("cost")]
-        if self._usage.get("is_byok"):
-            parts.append(_table(self._usage.get("cost_details")).get("upstream_inference_cost"))
-        amounts = [part for part in parts if isinstance(part, int | float) and 0 <= part < _MAX_COUNT]
-        return math.fsum(amounts) if len(amounts) == len(parts) else None
+            self._read_document(parse_table(self._pending))
 
     def _read_line(self, line: bytearray) -> None:
-        if line.startswith(b"data:"):
-            self.ended |= line[5:].strip() == b"[DONE]"
-            if _WORTH_PARSING.search(line) or any(name.encode() in line for name in _LAST_EVENTS):
-                self._read_document(line[5:])
+        if line.startswith(b"event:") or not line.strip():
+            self._event = bytes(line[6:].strip())
+        elif line.startswith(b"data:") and self._event == b"error":
+            self._add_error(parse_table(line[5:]) or {"message": line[5:].decode(errors="replace").strip()})
+        elif line.startswith(b"data:"):
+            self._has_output = self._has_output or bool(_OUTPUT.search(line))
+            self.ended |= self._has_output and line[5:].strip() == b"[DONE]"
+            if _WORTH_PARSING.search(line):
+                self._read_document(parse_table(line[5:]))
+        elif line.startswith(b"{"):
+            # A provider that fails before its first event may send a plain document after all.
+            self._read_document(parse_table(line))
 
-    def _read_document(self, text: bytearray) -> None:
-        try:
-            document = _table(json.loads(text))
-        except (ValueError, RecursionError):
-            return
-        choices = document.get("choices")
-        last_choice = isinstance(choices, list) and any(_table(choice).get("finish_reason") for choice in choices)
-        is_answer = not self.streamed and bool(document.keys() & {"content", "choices", "output"})
-        self.ended |= is_answer or last_choice or document.get("type") in _LAST_EVENTS
-        for holder in (document, _table(document.get("message")), _table(document.get("response"))):
-            self._usage |= {key: value for key, value in _table(holder.get("usage")).items() if value}
-            if holder.get("error") or holder.get("type") == "error":
-                self._read_error(holder.get("error") or holder)
+    def _read_document(self, document: dict[str, Any]) -> None:
+        self.meter.read(document)
+        choices, response = tables(document.get("choices")), table(document.get("response"))
+        self.ended |= document.get("type") in _LAST_EVENTS or any(choice.get("finish_reason") for choice in choices)
+        if not self.streamed:
+            said = [table(choice.get("message")).get(key) for choice in choices for key in ("content", "tool_calls")]
+            self.ended |= any(said) or bool(document.keys() & {"content", "output"})
+        for holder in (response, document):
+            if holder.get("error") or holder.get("type") in _ERROR_EVENTS or holder.get("status") == "failed":
+                self._add_error(holder)
+        for choice in choices:
+            is_models_own = _MODELS_OWN.fullmatch(str(choice.get("native_finish_reason"))[:100])
+            if choice.get("error") or (choice.get("finish_reason") == "error" and not is_models_own):
+                self._add_error({"error": choice.get("error") or "its finish reason is `error`"})
 
-    def _read_error(self, error: object) -> None:
-        code, kind = _table(error).get("code"), _table(error).get("type")
-        is_status = isinstance(code, int) and 400 <= code < 600
-        self.error_status = code if is_status else _STATUS_OF.get(str(code)) or _STATUS_OF.get(str(kind), 500)
-        self.error_message = str(_table(error).get("message") or error)
-
-
-def _table(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def _count(usage: dict[str, Any], key: str) -> int:
-    value = usage.get(key)
-    return int(value) if isinstance(value, int | float) and 0 <= value < _MAX_COUNT else 0
+    def _add_error(self, envelope: dict[str, Any]) -> None:
+        if len(self.errors) < _MAX_ERRORS:
+            self.errors.append(envelope)

@@ -5,16 +5,19 @@ import hmac
 import math
 import time
 from contextlib import suppress
+from dataclasses import replace
 from urllib.parse import SplitResult, urlsplit
 
 import h11
 
-from .calls import Call, RefusedError, Request, names_of, read_request, retry_after
+from .calls import Call, RefusedError, Request, names_of, read_request
 from .dial import Dialer
 from .events import Events
+from .failures import Cause, Failure, retry_after
+from .metering import Charge, cost_at, total_cost, total_tokens
 from .orders import Model
-from .purse import Purse, cost_at
-from .standing import Standing, passes
+from .purse import Purse
+from .standing import Standing
 from .wire import BROKEN, Peer, end_to_end, header
 
 _AT_ONCE, _AT_ONCE_UNDER_A_LIMIT = 16, 8
@@ -23,7 +26,12 @@ _BYTES_PER_TOKEN = 4
 _MIN_KEY_LENGTH = 6
 # Some agents give up at the first 429, and with it all that the attempt has paid for.
 _TRIES = 6
-_CONTROL_SECONDS = 60
+# For all tries of a call. Agents give up on a call that stays silent for longer.
+_MOST_WAITING_SECONDS = 300
+_CONTROL_SECONDS, _CONTROL_TRY_SECONDS = 180, 60
+# A back end bounds how long one order may take.
+_ORDER_SECONDS = 10
+_MAX_ERROR_BYTES = 1024 * 1024
 # An agent may well hang up on a stream that is flowing. It does not on one that has stalled, unless it has given up.
 _STALLED_SECONDS = 30
 
@@ -37,12 +45,12 @@ class Relay:
         self._events = events
         self._of_own_model, self._of_any_model = Standing(), Standing()
         self._dies_at = math.inf
-        self._final: dict[str, object] | None = None
+        self._final: dict[str, object] = {}
         self._under_way: dict[asyncio.Timeout, Call] = {}
         self._idle = asyncio.Event()
-        self._revoking = asyncio.Lock()
+        self._settling: asyncio.Task[None] | None = None
         self._latest: Call | None = None
-        self._refused: Request | None = None
+        self._last_failed: Request | None = None
         self._own_refusal: str | None = None
         self._held: Peer | None = None
         self.purse = Purse(model["allowance"], events, may_ask=model["may_ask_for_more"])
@@ -58,7 +66,8 @@ class Relay:
 
     def report(self) -> dict[str, object]:
         spending = {"spent_usd": self.purse.spent, "ran_out": self.purse.ran_out}
-        return (self._final or self._report_so_far()) | spending
+        settled = self._settling is not None and self._settling.done()
+        return (self._final or self._report_so_far()) | spending | {"settled": settled}
 
     def _report_so_far(self) -> dict[str, object]:
         now, call = min(time.monotonic(), self._dies_at), self._latest
@@ -74,22 +83,38 @@ class Relay:
         }
 
     async def revoke(self, patience: float) -> None:
-        """What the provider does from here on is not held against it."""
-        async with self._revoking:
-            if self._final is not None:
-                return
+        """What the provider does from here on is not held against it. Repeat it until the report is `settled`."""
+        if self._settling is None:
             self._final, self._dies_at = self._report_so_far(), 0
-            needs_control = self._standing.successes and not passes(self._standing.status)
+            failure = self._standing.failure
+            is_in_doubt = self._standing.successes and failure and failure.is_ambiguous
             self.purse.close()
             for timeout in self._under_way:
                 timeout.reschedule(asyncio.get_running_loop().time() + patience)
-            while self._under_way:
-                self._idle.clear()
-                await self._idle.wait()
-            if needs_control and self._refused:
-                # Providers answer 400 or 403 both to too long a context and to an account with no credit.
-                await self._exchange(control := Call(self._refused.control(), None), _CONTROL_SECONDS)
-                self._final["refuses_everything"] = control.failure()[1] is not None
+            self._settling = asyncio.create_task(self._settle(self._last_failed if is_in_doubt else None))
+        if (await asyncio.wait([self._settling], timeout=patience + _ORDER_SECONDS))[0]:
+            self._settling.result()
+
+    async def _settle(self, in_doubt: Request | None) -> None:
+        while self._under_way:
+            self._idle.clear()
+            await self._idle.wait()
+        if in_doubt:
+            self._final |= Standing.checked(await self._check(in_doubt.control()))
+
+    async def _check(self, request: Request) -> Failure | None:
+        """Why the provider does not answer even a trivial request, if it does not."""
+        give_up_at = time.monotonic() + _CONTROL_SECONDS
+        for number in range(1, _TRIES + 1):
+            budget = min(give_up_at - time.monotonic(), _CONTROL_TRY_SECONDS)
+            failure = await self._exchange(Call(request, None), budget)
+            if failure is None or failure.cause in (Cause.REFUSAL, Cause.LENGTH):
+                return None
+            wait = 2 ** (number - 1) if failure.retry_after is None else failure.retry_after
+            if not failure.passes or number == _TRIES or time.monotonic() + wait >= give_up_at:
+                break
+            await asyncio.sleep(wait)
+        return failure
 
     async def serve(self, client: Peer, head: h11.Request, url: SplitResult) -> None:
         try:
@@ -98,16 +123,23 @@ class Relay:
                 request = await read_request(
                     client, head, url.path, url.query, self._names if self.purse.limited else None
                 )
-                for tries_left in reversed(range(_TRIES)):
-                    if not await self._admit(request, client):
-                        return None
-                    await self._exchange(call := Call(request, client), may_retry=tries_left > 0)
-                    if call.retry_after is None:
-                        return await self._finish(client, call)
-                    await asyncio.sleep(call.retry_after)
+                await self._relay(request, client)
         except RefusedError as refusal:
             self._own_refusal = self._scrub(str(refusal))
             await client.refuse(refusal.status, str(refusal))
+
+    async def _relay(self, request: Request, client: Peer) -> None:
+        waited = 0.0
+        for tries_left in reversed(range(_TRIES)):
+            if not await self._admit(request, client):
+                return
+            failure = await self._exchange(call := Call(request, client))
+            wait = failure.retry_after if failure and failure.passes and call.held_back and tries_left else None
+            if wait is None or wait > min(_MOST_WAITING_SECONDS - waited, self._dies_at - time.monotonic()):
+                await self._finish(client, call)
+                return
+            waited += wait
+            await asyncio.sleep(wait)
 
     def _authorize(self, head: h11.Request) -> None:
         given = [header(head.headers, name).split(" ")[-1] for name in (b"authorization", b"x-api-key")]
@@ -138,7 +170,7 @@ class Relay:
             standing.calls, self._held = standing.calls + 1, None
         return True
 
-    async def _exchange(self, call: Call, budget: float | None = None, *, may_retry: bool = False) -> None:
+    async def _exchange(self, call: Call, budget: float | None = None) -> Failure | None:
         request, timeout = call.request, asyncio.timeout(budget)
         url = urlsplit(self._model["api_root"] + request.route)._replace(query=request.query)
         name = self._model["key_header"].encode()
@@ -151,22 +183,35 @@ class Relay:
                 with await self._dialer.request(url, request.method, headers) as provider:
                     await provider.send(h11.Data(request.body), h11.EndOfMessage())
                     response = await provider.response()
-                    call.status, call.retry_after = response.status_code, retry_after(response) if may_retry else None
-                    if call.retry_after is None:
-                        await self._pass_on(provider, response, call)
+                    call.status, call.retry_after = response.status_code, retry_after(list(response.headers))
+                    call.reading.streamed = "event-stream" in header(response.headers, b"content-type")
+                    await (self._hold_back if call.status >= 300 else self._pass_on)(provider, response, call)
         except BROKEN as error:
             call.abandoned, call.broke = timeout.expired(), str(error) or type(error).__name__
         finally:
             del self._under_way[timeout]
             self._idle.set()
-            self._record(call)
+            failure = self._record(call)
+        return failure
 
     async def _finish(self, client: Peer, call: Call) -> None:
         """After the call is recorded, so that the agent's next one finds it paid for."""
-        if not call.broke:
+        if call.held_back:
+            head, body = call.held_back
+            await client.send(head, h11.Data(body), h11.EndOfMessage())
+        elif not call.broke:
             await client.send(h11.EndOfMessage())
-        elif call.status is None:
+        elif call.status is None or call.status >= 300:
             await client.refuse(502, f"no answer from the provider: {self._scrub(call.broke)}")
+
+    async def _hold_back(self, provider: Peer, response: h11.Response, call: Call) -> None:
+        """Only an error's body says whether waiting would help."""
+        body = b""
+        async for chunk in provider.body():
+            self._hear(call, chunk)
+            if len(body := body + chunk) > _MAX_ERROR_BYTES:
+                raise EOFError("its error is too long")
+        call.held_back = self._head(response), self._mask(body)
 
     async def _pass_on(self, provider: Peer, response: h11.Response, call: Call) -> None:
         """To the end even if the agent hangs up: the provider bills the call either way."""
@@ -176,18 +221,23 @@ class Relay:
                 if call.client:
                     await call.client.send(event)
 
-        call.reading.streamed = "event-stream" in header(response.headers, b"content-type")
-        kept = end_to_end(response.headers, b"content-length", b"transfer-encoding", b"set-cookie")
-        await send(h11.Response(status_code=response.status_code, headers=[(k, self._mask(v)) for k, v in kept]))
+        await send(self._head(response))
         held = b""
         async for chunk in provider.body():
-            for standing in () if call.received else self._standings_of(call.request):
-                standing.answers += 1
-            call.received, call.heard = call.received + len(chunk), time.monotonic()
-            call.reading.feed(chunk)
+            self._hear(call, chunk)
             ready, held = self._split(self._mask(held + chunk))
             await send(h11.Data(ready))
         await send(h11.Data(held))
+
+    def _head(self, response: h11.Response) -> h11.Response:
+        kept = end_to_end(response.headers, b"content-length", b"transfer-encoding", b"set-cookie")
+        return h11.Response(status_code=response.status_code, headers=[(k, self._mask(v)) for k, v in kept])
+
+    def _hear(self, call: Call, chunk: bytes) -> None:
+        for standing in () if call.received else self._standings_of(call.request):
+            standing.answers += 1
+        call.received, call.heard = call.received + len(chunk), time.monotonic()
+        call.reading.feed(chunk)
 
     def _mask(self, data: bytes) -> bytes:
         """Providers quote a key that they refuse."""
@@ -203,38 +253,44 @@ class Relay:
                 return data[:at], data[at:]
         return data, b""
 
-    def _record(self, call: Call) -> None:
+    def _record(self, call: Call) -> Failure | None:
+        call.reading.finish()
+        failure = call.failure()
+        failure = failure and replace(failure, message=self._scrub(failure.message))
         if (model := call.request.model) is None:
-            return
-        reading = call.reading
-        reading.finish()
-        status, error = call.failure()
-        tokens, cost = reading.tokens, reading.cost
-        if cost is None and tokens and model in self._names:
-            cost = cost_at(self._model["rates"], tokens)
-        billed = call.abandoned or (call.status is not None and call.status < 300 and not reading.error_status)
-        self.purse.spent += cost if cost is not None else self._estimate(call) if billed else 0
+            return failure
+        meter = call.reading.meter
+        charges, cost = meter.charges(model), meter.reported_cost
+        if cost is None and charges and all(charge["model"] in self._names for charge in charges):
+            cost = self._cost(charges)
+        billed = call.abandoned or (call.status is not None and call.status < 300 and not call.reading.errors)
+        self.purse.spent += cost if cost is not None else self._estimate(call, charges) if billed else 0
         for standing in self._standings_of(call.request):
-            if error is None:
-                standing.succeeded(call.began)
-            else:
-                standing.failed(call.began, status, self._scrub(error))
-                self._refused = call.request if standing is self._standing else self._refused
+            standing.record(call.began, failure)
+            self._last_failed = call.request if failure and standing is self._standing else self._last_failed
         self._events.emit(
             "call",
             route=call.request.route,
             model=model[:200],
             control=call.client is None,
-            status=status,
-            error=error and self._scrub(error),
+            status=failure.status if failure else call.status,
+            error=failure and failure.message,
+            cause=failure and failure.cause,
             seconds=round(time.monotonic() - call.began, 3),
-            tokens=tokens,
+            tokens=total_tokens(charges) if charges else None,
+            charges=charges,
             cost_usd=cost,
-            unmetered=billed and (tokens is None or error is not None),
+            unmetered=billed and (not charges or failure is not None),
         )
+        return failure
 
-    def _estimate(self, call: Call) -> float:
+    def _cost(self, charges: list[Charge]) -> float | None:
+        """At the rates of the job's model."""
+        by_mode, usual = self._model.get("rates_by_mode", {}), self._model["rates"]
+        return total_cost(charges, lambda charge: by_mode.get(charge["mode"], usual))
+
+    def _estimate(self, call: Call, charges: list[Charge]) -> float:
         """For the allowance alone, so that a provider that reports nothing cannot be called without end."""
         sizes = {"input_tokens": len(call.request.body), "output_tokens": call.received}
         tokens = {name: size // _BYTES_PER_TOKEN for name, size in sizes.items()}
-        return cost_at(self._model["rates"], tokens | {"cached_tokens": 0, "cache_write_tokens": 0}) or 0
+        return (self._cost(charges) if charges else cost_at(self._model["rates"], tokens)) or 0

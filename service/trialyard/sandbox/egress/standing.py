@@ -1,39 +1,54 @@
 """How the provider has treated an agent's calls. The worker tells a fault from this."""
 
-_PASSING = (408, 409, 429)
-
-
-def passes(status: int | None) -> bool:
-    return status is None or status >= 500 or status in _PASSING
+from .failures import Cause, Failure
 
 
 class Standing:
     def __init__(self) -> None:
         self._failing_since: float | None = None
         self._lost = 0.0
-        self._message: str | None = None
-        self.status: int | None = None
+        self._refusal: str | None = None
+        self.failure: Failure | None = None
         self.successes = 0
         self.calls = 0
         self.answers = 0
 
-    def succeeded(self, began: float) -> None:
+    def record(self, began: float, failure: Failure | None) -> None:
+        """A refusal is the model's answer, whether it comes as a success or as an error."""
+        if failure and failure.cause is not Cause.REFUSAL:
+            self.failure, self._refusal = failure, None
+            if self._failing_since is None and failure.passes:
+                self._failing_since = began
+            return
         if self._failing_since is not None:
             self._lost += max(began - self._failing_since, 0)
-        self._failing_since = self._message = self.status = None
+        self._failing_since = self.failure = None
+        self._refusal = failure.message if failure else None
         self.successes += 1
-
-    def failed(self, began: float, status: int | None, message: str) -> None:
-        """With no status, the provider could not be reached or its answer was cut."""
-        self.status, self._message = status, message
-        if self._failing_since is None and passes(status):
-            self._failing_since = began
 
     def report(self, at: float) -> dict[str, object]:
         return {
             "calls": self.calls,
             "answers": self.answers,
             "succeeded": self.successes,
-            "last_failure": None if self._message is None else {"status": self.status, "message": self._message},
+            "last_failure": self.failure and _describe(self.failure),
+            "last_refusal": self._refusal,
             "lost_sec": self._lost + (max(at - self._failing_since, 0) if self._failing_since is not None else 0),
         }
+
+    @staticmethod
+    def checked(failure: Failure | None) -> dict[str, object]:
+        """What the trivial call's ending changes in the report. Its failure counts if it says whether to retry."""
+        is_telling = failure and (failure.passes or failure.limit)
+        return {"refuses_everything": failure is not None} | (
+            {"last_failure": _describe(failure)} if failure and is_telling else {}
+        )
+
+
+def _describe(failure: Failure) -> dict[str, object]:
+    return {
+        "status": failure.status,
+        "message": failure.message,
+        "limit": failure.limit,
+        "retry_after_sec": failure.retry_after,
+    }

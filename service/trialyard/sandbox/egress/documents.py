@@ -1,0 +1,29 @@
+"""Reads JSON whose shape cannot be relied on."""
+
+import json
+from typing import Any
+
+_MAX_COUNT = 10**12
+
+
+def parse_table(text: str | bytes | bytearray) -> dict[str, Any]:
+    try:
+        return table(json.loads(text))
+    except (ValueError, RecursionError):
+        return {}
+
+
+def table(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def tables(value: object) -> list[dict[str, Any]]:
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+
+def amount(value: object) -> float | None:
+    return value if isinstance(value, int | float) and 0 <= value < _MAX_COUNT else None
+
+
+def count(holder: object, key: str) -> int:
+    return int(amount(table(holder).get(key)) or 0)

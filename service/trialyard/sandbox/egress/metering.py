@@ -1,0 +1,142 @@
+"""Counts the tokens that a model's answer says it used, by how they are priced."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypedDict
+
+from .documents import amount, count, table, tables
+from .orders import Rates
+
+Kind = Literal["input_tokens", "cached_tokens", "cache_write_tokens", "output_tokens"]
+KINDS: tuple[Kind, ...] = ("input_tokens", "cached_tokens", "cache_write_tokens", "output_tokens")
+# Tokens that may have a price of their own, with the kind that they are a part of.
+SPECIAL: dict[str, Kind] = {
+    "cache_write_1h_tokens": "cache_write_tokens",
+    "cache_write_12h_tokens": "cache_write_tokens",
+    "input_audio_tokens": "input_tokens",
+    "input_image_tokens": "input_tokens",
+    "output_audio_tokens": "output_tokens",
+    "output_image_tokens": "output_tokens",
+}
+# What an answer says of how it was served, where that changes the rates.
+MODES = ("speed=fast", *(f"service_tier={tier}" for tier in ("flex", "priority", "fast", "ultrafast")))
+
+# Anthropic's prices: inference that is kept in the US, and the refusals that are billed even with no output.
+_US_ONLY = 1.1
+_BILLED_REFUSALS = {"bio", "frontier_llm", "reasoning_extraction"}
+_ATTEMPTS = ("message", "fallback_message")
+_MAX_ITERATIONS = 200
+
+
+class Charge(TypedDict):
+    """One run of a model. A call has several if the provider compacts, asks an advisor or falls back."""
+
+    model: str
+    mode: str
+    """One of MODES, or empty."""
+    factor: float
+    tokens: dict[str, int]
+    """Each of KINDS, and those of SPECIAL that it has. The input includes cache reads and writes."""
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._usage: dict[str, Any] = {}
+        self._refusals: set[str] = set()
+
+    def read(self, document: dict[str, Any]) -> None:
+        """A whole answer, or one event of a stream."""
+        for holder in (document, *(table(document.get(key)) for key in ("message", "response", "delta"))):
+            said = {"service_tier": holder.get("service_tier")} | table(holder.get("usage"))
+            self._usage |= {key: value for key, value in said.items() if value}
+            if holder.get("stop_reason") == "refusal":
+                self._refusals.add(str(table(holder.get("stop_details")).get("category")))
+        for block in (table(document.get("content_block")), *tables(document.get("content"))):
+            if block.get("type") == "fallback":
+                self._refusals.add(str(table(block.get("trigger")).get("category")))
+
+    def charges(self, model: str) -> list[Charge]:
+        """Empty if the answer does not say. `model` is the one that was asked for."""
+        usage = self._usage
+        # Anthropic's totals leave out compaction, advisors and the attempts that were refused.
+        runs = tables(usage.get("iterations"))[:_MAX_ITERATIONS]
+        if not any(run.get("type") in _ATTEMPTS for run in runs) and _has_counts(usage):
+            runs.append(usage)
+        elif len(attempts := [run for run in runs if run.get("type") in _ATTEMPTS]) == 1:
+            attempts[0]["cache_creation"] = attempts[0].get("cache_creation") or usage.get("cache_creation")
+        return [self._charge(run, model) for run in runs]
+
+    @property
+    def reported_cost(self) -> float | None:
+        """OpenRouter says what it charged. With the user's own key, the provider's bill is beside it."""
+        parts = [self._usage.get("cost")]
+        if self._usage.get("is_byok"):
+            parts.append(table(self._usage.get("cost_details")).get("upstream_inference_cost"))
+        amounts = [known for part in parts if (known := amount(part)) is not None]
+        return math.fsum(amounts) if len(amounts) == len(parts) else None
+
+    def _charge(self, run: dict[str, Any], asked: str) -> Charge:
+        tokens, named = _tokens(run), str(run.get("model") or asked)
+        is_free = self._refusals and not self._refusals & _BILLED_REFUSALS and not tokens["output_tokens"]
+        served = {f"{key}={self._usage.get(key)}" for key in ("speed", "service_tier")}
+        return Charge(
+            model=(asked if re.sub(r"-[0-9]{8}$", "", named) == asked else named)[:200],
+            mode=next((mode for mode in MODES if mode in served), ""),
+            factor=0 if is_free else _US_ONLY if self._usage.get("inference_geo") == "us" else 1,
+            tokens=tokens,
+        )
+
+
+def total_tokens(charges: list[Charge]) -> dict[str, int]:
+    return {kind: sum(charge["tokens"][kind] for charge in charges) for kind in KINDS}
+
+
+def total_cost(charges: list[Charge], rates_of: Callable[[Charge], list[Rates]]) -> float | None:
+    """None if the price of any is not known."""
+    costs = [cost_at(rates_of(charge), charge["tokens"]) for charge in charges]
+    known = [cost * charge["factor"] for cost, charge in zip(costs, charges, strict=True) if cost is not None]
+    return math.fsum(known) if len(known) == len(charges) else None
+
+
+def cost_at(rates: list[Rates], tokens: Mapping[str, int]) -> float | None:
+    reached = [tier for tier in rates if tier["above"] < max(tokens["input_tokens"], 1)]
+    if not reached:
+        return None
+    tier = max(reached, key=lambda tier: tier["above"])
+    left = {kind: tokens.get(kind, 0) for kind in KINDS}
+    left["input_tokens"] = max(left["input_tokens"] - left["cached_tokens"] - left["cache_write_tokens"], 0)
+    cost = 0.0
+    for name, rate in tier.get("special", {}).items():
+        number = min(tokens.get(name, 0), left[SPECIAL[name]])
+        left[SPECIAL[name]] -= number
+        cost += number * rate
+    return (cost + sum(left[kind] * tier[kind] for kind in KINDS)) / 1e6
+
+
+def _has_counts(usage: dict[str, Any]) -> bool:
+    return bool(
+        usage.keys() & {"input_tokens", "prompt_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"}
+    )
+
+
+def _tokens(usage: dict[str, Any]) -> dict[str, int]:
+    details = table(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+    of_output = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
+    # Messages counts the cache beside the input; the others count it within.
+    read, written = count(usage, "cache_read_input_tokens"), count(usage, "cache_creation_input_tokens")
+    whole = count(usage, "prompt_tokens") or count(usage, "input_tokens") + (0 if details else read + written)
+    special = {
+        "cache_write_1h_tokens": count(usage.get("cache_creation"), "ephemeral_1h_input_tokens"),
+        "cache_write_12h_tokens": count(details.get("cache_write_tokens_details"), "ttl_12h_tokens"),
+        "input_audio_tokens": count(details, "audio_tokens"),
+        "input_image_tokens": count(details, "image_tokens"),
+        "output_audio_tokens": count(of_output, "audio_tokens"),
+        "output_image_tokens": count(of_output, "image_tokens"),
+    }
+    return {
+        "input_tokens": whole,
+        "cached_tokens": read or count(details, "cached_tokens"),
+        "cache_write_tokens": written or count(details, "cache_write_tokens"),
+        "output_tokens": count(usage, "completion_tokens") or count(usage, "output_tokens"),
+    } | {name: number for name, number in special.items() if number}

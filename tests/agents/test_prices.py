@@ -1,0 +1,90 @@
+"""What a call costs, from the usage that a provider reports to the attempt's total."""
+
+import pytest
+
+from tests.support.relay import relay
+from trialyard.agents.catalog import providers
+from trialyard.agents.prices import Prices
+from trialyard.domain.pins import PinnedModel, Setup
+from trialyard.domain.profiles import NO_AGENT
+from trialyard.domain.redaction import Redactor
+from trialyard.runner.ledger import Ledger
+
+# USD for a million: Sonnet 3 in and 15 out, Opus 5 and 25, GPT-5.1 1.25 and 10.
+SONNET, OPUS, GPT = "anthropic/claude-sonnet-4-5", "anthropic/claude-opus-4-8", "openai/gpt-5.1"
+PLAIN = {"input_tokens": 1000, "output_tokens": 100}
+UNANSWERED = {"input_tokens": 1000, "output_tokens": 0}
+WRITES = {"cache_creation_input_tokens": 3000, "cache_creation": {"ephemeral_1h_input_tokens": 2000}}
+FOR_12_HOURS = {"cache_write_tokens": 1000, "cache_write_tokens_details": {"ttl_12h_tokens": 1000}}
+COMPACTION = {"type": "compaction", "input_tokens": 180_000, "output_tokens": 3000}
+
+
+def whole(usage, **beside):
+    return {"body": {"content": [], "usage": usage} | beside}
+
+
+def streamed(first, last):
+    start, delta = {"type": "message_start", "message": {"usage": first}}, {"type": "message_delta", "usage": last}
+    return {"events": [start, delta, {"type": "message_stop"}]}
+
+
+def after(*runs):
+    return PLAIN | {"iterations": [*runs, {"type": "message"} | PLAIN]}
+
+
+def fallen_back(category):
+    runs = [
+        {"type": "message", "model": "claude-opus-4-8"} | UNANSWERED,
+        {"type": "fallback_message", "model": "claude-sonnet-4-5"} | PLAIN,
+    ]
+    return whole(PLAIN | {"iterations": runs}, content=[{"type": "fallback", "trigger": {"category": category}}])
+
+
+# The model, the answer, its cost in millionths of a dollar, and its input tokens.
+CALLS = {
+    "writes for an hour": (SONNET, whole(PLAIN | WRITES), 4500 + 3750 + 12_000, 4000),
+    "writes for an hour, streamed": (SONNET, streamed(PLAIN | WRITES, {"output_tokens": 100}), 20_250, 4000),
+    "writes for 12 hours": (GPT, whole(PLAIN | {"input_tokens_details": FOR_12_HOURS}), 3125 + 1000, 1000),
+    "compaction": (SONNET, streamed(PLAIN, after(COMPACTION)), 4500 + 540_000 + 45_000, 181_000),
+    "two runs that are long only together": (SONNET, whole(after(COMPACTION, COMPACTION)), 1_174_500, 361_000),
+    "an advisor": (SONNET, whole(after({"type": "advisor_message", "model": "claude-opus-4-8"} | PLAIN)), 12_000, 2000),
+    "a fallback after a free refusal": (OPUS, fallen_back("cyber"), 4500, 2000),
+    "a fallback after a billed refusal": (OPUS, fallen_back("bio"), 9500, 2000),
+    "a free refusal": (OPUS, whole(UNANSWERED, stop_reason="refusal", stop_details={"category": "cyber"}), 0, 1000),
+    "fast mode": (OPUS, whole(PLAIN | {"speed": "fast"}), 15_000, 1000),
+    "kept in the US": (OPUS, whole(PLAIN | {"inference_geo": "us"}), 8250, 1000),
+    "priority": (GPT, whole(PLAIN, service_tier="priority"), 4500, 1000),
+    "flex": (GPT, whole(PLAIN, service_tier="flex"), 1125, 1000),
+    "audio": (
+        "openai/gpt-audio",
+        whole({"prompt_tokens": 1000, "completion_tokens": 0, "prompt_tokens_details": {"audio_tokens": 600}}),
+        400 * 2.5 + 600 * 32,
+        1000,
+    ),
+}
+
+
+async def charged(model, answer, **given):
+    """The attempt's usage, and what the relay took from its allowance."""
+    provider, name = model.split("/")
+    setup = Setup(profile=NO_AGENT, provider=providers()[provider], **given)
+    prices = Prices(PinnedModel(provider=provider, name=name), setup)
+    ledger = Ledger(prices, Redactor([]))
+    async with relay(name=name, rates=prices.rates(), rates_by_mode=prices.rates_by_mode()) as bench:
+        bench.server.answers.append(answer)
+        await bench.post(model=name)
+        ledger.add(await bench.event("call"))
+        return ledger.usage, (await bench.standing())["spent_usd"]
+
+
+@pytest.mark.parametrize("name", CALLS)
+async def test_each_kind_of_token_has_its_listed_price(name):
+    model, answer, cost, input_tokens = CALLS[name]
+    usage, spent = await charged(model, answer)
+    assert (usage.cost_usd * 1e6, usage.tokens.input_tokens) == (pytest.approx(cost), input_tokens)
+    assert spent == usage.cost_usd or len(usage.models) > 1
+
+
+async def test_with_a_jobs_own_prices_a_write_for_an_hour_costs_twice_the_input():
+    usage, _ = await charged(SONNET, whole(PLAIN | WRITES), prices={"input": 4, "output": 0, "cache_write": 5})
+    assert usage.cost_usd * 1e6 == pytest.approx(1000 * 4 + 1000 * 5 + 2000 * 8)
