@@ -36,13 +36,11 @@ def test_artifacts_are_gathered_after_the_hooks_and_before_grading(yard):
         ("d", "ok"),
         ("f", "ok"),
         ("d", "failed"),
-        # Docker refuses a link that loops. From a pod it comes as a link, and is not kept.
+        # Docker refuses a link that loops. From a pod it comes as a link that leads nowhere.
         ("d", "failed" if yard.site.backend == "docker" else "empty"),
         ("d", "ok"),
     ]
     notes = [note.partition(":")[0] for note in trial["attempts"][0]["notes"]]
-    if yard.site.backend == "kubernetes":
-        assert notes.pop() == "artifacts/app/loop is a link or a special file, and was not kept"
     assert notes == ["collect hook 1 overran", "collect hook 2 ended with code 3", "collect hook 3 could not start"]
 
 

@@ -60,7 +60,7 @@ def test_files_from_a_sandbox_are_only_ever_data(yard):
         "verifier/test-stdout.txt",
         *(folder + name for name in ("page.html", "same.html", 'a "b"\ufffd\ufffdc %.txt')),
     }
-    assert len(trial["attempts"][0]["notes"]) == 3
+    assert trial["attempts"][0]["notes"] == [f"{folder}pipe is a link or a special file, and was not kept"]
     assert yard.file(trial, folder + "a%20%22b%22\ufffd\ufffdc%20%25.txt") == b"odd\n"
     page = yard.http.get(f"/v1/trials/{trial['id']}/files/{folder}same.html")
     assert (page.text, page.headers["content-type"]) == ("<script>alert(1)</script>\n", "application/octet-stream")

@@ -1,34 +1,33 @@
 """A task's artifacts: where each is kept, and what of it a separate verifier may get."""
 
 import posixpath
-import re
 import tarfile
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import partial
-from typing import IO
 
 from trialyard.domain.compose import MAIN
 from trialyard.domain.tasks import Artifact
 from trialyard.formats.tar_writer import TarWriter
-from trialyard.formats.tree import CHUNK
 
 IMPLICIT = "/logs/artifacts"
 MANIFEST = "artifacts/manifest.json"
+LINKED = "/.trialyard-linked"
+"""Where a separate verifier has copies of what links in the artifacts lead to, each under its own path."""
 MAX_TRANSFER_BYTES = 8 * 1024**3
-_MAX_TRANSFER_FILES = 500_000
-# With a .. after a name, where a link leads would depend on whether that name is a link too.
-_PLAIN_LINK = re.compile(r"((?:\.\./)*)(?!(?:.*/)?\.\.(?:/|$))[^/].*", re.DOTALL)
+MAX_TRANSFER_FILES = 500_000
+_VERIFIERS_FOLDERS = ("/tests", "/verifier", "/logs/verifier")
 
 
 @dataclass(frozen=True)
 class Entry:
     source: str
-    path: str
+    path: str = ""
     """Among the trial's files."""
-    exclude: list[str]
+    exclude: list[str] = field(default_factory=list)
     service: str = MAIN
+    under: str = ""
+    """A folder of the verifier's, if it is not to be at its own path there."""
 
     def excludes(self, inside: str) -> bool:
         """As tar does: a pattern matches any run of a path's parts, and takes all below it."""
@@ -42,7 +41,18 @@ class Entry:
         )
 
     def holds(self, path: str) -> bool:
-        return _is_within(path, self.source) and not self.excludes(path)
+        return is_within(path, self.source) and not self.excludes(path)
+
+    def contains_target(self, path: str, target: str) -> bool:
+        """Whether the link at `path` stays in this folder, provided that every other link does."""
+        parts = [part for part in target.split("/") if part not in ("", ".")]
+        ups, place = parts.count(".."), place_of(path, target)
+        if target.startswith("/"):
+            is_plain = not ups and not self.under and path != self.source
+        else:
+            # With a .. after a name, where a link leads would depend on whether that name is a link too.
+            is_plain = ".." not in parts[ups:] and ups < path.count("/") - self.source.count("/")
+        return is_plain and is_within(place, self.source) and not reaches_verifiers_folders(self.under + place)
 
     def describe(self, status: str, *, is_file: bool) -> dict[str, object]:
         """As a line of Harbor's manifest."""
@@ -67,50 +77,79 @@ def entries(artifacts: list[Artifact], workdir: str) -> list[Entry]:
 
 
 class Transfer:
-    """Copies artifacts from one sandbox's tars into one tar for another, less what could do harm there."""
+    """Copies artifacts into one tar for another sandbox, less what could do harm there."""
 
     def __init__(self, tar: TarWriter) -> None:
         self._tar = tar
-        self._room, self._slots = MAX_TRANSFER_BYTES, _MAX_TRANSFER_FILES
+        self._room, self._slots = MAX_TRANSFER_BYTES, MAX_TRANSFER_FILES
         self.folders: list[str] = []
         """To be emptied first, so that what the agent deleted is gone for the verifier too."""
         self.cut = False
+        self.outward_links: dict[str, tuple[Entry, tarfile.TarInfo]] = {}
+        """By their place in the other sandbox. These are left out, until `link` says where each is to lead."""
+        self.hard_links: dict[str, list[str]] = {}
+        """By the name that has the content, those that wait for it because that name was left out."""
         self._files: set[str] = set()
 
-    def read(self, entry: Entry, stream: IO[bytes]) -> None:
-        with tarfile.open(fileobj=stream, mode="r|", bufsize=CHUNK, encoding="utf-8") as tar:
-            for member in tar:
-                self._room, self._slots = self._room - member.size, self._slots - 1
-                if min(self._room, self._slots) < 0:
-                    self.cut = True
-                    return
-                content = tar.extractfile(member) if member.isreg() else None
-                self.add(entry, member, iter(partial(content.read, CHUNK), b"") if content else ())
-
-    def add(self, entry: Entry, member: tarfile.TarInfo, chunks: Iterable[bytes]) -> None:
+    def add(self, entry: Entry, member: tarfile.TarInfo, chunks: Iterable[bytes], *, withheld: bool = False) -> bool:
+        """Takes an entry of the artifact's tar. False once the limits are passed."""
+        self._room, self._slots = self._room - member.size, self._slots - 1
+        self.cut |= min(self._room, self._slots) < 0
         parent = posixpath.dirname(entry.source)
-        if entry.excludes(path := posixpath.join(parent, member.name)):
-            return
+        path = posixpath.join(parent, member.name)
+        if self.cut or withheld or entry.excludes(path):
+            return not self.cut
+        place = entry.under + path
         if member.isdir():
-            if path == entry.source != IMPLICIT and not any(_is_within(path, each) for each in self.folders):
-                self.folders = [*(each for each in self.folders if not _is_within(each, path)), path]
-            self._tar.copy(member, path[1:])
+            if path == entry.source != IMPLICIT:
+                self.empty_first(place)
+            self._tar.copy(member, place[1:])
         elif member.isreg():
-            self._files.add(path)
-            self._tar.copy(member, path[1:], chunks)
-        elif member.islnk() and (original := posixpath.join(parent, member.linkname)) in self._files:
-            self._tar.copy(member, path[1:], link=original[1:])
-        elif member.issym() and _stays_inside(member, entry):
-            self._tar.copy(member, path[1:], link=member.linkname)
+            self._files.add(place)
+            self._tar.copy(member, place[1:], chunks)
+        elif member.islnk() and (original := entry.under + posixpath.join(parent, member.linkname)) in self._files:
+            self._tar.copy(member, place[1:], link=original[1:])
+        elif member.islnk():
+            self.hard_links.setdefault(member.linkname, []).append(place)
+        elif member.issym() and entry.contains_target(path, member.linkname):
+            self.link(place, member, member.linkname)
+        elif member.issym():
+            self.outward_links[place] = entry, member
+        return True
+
+    def add_for_hard_links(self, member: tarfile.TarInfo, chunks: Iterable[bytes]) -> bool:
+        """Takes the entries of the same tar again. False once no hard link waits."""
+        if member.isreg() and (places := self.hard_links.pop(member.name, None)):
+            self._tar.copy(member, places[0][1:], chunks)
+            member.type = tarfile.LNKTYPE
+            for place in places[1:]:
+                self._tar.copy(member, place[1:], link=places[0][1:])
+        return bool(self.hard_links)
+
+    def link(self, place: str, member: tarfile.TarInfo, target: str) -> None:
+        if is_within(place_of(place, target), IMPLICIT):
+            # The verifier's image may have files of its own there.
+            self.empty_first(IMPLICIT)
+        self._tar.copy(member, place[1:], link=target)
+
+    def empty_first(self, folder: str) -> None:
+        if not any(is_within(folder, each) for each in self.folders):
+            self.folders = [*(each for each in self.folders if not is_within(each, folder)), folder]
 
 
-def _is_within(path: str, folder: str) -> bool:
+def is_artifact(path: str, declared: list[Entry]) -> bool:
+    """For a path in `main`."""
+    return any(entry.service == MAIN and entry.holds(path) for entry in declared)
+
+
+def is_within(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder}/")
 
 
-def _stays_inside(link: tarfile.TarInfo, entry: Entry) -> bool:
-    parts = [part for part in link.linkname.split("/") if part not in ("", ".")]
-    if link.linkname.startswith("/"):
-        return ".." not in parts and _is_within(f"/{'/'.join(parts)}", entry.source)
-    plain = _PLAIN_LINK.fullmatch("/".join(parts) or ".")
-    return plain is not None and plain[1].count("/") < link.name.count("/")
+def place_of(link: str, target: str) -> str:
+    """Where that link leads if no other link is on the way."""
+    return "/" + posixpath.normpath(posixpath.join(posixpath.dirname(link), target)).lstrip("/")
+
+
+def reaches_verifiers_folders(path: str) -> bool:
+    return any(is_within(path, folder) or is_within(folder, path) for folder in _VERIFIERS_FOLDERS)

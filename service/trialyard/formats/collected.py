@@ -20,6 +20,8 @@ _MAX_NOTES = 20
 _MAX_UNWANTED = 500_000
 _MAX_PATH_BYTES = 1024
 _MAX_NAME_BYTES = 255
+# A link there is kept as a line of the inventory.
+_INVENTORIED = "artifacts/"
 
 # Where Harbor's trial folder has these folders of the container.
 AGENT_LOGS = {"/logs/agent": "agent"}
@@ -85,7 +87,7 @@ class Collected:
                     room -= min(member.size, self._limits.file_bytes)
                 elif path and member.islnk():
                     self._keep_again(path, f"{parent}/{member.linkname}")
-                elif path:
+                elif path and not (member.issym() and path.startswith(_INVENTORIED)):
                     self._note_on_file(f"{path} is a link or a special file, and was not kept")
                 self.seen.append((inside, member, self.files.get(path or "")))
             if min(room, may_pass, may_skip) < 0:
@@ -182,9 +184,9 @@ class Collected:
     def note(self, note: str) -> None:
         self._notes.append(shorten(self._redactor.text(note), 300))
 
-    def note_cut(self, inside: str) -> None:
+    def note_cut(self, what: str) -> None:
         self.cut = True
-        self.note(f"{inside} holds more than the limits allow, and only a part of it was kept")
+        self.note(f"{what} holds more than the limits allow, and only a part of it was kept")
 
     def _note_on_file(self, note: str) -> None:
         is_shown = len(self._notes_on_files) < _MAX_NOTES

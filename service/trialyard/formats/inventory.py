@@ -30,7 +30,7 @@ class Item(BaseModel):
     def is_file(self) -> bool:
         return self.type == tarfile.REGTYPE.decode()
 
-    def as_member(self, entry: Entry, size: int) -> tarfile.TarInfo:
+    def as_member(self, entry: Entry, size: int = 0) -> tarfile.TarInfo:
         """As it would be in the engine's tar of that artifact."""
         member = tarfile.TarInfo(posixpath.relpath(self.path, posixpath.dirname(entry.source)))
         member.type, member.size, member.linkname, member.mode = self.type.encode(), size, self.link, self.mode
@@ -42,7 +42,9 @@ class Inventory(BaseModel):
     workdir: str = "/"
     whole: bool = True
     """False if a limit ended the listing."""
+    agent_is_root: bool = False
     items: list[Item] = Field(default_factory=list)
+    """Also what the artifacts' links lead to, and each name on the way there."""
 
     def add(self, path: str, member: tarfile.TarInfo, kept: StoredFile | None, service: str = MAIN) -> None:
         kind = tarfile.REGTYPE if member.isreg() or member.islnk() else member.type

@@ -11,7 +11,8 @@ from anyio.abc import TaskGroup
 from trialyard.domain.attempts import StepName
 from trialyard.formats import artifacts
 from trialyard.runner.bench import Bench, Part, packed
-from trialyard.runner.collect import read_tar
+from trialyard.runner.files import SandboxFiles
+from trialyard.runner.hand_over import HandOver
 from trialyard.runner.launch import RUN_FOLDER
 from trialyard.runner.results import Results
 from trialyard.runner.steps import RunningStep
@@ -88,13 +89,11 @@ class Grading(Part):
     async def _hand_artifacts_over(self) -> None:
         """Straight from the agent's sandbox, so that no limit on what is kept, and no redaction, changes a score."""
         bench = self._bench
+        entries = artifacts.entries(self._plan.task.artifacts, self._plan.workdir)
+        agents, verifiers = SandboxFiles(bench.main.source), SandboxFiles(bench.grader.source)
         async with bench.grader.receiving(bench.receipt("restored")) as transfer:
-            for entry in artifacts.entries(self._plan.task.artifacts, self._plan.workdir):
-                await read_tar(bench.main.source(entry.service), entry.source, partial(transfer.read, entry))
-        if transfer.cut:
-            self._record.notes.append(
-                f"the verifier got only the first {artifacts.MAX_TRANSFER_BYTES:,} bytes of artifacts"
-            )
+            notes = await HandOver(transfer, entries, agents, verifiers, agent_is_root=self._plan.agent_is_root).run()
+        self._record.notes += [note for note in map(self._plan.redactor.text, notes) if note not in self._record.notes]
 
     @property
     def _is_simple(self) -> bool:

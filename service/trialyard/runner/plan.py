@@ -155,6 +155,10 @@ class Plan:
         return in_sandbox and self.policy.distrusts_agent and is_root(self.task.agent.user or self.image.user)
 
     @property
+    def agent_is_root(self) -> bool:
+        return is_root(self._agent_user)
+
+    @property
     def sets_up_agent(self) -> bool:
         changes_network = self.routes.proxied or self.routes.agent != self.routes.baseline
         checks = self.profile.check is not None and not self.profile.on_host

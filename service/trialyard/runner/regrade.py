@@ -1,15 +1,64 @@
 """The steps of a regrade that take the agent's place."""
 
+import tarfile
+from pathlib import PurePosixPath
+
 from trialyard.domain import redaction
 from trialyard.domain.attempts import StepName
+from trialyard.domain.compose import MAIN
 from trialyard.domain.faults import TaskError
 from trialyard.domain.values import shorten
 from trialyard.formats import artifacts
 from trialyard.formats.inventory import INVENTORY, Inventory, Item
 from trialyard.runner.assignment import Saved
 from trialyard.runner.bench import Part
+from trialyard.runner.files import SandboxFiles, Take
+from trialyard.runner.hand_over import HandOver
 from trialyard.runner.steps import RunningStep
 from trialyard.sandbox import detached
+
+
+class _SavedFiles:
+    """The agent's files, as far as the first job kept them. A loss of ours must not become a 0."""
+
+    def __init__(self, saved: Saved, inventory: Inventory) -> None:
+        if not inventory.whole:
+            raise TaskError("the first job's files passed a limit, so its artifacts may not be whole")
+        self._saved = saved
+        self.inventory = inventory
+        self.entries = artifacts.entries(saved.artifacts, inventory.workdir)
+        self.redacted: set[str] = set()
+        self._items = {item.path: item for item in inventory.items if item.service == MAIN}
+        self._parents = {str(parent) for path in self._items for parent in PurePosixPath(path).parents}
+        for entry in self.entries:
+            for item in inventory.of(entry):
+                self._check(item)
+
+    def _check(self, item: Item) -> None:
+        if item.is_file and item.kept_as not in self._saved.files:
+            raise TaskError(f"the first job did not keep all of {shorten(item.path, 200)}")
+
+    async def header(self, path: str) -> tarfile.TarInfo | None:
+        if path in self._items:
+            return self._items[path].as_member(artifacts.Entry(path))
+        folder = tarfile.TarInfo(path)
+        folder.type, folder.mode = tarfile.DIRTYPE, 0o755
+        return folder if path in self._parents else None
+
+    async def read(self, entry: artifacts.Entry, take: Take) -> None:
+        link = ""
+        # By their parts, so that all that is in a folder follows it, as in a tar.
+        for item in sorted(self.inventory.of(entry), key=lambda item: item.path.split("/")):
+            # Another artifact may have been reached through a link in this one.
+            if link and artifacts.is_within(item.path, link):
+                continue
+            link = item.path if item.type == tarfile.SYMTYPE.decode() else ""
+            self._check(item)
+            data = await self._saved.files[item.kept_as]() if item.kept_as else b""
+            if redaction.MARK in data:
+                self.redacted.add(item.path)
+            if not take(item.as_member(entry, len(data)), [data]):
+                return
 
 
 class Regrade(Part):
@@ -17,32 +66,24 @@ class Regrade(Part):
         assert self._bench.assignment.saved is not None
         return await self._bench.assignment.saved()
 
-    async def _wanted(self, saved: Saved) -> list[tuple[artifacts.Entry, Item]]:
-        """What the new version declares. A loss of ours must not become a 0."""
-        inventory = (
-            Inventory.model_validate_json(await saved.files[INVENTORY]()) if INVENTORY in saved.files else Inventory()
+    async def _files(self, saved: Saved) -> _SavedFiles:
+        listed = INVENTORY in saved.files
+        return _SavedFiles(
+            saved, Inventory.model_validate_json(await saved.files[INVENTORY]()) if listed else Inventory()
         )
-        if not inventory.whole:
-            raise TaskError("the first job's files passed a limit, so its artifacts may not be whole")
-        entries = artifacts.entries(saved.artifacts, inventory.workdir)
-        wanted = [(entry, item) for entry in entries for item in inventory.of(entry)]
-        for _, item in wanted:
-            if item.is_file and item.kept_as not in saved.files:
-                raise TaskError(f"the first job did not keep all of {shorten(item.path, 200)}")
-        return wanted
 
     async def look_up(self, step: RunningStep) -> None:
         if (saved := await self._saved()).stands:
             self._record.verdict = saved.stands
             self._record.notes.append("the first job never came to grade this trial, so its outcome stands")
         else:
-            await self._wanted(saved)
+            await self._files(saved)
 
     async def restore(self, step: RunningStep) -> None:
-        saved = await self._saved()
-        async with self._bench.main.receiving(detached.state_folder(f"{StepName.RESTORE}-emptied")) as transfer:
-            for entry, item in await self._wanted(saved):
-                data = await saved.files[item.kept_as]() if item.kept_as else b""
-                if redaction.MARK in data:
-                    self._record.notes.append(f"the verifier got {shorten(item.path, 200)} with a secret redacted")
-                transfer.add(entry, item.as_member(entry, len(data)), [data])
+        files, box = await self._files(await self._saved()), self._bench.main
+        async with box.receiving(detached.state_folder(f"{StepName.RESTORE}-emptied")) as transfer:
+            notes = await HandOver(
+                transfer, files.entries, files, SandboxFiles(box.source), agent_is_root=files.inventory.agent_is_root
+            ).run()
+        notes += [f"the verifier got {shorten(path, 200)} with a secret redacted" for path in sorted(files.redacted)]
+        self._record.notes += notes

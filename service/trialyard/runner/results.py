@@ -22,6 +22,7 @@ from trialyard.formats.tar_writer import TarWriter
 from trialyard.runner.agent_steps import AgentSteps
 from trialyard.runner.bench import IN_MEMORY_BYTES, Bench, Part
 from trialyard.runner.collect import collect_logs, collect_one, read_file
+from trialyard.runner.saving import Saving
 from trialyard.runner.steps import RunningStep
 from trialyard.runner.transcript import Transcribed, Transcriber
 from trialyard.sandbox.detached import output_path
@@ -119,21 +120,14 @@ class Results(Part):
 
     async def gather_artifacts(self, step: RunningStep) -> None:
         """Before grading, as in Harbor. One that is not there is the verifier's to judge."""
-        manifest, sandbox, inventory = [], self._bench.sandbox, Inventory()
+        sandbox, inventory = self._bench.sandbox, Inventory(agent_is_root=self._plan.agent_is_root)
         if self._plan.task.separate and self._plan.is_last:
             await sandbox.kill()
         await self._put_logs_in_place(entries := artifacts.entries(self._plan.task.artifacts, self._plan.workdir))
         with self._collecting({}) as collected:
             async with self._holding_still(StepName.ARTIFACTS):
-                for entry in entries:
-                    collected.want({entry.source: entry.path}, entry.excludes)
-                    before, seen = len(collected.files), len(collected.seen)
-                    found = await collect_one(self._bench.main.source(entry.service), collected, entry.source)
-                    inventory.whole &= found is not False
-                    for each in collected.seen[seen:]:
-                        inventory.add(*each, service=entry.service)
-                    status = "failed" if not found else "ok" if len(collected.files) > before else "empty"
-                    manifest.append(entry.describe(status, is_file=entry.path in collected.files))
+                saving = Saving(self._bench.main.source, collected, inventory)
+                manifest = await saving.run(entries, self._bench.rules.files)
             collected.add(artifacts.MANIFEST, self._plan.redactor.data(json.dumps(manifest, indent=2).encode()))
             self._add_inventory(collected, inventory)
             await self._store("artifacts", collected)
