@@ -210,6 +210,21 @@ def test_the_gate_passes_only_what_it_could_judge(api):
         assert why in command(api, "compare", a, b, "--fail-on-regression", expect=1).stderr
 
 
+def test_a_candidate_that_lacks_some_of_the_baselines_tasks_passes_only_if_that_is_allowed(api):
+    five, one, failed = (file(api, each_once(rewards)) for rewards in ([1] * 5, [1], [0]))
+    assert (
+        "B did not run 4 of A's 5 tasks" in command(api, "compare", five, one, "--fail-on-regression", expect=1).stderr
+    )
+    command(api, "compare", five, one, "--max-drop", 0, expect=1)
+    command(api, "compare", five, failed, "--max-drop", 0, expect=3)
+    command(api, "compare", five, one, "--fail-on-regression", "--allow-subset")
+    command(api, "compare", one, five, "--fail-on-regression")
+    old = push(api, 2)
+    new = push(api, {"t000": task(), "t001": task("edited")}, old["benchmark"])
+    a, b = file(api, each_once([1, 1]), old), file(api, each_once([1, 0]), new)
+    assert "another version of 1 of A's 2" in command(api, "compare", a, b, "--fail-on-regression", expect=1).stderr
+
+
 def test_an_outage_in_the_baseline_or_too_few_tasks_do_not_pass_the_gate(api):
     a, b = file(api, each_once([1] + [None] * 9)), file(api, each_once([1] + [0] * 4 + [None] * 5))
     assert "A has no reward for 9 of 10" in command(api, "compare", a, b, "--fail-on-regression", expect=1).stderr

@@ -38,6 +38,7 @@ _VERDICTS = {
 class Gate:
     max_drop: float | None
     min_coverage: float
+    allow_subset: bool
 
     def exit_code(self, comparison: Comparison) -> int:
         for label, side in (("A", comparison.a), ("B", comparison.b)):
@@ -60,6 +61,11 @@ class Gate:
 
     def _doubt(self, comparison: Comparison, drop: float) -> str | None:
         left_out, paired = comparison.left_out, comparison.paired
+        missing, changed = left_out.only_in_a.count, left_out.changed.count
+        if (missing or changed) and not self.allow_subset:
+            of_a = sum(names.count for _, names in left_out) - left_out.only_in_b.count + paired
+            what = "did not run" if not changed else "ran another version of" if not missing else "lacks or changed"
+            return f"B {what} {missing + changed:,} of A's {plural(of_a, 'task')}; --allow-subset judges only the rest"
         if lost := left_out.ungraded_in_b.count:
             return f"B has no reward for {plural(lost, 'task')} that A has one for; retry its job"
         lost = left_out.ungraded_in_a.count + left_out.ungraded_in_both.count

@@ -32,13 +32,16 @@ def compare(
     min_coverage: Annotated[
         float, Option(min=0, max=1, callback=_number, help="For either: the share of shared tasks that A must grade.")
     ] = 0.9,
+    allow_subset: Annotated[
+        bool, Option("--allow-subset", help="For either: pass though some of A's tasks are not in B, or changed.")
+    ] = False,
     limit: Annotated[int, Option(min=1, max=1000, help="Tasks to name in each list.")] = 100,
     as_json: Json = False,
 ) -> None:
     """Compare two evaluations task by task: B minus A."""
     from trialyard.cli import process, rankings
 
-    gate = rankings.Gate(max_drop, min_coverage) if fail_on_regression or max_drop is not None else None
+    gate = rankings.Gate(max_drop, min_coverage, allow_subset) if fail_on_regression or max_drop is not None else None
     process.run(lambda settings, _: rankings.compare(settings, a, b, gate, limit, as_json=as_json))
 
 
