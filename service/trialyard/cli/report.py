@@ -78,6 +78,8 @@ class _TaskScore:
     graded: int = 0
     mean: float = 0
     notes: Counter[str] = field(default_factory=Counter)
+    exits: Counter[str] = field(default_factory=Counter)
+    """Apart from the notes, which could crowd them out."""
 
     def add(self, sample: Sample) -> None:
         self.trials += 1
@@ -88,6 +90,8 @@ class _TaskScore:
         if info.fault:
             why = shorten(info.fault.message.partition("\n")[0], 200)
             self.notes[f"{info.fault.kind} fault in {info.fault.step}: {why}"] += 1
+        if info.exit_code and not info.timed_out and info.state != "cancelled":
+            self.exits[f"the agent exited with code {info.exit_code}"] += 1
         flags = {
             "cancelled": info.state == "cancelled",
             "timed out": info.timed_out and not info.spend_limit_reached,
@@ -101,7 +105,7 @@ class _TaskScore:
         self.notes.update(note for note, applies in flags.items() if applies)
 
     def row(self) -> tuple[str, str, str]:
-        common = self.notes.most_common(_NOTES_PER_TASK)
+        common = self.notes.most_common(_NOTES_PER_TASK) + self.exits.most_common(_NOTES_PER_TASK)
         notes = "; ".join(note if self.trials == 1 else f"{count}x {note}" for note, count in common)
         return show_reward(self.mean if self.graded else None), f"{self.graded}/{self.trials}", notes
 

@@ -59,7 +59,7 @@ class SampleInfo(Value):
     fault: Fault | None = None
     attempts: int = 0
     timed_out: bool = False
-    exit_code: int | None = None
+    exit_code: int | None = Field(default=None, description="The agent's. Of several stages, the last that failed.")
     out_of_memory: bool = False
     image: str | None = None
     usage: Usage | None = Field(default=None, description="Of all its attempts.")

@@ -31,7 +31,7 @@ def to_sample(position: int, trial: Trial) -> Sample:
             "agent_sec": _seconds(agent_steps) if agent_steps else None,
             "trace_id": trace_id(trial),
             "timed_out": last.timed_out,
-            "exit_code": last.exit_code,
+            "exit_code": _exit_code(last),
             "out_of_memory": last.out_of_memory,
             "image": last.image.id if last.image else None,
             "usage": Usage.total(attempt.usage for attempt in trial.attempts if attempt.usage),
@@ -44,6 +44,12 @@ def to_sample(position: int, trial: Trial) -> Sample:
     return Sample(
         position=position, task=trial.task, rollout=trial.rollout, reward=trial.reward, rewards=trial.rewards, info=info
     )
+
+
+def _exit_code(attempt: Attempt) -> int | None:
+    """A later stage that ends well must not hide that the agent failed in an earlier one."""
+    failed = (stage.exit_code for stage in reversed(attempt.stages) if stage.exit_code and not stage.timed_out)
+    return attempt.exit_code or next(failed, attempt.exit_code)
 
 
 def _seconds(parts: Iterable[Attempt | Step]) -> float:

@@ -17,6 +17,8 @@ _MAX_CELL = 16_000
 _COLUMNS = ("position", "task", "rollout", "state", "reward", "correct", "fault_kind", "fault_step", "fault_message")
 _FROM_INFO = ("timed_out", "attempts", "duration_sec", "agent_sec", "started_at", "finished_at")
 _IDS = ("task_digest", "trial_id", "trial_name", "trace_id")
+# These come last, so that no other column moves.
+_LAST = ("exit_code",)
 
 
 def json_lines(evaluation: Evaluation, samples: Iterable[Sample]) -> bytes:
@@ -26,21 +28,21 @@ def json_lines(evaluation: Evaluation, samples: Iterable[Sample]) -> bytes:
 def csv_heading(evaluation: Evaluation) -> bytes:
     """With the mark without which Excel misreads UTF-8."""
     rewards = [f"rewards.{key}" for key in _reward_keys(evaluation)]
-    names = [*_COLUMNS, *_FROM_INFO, *Tokens.model_fields, "cost_usd", *rewards, *_IDS, "evaluation_id"]
+    names = [*_COLUMNS, *_FROM_INFO, *Tokens.model_fields, "cost_usd", *rewards, *_IDS, "evaluation_id", *_LAST]
     return "\ufeff".encode() + _rows([names]).replace(b'"position"', b"position", 1)
 
 
 def csv_rows(evaluation: Evaluation, samples: Iterable[Sample]) -> bytes:
     keys = _reward_keys(evaluation)
-    return _rows([*_row(sample, keys), str(evaluation.id)] for sample in samples)
+    return _rows(_row(sample, keys, evaluation) for sample in samples)
 
 
 def _reward_keys(evaluation: Evaluation) -> list[str]:
     return [key for key in evaluation.metrics.sub_rewards if key != "reward"]
 
 
-def _row(sample: Sample, keys: list[str]) -> list[object]:
-    info = sample.info.model_dump(mode="json", include={"state", "fault", "usage", *_FROM_INFO, *_IDS})
+def _row(sample: Sample, keys: list[str], evaluation: Evaluation) -> list[object]:
+    info = sample.info.model_dump(mode="json", include={"state", "fault", "usage", *_FROM_INFO, *_IDS, *_LAST})
     fault, usage = info["fault"] or {}, info["usage"] or {}
     return [
         *(sample.position, sample.task, sample.rollout, info["state"], sample.reward, sample.correct),
@@ -50,6 +52,8 @@ def _row(sample: Sample, keys: list[str]) -> list[object]:
         usage.get("cost_usd"),
         *map((sample.rewards or {}).get, keys),
         *map(info.get, _IDS),
+        str(evaluation.id),
+        *map(info.get, _LAST),
     ]
 
 
