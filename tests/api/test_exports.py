@@ -57,6 +57,24 @@ def test_an_export_loads_in_harbor_and_imports_to_the_same_samples(api, tmp_path
     assert "already holds" in api.site.run("export", again["id"], "-o", tmp_path / "out", url=api.url, expect=2).stderr
 
 
+@pytest.mark.parametrize(
+    ("rewards", "figures"),
+    [
+        ([0.5, 1], [{"mean": 0.75}, {"sum": 1.5}, {"min": 0.5}, {"max": 1}]),
+        (
+            [{"a": 0, "b": 4}, {"a": 1, "b": 2}],
+            [{"a": 0.5, "b": 3}, {"a": 1, "b": 6}, {"a": 0, "b": 2}, {"a": 1, "b": 4}],
+        ),
+    ],
+)
+def test_an_export_has_harbors_built_in_metrics(api, rewards, figures):
+    evaluation, _ = imported(api, {f"a__{number}": trial(rewards=each) for number, each in enumerate(rewards)})
+    with tarfile.open(fileobj=io.BytesIO(export(api, evaluation, "harbor").content)) as archive:
+        config, result = (strict(archive.extractfile(f"nightly/{name}.json").read()) for name in ("config", "result"))
+    assert [metric["type"] for metric in config["metrics"]] == ["mean", "sum", "min", "max"]
+    assert [each["metrics"] for each in result["stats"]["evals"].values()] == [figures]
+
+
 def test_a_jobs_export_names_every_trial_apart_and_is_pinned_when_imported(api, tmp_path):
     job = api.submit({"a": task(), "b": task("other")}, rollouts=300, policy="strict")
     api.post(f"jobs/{job['id']}/cancel", wait=60)

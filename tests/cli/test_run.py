@@ -77,7 +77,7 @@ def test_harbor_loads_the_job_folder_and_agrees_on_which_rewards_count(yard, tmp
         "ghost": (False, "TaskFaultError"),
     }
     scores = loaded["job"]["stats"]["evals"]["oracle__big__my-set"]
-    assert (loaded["job"]["n_total_trials"], scores["n_trials"], scores["metrics"]) == (
+    assert (loaded["job"]["n_total_trials"], scores["n_trials"], scores["metrics"][:1]) == (
         6,
         3,
         [{"mean": pytest.approx(1 / 3)}],

@@ -195,3 +195,16 @@ async def test_a_registry_from_another_machine_cannot_name_local_files(repositor
 def test_a_bad_registry_is_refused_with_its_cause(text, wanted, cause):
     with pytest.raises(InvalidError, match=cause):
         read_dataset(text.encode(), wanted, "r")
+
+
+def test_a_metric_that_is_not_computed_is_refused_by_name(api, tmp_path):
+    def pushed(*metrics, expect):
+        entry = {"name": "measured", "version": "1", "tasks": [{"name": "a", "path": "a"}], "metrics": metrics}
+        registry = write(tmp_path, {"registry.json": json.dumps([entry])}) / "registry.json"
+        return api.site.run("push", "-d", "measured", "--registry-path", registry, url=api.url, expect=expect).stderr
+
+    write(tmp_path, tree({"a": task()}))
+    assert "metric" not in pushed({}, *({"type": name, "kwargs": {}} for name in ("sum", "min", "max")), expect=0)
+    script = {"type": "uv-script", "kwargs": {"script_path": "metric.py"}}
+    refused = pushed(script, {"type": "median"}, {"type": "max", "kwargs": {"top": 3}}, expect=2)
+    assert [cause for cause in ("'uv-script' is not", "'median' is not", "no kwargs") if cause not in refused] == []

@@ -86,6 +86,17 @@ def test_rewards_beyond_0_and_1_widen_what_failing_and_passing_mean(api):
     assert (fell["mean"], fell["p_value"]) == (-LARGEST, pytest.approx(0.5))
 
 
+def test_the_sum_and_the_extremes_are_of_the_graded_samples(api):
+    styled = [{"rewards": {"reward": reward, "style": style}} for reward, style in ((0.25, 3), (0.25, 3), (2, -1))]
+    filed = file(api, {"a": styled, "b": [0.5, None]})
+    found = api.get(f"evaluations/{filed}")["metrics"]
+    assert found["aggregates"] == found["sub_reward_aggregates"]["reward"] == {"sum": 3, "min": 0.25, "max": 2}
+    assert found["sub_reward_aggregates"]["style"] == {"sum": 5, "min": -1, "max": 3}
+    assert "Sum 3.000, min 0.250, max 2.000" in command(api, "evaluations", "show", filed).stdout
+    assert metrics(api, each_once([None]), state="failed")["aggregates"] is None
+    assert metrics(api, each_once([LARGEST] * 2))["sub_reward_aggregates"]["reward"]["sum"] == LARGEST
+
+
 def test_only_the_commonest_sub_rewards_are_kept(api):
     rare = {"rewards": {"reward": 1, "zebra": 1, "x" * 201: 1} | {f"k{number}": 1 for number in range(150)}}
     found = metrics(api, {"a": [rare, {"rewards": {"reward": 0, "zebra": 0.5}}, 0]})

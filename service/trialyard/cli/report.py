@@ -144,6 +144,8 @@ async def _print_figures(client: Client, evaluation_id: UUID, trials: int | None
 
 
 def _describe_metrics(metrics: Metrics) -> Iterator[str]:
+    if metrics.aggregates:
+        yield ", ".join(f"{name} {show_reward(value)}" for name, value in metrics.aggregates).capitalize()
     if metrics.interval and metrics.tasks > 1:
         yield f"{metrics.interval.level:.0%} interval {show_range(metrics.interval)}, clustered by task"
     if metrics.bounds and 0 < metrics.graded < metrics.n:

@@ -33,6 +33,18 @@ class Rollouts(Value):
     most: int
 
 
+class Aggregates(Value):
+    """Of one reward, over the graded samples that have it."""
+
+    sum: float
+    min: float
+    max: float
+
+
+METRIC_NAMES = ("mean", *Aggregates.model_fields)
+"""What a registry may ask for. Every evaluation has them all."""
+
+
 class Metrics(Value):
     n: int = Field(description="Every sample.")
     graded: int
@@ -41,6 +53,8 @@ class Metrics(Value):
     correct: int
     avg_reward: float | None = Field(description="Over graded samples.")
     sub_rewards: Rewards = Field(description="Each key's mean over the graded samples that have it.")
+    aggregates: Aggregates | None = Field(default=None, description="Of the headline reward.")
+    sub_reward_aggregates: dict[str, Aggregates] = Field(default_factory=dict, description="Of each of `sub_rewards`.")
     sub_rewards_omitted: int = Field(default=0, description="Keys that were too many or too long.")
     tasks: int = Field(default=0, description="That have a sample.")
     foreign_tasks: int = Field(default=0, description="Of those, how many the pinned version lacks or has otherwise.")

@@ -4,12 +4,14 @@ import json
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, ValidationError
 
 from trialyard.domain.errors import Finding, InvalidError, suggest
+from trialyard.domain.metrics import METRIC_NAMES
 from trialyard.domain.text import UndecodableError, decode
 from trialyard.domain.values import Text, Value, shorten
 
@@ -28,6 +30,7 @@ class RegistryTask(Value):
 
 class Metric(Value):
     type: str = "mean"
+    arguments: dict[str, Any] | None = Field(default=None, validation_alias="kwargs")
 
 
 class Dataset(Value):
@@ -62,11 +65,26 @@ def read_dataset(data: bytes, wanted: str, origin: str) -> Dataset:
     if version not in versions:
         raise InvalidError(f"{origin} has no version {version!r} of {name}; it has {shorten(', '.join(versions), 300)}")
     try:
-        return Dataset.model_validate(versions[version])
+        dataset = Dataset.model_validate(versions[version])
     except ValidationError as error:
         problems = error.errors()[:_MAX_FINDINGS]
         findings = [Finding(field=".".join(map(str, each["loc"])), message=each["msg"]) for each in problems]
         raise InvalidError(f"The entry {name}@{version} of {origin} is broken", findings) from None
+    if findings := list(_unsupported(dataset.metrics or [])):
+        advice = "remove that from a copy of the registry to use the tasks without it"
+        raise InvalidError(
+            f"{name}@{version} asks for a metric that is not computed; {advice}", findings[:_MAX_FINDINGS]
+        )
+    return dataset
+
+
+def _unsupported(metrics: list[Metric]) -> Iterator[Finding]:
+    for number, metric in enumerate(metrics):
+        if metric.type not in METRIC_NAMES:
+            message = f"{shorten(metric.type, 100)!r} is not one of {', '.join(METRIC_NAMES)}"
+            yield Finding(field=f"metrics.{number}", message=message)
+        elif metric.arguments:
+            yield Finding(field=f"metrics.{number}", message=f"{metric.type!r} takes no kwargs")
 
 
 def _entries(data: bytes, origin: str) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 from uuid import UUID
 
 from trialyard.domain.faults import FaultKind
-from trialyard.domain.metrics import MAX_SUB_REWARD_KEY, MAX_SUB_REWARDS, Metrics, Rollouts, Seconds
+from trialyard.domain.metrics import MAX_SUB_REWARD_KEY, MAX_SUB_REWARDS, Aggregates, Metrics, Rollouts, Seconds
 from trialyard.domain.statistics import Scale, Sums, bounds, finite, interval, pass_rates
 from trialyard.domain.usage import Tokens
 from trialyard.store.database import Record, Session
@@ -57,7 +57,8 @@ async def measure(session: Session, evaluation_id: UUID) -> Metrics:
         **_scores(rows),
         **to_tallies(whole),
         foreign_tasks=whole.foreign_tasks,
-        sub_rewards=whole.sub_rewards,
+        sub_rewards={key: mean for key, (mean, *_) in whole.sub_rewards.items()},
+        sub_reward_aggregates={key: _aggregates(*figures) for key, (_, *figures) in whole.sub_rewards.items()},
         sub_rewards_omitted=whole.reward_keys - len(whole.sub_rewards),
     )
 
@@ -73,11 +74,13 @@ _FOREIGN_TASKS = """
 
 # Most samples have the same few rewards, so each distinct document is parsed once.
 _SUB_REWARDS = f"""
-    SELECT coalesce(json_object_agg(key, mean ORDER BY key) FILTER (WHERE fits AND place <= {MAX_SUB_REWARDS}), '{{}}')
-               AS sub_rewards, count(*) AS reward_keys
+    SELECT coalesce(json_object_agg(key, ARRAY[mean, total, smallest, largest]::text[] ORDER BY key)
+                        FILTER (WHERE fits AND place <= {MAX_SUB_REWARDS}), '{{}}') AS sub_rewards,
+           count(*) AS reward_keys
     FROM (SELECT *, row_number() OVER (ORDER BY fits DESC, key = 'reward' DESC, uses DESC, key) AS place FROM (
         SELECT key, length(key) <= {MAX_SUB_REWARD_KEY} AS fits, sum(times) AS uses,
-               (sum(value::numeric * times) * 1.00000000000000000000 / sum(times))::text AS mean
+               sum(value::numeric * times) * 1.00000000000000000000 / sum(times) AS mean,
+               sum(value::numeric * times) AS total, min(value::numeric) AS smallest, max(value::numeric) AS largest
         FROM (SELECT rewards::text COLLATE "C" AS document, count(*) AS times FROM samples
               WHERE evaluation_id = :id AND reward IS NOT NULL GROUP BY 1) AS documents, json_each_text(document::json)
         GROUP BY key) AS keys) AS placed"""
@@ -105,10 +108,17 @@ def to_tallies(row: Record) -> dict[str, Any]:
     }
 
 
+def _aggregates(*figures: str | float | Fraction) -> Aggregates:
+    """From the sum, the lowest and the highest."""
+    total, lowest, highest = (finite(Fraction(figure)) for figure in figures)
+    return Aggregates(sum=total, min=lowest, max=highest)
+
+
 def _scores(rows: Sequence[Record]) -> dict[str, Any]:
     """Each row is of the tasks that have the same numbers of graded and of correct samples."""
     sums, n = sum(map(to_sums, rows), Sums()), sum(row.n for row in rows)
-    scale = Scale.of(reward for row in rows for reward in (row.lowest, row.highest))
+    extremes = [reward for row in rows for reward in (row.lowest, row.highest) if reward is not None]
+    scale, total = Scale.of(extremes), sum(Fraction(row.s) for row in rows)
     pass_at_k, pass_hat_k = pass_rates({(row.each_graded, row.each_correct): row.tasks for row in rows})
     return {
         "n": n,
@@ -117,6 +127,7 @@ def _scores(rows: Sequence[Record]) -> dict[str, Any]:
         "tasks": sum(row.tasks for row in rows),
         "rollouts": Rollouts(fewest=min(row.fewest for row in rows), most=max(row.most for row in rows)),
         "avg_reward": sums.mean,
+        "aggregates": _aggregates(total, min(extremes), max(extremes)) if extremes else None,
         "coverage": sums.n / n,
         "bounds": bounds(sums, n, scale),
         "interval": interval(sums, scale),

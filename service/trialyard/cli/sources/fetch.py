@@ -112,8 +112,6 @@ async def _from_registry(
     dataset = await load_dataset(registry, source.dataset)
     if not quiet:
         tell(f"Fetching {plural(len(dataset.tasks), 'task')} of {dataset.name}@{dataset.version}")
-    if others := sorted({metric.type for metric in dataset.metrics or []} - {"mean"}):
-        tell(f"warning: the registry asks for the metric {', '.join(others)}; Trialyard reports means")
     parts, missing = await gather(dataset, registry, scratch)
     if missing and not (skip_invalid and parts):
         raise InvalidError(f"{len(missing):,} of {plural(len(dataset.tasks), 'task')} cannot be found", missing)

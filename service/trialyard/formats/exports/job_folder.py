@@ -13,6 +13,7 @@ from pydantic_core import to_json
 
 from trialyard.domain.episodes import Episode
 from trialyard.domain.evaluations import Evaluation, Origin, Sample
+from trialyard.domain.metrics import Metrics
 from trialyard.domain.policy import TrialState
 from trialyard.domain.resources import Job
 from trialyard.formats.exports.trial_result import Json, describe_run, describe_usage, exception_info
@@ -126,12 +127,13 @@ class JobFolder:
         config |= {"n_attempts": max(pin.rollouts, 1), "agents": [self._agent]}
         config["datasets"] = [dataset | {"exclude_task_names": pin.tasks.exclude or None}]
         errors = sum(map(len, self._exceptions.values()))
-        means = metrics.sub_rewards if len(metrics.sub_rewards) > 1 else {"mean": metrics.avg_reward}
+        figures = _figures(metrics)
+        config["metrics"] = [{"type": name} for name in figures]
         key = "__".join(filter(None, [pin.agent.name, pin.model.name if pin.model else None, self._dataset]))
         scores = {
             "n_trials": metrics.graded,
             "n_errors": errors,
-            "metrics": [means] if metrics.graded else [],
+            "metrics": list(figures.values()),
             "pass_at_k": {k: chance for k, chance in metrics.pass_at_k.items() if k > 1},
             "reward_stats": self._rewards,
             "exception_stats": self._exceptions,
@@ -193,6 +195,20 @@ class JobFolder:
             ),
             verifier=_given(override_timeout_sec=changed.verifier_timeout_sec),
         )
+
+
+def _figures(metrics: Metrics) -> dict[str, Mapping[str, float | None]]:
+    """By metric. Harbor names a figure after its metric if there is one reward, and after its reward otherwise."""
+    if not metrics.graded:
+        return {}
+    several = len(metrics.sub_rewards) > 1
+    figures: dict[str, Mapping[str, float | None]] = {
+        "mean": metrics.sub_rewards if several else {"mean": metrics.avg_reward}
+    }
+    for name, value in metrics.aggregates or ():
+        of_keys = {key: getattr(each, name) for key, each in metrics.sub_reward_aggregates.items()}
+        figures[name] = of_keys if several else {name: value}
+    return figures
 
 
 def _given(**fields: object) -> Json:

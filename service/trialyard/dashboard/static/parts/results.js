@@ -34,6 +34,11 @@ const BLAME = {
   infrastructure: "The infrastructure failed",
   unknown: "No result, for a reason that is not known",
 };
+const AGGREGATES = [
+  ["sum", "Sum"],
+  ["min", "Min"],
+  ["max", "Max"],
+];
 const CAUSES_SHOWN = 12;
 
 export const blame = (fault) => BLAME[fault.kind] ?? `${fault.kind} fault`;
@@ -143,6 +148,11 @@ export function detailCards(view, evaluation) {
     ["Reward", ([name]) => name],
     ["", ([, mean]) => errorBar(mean, null, scale), "plot"],
     ["Mean", ([, mean]) => score(mean), "number"],
+    ...AGGREGATES.map(([figure, label]) => [
+      label,
+      ([name]) => score(metrics.sub_reward_aggregates[name]?.[figure]),
+      "number wide",
+    ]),
   ];
   const rateColumns = [
     ["k", (k) => k],
@@ -198,6 +208,7 @@ function pinFacts(pin, { id, metrics }) {
     "Reward key": pin.reward_key && h("code", pin.reward_key),
     Overrides: settings(Object.fromEntries(Object.entries(pin.overrides).filter(overridden))),
     "Regrade of": original && h("a", { href: `#/evaluations/${original}` }, shortId(original)),
+    Rewards: metrics.aggregates && joined(AGGREGATES.map(([name]) => `${name} ${score(metrics.aggregates[name])}`)),
     "A trial takes":
       metrics.duration_sec &&
       joined([
