@@ -47,7 +47,9 @@ def test_an_export_loads_in_harbor_and_imports_to_the_same_samples(api, tmp_path
         api.get(f"evaluations/{evaluation['id']}/samples/1/transcript", stage="one")["steps"][0]["message"] == "first"
     )
 
-    again = json.loads(api.site.run("import", tmp_path / "out", "--benchmark", "back", "--json", url=api.url).stdout)
+    again = json.loads(api.site.run("import", tmp_path / "out", "--benchmark", "back", "--json", url=api.url).stdout)[
+        "items"
+    ][0]
 
     def essence(sample):
         return sample["task"], sample["rewards"], *map(sample["info"].get, ("state", "fault", "timed_out", "usage"))
@@ -81,7 +83,7 @@ def test_a_jobs_export_names_every_trial_apart_and_is_pinned_when_imported(api, 
     api.site.run("export", job["id"], "-o", tmp_path / "it", url=api.url)
     name = job["pin"]["benchmark"]["name"]
     command = ("import", tmp_path / "it", "--benchmark", name, "--json")
-    assert json.loads(api.site.run(*command, url=api.url).stdout)["id"] == job["evaluation_id"]
+    assert json.loads(api.site.run(*command, url=api.url).stdout)["items"][0]["id"] == job["evaluation_id"]
 
     api.site.run("export", job["id"], "-o", tmp_path / "it.JSONL", url=api.url)
     lines = [strict(line) for line in (tmp_path / "it.JSONL").read_text().splitlines()]
@@ -91,7 +93,7 @@ def test_a_jobs_export_names_every_trial_apart_and_is_pinned_when_imported(api, 
     assert [row["state"] for row in csv.DictReader(io.StringIO(table))] == ["cancelled"] * 600
 
     api.http.delete(f"/v1/jobs/{job['id']}")
-    again = json.loads(api.site.run(*command, url=api.url).stdout)
+    again = json.loads(api.site.run(*command, url=api.url).stdout)["items"][0]
     assert (again["origin"], again["pin"], again["metrics"]["cancelled"]) == ("import", job["pin"], 600)
 
 

@@ -32,9 +32,10 @@ def run_import(api, folder, *flags, benchmark="imported", **how):
 def test_every_job_of_the_corpus_imports_with_its_rewards(api):
     found = {}
     for folder in sorted(CORPUS.iterdir()):
-        evaluation = json.loads(run_import(api, folder, "--json").stdout)
+        evaluation = json.loads(run_import(api, folder, "--json").stdout)["items"][0]
         assert evaluation == api.get(f"evaluations/{evaluation['id']}")
         assert (evaluation["state"], evaluation["pinned"], evaluation["warnings"]) == ("completed", False, [])
+        assert evaluation["metrics"]["reported_avg_reward"] == evaluation["metrics"]["avg_reward"]
         (found[folder.name],) = api.items(f"evaluations/{evaluation['id']}/samples")
         assert found[folder.name]["task"] == json.loads(next(folder.glob("*/result.json")).read_text())["task_name"]
     assert {name: sample["rewards"] for name, sample in found.items()} == {
@@ -212,21 +213,53 @@ def test_each_agent_and_model_is_an_evaluation_with_its_own_pin(api):
     assert (second["pin"]["model"]["name"], third["error"]) == ("small", "Nothing was graded: ApiError: it went wrong")
 
 
-def test_trials_that_were_treated_otherwise_are_never_one_score(api):
-    name = api.push({"a": task()})
+def test_a_resumed_run_is_one_evaluation_whose_pin_says_what_varied(api, tmp_path):
+    name, slower = api.push({"a": task(), "b": task("b")}), {"environment_build_timeout_multiplier": 3}
+    trials = {f"a__{n}": trial("a", 1) for n in range(2)} | {"b__0": trial("b", 0, config=slower)}
+    locks = [json.loads(trial(each)["config.json"]) for each in "aabb"]
+    files = {"result.json": '{"n_total_trials": 4}', "lock.json": json.dumps({"trials": locks})}
+    shown = run_import(api, write(tmp_path, job_folder(trials, files)), benchmark=f"{name}@1").stdout
+    assert "Varied: overrides.build_timeout_multiplier is unset in 2 trials, 3.0 in 1 trial" in shown
+    (evaluation,) = api.items("evaluations", benchmark=name)
+    assert (evaluation["metrics"]["n"], evaluation["metrics"]["graded"], evaluation["pin"]["varied"]) == (
+        4,
+        3,
+        {"overrides.build_timeout_multiplier": [{"value": None, "trials": 2}, {"value": 3, "trials": 1}]},
+    )
+    (entry,) = api.items(f"benchmarks/{name}/versions/1/leaderboard", min_coverage=0)
+    assert [reason["code"] for reason in entry["reasons"]] == ["varied"]
+
+
+def test_every_setting_that_varied_is_named(api):
     changes = [
-        {},
-        *({"agent": {"skills": [skill]}} for skill in ("s/a", "s/b")),
-        {"agent": {"override_timeout_sec": 5}},
-        {"config": {"extra_instructions": ["The answer is 42."]}},
-        {"config": {"source_trial": {"path": "x"}}},
+        {"agent": {"kwargs": {"max_turns": 9}, "env": {"MODE": "x"}}},
+        *[{}] * 2,
+        {"agent": {"skills": ["s/a"], "override_timeout_sec": 5}},
+        {"config": {"extra_instructions": ["The answer is 42."], "source_trial": {"path": "x"}}},
     ]
-    send(api, job_folder({f"a__{n}": trial(**change) for n, change in enumerate(changes)}), f"{name}@1")
+    pin = imported(api, {f"a__{n}": trial(**change) for n, change in enumerate(changes)})[0]["pin"]
+    assert (pin["agent"]["options"], set(pin["varied"])) == (
+        {},
+        {"agent.options.max_turns", "env.MODE", "skills.s/a", "overrides.agent_timeout_sec"}
+        | {"overrides.imported.extra_instructions", "overrides.imported.regrade"},
+    )
+
+
+def test_agents_that_a_job_lists_side_by_side_stay_apart_in_one_json_document(api, tmp_path):
+    name, same = api.push({"a": task()}), {"name": "terminus", "model_name": "acme/big"}
+    agents = [same, same | {"skills": ["s/a"]}, same | {"kwargs": {"effort": "high"}}]
+    agents.append(same | {"override_timeout_sec": 5})
+    trials = {f"a__{n}": trial(agent=agent) for n, agent in enumerate(agents)}
+    trials["a__4"] = trial(config={"timeout_multiplier": 2})
+    folder = write(tmp_path, job_folder(trials, {"config.json": json.dumps({"agents": agents})}))
+    filed = json.loads(run_import(api, folder, "--json", benchmark=f"{name}@1").stdout)["items"]
+    assert [(each["metrics"]["n"], list(each["pin"]["varied"])) for each in filed] == [
+        (2, ["overrides.timeout_multiplier"]),
+        *[(1, [])] * 3,
+    ]
     entries = api.items(f"benchmarks/{name}/versions/1/leaderboard")
-    assert [entry["skills"] for entry in entries if entry["rank"]] == [[], ["s/a"], ["s/b"]]
-    assert {reason["message"] for entry in entries for reason in entry["reasons"]} == {
-        f"it overrides {what}" for what in ("agent_timeout_sec", "extra_instructions", "regrade")
-    }
+    assert [entry["skills"] for entry in entries if entry["rank"]] == [["s/a"], []]
+    assert "it overrides agent_timeout_sec" in [reason["message"] for entry in entries for reason in entry["reasons"]]
 
 
 def test_importing_again_files_nothing_however_it_is_packed(api):
@@ -272,7 +305,7 @@ def test_an_import_is_pinned_by_a_named_version_or_by_its_checksums(api, tmp_pat
     assert (evaluation["pinned"], [warning["task"] for warning in evaluation["warnings"]]) == (True, ["a"])
     trusted = json.loads(
         run_import(api, write(tmp_path, job_folder(ran)), "--ignore-checksums", "--json", benchmark=f"{name}@2").stdout
-    )
+    )["items"][0]
     assert [each["metrics"]["foreign_tasks"] for each in (evaluation, trusted)] == [1, 0]
 
     evaluation, _ = imported(api, {"a__1": trial("org/a")}, name)
@@ -306,7 +339,7 @@ def test_the_command_follows_no_link_that_an_agent_left(api, tmp_path):
     (tmp_path / "private").write_text("mine")
     files = {"verifier/test-stdout.txt": Link(str(tmp_path / "private")), "verifier/reward.txt": "1"}
     folder = write(tmp_path, job_folder({"a__1": trial(files=files)})) / "nightly"
-    evaluation = json.loads(run_import(api, folder, "--json").stdout)
+    evaluation = json.loads(run_import(api, folder, "--json").stdout)["items"][0]
     assert [file["path"] for file in api.items(f"evaluations/{evaluation['id']}/samples/0/files")] == [
         "verifier/reward.txt"
     ]

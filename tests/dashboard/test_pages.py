@@ -175,6 +175,33 @@ def test_transcripts_leaderboards_and_the_other_pages_on_a_phone(api, browser):
     assert background() != light
 
 
+def test_a_reward_key_and_what_an_import_found_are_shown(api, browser):
+    page, name = browser.page, api.push({"a": task()})
+    trials = {
+        "a__1": trial(rewards={"style": 0.5, "tests": 1}, config={"timeout_multiplier": 2}),
+        "a__2": trial(rewards=None, exception="AgentTimeoutError"),
+        "a__3": trial(rewards=0, files={"verifier/test-stdout.txt": "curl: (6) Could not resolve host: tools.test"}),
+    }
+    evaluation, _ = imported(api, trials)
+    browser.sign_in(api, f"evaluations/{evaluation['id']}")
+    browser.sees("Its source reported 0.250")
+    browser.sees("The agent ran out of time, and no reward was recorded", "[aria-label='Failures by cause']")
+    browser.sees(re.compile("timeout_multiplier: 1 in 2 trials.*2 in 1 trial.*sum 0.500"))
+    browser.go(f"evaluations/{evaluation['id']}/samples/2")
+    browser.sees("Its source recorded a reward of 0.000")
+
+    browser.go(f"jobs/new?benchmark={name}")
+    page.locator("[name=agent]").select_option("nop")
+    page.get_by_label("Reward key").fill("tests")
+    browser.click("button", "Start the job")
+    browser.sees("scored by tests")
+    api.post(f"{page.url.partition('#/')[2]}/cancel")
+    browser.go(f"benchmarks/{name}")
+    browser.sees("score is the reward 'tests'")
+    page.get_by_label("Reward key").select_option("tests")
+    expect(page.get_by_text("score is the reward")).to_have_count(0)
+
+
 def test_the_link_signs_in_once_and_an_outage_is_said_and_outlived(site, browser):
     daemon = site.serve(slots=0)
     page, (link,) = browser.page, re.findall(r"http\S+", daemon.process.stdout)

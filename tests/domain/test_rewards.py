@@ -2,6 +2,7 @@ import pytest
 
 from trialyard.domain.faults import TaskError
 from trialyard.domain.rewards import NoHeadlineError, headline, parse_rewards
+from trialyard.domain.stages import StageResult
 
 
 @pytest.mark.parametrize(
@@ -58,3 +59,9 @@ def test_a_broken_reward_txt_matters_only_if_the_score_is_in_it():
     with pytest.raises(TaskError, match=r"reward\.txt is empty") as raised:
         parse_rewards(files)
     assert not isinstance(raised.value, NoHeadlineError)
+
+
+def test_a_stage_that_was_stored_without_its_headline_keeps_the_score_that_it_had():
+    stored = {"name": "a", "fault": None, "timed_out": False, "exit_code": 0, "transcript": None}
+    assert StageResult.model_validate(stored | {"rewards": {"total": 12, "passed": 0}}).reward == 12
+    assert StageResult.model_validate(stored | {"rewards": None}).reward is None

@@ -50,6 +50,7 @@ def test_a_named_key_scores_trials_and_stages_and_travels_with_an_export(yard):
     assert {name: trial["reward"] for name, trial in trials.items()} == wanted
     assert [stage["reward"] for stage in trials["stages"]["attempts"][-1]["stages"]] == [0.5, 1]
     assert (job["pin"]["reward_key"], "scored by 'passed'" in shown) == ("passed", True)
+    assert "rewards.reward" in yard.site.run("export", job["id"], "-f", "csv", url=yard.url).stdout
 
     (copy,) = send(yard, yard.http.get(f"/v1/evaluations/{job['evaluation_id']}/export").content).json()["items"]
     samples = yard.items(f"evaluations/{copy['id']}/samples")

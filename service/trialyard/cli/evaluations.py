@@ -14,6 +14,7 @@ from trialyard.cli.report import print_evaluation, show_reward
 from trialyard.cli.terminal import print_table, warn
 from trialyard.domain.errors import InvalidError, NotFoundError
 from trialyard.domain.evaluations import Evaluation
+from trialyard.domain.resources import Page
 from trialyard.formats.imports.packing import pack_job
 from trialyard.settings import MIB, Settings
 
@@ -38,10 +39,10 @@ async def import_job(
             except NotFoundError as error:
                 raise InvalidError(f"{error}\nPush it first, or leave out @REF to import without a pin") from None
             warn(filed[0].warnings)
+            if as_json:
+                print(Page[Evaluation](items=filed, next=None).model_dump_json(indent=2))
             for number, evaluation in enumerate(filed):
-                if as_json:
-                    print(evaluation.model_dump_json(indent=2))
-                else:
+                if not as_json:
                     print(end="\n" if number else "")
                     await print_evaluation(client, evaluation.id)
                 if client.daemon:

@@ -1,6 +1,5 @@
 """`trialyard compare` and `trialyard leaderboard`."""
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,13 +16,14 @@ from trialyard.cli.report import (
     show_reward,
     show_rules,
     show_share,
+    show_value,
 )
 from trialyard.cli.terminal import print_table, printable, tell
 from trialyard.domain.comparison import FEWEST_FOR_A_VERDICT, Comparison, Names, TaskSide, Verdict
 from trialyard.domain.errors import TrialyardError
 from trialyard.domain.evaluations import EvaluationState
 from trialyard.domain.leaderboard import Entry, Leaderboard
-from trialyard.domain.values import plural, shorten
+from trialyard.domain.values import plural
 from trialyard.settings import Settings
 
 _NAMES_SHOWN = 10
@@ -97,7 +97,7 @@ def _print_comparison(comparison: Comparison) -> None:
     print_table(("", "Evaluation", "Benchmark", "Agent", "Model", "Paired mean"), rows, numbers=("Paired mean",))
     if comparison.pin_differences:
         print()
-        pins = [(each.field, _show_value(each.a), _show_value(each.b)) for each in comparison.pin_differences]
+        pins = [(each.field, show_value(each.a), show_value(each.b)) for each in comparison.pin_differences]
         print_table(("Pin", "A", "B"), pins)
     changes = comparison.changes
     if any(each.count for each in changes.values()):
@@ -124,10 +124,6 @@ def _print_comparison(comparison: Comparison) -> None:
     print(f"{plural(comparison.paired, 'task')} paired{counts}")
     interval = f"{found.interval.level:.0%} interval {show_range(found.interval, '+')}"
     print(f"{_VERDICTS[comparison.verdict]}: {show_reward(found.mean, '+')}, {interval}, {_show_p(found.p_value)}")
-
-
-def _show_value(value: object) -> str:
-    return "-" if value is None else shorten(json.dumps(value, ensure_ascii=False), 80)
 
 
 def _show_side(side: TaskSide) -> str:

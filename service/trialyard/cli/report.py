@@ -1,5 +1,6 @@
 """A job's progress and scores, on a terminal."""
 
+import json
 import sys
 import time
 from collections import Counter, defaultdict
@@ -11,6 +12,7 @@ from uuid import UUID
 from trialyard.cli.client import Client
 from trialyard.cli.terminal import console, print_table, printable, tell
 from trialyard.domain.evaluations import Evaluation, EvaluationState, Sample
+from trialyard.domain.faults import FaultKind
 from trialyard.domain.isolation import Finding
 from trialyard.domain.metrics import Bounds, Metrics
 from trialyard.domain.pins import NamedBenchmark
@@ -89,7 +91,9 @@ class _TaskScore:
         info = sample.info
         if info.fault:
             why = shorten(info.fault.message.partition("\n")[0], 200)
-            self.notes[f"{info.fault.kind} fault in {info.fault.step}: {why}"] += 1
+            whose = "" if info.fault.kind is FaultKind.UNKNOWN else f"{info.fault.kind} fault in {info.fault.step}: "
+            recorded = "" if info.recorded_reward is None else f" (recorded as {show_reward(info.recorded_reward)})"
+            self.notes[whose + why + recorded] += 1
         if info.exit_code and not info.timed_out and info.state != "cancelled":
             self.exits[f"the agent exited with code {info.exit_code}"] += 1
         flags = {
@@ -121,6 +125,12 @@ async def print_evaluation(client: Client, evaluation_id: UUID) -> None:
     evaluation = await _print_figures(client, evaluation_id)
     pin = evaluation.pin
     print(printable(f"Agent {show_agent(pin.agent.name, pin.agent.options)}, model {pin.model or '-'}"))
+    for name, variants in pin.varied.items():
+        values = ", ".join(
+            f"{'unset' if each.value is None else show_value(each.value)} in {plural(each.trials, 'trial')}"
+            for each in variants
+        )
+        print(printable(f"Varied: {name} is {values}"))
     if evaluation.state is not EvaluationState.COMPLETED:
         print(printable(f"State: {evaluation.state}" + (f" ({evaluation.error})" if evaluation.error else "")))
     print(_describe_evaluation(evaluation))
@@ -144,6 +154,8 @@ async def _print_figures(client: Client, evaluation_id: UUID, trials: int | None
 
 
 def _describe_metrics(metrics: Metrics) -> Iterator[str]:
+    if metrics.reported_avg_reward is not None:
+        yield f"Its source reported a mean of {show_reward(metrics.reported_avg_reward)}"
     if metrics.aggregates:
         yield ", ".join(f"{name} {show_reward(value)}" for name, value in metrics.aggregates).capitalize()
     if metrics.interval and metrics.tasks > 1:
@@ -184,6 +196,10 @@ def show_agent(name: str, options: Mapping[str, object]) -> str:
     """With its options, which are often all that tells two runs apart."""
     given = " ".join(f"{key}={value}" for key, value in options.items())
     return f"{name} ({shorten(given, 80)})" if given else name
+
+
+def show_value(value: object) -> str:
+    return "-" if value is None else shorten(json.dumps(value, ensure_ascii=False), 80)
 
 
 def show_dollars(amount: float) -> str:

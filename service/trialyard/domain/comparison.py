@@ -10,7 +10,7 @@ from pydantic import Field, JsonValue
 
 from trialyard.domain.evaluations import Evaluation, EvaluationState
 from trialyard.domain.paired import Difference, difference, half_change
-from trialyard.domain.pins import EvaluationPin, NamedBenchmark
+from trialyard.domain.pins import NamedBenchmark, differences
 from trialyard.domain.rewards import describe_headline
 from trialyard.domain.statistics import ALPHA, Scale
 from trialyard.domain.values import Value, plural
@@ -153,7 +153,7 @@ def compare(a: Evaluation, b: Evaluation, in_a: Results, in_b: Results, limit: i
         difference=found,
         **{kind: listed(kind) for kind in _KINDS},
         left_out=LeftOut(**names),
-        pin_differences=pin_differences(a.pin, b.pin),
+        pin_differences=[PinDifference(field=field, a=x, b=y) for field, (x, y) in differences([a.pin, b.pin])],
         notes=[*_side_notes("A", a), *_side_notes("B", b), *_notes(a, b, names["changed"].count, unchecked, differing)],
     )
 
@@ -168,22 +168,6 @@ def with_positions(comparison: Comparison, in_a: Positions, in_b: Positions) -> 
         for kind, each in comparison.changes.items()
     }
     return comparison.model_copy(update=changes)
-
-
-def pin_differences(a: EvaluationPin, b: EvaluationPin) -> list[PinDifference]:
-    def document(pin: EvaluationPin) -> JsonValue:
-        whole = pin.model_dump(mode="json")
-        return whole | {part: {each["name"]: each for each in whole[part]} for part in ("mcp_servers", "skills")}
-
-    return list(_differences("", document(a), document(b)))
-
-
-def _differences(path: str, a: JsonValue, b: JsonValue) -> Iterator[PinDifference]:
-    if isinstance(a, dict) and isinstance(b, dict):
-        for key in a | b:
-            yield from _differences(f"{path}.{key}" if path else key, a.get(key), b.get(key))
-    elif a != b or isinstance(a, bool) != isinstance(b, bool):
-        yield PinDifference(field=path, a=a, b=b)
 
 
 def _side(evaluation: Evaluation) -> Side:
@@ -215,6 +199,8 @@ def _side_notes(label: str, evaluation: Evaluation) -> Iterator[str]:
         yield f"{label} has {plural(missing, 'sample')} with no reward, left out rather than counted as 0."
     if evaluation.warnings:
         yield f"{label} was filed with warnings, the first of which is: {evaluation.warnings[0]}"
+    if evaluation.pin.varied:
+        yield f"{label}'s trials differ in {', '.join(evaluation.pin.varied)}."
     if not evaluation.pinned:
         yield f"{label} is not pinned to a version, so tasks are paired by name and could not be checked."
 

@@ -57,6 +57,8 @@ class SampleInfo(Value):
     trace_id: str | None = None
     task_digest: str | None = None
     fault: Fault | None = None
+    recorded_reward: float | None = Field(default=None, description="Of an imported trial, if it does not count.")
+    recorded_rewards: Rewards | None = Field(default=None, description="Likewise.")
     attempts: int = 0
     timed_out: bool = False
     exit_code: int | None = Field(default=None, description="The agent's. Of several stages, the last that failed.")

@@ -30,6 +30,7 @@ class Obstacle(StrEnum):
     POLICY = "policy"
     REWARD_KEY = "reward_key"
     OVERRIDES = "overrides"
+    VARIED = "varied"
     REGRADE = "regrade"
 
 
@@ -111,6 +112,8 @@ class Rules:
             yield Obstacle.REWARD_KEY, f"its score is {describe_headline(pin.reward_key)}"
         if changed := _changed(pin.overrides):
             yield Obstacle.OVERRIDES, f"it overrides {', '.join(changed)}"
+        if pin.varied:
+            yield Obstacle.VARIED, f"its trials differ in {', '.join(pin.varied)}"
         if pin.regrade_of and pin.regrade_of.benchmark.digest != self.version.digest:
             yield Obstacle.REGRADE, "it is a regrade, whose agent ran on another version"
         elif pin.regrade_of:

@@ -52,6 +52,7 @@ class Metrics(Value):
     cancelled: int
     correct: int
     avg_reward: float | None = Field(description="Over graded samples.")
+    reported_avg_reward: float | None = Field(default=None, description="Of an import, as its source reported it.")
     sub_rewards: Rewards = Field(description="Each key's mean over the graded samples that have it.")
     aggregates: Aggregates | None = Field(default=None, description="Of the headline reward.")
     sub_reward_aggregates: dict[str, Aggregates] = Field(default_factory=dict, description="Of each of `sub_rewards`.")

@@ -1,5 +1,6 @@
 """What is fixed when a job is accepted."""
 
+from collections.abc import Iterator, Sequence
 from typing import Self, TypeVar, cast
 from uuid import UUID
 
@@ -116,6 +117,13 @@ class Regraded(Value):
     benchmark: PinnedVersion
 
 
+class Variant(Value):
+    """One of the values that a setting had, and in how many trials."""
+
+    value: JsonValue
+    trials: int
+
+
 class EvaluationPin(Value):
     """What was measured."""
 
@@ -132,12 +140,35 @@ class EvaluationPin(Value):
     reward_key: str | None = Field(default=None, description="Of the reward that is the score, if one was named.")
     overrides: Overrides = Overrides()
     regrade_of: Regraded | None = None
+    varied: dict[str, list[Variant]] = Field(
+        default_factory=dict,
+        description="The fields that differ between an import's trials. The pin has the commonest combination.",
+    )
 
 
 class Pin(EvaluationPin):
     """What a job measures. Workers run from this same record, so it cannot drift from what ran."""
 
     benchmark: PinnedVersion
+
+
+def differences(pins: Sequence[EvaluationPin]) -> Iterator[tuple[str, list[JsonValue]]]:
+    """Yield the path of each field in which the pins differ, with its value in each of them."""
+
+    def document(pin: EvaluationPin) -> JsonValue:
+        whole = pin.model_dump(mode="json")
+        return whole | {part: {each["name"]: each for each in whole[part]} for part in ("mcp_servers", "skills")}
+
+    return _differences("", list(map(document, pins)))
+
+
+def _differences(path: str, values: list[JsonValue]) -> Iterator[tuple[str, list[JsonValue]]]:
+    first, tables = values[0], [value for value in values if isinstance(value, dict)]
+    if len(tables) == len(values):
+        for key in dict.fromkeys(key for table in tables for key in table):
+            yield from _differences(f"{path}.{key}" if path else key, [table.get(key) for table in tables])
+    elif any(value != first or isinstance(value, bool) != isinstance(first, bool) for value in values):
+        yield path, values
 
 
 class Setup(Value):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, ValidationError
+from pydantic import AfterValidator, ConfigDict, Field, ValidationError
 
 from trialyard.domain.errors import Finding, InvalidError, suggest
 from trialyard.domain.metrics import METRIC_NAMES
@@ -29,8 +29,10 @@ class RegistryTask(Value):
 
 
 class Metric(Value):
+    # For `kwargs`, which mypy cannot take as a field's name.
+    model_config = ConfigDict(extra="allow")
+
     type: str = "mean"
-    arguments: dict[str, Any] | None = Field(default=None, validation_alias="kwargs")
 
 
 class Dataset(Value):
@@ -83,7 +85,7 @@ def _unsupported(metrics: list[Metric]) -> Iterator[Finding]:
         if metric.type not in METRIC_NAMES:
             message = f"{shorten(metric.type, 100)!r} is not one of {', '.join(METRIC_NAMES)}"
             yield Finding(field=f"metrics.{number}", message=message)
-        elif metric.arguments:
+        elif dict(metric).get("kwargs"):
             yield Finding(field=f"metrics.{number}", message=f"{metric.type!r} takes no kwargs")
 
 

@@ -31,6 +31,10 @@ class File:
         self.spool.seek(self.offset)
         return self.spool.read(min(limit, self.size))
 
+    def tail(self, limit: int) -> bytes:
+        self.spool.seek(self.offset + max(self.size - limit, 0))
+        return self.spool.read(min(limit, self.size))
+
 
 @dataclass(frozen=True, slots=True)
 class Link:

@@ -22,6 +22,8 @@ from trialyard.domain.versions import VersionSummary
 from trialyard.formats.archive import ArchiveLimits
 from trialyard.formats.imports.job import Group, JobReader
 from trialyard.formats.imports.task_names import Matcher, own_names
+from trialyard.formats.imports.treatments import UNKNOWN
+from trialyard.formats.imports.variations import merge_pins
 from trialyard.formats.tree import CHUNK
 from trialyard.harvest.traces import tracing_is_on
 from trialyard.settings import MIB, Settings
@@ -147,7 +149,14 @@ async def _file(
         warnings=job.warnings,
     )
     state = EvaluationState.COMPLETED if group.graded else EvaluationState.FAILED
-    filed = await store.imports.file(new, _batches(job, group, tasks, new.id), group.blob, state, trace=tracing_is_on())
+    filed = await store.imports.file(
+        new,
+        _batches(job, group, tasks, new.id),
+        group.blob,
+        state,
+        reported_avg_reward=group.reported_mean,
+        trace=tracing_is_on(),
+    )
     return filed, filed == new.id
 
 
@@ -162,11 +171,13 @@ def _pin(job: JobReader, group: Group, tasks: list[_Task], benchmark: NamedBench
     }
     if job.exported and len(job.groups) == 1:
         return job.exported.pin.model_copy(update=found)
-    parts = group.treatment.parts()
-    if group.versions:
-        # Harbor installs an agent's latest release, which can change while a job runs.
-        parts["agent"] = parts["agent"].model_copy(update={"version": shorten(", ".join(sorted(group.versions)), 200)})
-    return EvaluationPin(**parts | found)
+    # Harbor installs an agent's latest release, which can change while a job runs.
+    version = shorten(", ".join(sorted(group.versions)), 200) or UNKNOWN
+    counted = []
+    for key, treatment in group.treatments.items():
+        agent = treatment.agent.model_copy(update={"version": version})
+        counted.append((EvaluationPin(**treatment.parts() | found | {"agent": agent}), group.treated[key]))
+    return merge_pins(counted)
 
 
 async def _batches(job: JobReader, group: Group, tasks: list[_Task], evaluation_id: UUID) -> AsyncIterator[Batch]:

@@ -81,16 +81,24 @@ async def queue_traces(session: Session, evaluation_id: UUID, positions: Sequenc
     await session.ring(doorbell.DELIVER)
 
 
-async def finalize(session: Session, evaluation_id: UUID, state: EvaluationState, error: str | None = None) -> None:
+async def finalize(
+    session: Session,
+    evaluation_id: UUID,
+    state: EvaluationState,
+    error: str | None = None,
+    *,
+    reported_avg_reward: float | None = None,
+) -> None:
     """For one that is `running`, and that the caller has locked. A failure with no `error` gets its commonest fault."""
     if state is EvaluationState.FAILED and error is None:
         error = await _commonest_fault(session, evaluation_id)
+    metrics = (await measure(session, evaluation_id)).model_copy(update={"reported_avg_reward": reported_avg_reward})
     await session.all(
         """UPDATE evaluations SET state = :state, metrics = CAST(:metrics AS json), error = :error, finished_at = now()
            WHERE id = :id""",
         id=evaluation_id,
         state=state,
-        metrics=as_json(await measure(session, evaluation_id)),
+        metrics=as_json(metrics),
         error=error,
     )
     await announce(session, evaluation_id)

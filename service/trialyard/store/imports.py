@@ -48,6 +48,7 @@ class Imports:
         files: IO[bytes],
         state: EvaluationState,
         *,
+        reported_avg_reward: float | None,
         trace: bool,
     ) -> UUID:
         """The evaluation's id, which is not `new.id` if this had been imported before."""
@@ -60,7 +61,7 @@ class Imports:
                     await add_samples(session, new.id, samples, imported)
                     if trace and (ran := [sample.position for sample in samples if sample.info.trace_id]):
                         await queue_traces(session, new.id, ran, None)
-                await finalize(session, new.id, state)
+                await finalize(session, new.id, state, reported_avg_reward=reported_avg_reward)
         if filed != new.id:
             await self._blobs.delete(import_key(new.id))
         return filed

@@ -21,7 +21,9 @@ _CONDITIONS = {
     Shown.UNGRADED: "state = 'ungraded'",
     Shown.RUNNING: "state = 'running'",
 }
-_CAUSE = """CASE WHEN state = 'cancelled' THEN 'cancelled' WHEN fault_kind IS NOT NULL THEN 'fault'
+_CAUSE = """CASE WHEN state = 'cancelled' THEN 'cancelled'
+    WHEN fault_kind = 'unknown' AND timed_out THEN 'timed_out'
+    WHEN fault_kind IS NOT NULL THEN 'fault'
     WHEN timed_out THEN CASE WHEN (info ->> 'spend_limit_reached')::boolean THEN 'spend_limit' ELSE 'timed_out' END
     WHEN out_of_memory THEN 'out_of_memory' WHEN reward > 0 THEN 'partial' ELSE 'incorrect' END"""
 

@@ -24,7 +24,7 @@ def import_job(
     reward_key: RewardKey = None,
     as_json: Json = False,
 ) -> None:
-    """File a Harbor or Pier job folder as an evaluation. Importing it again files nothing."""
+    """File a Harbor or Pier job folder as an evaluation for each agent and model. A repeat files nothing."""
     from trialyard.cli import evaluations, process
 
     process.run(

@@ -17,7 +17,7 @@ from trialyard.domain.metrics import Metrics
 from trialyard.domain.policy import TrialState
 from trialyard.domain.resources import Job
 from trialyard.formats.exports.trial_result import Json, describe_run, describe_usage, exception_info
-from trialyard.formats.imports.files import OWN_RECORD
+from trialyard.formats.imports.files import EXIT_CODE_FILE, OWN_RECORD
 from trialyard.formats.trial_names import trial_stem
 
 _NAME_ALPHABET = "23456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
@@ -96,7 +96,7 @@ class JobFolder:
         documents = {"config.json": config, "lock.json": lock, OWN_RECORD: own, "result.json": result}
         written = {path: _json(document) for path, document in documents.items()}
         if sample.info.exit_code and not sample.info.timed_out and not episode.stages():
-            written["agent/exit-code.txt"] = str(sample.info.exit_code).encode()
+            written[EXIT_CODE_FILE] = str(sample.info.exit_code).encode()
         if exception:
             written |= {} if "exception.txt" in files else {"exception.txt": exception["exception_traceback"].encode()}
             self._exceptions[exception["exception_type"]].append(name)

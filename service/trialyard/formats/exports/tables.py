@@ -18,7 +18,7 @@ _COLUMNS = ("position", "task", "rollout", "state", "reward", "correct", "fault_
 _FROM_INFO = ("timed_out", "attempts", "duration_sec", "agent_sec", "started_at", "finished_at")
 _IDS = ("task_digest", "trial_id", "trial_name", "trace_id")
 # These come last, so that no other column moves.
-_LAST = ("exit_code",)
+_LAST = ("exit_code", "recorded_reward")
 
 
 def json_lines(evaluation: Evaluation, samples: Iterable[Sample]) -> bytes:
@@ -38,7 +38,8 @@ def csv_rows(evaluation: Evaluation, samples: Iterable[Sample]) -> bytes:
 
 
 def _reward_keys(evaluation: Evaluation) -> list[str]:
-    return [key for key in evaluation.metrics.sub_rewards if key != "reward"]
+    """Return the keys that get a column. The key `reward` has one already, unless another is the headline."""
+    return [key for key in evaluation.metrics.sub_rewards if key != "reward" or evaluation.pin.reward_key]
 
 
 def _row(sample: Sample, keys: list[str], evaluation: Evaluation) -> list[object]:

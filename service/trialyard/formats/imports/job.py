@@ -6,22 +6,25 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import IO
 from uuid import UUID
 
-from pydantic import ValidationError
+from pydantic import AliasPath, Field, FiniteFloat, ValidationError
 
 from trialyard.domain.errors import Finding, InvalidError, TooLargeError
 from trialyard.domain.evaluations import SampleInfo
 from trialyard.domain.jobs import MAX_TRIALS
 from trialyard.domain.pins import EvaluationPin
+from trialyard.domain.rewards import find_headline
 from trialyard.domain.values import Value, plural, shorten
 from trialyard.formats.archive import ArchiveLimits, unpack
 from trialyard.formats.imports.documents import read_object
 from trialyard.formats.imports.files import OWN_RECORD
 from trialyard.formats.imports.missing import find_missing
+from trialyard.formats.imports.reported import stated_means
 from trialyard.formats.imports.task_names import TaskClue, settle
-from trialyard.formats.imports.treatments import UNKNOWN, Treatment, TreatmentKey, agent_version
+from trialyard.formats.imports.treatments import UNKNOWN, Grouping, Treatment, TreatmentKey, agent_version
 from trialyard.formats.imports.trial import Configs, ReadTrial, TrialReader
 from trialyard.formats.imports.upload import TrialFolder, Upload
 from trialyard.formats.imports.verdicts import unexplained
@@ -29,6 +32,7 @@ from trialyard.formats.transcripts.fields import count, string, table, tables
 from trialyard.formats.transcripts.loose_json import Object, read_document
 
 MAX_GROUPS = 100
+_MAX_TREATMENTS = 1000
 _MAX_WARNINGS = 200
 # A job's own files grow with its trials, and what is needed of them is at their start.
 _HEAD_BYTES = 256 * 1024
@@ -37,6 +41,7 @@ _HEAD_BYTES = 256 * 1024
 class Exported(Value):
     id: UUID
     pin: EvaluationPin
+    reported_avg_reward: FiniteFloat | None = Field(None, validation_alias=AliasPath("metrics", "reported_avg_reward"))
 
 
 @dataclass
@@ -44,14 +49,31 @@ class Group:
     """The trials of one agent and model."""
 
     number: int
-    treatment: Treatment
     blob: IO[bytes]
+    treatments: dict[TreatmentKey | None, Treatment] = field(default_factory=dict)
+    treated: Counter[TreatmentKey | None] = field(default_factory=Counter)
+    """The number of trials of each treatment."""
     versions: set[str] = field(default_factory=set)
     trials: Counter[int] = field(default_factory=Counter)
     """By the number of their task's clue."""
     graded: int = 0
     digest: "hashlib._Hash" = field(default_factory=hashlib.sha256)
     """Of what makes it the same run, however it was packed."""
+    stated_mean: float | None = None
+    source_sum: Fraction = Fraction()
+    source_count: int = 0
+    """With `source_sum`, of the rewards that the source counted."""
+
+    @property
+    def first_treatment(self) -> Treatment:
+        return next(iter(self.treatments.values()))
+
+    @property
+    def reported_mean(self) -> float | None:
+        """The mean that the job's result states, or else that of the rewards that Harbor counts."""
+        if self.stated_mean is not None or not self.source_count:
+            return self.stated_mean
+        return float(self.source_sum / self.source_count)
 
 
 class JobReader:
@@ -59,6 +81,7 @@ class JobReader:
         self._spool = spool
         self._index = index
         self._configs = Configs()
+        self._grouping = Grouping({})
         self._clues: dict[TaskClue, int] = {}
         self._groups: dict[TreatmentKey | None, Group] = {}
         self._warnings: list[Finding] = []
@@ -88,9 +111,10 @@ class JobReader:
         upload = Upload(self._spool(), self._index, limits)
         unpack(archive, upload)
         job = upload.find_job()
-        if job is not None:
-            with suppress(ValidationError):
-                self.exported = Exported.model_validate(table(self._start_of(upload, job, OWN_RECORD), "evaluation"))
+        config, own = ({} if job is None else self._start_of(upload, job, name) for name in ("config.json", OWN_RECORD))
+        with suppress(ValidationError):
+            self.exported = Exported.model_validate(table(own, "evaluation"))
+        self._grouping = Grouping(config)
         self.reward_key = reward_key or (self.exported.pin.reward_key if self.exported else None)
         # A trial that does not say which agent ran has to wait for those that do.
         unplaced = {folder.name for folder in upload.trials(job) if not self._add(folder, last_chance=False)}
@@ -100,7 +124,7 @@ class JobReader:
         if not self._found:
             raise InvalidError("The job folder has no trials")
         if job is not None:
-            self._read_job(upload, job)
+            self._read_job(upload, job, config)
         self.clues = settle(list(self._clues))
 
     def _add(self, folder: TrialFolder, *, last_chance: bool) -> bool:
@@ -108,22 +132,35 @@ class JobReader:
         reader = TrialReader(folder, self._configs, self.reward_key, findings.append)
         if reader.is_job:
             return True
-        if (key := reader.treatment_key) is None:
+        if reader.treatment_key is None:
             if not last_chance:
                 return False
-            key = next(iter(self._groups), None)
             if len(self._groups) > 1:
                 findings.append(Finding(file=folder.name, message="names no agent, and is counted with the first"))
-        if key not in self._groups:
-            if len(self._groups) == MAX_GROUPS:
-                raise TooLargeError(f"The job is past the limit of {MAX_GROUPS} agents and models")
-            self._groups[key] = Group(len(self._groups), reader.treatment(), self._spool())
-        group = self._groups[key]
+        group, treatment = self._place(reader)
         group.versions |= {agent_version(reader.agent_info)} - {UNKNOWN}
-        self._keep(group, reader.task, reader.read(group.treatment, group.blob), reader.started, reader.id)
+        self._keep(group, reader.task, reader.read(treatment, group.blob), reader.started, reader.id)
         for finding in findings:
             self.warn(finding)
         return True
+
+    def _place(self, reader: TrialReader) -> tuple[Group, Treatment]:
+        """Count the trial under its group and its treatment, either of which may be new."""
+        key = reader.treatment_key
+        group_key = self._grouping.group_of(key) if key else next(iter(self._groups), None)
+        if group_key not in self._groups:
+            if len(self._groups) == MAX_GROUPS:
+                raise TooLargeError(f"The job is past the limit of {MAX_GROUPS} agents and models")
+            self._groups[group_key] = Group(len(self._groups), self._spool())
+        group = self._groups[group_key]
+        if key is None and group_key is not None:
+            return group, group.first_treatment
+        if key not in group.treatments:
+            if sum(len(each.treatments) for each in self.groups) == _MAX_TREATMENTS:
+                raise TooLargeError(f"The job is past the limit of {_MAX_TREATMENTS:,} different sets of settings")
+            group.treatments[key] = reader.treatment()
+        group.treated[key] += 1
+        return group, group.treatments[key]
 
     def _keep(self, group: Group, clue: TaskClue, trial: ReadTrial, started: str = "", trial_id: str = "") -> None:
         self._found += 1
@@ -132,12 +169,19 @@ class JobReader:
         number, folder = self._clues.setdefault(clue, len(self._clues)), trial.info.trial_name
         group.trials[number] += 1
         group.graded += trial.outcome.reward is not None
-        group.digest.update(repr((folder, trial_id, started, clue.name, trial.outcome.rewards)).encode())
+        group.digest.update(repr((folder, trial_id, started, clue.name, trial.counted_by_source)).encode())
+        if trial.counted_by_source and (reward := find_headline(trial.counted_by_source, self.reward_key)) is not None:
+            group.source_sum, group.source_count = group.source_sum + Fraction(reward), group.source_count + 1
         row = group.number, number, started or None, folder, trial.model_dump_json()
         self._index.execute("INSERT INTO trials VALUES (?, ?, ?, ?, ?)", row)
 
-    def _read_job(self, upload: Upload, job: str) -> None:
-        config, result = (self._start_of(upload, job, name) for name in ("config.json", "result.json"))
+    def _read_job(self, upload: Upload, job: str, config: Object) -> None:
+        result = self._start_of(upload, job, "result.json")
+        means = stated_means(result, [group.first_treatment for group in self.groups])
+        if self.exported and len(means) == 1 and self.exported.reported_avg_reward is not None:
+            means = [self.exported.reported_avg_reward]
+        for group, mean in zip(self.groups, means, strict=True):
+            group.stated_mean = mean
         self.name = shorten(string(config.get("job_name")) or job[:-1].rpartition("/")[2], 200) or None
         planned = count(result.get("n_total_trials")) or 0
         if planned > MAX_TRIALS:

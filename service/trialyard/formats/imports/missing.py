@@ -24,11 +24,15 @@ def _by_locks(present: Present, locks: list[Object]) -> list[Missing]:
     found: list[Missing] = []
     for lock in locks:
         wanted, clue = treatment_key(lock, {}), read_clue({}, lock, UNKNOWN)
-        if alike := [key for key in present if key and wanted and key.rough == wanted.rough]:
+        if alike := [key for key in present if key and wanted and _fits(wanted, key)]:
             key = max(alike, key=lambda key: left[key, clue.place])
             left[key, clue.place] -= 1
             found += [(key, clue)] * (left[key, clue.place] < 0)
     return found
+
+
+def _fits(wanted: TreatmentKey, group: TreatmentKey) -> bool:
+    return group.agent == wanted.agent and group.options in ("", wanted.options)
 
 
 def _by_counts(present: Present, missing: int, rollouts: int) -> Iterator[Missing]:

@@ -9,7 +9,7 @@ from typing import IO
 from pydantic_core import from_json
 
 from trialyard.domain.errors import Finding, InvalidError
-from trialyard.formats.imports.files import MARKERS, is_read
+from trialyard.formats.imports.files import LOG_END_BYTES, MARKERS, is_read, is_read_whole
 from trialyard.formats.tar_writer import TarWriter
 from trialyard.formats.tree import CHUNK
 
@@ -33,6 +33,8 @@ def pack_job(folder: Path, target: IO[bytes]) -> list[Finding]:
             continue
         try:
             size = os.fstat(descriptor).st_size
+            if size > LOG_END_BYTES and not is_read_whole(name):
+                size -= os.lseek(descriptor, size - LOG_END_BYTES, os.SEEK_SET)
             tar.file(name, size, _chunks(descriptor, size))
         finally:
             os.close(descriptor)

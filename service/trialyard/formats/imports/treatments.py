@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from trialyard.formats.transcripts.loose_json import Object
 
 UNKNOWN = "unknown"
 _MAX_NAME = 200
-_TELLING = ("model_name", "base_url", "kwargs", "env"), ("mcp_servers", "skills")
+_TELLING = ("base_url", "kwargs", "env"), ("mcp_servers", "skills")
 # What changes a task or its grading, and has no place of its own in a pin.
 _OTHER_CHANGES = (
     "extra_instructions",
@@ -31,7 +32,7 @@ _OTHER_CHANGES = (
 
 @dataclass(frozen=True)
 class Treatment:
-    """The trials of a job that share one are one evaluation."""
+    """The agent, the model and the settings that a trial ran with."""
 
     agent: PinnedAgent
     model: PinnedModel | None
@@ -45,10 +46,15 @@ class Treatment:
 
 
 class TreatmentKey(NamedTuple):
-    rough: str
-    """The same from a trial's result, config and lock."""
-    rest: str
-    """What a lock spells otherwise."""
+    """Tells treatments apart, from the most telling part to the least."""
+
+    agent: str
+    """With its model."""
+    options: str = ""
+    """Of the agent. They are the same in a trial's result, config and lock."""
+    extras: str = ""
+    """The agent's other settings, which a lock spells otherwise."""
+    overrides: str = ""
 
 
 def treatment_key(config: Object, agent_info: Object) -> TreatmentKey | None:
@@ -57,11 +63,25 @@ def treatment_key(config: Object, agent_info: Object) -> TreatmentKey | None:
     name = string(agent.get("import_path")) or string(agent.get("name"))
     if not name and not agent_info:
         return None
-    rough, rest = ({key: _without_credentials(agent[key]) for key in keys if agent.get(key)} for keys in _TELLING)
-    named = [name, rough] if name else [agent_info.get("name"), agent_info.get("model_info")]
-    return TreatmentKey(
-        *(json.dumps(part, sort_keys=True) for part in (named, [rest, _overrides(config).model_dump()]))
-    )
+    options, extras = ({key: _without_credentials(agent[key]) for key in keys if agent.get(key)} for keys in _TELLING)
+    named = [name, agent.get("model_name") or None] if name else [agent_info.get("name"), agent_info.get("model_info")]
+    parts = named, options, [extras, _overrides({"agent": agent}).model_dump()], _overrides(config).model_dump()
+    return TreatmentKey(*(json.dumps(part, sort_keys=True) for part in parts))
+
+
+class Grouping:
+    """Says which treatments of a job are one evaluation: those of one agent and model.
+
+    Where the job's config lists an agent and model several times, its author set out to compare those entries, and each
+    is an agent of its own.
+    """
+
+    def __init__(self, job_config: Object) -> None:
+        listed = {treatment_key({"agent": agent}, {}) for agent in tables(job_config.get("agents"))}
+        self._entries = Counter(key.agent for key in listed if key)
+
+    def group_of(self, key: TreatmentKey) -> TreatmentKey:
+        return key._replace(overrides="") if self._entries[key.agent] > 1 else TreatmentKey(key.agent)
 
 
 def read_treatment(config: Object, agent_info: Object, mask: Mask) -> Treatment:

@@ -1,23 +1,36 @@
 """Reads one trial's folder. Whatever is wrong with it is a finding, never an error."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO
+from functools import cached_property
+from typing import IO, Any
 
+from pydantic import FiniteFloat, ValidationError
+
+from trialyard.domain import downloads
 from trialyard.domain.attempts import MAX_LOG_BYTES, TRANSCRIPT_FILE, StepName, StoredFile
 from trialyard.domain.episodes import Imported, ImportedException
 from trialyard.domain.errors import Finding
 from trialyard.domain.evaluations import SampleInfo
-from trialyard.domain.faults import TaskError
-from trialyard.domain.policy import TIMEOUT_EXIT_CODE, Outcome
-from trialyard.domain.rewards import MAX_REWARD_BYTES, REWARD_FILES, Rewards, parse_rewards, with_reward_txt
+from trialyard.domain.faults import Fault, FaultKind, TaskError
+from trialyard.domain.policy import TIMEOUT_EXIT_CODE, Outcome, TrialState
+from trialyard.domain.rewards import (
+    MAX_REWARD_BYTES,
+    REWARD_FILES,
+    Rewards,
+    find_headline,
+    parse_rewards,
+    with_reward_txt,
+)
 from trialyard.domain.stages import StageResult, stage_folder
 from trialyard.domain.usage import TranscriptSummary, Usage
 from trialyard.domain.values import Value, shorten, storable
 from trialyard.formats.imports import verdicts
 from trialyard.formats.imports.documents import read_object
-from trialyard.formats.imports.files import KEPT, OWN_RECORD
+from trialyard.formats.imports.files import AGENT_LOG, EXIT_CODE_FILE, KEPT, LOG_END_BYTES, OWN_RECORD
 from trialyard.formats.imports.masking import Mask, mask_for
+from trialyard.formats.imports.provider_limits import provider_limit
 from trialyard.formats.imports.task_names import read_clue
 from trialyard.formats.imports.times import Clock
 from trialyard.formats.imports.transcripts import (
@@ -28,6 +41,7 @@ from trialyard.formats.imports.transcripts import (
 )
 from trialyard.formats.imports.treatments import Treatment, TreatmentKey, read_treatment, treatment_key
 from trialyard.formats.imports.upload import TrialFolder
+from trialyard.formats.imports.verifier_output import unreached_hosts
 from trialyard.formats.transcripts import claimed_usage, summarize, to_bytes
 from trialyard.formats.transcripts.fields import string, table, tables
 from trialyard.formats.transcripts.loose_json import Object
@@ -35,6 +49,7 @@ from trialyard.formats.transcripts.loose_json import Object
 BLOB = "import"
 _LARGE_BYTES = 4 * 1024 * 1024
 _MAX_STAGES = 1000
+_MAX_MESSAGE = 4000
 
 
 class ReadTrial(Value):
@@ -43,6 +58,15 @@ class ReadTrial(Value):
     outcome: Outcome
     info: SampleInfo
     imported: Imported = Imported()
+    counted_by_source: Rewards | None = None
+    """Its rewards as they were recorded, unless Harbor leaves them out of its mean."""
+
+
+class _Exported(Value):
+    """What Trialyard's own record of a trial has that Harbor's files cannot hold."""
+
+    fault: Fault | None
+    recorded_rewards: dict[str, FiniteFloat] | None = None
 
 
 @dataclass(frozen=True)
@@ -109,18 +133,20 @@ class TrialReader:
         steps = [step for part in parts for step in clock.steps(part.result, part.stage)]
         started, finished = (clock.read(self._result.get(key)) for key in ("started_at", "finished_at"))
         agent_times = [step.finished_at - step.started_at for step in steps if step.name == StepName.AGENT]
-        outcome, timed_out = self._outcome(exceptions), _timed_out(exceptions)
+        outcome, recorded = self._outcome(exceptions)
+        outcome, timed_out = self._overturned(outcome, parts, kept), _timed_out(exceptions)
         first = verdicts.deciding(exceptions)
         exception_info = first and ImportedException(type=verdicts.type_of(first), message=verdicts.message_of(first))
         if exception_info and outcome.rewards and not (timed_out or outcome.fault):
             self._notes.append(f"graded after {exception_info.type}")
         info = SampleInfo(
+            **self._uncounted(recorded) if outcome.rewards is None else {},
             state=outcome.state,
             trial_name=self._folder.name,
             fault=outcome.fault,
             attempts=1,
             timed_out=timed_out,
-            exit_code=TIMEOUT_EXIT_CODE if timed_out else None,
+            exit_code=TIMEOUT_EXIT_CODE if timed_out else self._exit_code(parts),
             usage=usage,
             started_at=started,
             finished_at=finished,
@@ -136,7 +162,8 @@ class TrialReader:
             unchecked=unchecked,
             files=[_store(blob, path, self._mask.data(data)) for path, data in kept.items()],
         )
-        return ReadTrial(outcome=outcome, info=info, imported=imported)
+        counted = recorded if verdicts.let_reward_count(exceptions) else None
+        return ReadTrial(outcome=outcome, info=info, imported=imported, counted_by_source=counted)
 
     def _document(self, path: str) -> Object:
         if (file := self._folder.files.get(path)) is None:
@@ -151,23 +178,26 @@ class TrialReader:
         self._notes.append(str(finding))
         self._report(finding.model_copy(update={"file": f"{self._folder.name}/{finding.file}"}))
 
-    def _outcome(self, exceptions: list[Object]) -> Outcome:
+    def _outcome(self, exceptions: list[Object]) -> tuple[Outcome, Rewards | None]:
+        """Return what the result amounts to, and the rewards that it records."""
         if not self._result:
             if not any(note.startswith("result.json") for note in self._notes):
                 why = "is empty" if "result.json" in self._folder.files else "is missing, so the trial never ended"
                 self._note(Finding(file="result.json", message=why))
-            return verdicts.unexplained(next(note for note in self._notes if note.startswith("result.json")))
+            return verdicts.unexplained(next(note for note in self._notes if note.startswith("result.json"))), None
+        rewards = None
         try:
-            rewards = self._recorded(_Part(None, self._result)) or (None if exceptions else self._rewards_from_files())
+            rewards = verdicts.recorded_rewards(self._result) or (None if exceptions else self._rewards_from_files())
+            outcome = self._judge(rewards, "", exceptions)
         except TaskError as error:
             message = self._mask.text(storable(str(error)))
             self._note(Finding(file="result.json", message=message))
-            return verdicts.unusable(message)
-        return self._judge(rewards, exceptions)
+            outcome = verdicts.unusable(message)
+        return outcome, rewards and self._masked(rewards)
 
     def _stage(self, part: _Part, transcript: TranscriptSummary | None) -> StageResult:
         try:
-            outcome = self._judge(self._recorded(part), part.exceptions)
+            outcome = self._judge(verdicts.recorded_rewards(part.result), part.folder, part.exceptions)
         except TaskError as error:
             outcome = verdicts.unusable(self._mask.text(storable(str(error))))
         timed_out = _timed_out(part.exceptions)
@@ -175,17 +205,71 @@ class TrialReader:
             **dict(outcome), name=part.stage or "", timed_out=timed_out, exit_code=None, transcript=transcript
         )
 
-    def _judge(self, rewards: Rewards | None, exceptions: list[Object]) -> Outcome:
-        masked = rewards and {self._mask.text(storable(key)): value for key, value in rewards.items()}
-        return verdicts.judge(masked, exceptions, self._reward_key)
+    def _judge(self, rewards: Rewards | None, folder: str, exceptions: list[Object]) -> Outcome:
+        # Harbor records nothing of a reward.txt that lies beside a reward.json.
+        if rewards and (file := self._folder.files.get(f"{folder}verifier/reward.txt")):
+            rewards = with_reward_txt(rewards, file.head(MAX_REWARD_BYTES + 1), self._reward_key)
+        return verdicts.judge(rewards and self._masked(rewards), exceptions, self._reward_key)
 
-    def _recorded(self, part: _Part) -> Rewards | None:
-        """Harbor records nothing of a `reward.txt` that lies beside a `reward.json`."""
-        rewards, file = (
-            verdicts.recorded_rewards(part.result),
-            self._folder.files.get(f"{part.folder}verifier/reward.txt"),
-        )
-        return rewards and with_reward_txt(rewards, file.head(MAX_REWARD_BYTES + 1) if file else None, self._reward_key)
+    def _masked(self, rewards: Rewards) -> Rewards:
+        return {self._mask.text(storable(key)): value for key, value in rewards.items()}
+
+    def _overturned(self, outcome: Outcome, parts: list[_Part], kept: dict[str, bytes]) -> Outcome:
+        """Return `outcome`, unless the trial's files show a fault that its result does not."""
+        if OWN_RECORD in self._folder.files:
+            # Trialyard has judged this trial before, with more to go by.
+            fault = self._exported and self._exported.fault if outcome.state is TrialState.UNGRADED else None
+        elif verdicts.is_overruled([exception for part in parts for exception in part.exceptions]):
+            fault = None
+        else:
+            is_open = outcome.rewards or (outcome.fault and outcome.fault.kind is FaultKind.UNKNOWN)
+            fault = next(filter(None, (self._fault_in(part, outcome, kept) for part in parts if is_open)), None)
+        if fault is None:
+            return outcome
+        texts = {name: shorten(self._mask.text(getattr(fault, name)), _MAX_MESSAGE) for name in ("step", "message")}
+        return Outcome(state=TrialState.UNGRADED, fault=fault.model_copy(update=texts))
+
+    def _fault_in(self, part: _Part, outcome: Outcome, kept: dict[str, bytes]) -> Fault | None:
+        logs = [
+            file.tail(LOG_END_BYTES)
+            for path, file in self._folder.files.items()
+            if (found := AGENT_LOG.fullmatch(path)) and found["stage"] == part.folder
+        ]
+        transcript = kept.get(part.folder + TRANSCRIPT_FILE, b"")
+        agent_ran = part.result.get("agent_execution") or outcome.rewards
+        if agent_ran and (fault := provider_limit(part.exceptions, logs, transcript)):
+            return fault
+        # A stage's 0 may be only a part of the trial's reward.
+        reward = outcome.reward if part.stage is None or outcome.reward is None else self._stage(part, None).reward
+        if reward is None or reward > 0 or not (hosts := unreached_hosts(kept, part.folder)):
+            return None
+        message = f"no test ran, because the verifier could not reach {downloads.describe(hosts)}"
+        return Fault(kind=FaultKind.INFRASTRUCTURE, step=StepName.VERIFY, message=message)
+
+    @cached_property
+    def _exported(self) -> _Exported | None:
+        with suppress(ValidationError):
+            return _Exported.model_validate(table(self._document(OWN_RECORD), "sample", "info"))
+        return None
+
+    def _uncounted(self, recorded: Rewards | None) -> dict[str, Any]:
+        """Return the fields in which an ungraded sample keeps what its source recorded."""
+        if recorded is None and self._exported and (recorded := self._exported.recorded_rewards):
+            recorded = self._masked(recorded)
+        return {
+            "recorded_rewards": recorded,
+            "recorded_reward": find_headline(recorded, self._reward_key) if recorded else None,
+        }
+
+    def _exit_code(self, parts: list[_Part]) -> int | None:
+        """Return the agent's exit code in the last part that records one. Only a failure is recorded."""
+        for part in reversed(parts):
+            file = self._folder.files.get(part.folder + EXIT_CODE_FILE)
+            if file and (digits := file.head(8).strip()).isdigit():
+                return int(digits)
+            if part.result.get("agent_execution") and (code := next(map(verdicts.exit_code_of, part.exceptions), None)):
+                return code
+        return None
 
     def _rewards_from_files(self) -> Rewards | None:
         """Not if the result shows that no verifier ran: then the agent wrote them."""

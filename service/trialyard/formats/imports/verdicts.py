@@ -1,6 +1,7 @@
 """What a recorded reward and exception amount to. Whether the reward counts follows Harbor's error policy."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from trialyard.domain.attempts import StepName
@@ -42,6 +43,7 @@ _VOIDING = {name: cause for cause, names in _VOIDING_BY_CAUSE.items() for name i
 # As an export names them.
 _OWN = {f"{kind.title()}FaultError": kind for kind in FaultKind}
 _MAX_MESSAGE = 2000
+_EXIT = re.compile(r"Command failed \(exit (\d{1,3})\)")
 
 
 def recorded_rewards(result: Object) -> Rewards | None:
@@ -55,7 +57,7 @@ def recorded_rewards(result: Object) -> Rewards | None:
 
 def judge(rewards: Rewards | None, exceptions: Sequence[Object], reward_key: str | None) -> Outcome:
     """`exceptions` are the trial's own and its stages'."""
-    if rewards and all(map(_lets_reward_count, exceptions)):
+    if rewards and let_reward_count(exceptions):
         own = (exception for exception in exceptions if _OWN.get(type_of(exception)) is FaultKind.AGENT)
         try:
             return Outcome.graded(rewards, next(map(fault_of, own), None), reward_key=reward_key)
@@ -66,6 +68,15 @@ def judge(rewards: Rewards | None, exceptions: Sequence[Object], reward_key: str
     if type_of(cause) == _CANCELLED:
         return Outcome.cancelled()
     return Outcome(state=TrialState.UNGRADED, fault=fault_of(cause))
+
+
+def let_reward_count(exceptions: Sequence[Object]) -> bool:
+    return all(map(_lets_reward_count, exceptions))
+
+
+def is_overruled(exceptions: Sequence[Object]) -> bool:
+    """Whether someone has recorded if the reward counts."""
+    return any(isinstance(table(each, "policy_override").get("has_valid_reward"), bool) for each in exceptions)
 
 
 def deciding(exceptions: Sequence[Object]) -> Object | None:
@@ -90,12 +101,22 @@ def message_of(exception: Object) -> str:
     return shorten(string(exception.get("exception_message")), _MAX_MESSAGE)
 
 
+def exit_code_of(exception: Object) -> int | None:
+    """Return the exit code of the command that the exception is about, if it is about one."""
+    found = _EXIT.match(string(exception.get("exception_message")))
+    return int(found[1]) if found else None
+
+
 def fault_of(exception: Object) -> Fault:
     name, message = type_of(exception), message_of(exception)
     step, colon, rest = message.partition(": ")
     if name in _OWN and colon and step.isidentifier():
         return Fault(kind=_OWN[name], step=step, message=rest)
-    # Harbor keeps only the first exception, so a timed-out agent with no reward says nothing about why there is none.
+    if name == TIMED_OUT:
+        # Harbor keeps only the first exception, so whose fault it is that no reward followed is not known.
+        return Fault(
+            kind=FaultKind.UNKNOWN, step=StepName.AGENT, message="the agent timed out, and no reward was recorded"
+        )
     kind, step = _VOIDING.get(name, (FaultKind.UNKNOWN, IMPORT_STEP))
     return Fault(kind=kind, step=step, message=f"{name}: {message}" if message else name)
 

@@ -25,6 +25,7 @@ def creation(evaluation: Evaluation, version_id: str, started_at: datetime, fili
         "state": evaluation.state,
         "digest": pin.benchmark.digest,
         "policy": pin.policy,
+        "rewardKey": pin.reward_key,
         "foreignTasks": metrics.foreign_tasks,
     }
     known = {

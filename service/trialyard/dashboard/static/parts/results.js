@@ -32,7 +32,7 @@ const BLAME = {
   task: "The task is at fault",
   provider: "The model's provider failed",
   infrastructure: "The infrastructure failed",
-  unknown: "No result, for a reason that is not known",
+  unknown: "No reward was recorded",
 };
 const AGGREGATES = [
   ["sum", "Sum"],
@@ -41,7 +41,11 @@ const AGGREGATES = [
 ];
 const CAUSES_SHOWN = 12;
 
-export const blame = (fault) => BLAME[fault.kind] ?? `${fault.kind} fault`;
+export function blame(fault, timedOut = false) {
+  if (timedOut && fault.kind === "unknown") return "The agent ran out of time, and no reward was recorded";
+  return BLAME[fault.kind] ?? `${fault.kind} fault`;
+}
+
 export const runLink = (jobId, evaluationId) => (jobId ? `#/jobs/${jobId}` : `#/evaluations/${evaluationId}`);
 
 export function benchmarkLink({ name, version_id, digest }) {
@@ -68,6 +72,7 @@ export function scoreStats(evaluation) {
       score(avg_reward),
       bar,
       interval ? `95% interval ${range(interval)}` : !graded && "Nothing is graded",
+      metrics.reported_avg_reward != null && h("", `Its source reported ${score(metrics.reported_avg_reward)}`),
     ),
     stat(
       `Coverage${soFar}`,
@@ -122,7 +127,7 @@ export function failuresCard(view, evaluationId, live) {
       h("span.count", mark(state !== "graded" ? state : cause === "partial" ? cause : "incorrect"), number(count)),
       h(
         "",
-        h("strong", fault ? blame(fault) : (CAUSES[cause] ?? words(cause))),
+        h("strong", fault ? blame(fault, cause === "timed_out") : (CAUSES[cause] ?? words(cause))),
         muted(
           ` · ${joined([fault && fault.kind !== "unknown" && `in ${words(fault.step)}`, plural(tasks, "task"), state === "ungraded" && "not counted as 0"]).join("")}`,
         ),
@@ -193,6 +198,8 @@ function pinFacts(pin, { id, metrics }) {
     value != null &&
     (typeof value !== "object" || Object.keys(value).length > 0) &&
     !(name === "timeout_multiplier" && value === 1);
+  const used = ({ value, trials }) =>
+    `${value == null ? "unset" : JSON.stringify(value)} in ${plural(trials, "trial")}`;
   const original = pin.regrade_of?.evaluation_id;
   return facts({
     Benchmark: benchmarkLink(pin.benchmark),
@@ -207,6 +214,7 @@ function pinFacts(pin, { id, metrics }) {
     Policy: pin.policy,
     "Reward key": pin.reward_key && h("code", pin.reward_key),
     Overrides: settings(Object.fromEntries(Object.entries(pin.overrides).filter(overridden))),
+    Varied: Object.entries(pin.varied).map(([name, values]) => h("", h("code", name), ": ", joined(values.map(used)))),
     "Regrade of": original && h("a", { href: `#/evaluations/${original}` }, shortId(original)),
     Rewards: metrics.aggregates && joined(AGGREGATES.map(([name]) => `${name} ${score(metrics.aggregates[name])}`)),
     "A trial takes":

@@ -14,6 +14,7 @@ export function verdict({ state, reward, fault }, details = {}) {
       : details.timed_out && "The agent ran out of time.",
     details.out_of_memory && "A process was killed for lack of memory.",
     Boolean(details.exit_code) && !details.timed_out && `The agent exited with code ${details.exit_code}.`,
+    details.recorded_reward != null && `Its source recorded a reward of ${score(details.recorded_reward)}.`,
     details.egress?.denied?.length > 0 && `The proxy refused to reach ${details.egress.denied.slice(0, 5).join(", ")}.`,
     details.output_cut && "Some output passed its limit, and was cut.",
     ...(details.notes ?? []),
@@ -24,7 +25,7 @@ export function verdict({ state, reward, fault }, details = {}) {
     const effect = state === "ungraded" ? " This trial has no score, and is not counted as 0." : "";
     return say(
       reward == null ? "ungraded" : "bad",
-      blame(fault) + (fault.kind === "unknown" ? "." : `, in the step ${words(fault.step)}.`),
+      blame(fault, details.timed_out) + (fault.kind === "unknown" ? "." : `, in the step ${words(fault.step)}.`),
       effect,
       h("pre", { tabindex: 0 }, fault.message),
     );

@@ -1,0 +1,47 @@
+"""Finds, in an imported verifier's output, that it failed to download its tools and so ran no test.
+
+No experiment can be made on a trial that ran elsewhere. An agent must not lose its zero to a stray message, so any sign
+that a test ran leaves the reward as it is.
+"""
+
+import re
+from collections.abc import Mapping
+
+from trialyard.domain.downloads import failed_downloads
+from trialyard.formats.transcripts.fields import count, table
+from trialyard.formats.transcripts.loose_json import parse
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_TEST_RAN = re.compile(
+    "|".join(
+        [
+            # pytest and unittest. A test that cannot be collected has met the agent's work too.
+            r"test session starts|\bcollected \d+ item|\berrors? during collection|^Ran \d+ tests? in ",
+            # The totals of pytest, Jest, Vitest, Mocha, cargo, RSpec, JUnit, CTest and PHPUnit.
+            r"\b\d{1,9} (passed|failed|passing|failing)(?=,|;| in | \(| \||\s*$)|^test result: |\b\d{1,9} examples?, ",
+            r"\bTests( run)?: +\d|\b\d{1,9}% tests passed|\b\d{1,9}/\d{1,9} (tests |checks )?passed",
+            # One test's verdict, from Go, TAP, or a script of the task's own.
+            r"^\W{0,8}(PASS(ED)?|FAIL(ED)?)\b[\]:]?[ \t]+\S|^=== RUN |^(not )?ok \d",
+            r"^[ \t]{0,8}[\u2713\u2714\u2717\u2718] ",
+            r"\bAssertionError\b",
+        ]
+    ),
+    re.MULTILINE,
+)
+_MISSING_TOOL = re.compile(r"command not found|: not found$|No module named|Unable to locate package", re.MULTILINE)
+# apt and pip say so when they carry on. What stops them is on a line that starts otherwise.
+_WARNING = re.compile(r"^[ \t]{0,8}(W:|WARN|warning:|npm warn).*$|^(Err|Ign):.*(\n .*)*", re.MULTILINE)
+
+
+def unreached_hosts(files: Mapping[str, bytes], folder: str) -> list[str]:
+    """Return the hosts whose failure kept every test from running, or nothing. `folder` is a stage's, or empty."""
+    streams = (files.get(f"{folder}verifier/test-{name}.txt", b"") for name in ("stdout", "stderr"))
+    output = _COLOUR.sub("", b"\n".join(streams).decode(errors="replace")).replace("\r\n", "\n").replace("\r", "\n")
+    # A missing tool alone may be the agent's doing, but it shows that a download that only drew a warning was needed.
+    rest, missing = _MISSING_TOOL.subn("", output)
+    if not failed_downloads(rest if missing else _WARNING.sub("", rest)):
+        return []
+    report = table(parse(files.get(f"{folder}verifier/ctrf.json", b"").decode(errors="replace")))
+    if count(table(report, "results", "summary").get("tests")) or _TEST_RAN.search(output):
+        return []
+    return failed_downloads(rest)
