@@ -11,18 +11,21 @@ from tests.support.tools import load_with_harbor
 from tests.support.waiting import until
 
 
-@pytest.mark.parametrize("group", ["core", "integrity", "network", "advanced"])
+@pytest.mark.parametrize("group", ["core", "integrity", "network", "advanced", "blame", "sandbox", "forgery"])
 @pytest.mark.contract
 def test_conformance(engine_site, group):
     if (engine_site.backend, group) == ("kubernetes", "network"):
         pytest.skip("it asks for no default route, which every pod has; test_tasks.py tries the network itself")
-    chosen = cases.load(PROJECT / "tests/conformance/cases.toml", [group])
+    chosen, agent = cases.load(PROJECT / "tests/conformance/cases.toml", [group]), ["oracle"]
+    if not chosen:
+        chosen = cases.load(PROJECT / "tests/conformance/field-cases.toml", [group])
+        agent = ["scripted", "--agent-command", 'bash "$TRIALYARD_INSTRUCTION"']
     files = tree({name: cases.task_files(case) for name, case in chosen.items()})
     folder = write(
         engine_site.folder / group, {path: text.replace(STOCK_IMAGE, BASE_IMAGE) for path, text in files.items()}
     )
     engine_site.run(
-        "run", "-p", folder, "-a", "oracle", "-o", "jobs", "--job-name", "it", "-y", "-q", "-e", engine_site.backend
+        "run", "-p", folder, "-a", *agent, "-o", "jobs", "--job-name", "it", "-y", "-q", "-e", engine_site.backend
     )
     assert cases.check(chosen, engine_site.folder / "jobs/it")
     assert engine_site.containers() == []

@@ -143,7 +143,7 @@ def test_a_slow_launch_takes_nothing_from_the_budget(engine_site, proxy):
         (EXEC + "/.trialyard/sealed", task(files=LARGE_TESTS), "seal"),
         (EXEC + "run /.trialyard/verify", task(files=LARGE_TESTS), "verify"),
         (r"GET \S+/archive", task(LEAVE_ARTIFACT), "collect"),
-        (r"POST \S+/kill", task(test="sleep 600", toml="[verifier]\ntimeout_sec = 1"), "kill"),
+        (r"POST \S+/kill", task(toml='[agent]\nuser = "absent"'), "kill"),
         (r"DELETE \S+/containers/trialyard", task(), "remove"),
     ],
     ids=lambda value: value if str(value).isidentifier() else "",
@@ -159,10 +159,10 @@ def test_each_step_in_turn_hangs(engine_site, proxy, call, made, expected):
         if not overran & {"prepare", "start", "stop", "seal", "collect"} - {expected}:
             break
     # By the time of the last two, the outcome is known.
-    outcome = {"kill": (None, "task/verify"), "remove": (1, None)}.get(expected, (None, f"infrastructure/{expected}"))
+    outcome = {"kill": (None, "task/agent"), "remove": (1, None)}.get(expected, (None, f"infrastructure/{expected}"))
     assert verdict(trial) == outcome, trial["fault"]
     assert steps(trial)[expected]["outcome"] in ("timed_out", "failed")
-    assert ("verify" in steps(trial)) == (expected in ("verify", "collect", "kill", "remove"))
+    assert ("verify" in steps(trial)) == (expected in ("verify", "collect", "remove"))
     until(lambda: not engine_site.containers())
 
 
@@ -218,5 +218,5 @@ def test_a_full_disk_stops_the_worker_and_does_not_burn_the_queue(engine_site, p
 
 def test_what_an_agent_did_on_a_full_disk_is_not_scored(engine_site):
     # /dev/full answers every write as a full disk does.
-    trial = engine_site.serve().run_task(task("ln -s /dev/full /.trialyard/agent/room", "false"), max_attempts=1)
+    trial = engine_site.serve().run_task(task("ln -sf /dev/full /.trialyard/agent/room", "false"), max_attempts=1)
     assert (verdict(trial), "no space left" in trial["fault"]["message"]) == ((None, "infrastructure/agent"), True)

@@ -2,8 +2,9 @@
 
     registry PASSWORD REFUSALS    an image registry that serves this container's own files as team/app:1
     proxy ADDRESS PASSWORD        an HTTP proxy that answers for every host itself, over TLS too
+    downloads                     a host that answers /N/NAME with an install script, after N answers of 503
 
-Each prints its port when it listens. Neither ever opens a connection.
+Each prints its port when it listens. None ever opens a connection.
 """
 
 import base64
@@ -17,6 +18,7 @@ import ssl
 import subprocess
 import sys
 import tarfile
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -114,8 +116,20 @@ def proxy(address, password):
     return address, Proxy
 
 
+def downloads():
+    asked = Counter()
+
+    class Downloads(Handler):
+        def do_GET(self):
+            asked[self.path] += 1
+            is_up = asked[self.path] > int(self.path.split("/")[1])
+            self.answer(200, b"touch /installed\n") if is_up else self.answer(503)
+
+    return "0.0.0.0", Downloads
+
+
 if __name__ == "__main__":
-    host, handler = {"registry": registry, "proxy": proxy}[sys.argv[1]](*sys.argv[2:])
+    host, handler = {"registry": registry, "proxy": proxy, "downloads": downloads}[sys.argv[1]](*sys.argv[2:])
     server = ThreadingHTTPServer((host, 0), handler)
     print(server.server_port, flush=True)
     server.serve_forever()

@@ -127,13 +127,17 @@ def test_logs_that_come_with_the_verifiers_end_are_the_same_as_those_that_are_do
         "touch '/logs/agent/a b'",
         "touch /logs/agent/{1..40}",
         "install /dev/null /logs/agent/program",
-        "sleep 600 &",
     ],
 )
 @pytest.mark.sampled(every=2)
 def test_any_other_logs_are_downloaded(watched, leaves):
     trial, calls = watched(task(leaves))
     assert (verdict(trial), archives(calls)) == ((1, None), ["GET"])
+
+
+def test_private_logs_take_a_download_of_their_own(watched):
+    trial, calls = watched(task("sleep 600 &"))
+    assert (verdict(trial), archives(calls)) == ((1, None), ["GET", "GET"])
 
 
 def test_logs_are_downloaded_if_the_verifier_leaves_a_process_that_could_still_write(watched):

@@ -24,6 +24,12 @@ def providers() -> dict[str, Provider]:
     return {name: Provider(name=name, **table) for name, table in tables.items()}
 
 
+@cache
+def built_in(name: str) -> Profile:
+    """A profile as it ships, whatever the operator has put in its place."""
+    return Profile.model_validate(_read(shipped("config") / "agents" / f"{name}.toml") | {"name": name})
+
+
 class Catalog:
     """Reads the files each time, so that a new profile needs no restart and a broken one stops no other."""
 

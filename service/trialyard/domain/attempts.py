@@ -13,6 +13,7 @@ from trialyard.domain.providers import Standing
 from trialyard.domain.stages import StageResult
 from trialyard.domain.usage import TranscriptSummary, Usage
 from trialyard.domain.values import Value, now
+from trialyard.domain.verifications import Verification
 
 LOG_BLOB = "log"
 TRANSCRIPT_FILE = "agent/trajectory.json"
@@ -53,6 +54,10 @@ class StepName(StrEnum):
     REMOVE = "remove"
 
 
+# These are taken again for each run of the verifier.
+_REPEATED_STEPS = (StepName.SEAL, StepName.VERIFY, StepName.SERVICES_STILL_UP, StepName.COLLECT, StepName.CONTROL)
+
+
 class StepOutcome(StrEnum):
     OK = "ok"
     TIMED_OUT = "timed_out"
@@ -63,6 +68,7 @@ class StepOutcome(StrEnum):
 class Step(BaseModel):
     name: str
     stage: str | None = None
+    run: int = Field(default=0, description="How often the stage's verifier had been run again by then.")
     budget_sec: float
     started_at: datetime
     finished_at: datetime | None = None
@@ -159,6 +165,21 @@ class AttemptRecord(BaseModel):
     exit_code: int | None = None
     out_of_memory: bool = False
     background_processes: list[Process] = Field(default_factory=list)
+    left_processes: bool = False
+    """Some command has ended while processes that it started ran on."""
+    found_tests: bool = False
+    """The image has a folder of tests of its own."""
+    start_failure: str | None = None
+    """What the shell said of an agent's command that it could not start."""
+    disk_full_in: str | None = None
+    """The first step during which the engine's disk was full."""
+    passed_disk_allowance: bool = False
+    """Of the latest command: the agent's, or a run of the verifier."""
+    run: int = 0
+    """How often the verifier of the stage at hand has been run again."""
+    verifications: list[Verification] = Field(default_factory=list)
+    control: "AttemptRecord | None" = None
+    """Of the control run that is under way."""
     files: list[StoredFile] = Field(default_factory=list)
     files_cut: bool = False
     notes: list[str] = Field(default_factory=list)
@@ -170,6 +191,29 @@ class AttemptRecord(BaseModel):
     def agent_ran(self) -> bool:
         """In a regrade, what it left has been restored."""
         return self.done(StepName.RESTORE) or any(step.name == StepName.AGENT and step.deadline for step in self.steps)
+
+    @property
+    def stage_verifications(self) -> list[Verification]:
+        return [each for each in self.verifications if each.stage == self.stage]
+
+    @property
+    def verification(self) -> Verification | None:
+        """The run of the verifier that is at hand, once it has begun."""
+        own = [each for each in self.stage_verifications if each.sandbox == "agent"]
+        return own[self.run] if self.run < len(own) else None
+
+    @property
+    def agent_passed_disk_allowance(self) -> bool:
+        return self.passed_disk_allowance and not self.stage_verifications
+
+    @property
+    def unconfirmed_fault(self) -> Fault | None:
+        """The outcome's fault, if it blames the agent for a broken sandbox and the task has not been ruled out."""
+        fault = self.outcome.own_fault if self.outcome else None
+        confirmed = self.agent_passed_disk_allowance or any(
+            run.sandbox == "control" for run in self.stage_verifications
+        )
+        return fault if fault and fault.kind is FaultKind.AGENT and not confirmed else None
 
     @property
     def all_files(self) -> list[StoredFile]:
@@ -217,9 +261,8 @@ class AttemptRecord(BaseModel):
     def abandon(self, why: str, log_size: int) -> Outcome:
         """End an attempt that cannot be carried on. An outcome that it has reached stands."""
         self.end_open_steps(StepOutcome.FAILED, log_size, why)
-        blames_agent = self.outcome and self.outcome.fault and self.outcome.fault.kind is FaultKind.AGENT
-        if blames_agent and not self.step(StepName.REMOVE):
-            # The control, which comes before the removal, has not ruled the task out.
+        if self.unconfirmed_fault and not self.step(StepName.REMOVE):
+            # The control run, which comes before the removal, has not ruled the task out.
             self.outcome = None
         step = self.steps[-1].name if self.steps else StepName.PREPARE
         self.outcome = self.outcome or Outcome.of_fault(Fault(kind=FaultKind.INFRASTRUCTURE, step=step, message=why))
@@ -232,11 +275,18 @@ class AttemptRecord(BaseModel):
         return next(reversed(self.tries(name)), None)
 
     def tries(self, name: StepName) -> list[Step]:
-        """The steps of that name, but for those of earlier stages."""
-        return [step for step in self.steps if step.name == name and step.stage in (None, self.stage)]
+        """The steps of that name, but for those of earlier stages and of earlier runs of the verifier."""
+        return [
+            step
+            for step in self.steps
+            if step.name == name
+            and step.stage in (None, self.stage)
+            and (step.run == self.run or name not in _REPEATED_STEPS)
+        ]
 
     def enter(self, stage: str) -> None:
         self.stage, self.timed_out, self.background_processes = stage, False, []
+        self.run, self.passed_disk_allowance = 0, False
         self.verdict = self.standing = self.exit_code = self.transcript = self.verifier_image = (
             self.verifier_composed
         ) = None

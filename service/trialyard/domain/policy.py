@@ -51,6 +51,8 @@ class Outcome(Value):
     fault: Fault | None = None
     carried_over: bool = False
     """From the job that is being regraded."""
+    outage: bool = False
+    """The verifier could not download what it needs. Running the agent again would not help."""
 
     @classmethod
     def graded(cls, rewards: Rewards, fault: Fault | None = None, *, reward_key: str | None = None) -> Self:
@@ -69,13 +71,17 @@ class Outcome(Value):
         return cls(state=TrialState.UNGRADED, fault=fault)
 
     @classmethod
+    def of_outage(cls, fault: Fault) -> Self:
+        return cls(state=TrialState.UNGRADED, fault=fault, outage=True)
+
+    @classmethod
     def cancelled(cls) -> Self:
         return cls(state=TrialState.CANCELLED)
 
     @property
     def own_fault(self) -> Fault | None:
         """What this attempt itself met, which alone can say something about a worker or a provider."""
-        return None if self.carried_over else self.fault
+        return None if self.carried_over or self.outage else self.fault
 
     @property
     def retryable(self) -> bool:

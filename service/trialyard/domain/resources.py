@@ -22,6 +22,7 @@ from trialyard.domain.sizes import Size
 from trialyard.domain.stages import StageResult
 from trialyard.domain.usage import TranscriptSummary, Usage
 from trialyard.domain.values import Value
+from trialyard.domain.verifications import Verification
 
 T = TypeVar("T")
 
@@ -152,6 +153,9 @@ class Attempt(Value):
     transcript: TranscriptSummary | None = None
     isolation: Isolation | None = Field(default=None, description="What the probe found.")
     background_processes: list[Process] = Field(default_factory=list)
+    verifications: list[Verification] = Field(
+        default_factory=list, description="Each run of the verifier, control runs too, and what was concluded."
+    )
     output_cut: bool = False
     files_cut: bool = False
     notes: list[str] = Field(default_factory=list)

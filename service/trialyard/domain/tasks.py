@@ -11,6 +11,7 @@ from trialyard.domain.values import Value
 
 DEFAULT_BUDGET = 600.0
 DEFAULT_AGENT_BUDGET = 3600.0
+DEFAULT_STORAGE_MB = 10_240
 MAX_BUDGET = 30 * 24 * 3600.0
 
 
@@ -46,6 +47,7 @@ class Environment(Value):
     budget: float = DEFAULT_BUDGET
     cpus: float | None = None
     memory_mb: int | None = None
+    storage_mb: int | None = None
     gpus: int = 0
     workdir: str | None = None
     env: dict[str, str] = Field(default_factory=dict)

@@ -1,6 +1,5 @@
 """Checks one task folder."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -35,7 +34,6 @@ _STEP_LOGS = (
     TRANSCRIPT_FILE,
     *(f"agent/{name}.txt" for name in ("oracle", "claude-code", "codex", "goose", "mini-swe-agent")),
 )
-_FILLS_TESTS = re.compile(rb"^\s*(COPY|ADD)\s.*\s/tests(/\S*)?\s*$", re.MULTILINE | re.IGNORECASE)
 
 
 def read_task(folder: Folder) -> tuple[Task, list[Finding]]:
@@ -98,9 +96,6 @@ def _caveats(folder: Folder) -> Iterator[Finding]:
     for other in ("docker-compose.yml", "compose.yaml", "compose.yml"):
         if has(folder, f"environment/{other}") and not has(folder, f"environment/{COMPOSE_FILE}"):
             yield Finding(message=f"environment/{other} starts no services; as in Harbor, only {COMPOSE_FILE} does")
-    dockerfile = folder.find("environment/Dockerfile")
-    if isinstance(dockerfile, File) and _FILLS_TESTS.search(dockerfile.head(_SEARCHED_BYTES)):
-        yield Finding(message="what the Dockerfile puts in /tests is removed before grading; keep it in tests/")
 
 
 def _unmended_crlf(folder: Folder) -> Iterator[str]:

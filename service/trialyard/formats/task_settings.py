@@ -117,6 +117,7 @@ def _environment(given: schema.Environment) -> Environment:
         budget=given.build_timeout_sec,
         cpus=given.cpus,
         memory_mb=given.memory_mb,
+        storage_mb=given.storage_mb,
         gpus=given.gpus or 0,
         workdir=given.workdir,
         env=given.env,

@@ -1,28 +1,22 @@
-"""The steps that make, set up and remove sandboxes. `attempt` decides which run, and what their endings mean."""
+"""The steps that make, set up and remove sandboxes. `phases` decides which run."""
 
 from functools import partial
-
-import anyio
 
 from trialyard.domain.attempts import StepName, StepOutcome
 from trialyard.domain.compose import MAIN
 from trialyard.domain.faults import TaskError
 from trialyard.formats import pre_artifacts
 from trialyard.runner.bench import Bench, Box, Part, packed
-from trialyard.runner.grading import Grading
 from trialyard.runner.overlay import lay_over
 from trialyard.runner.plan import Plan
 from trialyard.runner.steps import RunningStep
 from trialyard.sandbox import detached, housekeeping, inline
 from trialyard.sandbox.protocol import SandboxEndedError
 
-_CONTROL_POLL_SECONDS = 0.25
-
 
 class Actions(Part):
-    def __init__(self, bench: Bench, grading: Grading) -> None:
+    def __init__(self, bench: Bench) -> None:
         super().__init__(bench)
-        self._grading = grading
         self._task_folder = bench.assignment.task_folder
 
     async def prepare(self, step: RunningStep) -> None:
@@ -85,6 +79,9 @@ class Actions(Part):
         if self._record.stages:
             left = plan.left_by_the_stage_before
             await housekeeping.empty_folders(box.sandbox, left, receipt=self._bench.receipt("cleared"))
+            # With no agent, no command has looked for them.
+            if self._record.found_tests or plan.agent() is None:
+                await box.restore_tests_of_image(step)
             await box.enter("start")
         if (ended := await self._lay_out_stage(step)) and (ended.timed_out or ended.code != 0):
             how = (
@@ -115,9 +112,6 @@ class Actions(Part):
 
     async def run_hooks(self, step: RunningStep) -> None:
         """As in Harbor, one that fails changes no outcome."""
-        self._record.notes += await self._hooks(step)
-
-    async def _hooks(self, step: RunningStep) -> list[str]:
         notes = []
         for number, hook in self._plan.hooks(in_main=True):
             try:
@@ -129,7 +123,7 @@ class Actions(Part):
                 notes.append(
                     f"collect hook {number} " + ("overran" if ended.timed_out else f"ended with code {ended.code}")
                 )
-        return notes
+        self._record.notes += notes
 
     async def run_service_hooks(self, step: RunningStep) -> None:
         if self._plan.task.separate and self._plan.is_last:
@@ -167,35 +161,10 @@ class Actions(Part):
         await box.commands.copy_output(box.plan.named(step.record.name), step.output.write)
         step.record.outcome = StepOutcome.CANCELLED
 
-    async def control(self, step: RunningStep, failed_step: str, idle_seconds: float) -> None:
-        """Go as far as the attempt did, in a fresh sandbox with no agent."""
-        grading = failed_step in (StepName.SEAL, StepName.VERIFY)
-        box = self._bench.grader if grading else self._bench.main
-        await self._bench.journal.confirm_lease()
-        await box.sandbox.remove()
-        await self._start(step, box)
-        await self._up(box)
-        is_main = box is self._bench.main
-        if is_main and box.plan.stage:
-            # It may fail for want of an agent's work, which is no fault.
-            await self._lay_out_stage(step)
-        until = anyio.current_time() + idle_seconds
-        while (left := until - anyio.current_time()) > 0:
-            await anyio.sleep(max(min(left / 10, 5), _CONTROL_POLL_SECONDS))
-            await box.sandbox.check()
-        if is_main and self._record.step(StepName.HOOKS):
-            await self._hooks(step)
-            await box.sandbox.check()
-        if grading:
-            await self._grading.seal(step, for_control=True)
-            # After a failed seal too: an earlier try's call may have gone on to a verifier that ended the sandbox.
-            await box.commands.run_aside(step, box.plan.verifier())
-            await box.sandbox.check()
-
     async def remove_verifier(self, step: RunningStep) -> None:
         if box := self._separate_verifier:
             await box.sandbox.remove()
 
-    async def remove(self, step: RunningStep) -> None:
-        await self.remove_verifier(step)
-        await self._bench.sandbox.remove()
+    async def remove(self) -> None:
+        for box in filter(None, [self._separate_verifier, self._bench.main]):
+            await box.sandbox.remove()

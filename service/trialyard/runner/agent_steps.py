@@ -8,12 +8,14 @@ from trialyard.domain.attempts import StepName
 from trialyard.domain.faults import Fault, FaultKind, InfrastructureError, TaskError
 from trialyard.domain.isolation import is_sealed, read_report
 from trialyard.domain.policy import TIMEOUT_EXIT_CODE, Outcome
+from trialyard.domain.profiles import Role
 from trialyard.domain.values import shorten
 from trialyard.runner.bench import Bench, Part
 from trialyard.runner.collect import read_file
 from trialyard.runner.launch import RUN_FOLDER
 from trialyard.runner.on_host import HostRun
 from trialyard.runner.plan import UNPRIVILEGED
+from trialyard.runner.shell_errors import ShellErrors
 from trialyard.runner.steps import RunningStep
 from trialyard.runner.watch import Reactions
 from trialyard.sandbox import detached
@@ -69,13 +71,15 @@ class AgentSteps(Part):
         if (command := self._plan.agent()) is None:
             return
         step.record.output_file = f"{self._plan.prefix}{self._plan.agent_output}"
-        box = self._bench.main
+        box, shell = self._bench.main, ShellErrors()
         # An agent that runs already must not be left unwatched while its task is fetched.
         brings_files = self._record.files_come_with_agent and step.record.deadline is None
         async with box.first_files() if brings_files else nullcontext() as files:
-            ended = await box.commands.run(step, command, files=files)
-        self._record.timed_out, self._record.exit_code = ended.timed_out, step.record.exit_code
-        redact = self._plan.redactor.text
+            ended = await box.commands.run(step, command, files=files, observe=shell.feed)
+        self._record.timed_out = ended.timed_out and not self._record.passed_disk_allowance
+        self._record.exit_code, redact = step.record.exit_code, self._plan.redactor.text
+        if self._plan.profile.role is Role.AGENT and not ended.timed_out:
+            self._record.start_failure = redact(shell.start_failure(ended.code)) or None
         self._record.background_processes = [
             process.model_copy(update={"command": shorten(redact(process.command), 200)})
             for process in ([] if ended.timed_out else ended.survivors)
@@ -85,9 +89,19 @@ class AgentSteps(Part):
         assert self._bench.watch is not None
         await self._bench.watch.revoke()
 
+    def disk_fault(self) -> Fault | None:
+        if not self._record.agent_passed_disk_allowance:
+            return None
+        message = f"the agent wrote more than its disk allowance of {self._plan.storage_mb:,} MB"
+        return Fault(kind=FaultKind.AGENT, step=StepName.AGENT, message=message)
+
     def excuse(self) -> Fault | None:
         """Why the agent's run must not be scored. Otherwise, notes a spend limit as an overrun."""
         record, standing = self._record, self._record.standing
+        relay_tells = standing is not None and (standing.calls or self._plan.must_call_model)
+        if record.start_failure and not relay_tells:
+            message = f"the agent's command could not be started: {record.start_failure}"
+            return Fault(kind=FaultKind.TASK, step=StepName.AGENT, message=message)
         if standing is None:
             return None
         if standing.ran_out:

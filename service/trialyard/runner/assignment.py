@@ -14,11 +14,13 @@ from trialyard.domain.pins import Pin, Setup
 from trialyard.domain.policy import Outcome
 from trialyard.domain.tasks import Artifact, Task
 from trialyard.formats.collected import FileLimits
+from trialyard.runner.shared_controls import SharedControls
 from trialyard.sandbox.compose import Composer
 from trialyard.sandbox.outbound import Outbound
 from trialyard.sandbox.protocol import Patience
 
 _RETRY_DELAYS_WITH_ERRORS = 10
+_RETRY_DELAYS_FOR_A_DOWNLOAD = 30
 
 
 class Journal(Protocol):
@@ -50,6 +52,13 @@ class Saved:
 
 
 @dataclass(frozen=True)
+class Control:
+    """How a control run's sandbox must resemble the agent's."""
+
+    proxied: bool
+
+
+@dataclass(frozen=True)
 class Assignment:
     job_id: UUID
     trial_id: UUID
@@ -57,7 +66,9 @@ class Assignment:
     pin: Pin
     setup: Setup
     task: Task
-    """With the job's overrides."""
+    """With the job's overrides. In a regrade it is only the separate verifier's part of `whole_task`."""
+    whole_task: Task
+    task_name: str
     task_folder: Callable[[], Awaitable[Path]]
     skill_tar: Callable[[str], Awaitable[bytes]]
     secrets: Mapping[str, str] = field(repr=False)
@@ -67,7 +78,9 @@ class Assignment:
     log_size: int
     """With `record`, how far an earlier worker got."""
     saved: Callable[[], Awaitable[Saved]] | None = None
-    """For a regrade, in which `task` is the separate verifier's."""
+    """For a regrade."""
+    control: Control | None = None
+    """For a control run."""
 
     @property
     def stage_number(self) -> int:
@@ -109,6 +122,12 @@ class Rules:
     composer: Composer
     host: HostRules
     scratch: Path
+    controls: SharedControls = field(default_factory=SharedControls)
+
+    @property
+    def download_window(self) -> float:
+        """For how many seconds a verifier whose download fails is run again."""
+        return _RETRY_DELAYS_FOR_A_DOWNLOAD * self.retry_delay
 
     def patience(self, record: AttemptRecord) -> Patience:
         """Errors are borne at least as long as running the agent again would take."""

@@ -17,6 +17,7 @@ from trialyard.runner.assignment import Assignment, Journal, Rules
 from trialyard.runner.commands import Commands
 from trialyard.runner.log import AttemptLog
 from trialyard.runner.plan import Plan
+from trialyard.runner.steps import RunningStep
 from trialyard.runner.watch import Watch
 from trialyard.sandbox import detached, housekeeping
 from trialyard.sandbox.protocol import Backend, Proxy, Sandbox, Source
@@ -80,6 +81,22 @@ class Box:
                 await housekeeping.empty_folders(self.sandbox, folders, receipt=receipt)
             await self.sandbox.upload(file)
 
+    async def restore_tests_of_image(self, step: RunningStep) -> None:
+        """Put back what the image has in the folders of the tests, which have just been emptied."""
+
+        async def copy() -> None:
+            async with self.sandbox.original(self.plan.image) as image:
+                for folder in self.plan.tests_folders:
+                    with tempfile.TemporaryFile(dir=self._bench.rules.scratch) as tar:
+                        async with image.download(folder) as chunks:
+                            if chunks is None:
+                                continue
+                            async for chunk in chunks:
+                                tar.write(chunk)
+                        await self.sandbox.upload(tar)
+
+        await step.when_there_is_room(copy, self._bench.rules.pending_budget, holds_room=True)
+
     async def enter(self, phase: str) -> None:
         """Give it that phase's network."""
         routes = self.plan.routes
@@ -90,12 +107,14 @@ class Box:
 
 
 class Bench:
-    def __init__(self, assignment: Assignment, rules: Rules, backend: Backend, journal: Journal) -> None:
+    def __init__(
+        self, assignment: Assignment, rules: Rules, backend: Backend, journal: Journal, log: AttemptLog
+    ) -> None:
         self.assignment = assignment
         self.rules = rules
         self.backend = backend
         self.journal = journal
-        self.log = AttemptLog(journal, assignment.log_size)
+        self.log = log
         self.main = Box(self, Plan(assignment, rules))
         self.grader = self._grader()
         self.started = anyio.Event()
@@ -126,10 +145,19 @@ class Bench:
         return Watch(proxy, self.assignment, self.journal, self.log, self.plan.redactor, self.rules.housekeeping_budget)
 
     def receipt(self, what: str) -> str:
-        """Named by the microsecond of an agent's end, which every worker knows and the agent could not."""
-        steps = reversed(self.assignment.record.steps)
+        """Named by the microsecond of the end of the agent, or of the verifier's last run.
+
+        Every worker knows that, and the agent could not.
+        """
+        record = self.assignment.record
         ended = next(
-            step.finished_at for step in steps if step.name in (StepName.AGENT, StepName.RESTORE) and step.finished_at
+            step.finished_at
+            for step in reversed(record.steps)
+            if step.finished_at
+            and (
+                step.name in (StepName.AGENT, StepName.RESTORE)
+                or (step.name == StepName.COLLECT and step.run < record.run)
+            )
         )
         return detached.state_folder(f"{what}-{ended:%M%S%f}")
 

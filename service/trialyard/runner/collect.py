@@ -39,7 +39,7 @@ async def collect_logs(
     if whole is not False and not collected.has_broken_hard_link:
         return set()
     roll_back()
-    first = [f"{_LOGS}/verifier/{name}" for name in _VERIFIER_RESULTS]
+    first = [f"{inside}/{name}" for inside, kept in folders.items() if kept == "verifier" for name in _VERIFIER_RESULTS]
     first += [f"{_LOGS}/{TRANSCRIPT_FILE}", *(f"{_LOGS}/agent/{glob}" for glob in transcript_files)]
     for glob in first:
         if glob.startswith(tuple(f"{folder}/" for folder in folders)):

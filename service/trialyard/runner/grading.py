@@ -6,15 +6,19 @@ from dataclasses import replace
 from functools import partial
 from typing import IO
 
+import anyio
 from anyio.abc import TaskGroup
 
 from trialyard.domain.attempts import StepName
+from trialyard.domain.verifications import Verification, rules_out_private_logs
 from trialyard.formats import artifacts
+from trialyard.formats.verifier_scripts import loopback_names, read_tests
 from trialyard.runner.bench import Bench, Part, packed
 from trialyard.runner.files import SandboxFiles
 from trialyard.runner.hand_over import HandOver
 from trialyard.runner.launch import RUN_FOLDER
 from trialyard.runner.results import Results
+from trialyard.runner.signs import SignScanner
 from trialyard.runner.steps import RunningStep
 from trialyard.sandbox import detached, housekeeping, inline
 from trialyard.sandbox.head_start import HeadStart
@@ -37,32 +41,63 @@ class Grading(Part):
             self._background = None
             self._drop_head_start()
 
-    async def seal(self, step: RunningStep, *, for_control: bool = False) -> None:
+    async def seal(self, verification: Verification, step: RunningStep) -> None:
         self._drop_head_start()
         bench, folder, receipt = self._bench, await self._bench.assignment.task_folder(), self._bench.receipt("sealed")
         grader, logs = bench.grader, {}
-        folders = [*grader.plan.tests_folders, "/logs/verifier", detached.state_folder(grader.plan.named("verify"))]
+        await self._end_what_is_left(verification, receipt)
+        await self._choose_private_logs(verification)
+        # Where no agent has been, the tests are laid over those that the image has.
+        is_touched = grader is bench.main and grader.plan.agent() is not None
+        restores = is_touched and self._record.found_tests
+        folders = grader.plan.tests_folders * is_touched
+        folders += ["/logs/verifier", detached.state_folder(grader.plan.named("verify"))]
         if grader is bench.main:
             logs = await self._results.logs_for_tests()
             folders += [RUN_FOLDER] * self._plan.launch.has_folder
-        elif not for_control:
+        else:
             await self._hand_artifacts_over()
         async with packed(partial(grader.plan.write_tests, folder=folder, logs=logs)) as tests:
             # Tests must not arrive under the agent's network, nor logs be written by a script where it can put links.
-            if logs or grader.plan.routes.agent != grader.plan.routes.verifier:
+            if logs or restores or grader.plan.routes.agent != grader.plan.routes.verifier:
                 await housekeeping.empty_folders(grader.sandbox, folders, receipt=receipt)
                 await grader.enter("verify")
+                if restores:
+                    await grader.restore_tests_of_image(step)
                 await grader.sandbox.upload(tests)
-            elif not await self._seal_with_head_start(folders, tests, receipt):
+            elif not await self._seal_with_head_start(verification, folders, tests, receipt):
                 await housekeeping.refill_folders(grader.sandbox, folders, tests, receipt=receipt)
                 await grader.enter("verify")
 
-    async def _seal_with_head_start(self, folders: list[str], tests: IO[bytes], receipt: str) -> bool:
+    async def _end_what_is_left(self, verification: Verification, receipt: str) -> None:
+        """Of an earlier run of the verifier, and of the agent if private logs cannot keep its processes out."""
+        grader = self._bench.grader
+        stops_agent = verification.agent_stopped or rules_out_private_logs(self._record.stage_verifications)
+        command = (stops_agent and grader.plan.agent()) or (grader.plan.verifier() if self._record.run else None)
+        if command:
+            await detached.reap(grader.sandbox, command, unless=receipt)
+
+    async def _choose_private_logs(self, verification: Verification) -> None:
+        """They are for a sandbox in which something else still runs. Even a task's service may act for the agent."""
+        bench, record = self._bench, self._record
+        if verification.private_logs is not None:
+            return
+        may_run = record.left_processes or record.background_processes or self._plan.image.has_entrypoint
+        if bench.grader is not bench.main or not may_run or self._plan.agent() is None:
+            verification.private_logs = False
+            return
+        verification.private_logs = await detached.others_are_running(bench.sandbox)
+        # The verifier may start with the seal, and an adopter has to know where its reward is.
+        await bench.log.checkpoint()
+
+    async def _seal_with_head_start(
+        self, verification: Verification, folders: list[str], tests: IO[bytes], receipt: str
+    ) -> bool:
         """Only where nothing is left to do between the seal and the verifier, and only at the first try.
 
         The two share their variables, and the seal runs programs that may be the agent's.
         """
-        bench, command, agent = self._bench, self._verifier(), self._record.step(StepName.AGENT)
+        bench, command, agent = self._bench, await self._verifier(verification), self._record.step(StepName.AGENT)
         if (
             self._background is None
             or not self._is_simple
@@ -98,13 +133,34 @@ class Grading(Part):
     @property
     def _is_simple(self) -> bool:
         """One container, in which the agent has left nothing running."""
-        return self._bench.grader is self._bench.main and not (self._record.background_processes or self._plan.composed)
+        left = self._record.background_processes or self._record.left_processes
+        return self._bench.grader is self._bench.main and not (left or self._plan.composed)
 
-    def _verifier(self) -> detached.Command:
-        return replace(self._bench.grader.plan.verifier(), gathers_logs=self._is_simple)
+    async def _verifier(self, verification: Verification) -> detached.Command:
+        plan, is_private = self._bench.grader.plan, bool(verification.private_logs)
+        if (command := plan.verifier()).env.get("no_proxy"):
+            text = await anyio.to_thread.run_sync(
+                read_tests, await self._bench.assignment.task_folder(), plan.task.layout
+            )
+            command = plan.verifier(loopback_names(text))
+        return replace(command, gathers_logs=self._is_simple and not is_private, private_logs=is_private)
 
-    async def verify(self, step: RunningStep) -> None:
-        grader = self._bench.grader
+    async def verify(self, verification: Verification, step: RunningStep) -> None:
+        grader, signs = self._bench.grader, SignScanner(verification, self._plan.redactor)
         step.record.output_file = grader.plan.verifier_output and self._plan.prefix + grader.plan.verifier_output
-        ended = await grader.commands.run(step, self._verifier(), head_start=self._head_start)
+        command = await self._verifier(verification)
+        ended = await grader.commands.run(step, command, head_start=self._head_start, observe=signs.feed)
+        signs.end()
         self._results.gathered = None if ended.timed_out else ended.logs
+        if self._record.passed_disk_allowance:
+            verification.problem = f"the verifier wrote more than its disk allowance of {command.disk_mb:,} MB"
+        elif ended.timed_out:
+            verification.problem, verification.timed_out = (
+                f"the verifier passed its budget of {command.budget:g} s",
+                True,
+            )
+        elif ended.unlinked:
+            verification.problem, verification.lost_private_logs = (
+                "/logs/verifier was replaced while the tests ran",
+                True,
+            )

@@ -11,8 +11,9 @@ _FLUSH_SECONDS = 0.25
 
 
 class AttemptLog:
-    def __init__(self, journal: Journal, stored: int) -> None:
+    def __init__(self, journal: Journal, record: AttemptRecord, stored: int) -> None:
         self._journal = journal
+        self._record = record
         self._stored = stored
         self._pending = bytearray()
         self._has_pending = anyio.Event()
@@ -32,7 +33,14 @@ class AttemptLog:
         if len(self._pending) >= _FLUSH_BYTES:
             await self.flush()
 
-    async def flush(self, record: AttemptRecord | None = None) -> None:
+    async def flush(self) -> None:
+        await self._save(None)
+
+    async def checkpoint(self) -> None:
+        """Store the attempt's record, together with the log so far."""
+        await self._save(self._record)
+
+    async def _save(self, record: AttemptRecord | None) -> None:
         async with self._flushing:
             data = bytes(self._pending)
             if data or record:
@@ -48,21 +56,21 @@ class AttemptLog:
             await self.flush()
 
 
-def heading(step: Step, log_size: int) -> bytes:
-    step_name = f"{step.name} ({step.stage})" if step.stage else step.name
-    return (b"\n" if log_size else b"") + f"==> {step_name}\n".encode()
-
-
 class StepOutput:
-    def __init__(self, log: AttemptLog, step: Step, redactor: Redactor, cap: int, *, resumed: bool) -> None:
+    def __init__(self, log: AttemptLog, step: Step, redactor: Redactor, cap: int, label: str, *, resumed: bool) -> None:
         """A resumed step's output arrives again from its first byte, and what is stored is skipped."""
         self._log = log
         self._step = step
         self._redacted = RedactedStream(redactor)
         self._room = cap
+        self._title = label + (f"{step.name} ({step.stage})" if step.stage else step.name)
         if not resumed:
-            step.output_start = log.size + len(heading(step, log.size))
+            step.output_start = log.size + len(self._heading)
         self._skip = max(log.size - step.output_start, 0)
+
+    @property
+    def _heading(self) -> bytes:
+        return (b"\n" if self._log.size else b"") + f"==> {self._title}\n".encode()
 
     async def write(self, data: bytes) -> None:
         kept = data[: self._room]
@@ -81,5 +89,5 @@ class StepOutput:
         fresh = data[self._skip :]
         self._skip -= len(data) - len(fresh)
         if fresh and self._log.size < self._step.output_start:
-            self._log.append(heading(self._step, self._log.size))
+            self._log.append(self._heading)
         self._log.append(fresh)

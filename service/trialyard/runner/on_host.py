@@ -23,6 +23,7 @@ from trialyard.runner.collect import read_tar
 from trialyard.runner.launch import Places, line_for
 from trialyard.runner.log import AttemptLog
 from trialyard.runner.plan import Plan
+from trialyard.runner.shell_errors import ShellErrors
 from trialyard.runner.steps import RunningStep
 from trialyard.runner.watch import Reactions, Watch
 from trialyard.sandbox import host
@@ -74,6 +75,8 @@ class HostRun:
             await self._copy_back(sandbox, root, copied or workdir.Copied())
         self._record.timed_out = exit_code is None
         self._record.exit_code = step.record.exit_code = TIMEOUT_EXIT_CODE if exit_code is None else exit_code
+        (shell := ShellErrors()).feed(self._output)
+        self._record.start_failure = self._plan.redactor.text(shell.start_failure(exit_code)) or None
         step.end(timed_out=exit_code is None, seconds_ago=anyio.current_time() - ended_at)
 
     def _lay_out(self, root: Path, places: Places, task: Path, skills: dict[str, bytes]) -> None:
@@ -110,7 +113,7 @@ class HostRun:
             self._record.notes.append(self._plan.redactor.text(f"the host's agent: {check.stdout.strip()}")[:300])
         step.record.output_file, step.record.started_at = self._plan.agent_output, now()
         step.record.deadline = now() + timedelta(seconds=budget)
-        await self._log.flush(self._record)
+        await self._log.checkpoint()
         try:
             with self._running:
                 command = ["bash", "-c", line_for("agent")]

@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO
@@ -16,7 +16,7 @@ from trialyard.domain.pins import MODEL_KEY, Setup
 from trialyard.domain.profiles import NO_AGENT, Role
 from trialyard.domain.redaction import Redactor
 from trialyard.domain.stages import stage_folder
-from trialyard.domain.tasks import DEFAULT_BUDGET, Environment, Healthcheck, Hook, Task
+from trialyard.domain.tasks import DEFAULT_BUDGET, DEFAULT_STORAGE_MB, Environment, Healthcheck, Hook, Task
 from trialyard.domain.text import decode
 from trialyard.domain.variables import looks_like_credential, resolve
 from trialyard.formats import pre_artifacts, staging
@@ -204,22 +204,35 @@ class Plan:
         """None for tests that use Harbor's file of their output themselves: it is then a real file."""
         return None if _VERIFIER_OUTPUT in self.task.logs_used_by_tests else _VERIFIER_OUTPUT
 
-    def sandbox(self, confirm_lease: Callable[[], Awaitable[None]]) -> SandboxSpec:
-        environment, routes, proxy_image = self.task.environment, self.routes, self._record.proxy_image
+    @property
+    def storage_mb(self) -> int:
+        return self.task.environment.storage_mb or DEFAULT_STORAGE_MB
+
+    @property
+    def lifetime(self) -> float:
+        """The longest that a sandbox can be needed: for its own steps, and then while its result is in doubt."""
+        environment = self.task.environment
         checks = [environment.healthcheck, *(stage.healthcheck for stage in self.task.stages)]
         budgets = self.image_budget * (2 if environment.compose else 1) + sum(check.budget for check in checks if check)
         for work in self.task.works:
             budgets += work.agent.budget + work.verifier.budget + sum(hook.budget for hook in work.hooks)
             budgets += self.script_budget * (self.may_rebuild + work.layout.has_setup)
             budgets += _HOUSEKEEPING_STEPS * self._rules.housekeeping_budget
-        verifiers = []
-        for own, own_routes in self._separate_verifiers():
-            budgets += own.budget + self._rules.pending_budget
-            verifiers.append(VerifierSpec(own.cpus, own.memory_mb, own.gpus, own_routes.proxied))
+            budgets += work.separate.budget + self._rules.pending_budget if work.separate else 0
+        reruns = sum(self._rules.download_window + 2 * work.verifier.budget for work in self.task.works)
+        # A control run takes as long as the attempt's own steps.
+        return 2 * budgets + reruns
+
+    def sandbox(self, confirm_lease: Callable[[], Awaitable[None]]) -> SandboxSpec:
+        environment, routes, proxy_image = self.task.environment, self.routes, self._record.proxy_image
+        verifiers = [
+            VerifierSpec(own.cpus, own.memory_mb, own.gpus, own_routes.proxied)
+            for own, own_routes in self._separate_verifiers()
+        ]
         return SandboxSpec(
             trial_id=self._assignment.trial_id,
             attempt_id=self._assignment.attempt_id,
-            lifetime=budgets,
+            lifetime=self.lifetime,
             public=routes.baseline.public,
             confirm_lease=confirm_lease,
             cpus=environment.cpus,
@@ -233,7 +246,7 @@ class Plan:
             verifiers=verifiers,
             proxy=ProxySpec(proxy_image, not routes.all_public) if routes.proxied and proxy_image else None,
             installed=None if self._for_verifier else self._record.installed,
-            part=self.named("-verifier") if self._for_verifier else "",
+            part="-ctl" * bool(self._assignment.control) + self.named("-verifier") * self._for_verifier,
             env=routes.env(routes.baseline) | self._resolve(environment.env),
         )
 
@@ -241,7 +254,8 @@ class Plan:
         self, name: str, line: str, user: str | None, budget: float, mark: int, env: Mapping[str, str] | None = None
     ) -> Command:
         user = user or self.image.user
-        return Command(self.named(name), line, user, self.workdir, budget, self._lowest_mark + mark, env or {})
+        command = Command(self.named(name), line, user, self.workdir, budget, self._lowest_mark + mark, env or {})
+        return replace(command, knows_local_names=not self.routes.all_public or bool(self._rules.outbound.proxy_env))
 
     def probe(self, check: Healthcheck, name: str, number: int) -> Command:
         return self._command(f"{name}-{number}", check.command, None, check.timeout, _HEALTHCHECK_MARK)
@@ -257,8 +271,9 @@ class Plan:
     def agent(self) -> Command | None:
         if self.profile.command is None or self.profile.on_host:
             return None
-        line = line_for("agent") if self.launch.has_folder else self.profile.command
-        return self._command("agent", line, self._agent_user, self.agent_budget, _AGENT_MARK, self._agent_env())
+        line = line_for("agent") if self.launch.has_folder else _in_a_child(self.profile.command)
+        command = self._command("agent", line, self._agent_user, self.agent_budget, _AGENT_MARK, self._agent_env())
+        return replace(command, disk_mb=self.storage_mb)
 
     def hooks(self, *, in_main: bool) -> list[tuple[int, Hook]]:
         return [(number, hook) for number, hook in enumerate(self.task.hooks, 1) if (hook.service == MAIN) == in_main]
@@ -281,13 +296,15 @@ class Plan:
         line, env = f"set -- {shlex.join(commands)}; {each}", self.routes.env(self.routes.agent)
         return self._command("rebuild", line, self._agent_user, self.script_budget, _REBUILD_MARK, env)
 
-    def verifier(self) -> Command:
+    def verifier(self, local_names: Sequence[str] = ()) -> Command:
         verifier = self.task.verifier
-        env = self.routes.env(self.routes.verifier) | self._resolve(verifier.env)
+        env = self.routes.env(self.routes.verifier, local_names) | self._resolve(verifier.env)
         # An image that brings its own tests may have lost the script's execute bit.
         line = "/tests/test.sh" if self.task.layout.tests else _OWN_TESTS
         line += "" if self.verifier_output else f" >/logs/{_VERIFIER_OUTPUT} 2>&1"
-        return self._command("verify", line, verifier.user, self.verifier_budget, _VERIFIER_MARK, env)
+        command = self._command("verify", _in_a_child(line), verifier.user, self.verifier_budget, _VERIFIER_MARK, env)
+        # A task's figure is for the agent's work, and seldom counts the tools that its tests download.
+        return replace(command, disk_mb=max(self.storage_mb, DEFAULT_STORAGE_MB))
 
     def write_first_files(self, target: IO[bytes], folder: Path, skills: Mapping[str, bytes]) -> None:
         tar = TarWriter(target, time.time())
@@ -361,5 +378,11 @@ class Plan:
         return resolve(env, self._known)
 
 
+def _in_a_child(line: str) -> str:
+    """Bash would give its own process to a last command, and the leader of a process group cannot call `setsid`."""
+    return f"{line}\nexit"
+
+
 def _as_verifiers(assignment: Assignment, task: Task) -> Assignment:
-    return replace(assignment, task=task.as_verifiers(), setup=Setup(profile=NO_AGENT))
+    control = assignment.control and replace(assignment.control, proxied=False)
+    return replace(assignment, task=task.as_verifiers(), setup=Setup(profile=NO_AGENT), control=control)

@@ -12,9 +12,10 @@ from trialyard.domain.attempts import TRANSCRIPT_FILE, StepName, StepOutcome
 from trialyard.domain.compose import MAIN
 from trialyard.domain.faults import Fault, FaultKind, InfrastructureError, TaskError
 from trialyard.domain.policy import Outcome
-from trialyard.domain.rewards import parse_rewards
+from trialyard.domain.rewards import NoHeadlineError, parse_rewards
 from trialyard.domain.usage import Usage
-from trialyard.domain.values import shorten
+from trialyard.domain.values import now, shorten
+from trialyard.domain.verifications import Verification
 from trialyard.formats import artifacts
 from trialyard.formats.collected import AGENT_LOGS, ARTIFACTS, VERIFIER_LOGS, Collected
 from trialyard.formats.inventory import INVENTORY, Inventory
@@ -23,9 +24,10 @@ from trialyard.runner.agent_steps import AgentSteps
 from trialyard.runner.bench import IN_MEMORY_BYTES, Bench, Part
 from trialyard.runner.collect import collect_logs, collect_one, read_file
 from trialyard.runner.saving import Saving
+from trialyard.runner.signs import weigh_signs
 from trialyard.runner.steps import RunningStep
 from trialyard.runner.transcript import Transcribed, Transcriber
-from trialyard.sandbox.detached import output_path
+from trialyard.sandbox.detached import output_path, private_logs
 from trialyard.sandbox.protocol import SandboxEndedError, Source
 
 _WORK = "work"
@@ -73,7 +75,7 @@ class Results(Part):
             files[path] = file.model_copy(update={"blob": blob, "path": path})
         record.files = list(files.values())
         record.files_cut |= collected.cut
-        record.notes += collected.notes
+        record.notes += [note for note in collected.notes if note not in record.notes]
 
     async def keep_workdir(self, step: RunningStep) -> None:
         """Before the tests come in, and before they change it."""
@@ -138,36 +140,46 @@ class Results(Part):
             collected.add(INVENTORY, self._plan.redactor.data(inventory.model_dump_json().encode()))
 
     async def collect(self, step: RunningStep) -> None:
-        record, bench = self._record, self._bench
+        """After a further run of the verifier, its files take the place of the earlier run's."""
+        record, bench, is_first = self._record, self._bench, self._record.run == 0
         source, self.gathered = self.gathered or bench.sandbox, None
-        if record.background_processes and self._plan.is_last:
-            await bench.sandbox.kill()
         # Until the seal, what lies in /logs/verifier is the agent's.
-        sealed, is_shared = record.done(StepName.SEAL), bench.grader is bench.main
-        folders = AGENT_LOGS | ({} if record.done(StepName.ARTIFACTS) else ARTIFACTS)
-        folders |= VERIFIER_LOGS if sealed and is_shared else {}
+        verification = record.verification if record.done(StepName.SEAL) else None
+        is_private = verification is not None and verification.private_logs
+        verifiers = {private_logs(self._plan.named("verify")): "verifier"} if is_private else VERIFIER_LOGS
+        in_one_call = verification is not None and bench.grader is bench.main and not is_private
+        folders = AGENT_LOGS | ({} if record.done(StepName.ARTIFACTS) else ARTIFACTS) if is_first else {}
+        folders |= verifiers if in_one_call else {}
         with self._collecting(folders) as collected:
             async with self._holding_still(StepName.COLLECT):
-                cut = await collect_logs(source, collected, folders, self._transcript_files)
-            inventory = Inventory(whole=artifacts.IMPLICIT not in cut)
-            for path, member, kept in collected.seen:
-                if path.startswith(f"{artifacts.IMPLICIT}/"):
-                    inventory.add(path, member, kept)
-            if inventory.items or not inventory.whole:
-                self._add_inventory(collected, inventory)
-            if sealed and not is_shared:
-                await collect_logs(bench.grader.sandbox, collected, VERIFIER_LOGS)
+                cut = await collect_logs(source, collected, folders, self._transcript_files) if folders else set()
+                self._list_implicit_artifacts(collected, is_whole=artifacts.IMPLICIT not in cut)
+                if verification and not in_one_call:
+                    await collect_logs(bench.grader.sandbox, collected, verifiers)
             await self._add_proxy_log(collected)
             await self._add_service_logs(collected)
-            if transcribed := await self._transcriber.read(bench.sandbox, collected):
+            if transcribed := await self._transcriber.read(bench.sandbox, collected) if is_first else None:
                 collected.add(TRANSCRIPT_FILE, transcribed.data)
-            await self._store("files", collected)
+            if verification:
+                record.files = [
+                    file for file in record.files if not file.path.startswith(f"{self._plan.prefix}verifier/")
+                ]
+            if verification and record.outcome is None:
+                unanswered = self._unanswered(transcribed) if is_first else None
+                record.verdict = unanswered or await self._grade(verification, collected)
+            await self._store("files" if is_first else f"files{record.run}", collected)
         if transcribed:
             record.transcript = transcribed.summary
         if transcribed and transcribed.usage and not (record.usage and record.usage.source == "proxy"):
             record.usage = Usage.total(filter(None, [record.usage, transcribed.usage]))
-        if record.outcome is None:
-            record.verdict = self._unanswered(transcribed) or self._grade(collected)
+
+    def _list_implicit_artifacts(self, collected: Collected, *, is_whole: bool) -> None:
+        inventory = Inventory(whole=is_whole)
+        for path, member, kept in collected.seen:
+            if path.startswith(f"{artifacts.IMPLICIT}/"):
+                inventory.add(path, member, kept)
+        if inventory.items or not inventory.whole:
+            self._add_inventory(collected, inventory)
 
     async def _add_service_logs(self, collected: Collected) -> None:
         for name in self._plan.composed.images if self._plan.composed else ():
@@ -207,11 +219,20 @@ class Results(Part):
         message = f"the transcript shows no answer from {provider.name}; see the agent's output"
         return Outcome.of_fault(Fault(kind=FaultKind.PROVIDER, step=StepName.AGENT, message=message))
 
-    def _grade(self, collected: Collected) -> Outcome:
+    async def _grade(self, verification: Verification, collected: Collected) -> Outcome:
+        """Returns the verdict of this run alone, and completes the record of it."""
         redact, reward_key = self._plan.redactor.text, self._bench.assignment.pin.reward_key
         try:
+            if verification.problem:
+                raise TaskError(verification.problem)
             rewards = parse_rewards(collected.reward_files, reward_key)
-            return Outcome.graded({redact(key): value for key, value in rewards.items()}, reward_key=reward_key)
+            verdict = Outcome.graded({redact(key): value for key, value in rewards.items()}, reward_key=reward_key)
         except TaskError as error:
             message = shorten(redact(str(error)), 500)
-            return Outcome.of_fault(Fault(kind=FaultKind.TASK, step=StepName.VERIFY, message=message))
+            verdict = Outcome.of_fault(Fault(kind=FaultKind.TASK, step=StepName.VERIFY, message=message))
+            # Rewards with no headline may be those of a pass, so no experiment can make a 0 of them.
+            verification.problem = None if isinstance(error, NoHeadlineError) else message
+        verification.reward = verdict.reward
+        await weigh_signs(self._bench, verification, collected)
+        verification.finished_at = now()
+        return verdict

@@ -1,7 +1,7 @@
 """Works out what a sandbox may reach in each phase, and whether that takes a proxy."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from trialyard.domain.attempts import Composed
@@ -39,7 +39,8 @@ class Routes:
         filters_names = self.switches and task.environment.compose is not None
         hides_password = self.any_public and bool(self._outbound.passwords)
         confirms = rules.restricts_by_proxy and not self.all_public
-        self.proxied = self.relays or probing or has_hosts or filters_names or hides_password or confirms
+        imitates = assignment.control is not None and assignment.control.proxied
+        self.proxied = self.relays or probing or has_hosts or filters_names or hides_password or confirms or imitates
 
     def access(self, phase: str) -> Access:
         return self._phases[phase]
@@ -53,10 +54,14 @@ class Routes:
         access, rank = self._phases[phase], self._first_rank + list(self._phases).index(phase)
         return {"phase": {"name": phase, "public": self.passes_all(access), "hosts": access.hosts}, "rank": rank}
 
-    def env(self, access: Access) -> dict[str, str]:
-        neighbours = composed.hosts if (composed := self._composed()) else []
-        given = self._outbound.env(public=access.public, proxied=self.proxied, neighbours=neighbours)
-        return {name: value for name, value in given.items() if name not in self._task_env}
+    def env(self, access: Access, local_names: Sequence[str] = ()) -> dict[str, str]:
+        """The variables of a phase. `local_names` are further names for the sandbox itself."""
+        neighbours = [*(composed.hosts if (composed := self._composed()) else []), *local_names]
+        given = self._outbound.env(access, proxied=self.proxied, neighbours=neighbours)
+        # Every command inherits the baseline's. The script that starts it unsets those that are empty.
+        inherited = self._outbound.env(self.baseline, proxied=self.proxied, neighbours=[])
+        cleared = {name: "" for name in inherited if name.lower().endswith("_proxy")}
+        return {name: value for name, value in (cleared | given).items() if name not in self._task_env}
 
 
 def _accesses(assignment: Assignment, work: Work, baseline: Access) -> tuple[Access, Access]:

@@ -15,7 +15,7 @@ from trialyard.domain.faults import Fault, FaultError, InfrastructureError, Task
 from trialyard.domain.redaction import Redactor
 from trialyard.domain.values import now, shorten
 from trialyard.runner.log import AttemptLog, StepOutput
-from trialyard.sandbox.protocol import NoRoomError
+from trialyard.sandbox.protocol import NoRoomError, SandboxEndedError
 
 T = TypeVar("T")
 
@@ -31,6 +31,15 @@ class StepFailedError(Exception):
         super().__init__(fault.message)
         self.fault = fault
         self.cause = cause
+
+    @property
+    def came_from_inside(self) -> bool:
+        return came_from_inside(self.cause)
+
+
+def came_from_inside(error: FaultError) -> bool:
+    """Whether the task or the agent caused it, and not the engine or an operator."""
+    return isinstance(error, TaskError) or (isinstance(error, SandboxEndedError) and error.from_inside)
 
 
 @dataclass
@@ -84,7 +93,10 @@ class Steps:
         redactor: Redactor,
         output_cap: int,
         check_engine: Callable[[], Awaitable[object]],
+        label: str,
     ) -> None:
+        """`label` comes before each step's name in the log."""
+        self._label = label
         self._record = record
         self._log = log
         self._redactor = redactor
@@ -110,7 +122,7 @@ class Steps:
             return
         running = self._begin(name, budget)
         step = running.record
-        await self._log.flush(self._record)
+        await self._log.checkpoint()
         try:
             running.scope.deadline = anyio.current_time() + budget + slack
             with running.scope:
@@ -135,9 +147,9 @@ class Steps:
             failed = self._record.tries(name)
             if len(failed) >= _KEPT_TRIES:
                 self._record.steps.remove(failed[1])
-            step = Step(name=name, stage=self._record.stage, budget_sec=budget, started_at=now())
+            step = Step(name=name, stage=self._record.stage, run=self._record.run, budget_sec=budget, started_at=now())
             self._record.steps.append(step)
-        output = StepOutput(self._log, step, self._redactor, self._output_cap, resumed=resumed)
+        output = StepOutput(self._log, step, self._redactor, self._output_cap, self._label, resumed=resumed)
         return RunningStep(step, output, anyio.CancelScope(), self._turn)
 
     async def _overrun(self, running: RunningStep) -> FaultError:

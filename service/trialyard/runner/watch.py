@@ -170,5 +170,5 @@ class Watch:
                 await self._progress.wait()
                 continue
             saved = self.ledger.usage.calls
-            await self._log.flush(self._record)
+            await self._log.checkpoint()
             await anyio.sleep(_SAVE_SECONDS)

@@ -6,7 +6,7 @@
 import math
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import IO, TypeVar
 
@@ -29,6 +29,12 @@ _LONGEST_PAUSE = 2.0
 _MAX_REPORT_BYTES = 256 * 1024
 _MAX_SURVIVORS = 50
 _OUTPUT_FOLLOWS = b"\x01"
+# `sys`, which every distribution names and none gives to a user or a file.
+_PRIVATE_GROUP = "3"
+_SETPRIV = "/usr/bin/setpriv"
+_IDENTIFY = f"""{_SETPRIV} --help 2>&1 | while read -r line; do
+  [[ $line == --regid* ]] && IFS=, && printf '%s %s %s' "$UID" "${{GROUPS[*]}}" "$HOME"
+done"""
 _UNKNOWN_USER = re.compile(r"unable to find (user|group)")
 
 T = TypeVar("T")
@@ -41,6 +47,11 @@ def state_folder(command_name: str) -> str:
 
 def output_path(command_name: str) -> str:
     return f"{state_folder(command_name)}/output"
+
+
+def private_logs(command_name: str) -> str:
+    """The folder that /logs/verifier leads to for a command that has `private_logs`."""
+    return f"{state_folder(command_name)}/logs"
 
 
 def is_root(user: str) -> bool:
@@ -59,13 +70,23 @@ class Command:
     """Killing a command also kills what commands with lower marks started."""
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     gathers_logs: bool = False
+    private_logs: bool = False
+    """No process but its own can write to /logs/verifier."""
+    knows_local_names: bool = False
+    """The sandbox's own names resolve, and bypass any proxy."""
+    disk_mb: int | None = None
+    """How much it may write. The free space is watched only if this is set."""
 
     def script(self, action: str, cap: int = 0, unless: str = "") -> Script:
         launches = action in ("run", "launch")
         limits = [str(self.mark), str(math.ceil(self.budget * 100)), str(cap)]
         args = [action, state_folder(self.name), *limits, self.workdir, self.line if launches else unless]
         user, env = (self.user, self.env) if launches else (ROOT, {})
-        return Script(script_text("step"), args, user, env, needs_lease=action not in ("resume", "expire"))
+        if self.private_logs:
+            user = f"{user.partition(':')[0] or ROOT}:{_PRIVATE_GROUP}"
+        parts = {"private_logs": self.private_logs, "local_names": self.knows_local_names, "disk": self.disk_mb}
+        text = "".join(script_text(name) for name, wanted in parts.items() if wanted) + script_text("step")
+        return Script(text, args, user, env, needs_lease=action not in ("resume", "expire"))
 
     def first_script(self, action: str, cap: int) -> Script:
         """Only the first gathers, in case gathering is what breaks its connection."""
@@ -82,9 +103,38 @@ class Exit:
     oom_kills: int = 0
     """In the whole life of the sandbox."""
     disk_full: bool = False
+    """At some time while the command ran."""
     survivors: list[Process] = field(default_factory=list)
+    is_forking: bool = False
+    """No survivor was seen, but some process was starting others."""
+    unlinked: bool = False
+    """/logs/verifier no longer led to the command's private logs when it ended."""
     logs: Source | None = None
     """Has /logs as the command left them, if they were asked for and could be gathered."""
+
+
+@dataclass(frozen=True)
+class Observers:
+    """Functions that hear of a command while it runs."""
+
+    on_start: Callable[[float], Awaitable[None]] | None = None
+    """Told how long it has run, once it is first seen running."""
+    on_found_tests: Callable[[], None] = lambda: None
+    """Told, before `on_start`, if the sandbox had a folder of tests before the command started."""
+    on_free_space: Callable[[int], None] = lambda _: None
+    """Told the free MiB of the sandbox's disk, when that changes."""
+
+
+async def others_are_running(sandbox: Sandbox) -> bool:
+    """Whether the sandbox has any process but those that keep it alive."""
+    return await run_checked(sandbox, Script(script_text("others")), "list the sandbox's processes", good=(0, 1)) == 0
+
+
+async def local_names(sandbox: Sandbox) -> list[str]:
+    """The names and addresses that the sandbox has for itself."""
+    said = Captured()
+    await sandbox.run(Script(script_text("local_names") + "local_names"), said.write, Captured().write)
+    return str(said).split(",")[1:]
 
 
 async def reap(sandbox: Sandbox, command: Command, *, unless: str) -> None:
@@ -109,14 +159,14 @@ class Execution:
         cap: int,
         patience: Patience,
         deadline: float | None = None,
-        on_start: Callable[[float], Awaitable[None]] | None = None,
+        observers: Observers | None = None,
         files: IO[bytes] | None = None,
         head_start: HeadStart | None = None,
     ) -> None:
         """`output` gets each byte once, up to a little past `cap`.
 
         `deadline`, on anyio's clock, says that the command was launched before: it is then never
-        launched again. Otherwise `on_start` is told how long it has run once it is seen running.
+        launched again.
         `files` is a tar that is unpacked before the launch, and never after it.
         `head_start` has the command's first script as its second.
         """
@@ -126,7 +176,7 @@ class Execution:
         self._cap = cap
         self._patience = patience
         self._deadline = deadline
-        self._on_start = on_start
+        self._observers = observers or Observers()
         self._files = files
         self._head_start = head_start
         self._is_first = True
@@ -187,7 +237,9 @@ class Execution:
         # The supervisor must be root, so a command of another user takes a call of its own.
         action = "resume" if self._deadline is not None else "run" if is_root(self._command.user) else "await"
         logs = inline.Gathered(self._sandbox)
-        stream = _Stream(self.replay(), self._launch if action == "await" else None, self._started, logs)
+        stream = _Stream(
+            self.replay(), self._launch if action == "await" else None, self._started, logs, self._observers
+        )
         is_first, self._is_first = self._is_first, False
         script = (self._command.first_script if is_first else self._command.script)(action, self._cap)
         if self._files and action != "resume":
@@ -211,11 +263,22 @@ class Execution:
 
     async def _launch(self) -> None:
         output = Captured()
-        exit_code = await self._sandbox.run(self._command.script("launch"), output.write, output.write)
+        exit_code = await self._sandbox.run(await self._launch_script(), output.write, output.write)
         if _UNKNOWN_USER.search(str(output)):
             raise TaskError(f"the image has no user {self._command.user}")
         if exit_code != 0:
             raise await explain_failure(self._sandbox, "launch the command", exit_code, str(output))
+
+    async def _launch_script(self) -> Script:
+        """An engine that is given a group for a user drops the user's own groups, which `setpriv` can keep."""
+        script, said = self._command.script("launch"), Captured()
+        if self._command.private_logs:
+            await self._sandbox.run(Script(_IDENTIFY, user=self._command.user), said.write, Captured().write)
+        if not (found := re.fullmatch(r"(\d+) ([\d,]+) (.*)", str(said))):
+            return script
+        uid, groups, home = found.groups()
+        wrapper = [_SETPRIV, f"--reuid={uid}", f"--regid={_PRIVATE_GROUP}", f"--groups={groups}"]
+        return replace(script, user=ROOT, env={"HOME": home, **script.env}, wrapper=wrapper)
 
     async def _started(self, seconds_run: float) -> None:
         self._connected = True
@@ -223,8 +286,8 @@ class Execution:
             # The budget counts from here, so a slow engine takes nothing from it.
             self._deadline = anyio.current_time() + self._command.budget - seconds_run
             self._arm_backstop(self._deadline)
-            if self._on_start:
-                await self._on_start(seconds_run)
+            if self._observers.on_start:
+                await self._observers.on_start(seconds_run)
 
 
 class _Stream:
@@ -236,7 +299,9 @@ class _Stream:
         on_watching: Callable[[], Awaitable[None]] | None,
         on_started: Callable[[float], Awaitable[None]],
         logs: inline.Gathered,
+        observers: Observers,
     ) -> None:
+        self._observers = observers
         self._logs = logs
         self._output = output
         self._on_watching = on_watching
@@ -283,6 +348,14 @@ class _Stream:
                 self.exit.oom_kills = int(count)
             case ["full"]:
                 self.exit.disk_full = True
+            case ["free", megabytes]:
+                self._observers.on_free_space(int(megabytes[:12]))
+            case ["found-tests"]:
+                self._observers.on_found_tests()
+            case ["forking"]:
+                self.exit.is_forking = True
+            case ["unlinked"]:
+                self.exit.unlinked = True
             case ["expired"]:
                 self.exit.timed_out = True
             case ["ended", code, hundredths]:

@@ -6,6 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 import certifi
 
+from trialyard.domain.egress import Access
 from trialyard.domain.errors import SetupError
 from trialyard.formats.tar_writer import TarWriter
 from trialyard.sandbox.egress import orders
@@ -23,6 +24,9 @@ _CA_VARIABLES = (
     "CARGO_HTTP_CAINFO",
 )
 _LOOPBACK = "localhost,127.0.0.1,::1"
+_OWN_ADDRESSES = ("0.0.0.0", "127.0.0.0/8")
+# For names that a command adds to /etc/hosts while it runs. The proxy would deny them in any case.
+_LOCAL_DOMAINS = (".localhost", ".localdomain", ".local", ".test", ".example")
 
 
 @dataclass(frozen=True)
@@ -56,15 +60,18 @@ class Outbound:
         http, https, bypassed = (self.proxy_env.get(name, "") for name in ("http_proxy", "https_proxy", "no_proxy"))
         return orders.Upstream(http_proxy=http, https_proxy=https, no_proxy=bypassed)
 
-    def env(self, *, public: bool, proxied: bool, neighbours: list[str]) -> dict[str, str]:
-        """For a sandbox. Only its own proxy gets a URL that has a password."""
-        if not (public or proxied):
+    def env(self, access: Access, *, proxied: bool, neighbours: list[str]) -> dict[str, str]:
+        """For a sandbox. Only its own proxy gets a URL that has a password.
+
+        A program that is told of a proxy sends it local names too, so a phase that needs none is told of none.
+        """
+        if not (public := access.public) and not (proxied and access.hosts):
             return {}
         if public and not self.proxy_env:
             return self.ca_env
-        bypassed = (self.proxy_env["no_proxy"] if public else _LOOPBACK) + "".join(
-            f",{name}" for name in [orders.HOST] * proxied + neighbours
-        )
+        unlisted = [end for end in _LOCAL_DOMAINS if not public and not any(h.endswith(end) for h in access.hosts)]
+        own = [*_OWN_ADDRESSES, *unlisted, *[orders.HOST] * proxied, *neighbours]
+        bypassed = ",".join([self.proxy_env["no_proxy"] if public else _LOOPBACK, *own])
         direct = {name: url for name, url in self.proxy_env.items() if name.islower()}
         urls = direct if public and not self.passwords else dict.fromkeys(("http_proxy", "https_proxy"), PROXY_URL)
         return _in_both_cases(urls | {"no_proxy": bypassed}) | self.ca_env

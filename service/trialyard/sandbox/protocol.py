@@ -148,11 +148,14 @@ class Script:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     needs_lease: bool = True
     """False for what is harmless twice over, and must go on while Postgres is away."""
+    wrapper: Sequence[str] = ()
+    """A program and its arguments, which start bash."""
 
     @property
     def command(self) -> list[str]:
         """The text travels in a variable, so that no `pkill -f` matches it. -p keeps the image's BASH_ENV out."""
-        return ["bash", "-pc", f'eval "unset {_SCRIPT_VARIABLE};${_SCRIPT_VARIABLE}"', "trialyard", *self.args]
+        text = f'eval "unset {_SCRIPT_VARIABLE};${_SCRIPT_VARIABLE}"'
+        return [*self.wrapper, "bash", "-pc", text, "trialyard", *self.args]
 
     @property
     def variables(self) -> dict[str, str]:
@@ -220,6 +223,9 @@ class Sandbox(Source, Protocol):
 
     async def upload(self, tar: IO[bytes]) -> None:
         """Unpack at the root."""
+
+    def original(self, image: Image) -> AbstractAsyncContextManager[Source]:
+        """The files of `image`, as they are before anything has run. Raises NoRoomError."""
 
     async def set_public(self, public: bool) -> None:
         """Whether it can reach anything but its proxy."""

@@ -83,6 +83,8 @@ class Holder:
                     pin=claim.pin,
                     setup=claim.setup,
                     task=task.as_verifiers() if earlier else task,
+                    whole_task=task,
+                    task_name=claim.task_name,
                     task_folder=task_folder,
                     skill_tar=lambda digest: patiently(lambda: self._store.skills.tar(digest)),
                     secrets=self._store.vault.decrypt(claim.secrets),

@@ -81,7 +81,8 @@ def _exception(episode: Episode, files: Collection[str]) -> tuple[str, str] | No
         return recorded.type, recorded.message
     info, fault = episode.sample.info, episode.sample.info.fault
     steps = episode.trial.attempts[-1].steps if episode.trial and episode.trial.attempts else []
-    overran = {step.name: step.budget_sec for step in steps if step.outcome is StepOutcome.TIMED_OUT}
+    last_runs = {(step.stage, step.name): step for step in steps}.values()
+    overran = {step.name: step.budget_sec for step in last_runs if step.outcome is StepOutcome.TIMED_OUT}
     if info.state is TrialState.CANCELLED:
         return "CancelledError", "the job was cancelled"
     if StepName.VERIFY in overran and (fault is None or fault.kind is FaultKind.TASK):

@@ -1,9 +1,10 @@
 """A sandbox on Docker: one container, with its proxy and its Compose services if it has any."""
 
+import json
 import math
 import re
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from functools import partial
 from typing import IO, Any
 from uuid import UUID
@@ -24,7 +25,7 @@ from trialyard.sandbox.docker.services import ServiceContainer, Services
 from trialyard.sandbox.docker.sidecar import Sidecar
 from trialyard.sandbox.egress import orders
 from trialyard.sandbox.labels import labels_of
-from trialyard.sandbox.protocol import Fill, SandboxSpec, Script, Sink
+from trialyard.sandbox.protocol import Fill, SandboxSpec, Script, Sink, Source
 from trialyard.settings import MIB, Settings
 
 # bash as PID 1 reaps orphans, which `sleep` does not; under an init, `kill -TERM -1` would end it. It reaps them at
@@ -127,6 +128,13 @@ class Container:
             "DeviceRequests": gpu_requests(spec.gpus),
             "Mounts": [mount(spec.installed.handle, self._labels)] if spec.installed else [],
         }
+        if not spec.services:
+            # Under Harbor every task is a Compose project, in which this is the container's name.
+            common["HostConfig"]["ExtraHosts"].append(f"{MAIN}:127.0.0.1")
+        if network == "none" and not spec.services:
+            # The engine lists no name for a container that is on no network, and an entrypoint may look for it.
+            common["Hostname"] = spec.attempt_id.hex[:12]
+            common["HostConfig"]["ExtraHosts"].append(f"{common['Hostname']}:127.0.1.1")
         return common | {"Cmd": ["bash", "-pc", _KEEP_ALIVE.format(lifetime=math.ceil(spec.lifetime))]}
 
     def _service_config(self, name: str, image: Image, service: Service) -> dict[str, Any]:
@@ -194,6 +202,18 @@ class Container:
 
     def download(self, path: str) -> AbstractAsyncContextManager[AsyncIterator[bytes] | None]:
         return calls.copy_out(self._client, self.handle, path)
+
+    @asynccontextmanager
+    async def original(self, image: Image) -> AsyncIterator[Source]:
+        """From a container that never starts. One that an error leaves behind is the sweeper's."""
+        name = f"{self.handle}-original"
+        config = {"Image": image.id, "Cmd": ["none"], "Labels": self._labels, "HostConfig": {"NetworkMode": "none"}}
+        with ignoring(409):
+            await self._client.json(
+                "create a container", "containers/create", {"name": name}, "POST", json.dumps(config)
+            )
+        yield ServiceContainer(self._client, name)
+        await calls.remove_container(self._client, name)
 
     async def set_public(self, public: bool) -> None:
         for container in await self._services.outward() if self._spec.services else [self.handle]:

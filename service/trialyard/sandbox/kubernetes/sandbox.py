@@ -1,7 +1,7 @@
 """A sandbox on Kubernetes: one pod, and a second for its proxy if it has one."""
 
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -23,7 +23,7 @@ from trialyard.sandbox.kubernetes.images import Images
 from trialyard.sandbox.kubernetes.pod import Pod, Pods, container_ending
 from trialyard.sandbox.kubernetes.policies import Policies
 from trialyard.sandbox.labels import SANDBOX_LABEL, labels_of
-from trialyard.sandbox.protocol import Fill, NoRoomError, SandboxEndedError, SandboxSpec, Script, Sink
+from trialyard.sandbox.protocol import Fill, NoRoomError, SandboxEndedError, SandboxSpec, Script, Sink, Source
 from trialyard.settings import MIB
 
 # On the pod, where no agent can forge it.
@@ -47,6 +47,7 @@ class PodSandbox:
         self._policies = policies
         self._images = images
         self._spec = spec
+        self._installation = installation
         self.handle = spec.handle
         self._labels = labels_of(spec, installation) | {SANDBOX_LABEL: self.handle}
         self._pod = Pod(pods, self.handle)
@@ -68,8 +69,7 @@ class PodSandbox:
             raise InfrastructureError("a restricted sandbox needs a proxy to confirm that its network is closed")
         address = await self.proxy.address() if self.proxy else None
         await self._start_pod(image, project, address)
-        if hosts := self._hosts(project, address):
-            await self._main.ask("name the sandbox's hosts", call("name_hosts", *hosts))
+        await self._main.ask("name the sandbox's hosts", call("name_hosts", *self._hosts(project, address)))
         await self._confirm_network(public=self._spec.public)
         if project:
             await self._fill(project)
@@ -121,7 +121,7 @@ class PodSandbox:
         """Not as `hostAliases`, which refuse a name with an underscore."""
         entries = [(orders.HOST, proxy_address)] if proxy_address else []
         entries += [] if self._is_restricted else manifests.hosts(self._pods.settings)
-        entries += [(name, "127.0.0.1") for name in (project.hosts if project else ())]
+        entries += [(name, "127.0.0.1") for name in (project.hosts if project else [MAIN])]
         for service in project.services.values() if project else ():
             given = (str(entry).replace("=", ":", 1) for entry in as_list(service.options.get("extra_hosts")))
             entries += [entry.partition(":")[::2] for entry in given]
@@ -183,6 +183,18 @@ class PodSandbox:
 
     def download(self, path: str) -> AbstractAsyncContextManager[AsyncIterator[bytes] | None]:
         return self._main.download(path)
+
+    @asynccontextmanager
+    async def original(self, image: Image) -> AsyncIterator[Source]:
+        """From a small pod whose keeper starts nothing. One that an error leaves behind is the sweeper's."""
+        own = self._spec
+        spec = SandboxSpec(own.trial_id, own.attempt_id, own.lifetime, False, own.confirm_lease, part=f"{own.part}-o")
+        other = PodSandbox(
+            self._pods, self._policies, self._images, spec, installation=self._installation, ca_bundle=None
+        )
+        await other._start_pod(image, None, None)
+        yield other
+        await other.remove()
 
     async def set_public(self, public: bool) -> None:
         await self._spec.confirm_lease()

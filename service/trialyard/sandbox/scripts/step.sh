@@ -8,6 +8,10 @@
 #
 # Watching and killing use builtins only, so they work with no tools in the image and with the process
 # limit used up. Reports go to stderr, one to a line; stdout carries byte 1, then the output.
+#
+# Scripts that are put before this one can define the functions that `hook` calls.
+
+hook() { ! declare -F "$1" >/dev/null || "$@"; }
 
 prepare() {
   [[ -f $1/status ]] && return
@@ -19,6 +23,10 @@ prepare() {
   # An agent must not get out of being graded by deleting the working directory.
   [[ -d $2 ]] || { rm -f -- "$2" && mkdir -p -- "$2"; } || return
   [[ -d $1 ]] || mkdir -p -m 755 -- "$1" || return
+  hook make_private_logs "$1" || return
+  hook list_own_name
+  [[ -d /tests || -d /verifier ]] && : >"$1/found-tests"
+  : >"$1/began" && printf '%12d 0\n' 0 >"$1/disk" || return
   # Only root can replace these files; the command's own user can write to them.
   mask=$(umask)
   echo wait >"$1/hold" || return
@@ -57,18 +65,22 @@ launch() { # FOLDER MARK WORKDIR COMMAND
     exec 9<> <(:) 8<> <(:) 7</dev/fd/8
     copy <&7 >>"$1/output" 8>&- &
     set -- "$@" "$BASHPID" $!
+    hook open_private_logs "$1"
     set -m
     (
       ulimit -x "$2" && cd -- "$3" || exit
       echo "$BASHPID $5 $6 $(</proc/uptime)" >"$1/process" || exit
       # Not before the worker has been told, or the command could silence the one who tells it.
       while [[ -s $1/hold ]]; do read -rt 0.002 -u 9 _; done
+      unset OLDPWD
+      hook bypass_proxy_for_local_names
       exec bash -c "$4" 9<&-
-    ) >&8 2>&1 7<&- 8>&- &
+    ) >&8 2>&1 6<&- 7<&- 8>&- &
     set +m
     exec 8>&-
     wait $!
     ending="$? $(</proc/uptime)"
+    hook private_logs_are_linked || ending+=' unlinked'
     drain "$6"
     echo "$ending" >"$1/status"
   ) </dev/null >/dev/null 2>&1 &
@@ -164,14 +176,24 @@ watchdog() {
   done
 }
 
-start_watchdog() {
-  guard=
-  [[ -f $folder/watchdog ]] && read -rn 20 guard <"$folder/watchdog"
-  [[ $guard =~ ^[0-9]+$ ]] && running "$guard" && return
-  watchdog </dev/null >/dev/null 2>&1 3<&- &
-  guard=$!
-  disown
-  echo "$guard" >"$folder/watchdog"
+# Runs FUNCTION in the background, unless an earlier call has. Its process id goes into VARIABLE.
+start_once() { # FUNCTION VARIABLE
+  local pid=
+  [[ -f $folder/$1 ]] && read -rn 20 pid <"$folder/$1"
+  if ! { [[ $pid =~ ^[0-9]+$ ]] && running "$pid"; }; then
+    "$1" </dev/null >/dev/null 2>&1 3<&- &
+    pid=$!
+    disown
+    echo "$pid" >"$folder/$1"
+  fi
+  printf -v "$2" %s "$pid"
+}
+
+is_disk_full() {
+  local complaint
+  { printf '%8192s' '' >"$folder/room"; } 2>/dev/null && return 1
+  complaint=$({ printf '%8192s' '' >"$folder/room"; } 2>&1)
+  [[ $complaint == *'No space left'* || $complaint == *'quota exceeded'* ]]
 }
 
 # Copies new output, up to one byte past the cap. It forks only for bulk, so idle steps cost nothing.
@@ -195,26 +217,28 @@ relay() {
 }
 
 report_end() {
-  local line= code=- finished=$now process words listed=0 name count
+  local line= code=- finished=$now process words listed=0 name count before after
   [[ -f $folder/status ]] && read -rn 100 line <"$folder/status"
   if [[ $line =~ ^([0-9]+)\ ([0-9]+)\.([0-9][0-9]) ]]; then
     code=${BASH_REMATCH[1]} finished=$((10#${BASH_REMATCH[2]}${BASH_REMATCH[3]}))
   fi
+  [[ $line == *' unlinked' ]] && echo unlinked
+  read -r _ _ _ _ before </proc/loadavg
   for process in /proc/[0-9]*; do
     marked "${process#/proc/}" && ((listed++ < 50)) || continue
     words=
     while ((${#words} < 16384)) && IFS= read -rd '' line; do words+=" $line"; done <"$process/cmdline"
     printf 'process %s%s\n' "${process#/proc/}" "${words//$'\n'/ }"
   done 2>/dev/null
+  # A scan misses a process that keeps replacing itself.
+  read -r _ _ _ _ after </proc/loadavg
+  ((listed)) || [[ $before == "$after" ]] || echo forking
   for line in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; do
     [[ -r $line ]] || continue
     while read -r name count; do [[ $name == oom_kill ]] && echo "oom $count"; done <"$line"
   done
-  # What the command did on a full disk says nothing about it.
-  if ! { printf '%8192s' '' >"$folder/room"; } 2>/dev/null; then
-    line=$({ printf '%8192s' '' >"$folder/room"; } 2>&1)
-    [[ $line == *'No space left'* || $line == *'quota exceeded'* ]] && echo full
-  fi
+  hook report_disk
+  is_disk_full && echo full
   # A process that is left might still write there.
   ((listed == 0)) && declare -F gather >/dev/null && gather 2>/dev/null
   [[ -e $folder/expired ]] || { [[ $code != - ]] && ((finished - began > budget)); } && echo expired
@@ -224,7 +248,7 @@ report_end() {
 follow() {
   local pause heard
   trap '' PIPE
-  start_watchdog
+  start_once watchdog guard
   printf '\1'
   echo watching >&2
   if ! await_launch; then
@@ -232,6 +256,9 @@ follow() {
     echo unlaunched >&2
     return
   fi
+  declare -F sample_disk >/dev/null && start_once sample_disk sampler
+  [[ -s $folder/hold ]] && hook link_private_logs
+  [[ -e $folder/found-tests ]] && echo found-tests >&2
   clock
   echo "started $((now - began))" >&2
   : >"$folder/hold"
@@ -246,11 +273,13 @@ follow() {
   until ended; do
     clock
     relay
+    hook report_disk
     # Each look costs a millisecond, which adds up over hundreds of silent sandboxes.
     pause=$(((now - began) / 20 + 1))
     ((pause > 25)) && pause=$(((now - heard) / 10 > 25 ? (now - heard) / 10 : 25))
     nap $((pause < 100 ? pause : 100))
   done
+  [[ $sampler ]] && kill -KILL "$sampler" 2>/dev/null
   clock
   # Before the deadline, it is a worker that ended the command, and the watchdog is asleep.
   if [[ -e $folder/expired ]] && ((now - began >= budget)); then
@@ -265,7 +294,7 @@ follow() {
 
 supervise() {
   local LC_ALL=C PATH=/usr/sbin:/usr/bin:/sbin:/bin:$PATH IFS=$' \t\n'
-  local folder=$2 mark=$3 budget=$4 cap=$5 leader= wrapper= copier= began=0 guard now
+  local folder=$2 mark=$3 budget=$4 cap=$5 leader= wrapper= copier= began=0 guard sampler= last_sample= now
   exec 9<> <(:)
   case $1 in
     # A call that the engine delayed must not kill a later step, which has a lower mark.

@@ -1,0 +1,121 @@
+"""Decides by experiment whose failure it is, when a verifier's result is in doubt or a sandbox breaks."""
+
+from functools import partial
+
+import anyio
+
+from trialyard.domain import verifications
+from trialyard.domain.attempts import StepName
+from trialyard.domain.faults import Fault, FaultKind
+from trialyard.domain.policy import Outcome, backoff
+from trialyard.domain.values import now, shorten
+from trialyard.domain.verifications import Decision, Verification
+from trialyard.runner.bench import Bench, Part
+from trialyard.runner.control import ControlRun
+from trialyard.runner.phases import Phases
+from trialyard.runner.steps import RunningStep
+
+_MAX_MESSAGE = 2000
+
+
+class Blame(Part):
+    def __init__(self, bench: Bench, phases: Phases, control: ControlRun) -> None:
+        super().__init__(bench)
+        self._phases = phases
+        self._control = control
+
+    async def verify(self) -> Outcome:
+        """Run the verifier until its result is not in doubt, or until it is known whose failure it is."""
+        record, rules = self._record, self._bench.rules
+        while True:
+            own = await self._phases.verify(self._next_verification())
+            assert record.verdict is not None
+            zero_stands = own.timed_out and self._plan.policy.overrun_scores_zero
+            # The provider's fault, which the transcript can show, leaves nothing to decide. Nor does a full disk.
+            if own.finished_at is None or (own.doubt and record.disk_full_in):
+                return record.verdict
+            if zero_stands and not own.unreachable:
+                return self._phases.overran()
+            if (decision := self._decide()) is Decision.CONTROL:
+                await self._phases.insist(StepName.CONTROL, partial(self._run_control, own), self._plan.lifetime)
+                decision = self._decide()
+            if decision is Decision.WAIT_AND_RERUN:
+                left = rules.download_window - verifications.seconds_in_doubt(self._experiment)
+                await anyio.sleep(min(backoff(len(self._experiment), rules.retry_delay), left))
+            elif decision is not Decision.RERUN:
+                is_zero = zero_stands and decision is not Decision.BLAME_NETWORK
+                return self._phases.overran() if is_zero else self._conclude(decision, own, record.verdict)
+            record.run, record.passed_disk_allowance = record.run + 1, False
+
+    @property
+    def _experiment(self) -> list[Verification]:
+        return list(verifications.experiment(self._record.stage_verifications))
+
+    def _next_verification(self) -> Verification:
+        """Where the tests cannot work with private logs, the agent's processes have to go instead."""
+        record = self._record
+        if not verifications.rules_out_private_logs(record.stage_verifications):
+            return Verification(stage=record.stage)
+        has_processes = self._plan.policy.spares_background_processes and bool(record.background_processes)
+        return Verification(stage=record.stage, private_logs=False, agent_stopped=has_processes)
+
+    def _decide(self) -> Decision:
+        runs = self._record.stage_verifications
+        decision = verifications.decide(runs, self._bench.rules.download_window)
+        if len(runs) > 1 or decision is not Decision.ACCEPT:
+            runs[-1].conclusion = verifications.CONCLUSIONS[decision]
+        return decision
+
+    async def _run_control(self, own: Verification, step: RunningStep) -> None:
+        assignment, since = self._bench.assignment, self._experiment[0].finished_at or now()
+        key = (assignment.job_id, assignment.task_name, own.stage, own.private_logs, own.agent_stopped)
+        made = await self._bench.rules.controls.get(key, since, partial(self._control.verify, step, own))
+        # An adopted attempt may have begun a run of its own.
+        await self._control.remove()
+        self._record.verifications.append(made)
+
+    def _conclude(self, decision: Decision, own: Verification, verdict: Outcome) -> Outcome:
+        control = self._record.stage_verifications[-1]
+        if decision is Decision.BLAME_AGENT and own.problem:
+            return Outcome.of_fault(_fault(FaultKind.AGENT, f"{own.problem}, which did not happen in a control run"))
+        if decision in (Decision.ACCEPT, Decision.BLAME_AGENT):
+            return verdict
+        again = "it happened again" if control.doubt == own.doubt else control.doubt
+        message = f"{own.doubt}; in a control run with {_applied(control.with_solution)}, {again}"
+        if decision is Decision.BLAME_TASK:
+            return Outcome.of_fault(_fault(FaultKind.TASK, message))
+        return Outcome.of_outage(_fault(FaultKind.INFRASTRUCTURE, message))
+
+    async def check_breakage(self, fault: Fault) -> Outcome:
+        """An entrypoint, a hook or a verifier that ends the sandbox by itself looks just like an agent that did."""
+        record, start = self._record, self._record.step(StepName.START)
+        failed = next(step for step in reversed(record.steps) if step.name == fault.step)
+        assert start is not None
+        grading = fault.step in (StepName.SEAL, StepName.VERIFY)
+        ended = (failed.started_at if fault.step == StepName.VERIFY else failed.finished_at) or start.started_at
+        # With no entrypoint, nothing in an idle sandbox could end it.
+        can_end = self._plan.image.has_entrypoint and not (grading and self._plan.task.separate)
+        idle = 1.2 * (ended - start.started_at).total_seconds() + 1 if can_end else 0
+        if not idle and not grading and fault.step != StepName.HOOKS:
+            return Outcome.of_fault(fault)
+
+        async def run(step: RunningStep) -> None:
+            await self._phases.discard()
+            problem = await self._control.find_breakage(step, record.verification if grading else None, idle)
+            conclusion = verifications.CONCLUSIONS[Decision.BLAME_TASK] if problem else "The sandbox did not break."
+            made = Verification(problem=problem, finished_at=now(), conclusion=conclusion)
+            record.verifications.append(self._control.describe(made))
+
+        await self._phases.insist(StepName.CONTROL, run, idle + self._plan.lifetime)
+        if (control := record.verifications[-1]).problem is None:
+            return Outcome.of_fault(fault)
+        message = f"even with {_applied(control.with_solution)}, {control.problem}"
+        return Outcome.of_fault(_fault(FaultKind.TASK, message, fault.step))
+
+
+def _applied(with_solution: bool) -> str:
+    return "the reference solution" if with_solution else "no agent"
+
+
+def _fault(kind: FaultKind, message: str, step: str = StepName.VERIFY) -> Fault:
+    return Fault(kind=kind, step=step, message=shorten(message, _MAX_MESSAGE))

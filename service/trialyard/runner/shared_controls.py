@@ -1,0 +1,27 @@
+"""Lets the trials of a task that are in doubt at the same time share one control run."""
+
+from collections.abc import Awaitable, Callable, Hashable
+from datetime import datetime
+from weakref import WeakValueDictionary
+
+import anyio
+
+from trialyard.domain.verifications import Verification
+from trialyard.sandbox.fetching import Recent
+
+
+class SharedControls:
+    """The latest control runs of one worker."""
+
+    def __init__(self) -> None:
+        self._locks: WeakValueDictionary[Hashable, anyio.Lock] = WeakValueDictionary()
+        self._latest: Recent[Hashable, Verification] = Recent()
+
+    async def get(self, key: Hashable, since: datetime, make: Callable[[], Awaitable[Verification]]) -> Verification:
+        """Return a control run that ended after `since`. An older one says nothing about a later outage."""
+        lock = self._locks.setdefault(key, anyio.Lock())
+        async with lock:
+            if (latest := self._latest.get(key)) and latest.finished_at and latest.finished_at >= since:
+                return latest.model_copy(update={"shared": True})
+            self._latest.put(key, made := await make())
+            return made.model_copy()

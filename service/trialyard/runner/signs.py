@@ -1,0 +1,89 @@
+"""Finds the signs that a verifier's failure may not be the agent's doing."""
+
+import re
+from collections.abc import Collection
+
+import anyio
+
+from trialyard.domain import downloads
+from trialyard.domain.redaction import RedactedStream, Redactor
+from trialyard.domain.verifications import Verification
+from trialyard.formats.collected import Collected
+from trialyard.formats.verifier_scripts import read_tests
+from trialyard.runner.bench import Bench
+from trialyard.sandbox import detached
+from trialyard.sandbox.egress.rules import matches
+
+_MAX_SCANNED_BYTES = 16 * 1024 * 1024
+_OVERLAP = 1000
+_DENIED = re.compile(rb"/logs/verifier.{0,300}ermission denied|ermission denied.{0,300}/logs/verifier")
+
+
+class SignScanner:
+    """Notes on a verification what its output, or one of its log files, shows."""
+
+    def __init__(self, verification: Verification, redactor: Redactor) -> None:
+        self._verification = verification
+        self._redacted = RedactedStream(redactor)
+        self._downloads = downloads.DownloadScanner()
+        self._tail = b""
+
+    def feed(self, chunk: bytes) -> None:
+        self._scan(self._redacted.feed(chunk))
+
+    def end(self) -> None:
+        self._scan(self._redacted.end(cut=True))
+        self._verification.unreachable = list(dict.fromkeys(self._verification.unreachable + self._downloads.hosts))
+
+    def _scan(self, data: bytes) -> None:
+        self._downloads.feed(data)
+        if self._verification.private_logs:
+            data, self._tail = self._tail + data, (self._tail + data)[-_OVERLAP:]
+            self._verification.lost_private_logs |= b"/logs/verifier" in data and bool(_DENIED.search(data))
+
+
+async def weigh_signs(bench: Bench, verification: Verification, collected: Collected) -> None:
+    """Add the signs in the verifier's files to those in its output, and drop those that point to no outage."""
+    if verification.problem is None and (verification.reward is None or verification.reward >= 1):
+        verification.unreachable, verification.lost_private_logs = [], False
+        return
+    await anyio.to_thread.run_sync(_scan_files, SignScanner(verification, bench.plan.redactor), collected)
+    access = bench.grader.plan.routes.verifier
+    if not verification.unreachable or not (access.public or access.hosts):
+        verification.unreachable = []
+        return
+    hosts = verification.unreachable
+    if downloads.UNNAMED in hosts:
+        hosts = [host for host in hosts if host] + await _likely_hosts(bench)
+    local = await _local_names(bench)
+    verification.unreachable = [
+        host
+        for host in dict.fromkeys(hosts)
+        if host == downloads.UNNAMED or (host not in local and (access.public or matches(host, access.hosts)))
+    ]
+
+
+def _scan_files(scanner: SignScanner, collected: Collected) -> None:
+    room = _MAX_SCANNED_BYTES
+    for path in [path for path in collected.files if path.startswith("verifier/")]:
+        if room > 0:
+            scanner.feed((content := collected.content(path, room)) + b"\n")
+            room -= len(content)
+    scanner.end()
+
+
+async def _likely_hosts(bench: Bench) -> list[str]:
+    """For a message that names no host. Tests that download nothing cannot have failed to."""
+    plan, egress = bench.grader.plan, bench.assignment.record.egress
+    if egress and egress.errors and bench.grader is bench.main:
+        return egress.errors
+    if not plan.task.layout.tests:
+        return [downloads.UNNAMED]
+    text = await anyio.to_thread.run_sync(read_tests, await bench.assignment.task_folder(), plan.task.layout)
+    variables = "\n".join(plan.verifier().env.get(name, "") for name in plan.task.verifier.env)
+    return downloads.downloads_of(plan.redactor.text(f"{text}\n{variables}"))
+
+
+async def _local_names(bench: Bench) -> Collection[str]:
+    services = composed.hosts if (composed := bench.grader.plan.composed) else []
+    return {name.lower() for name in (*services, *await detached.local_names(bench.grader.sandbox))}

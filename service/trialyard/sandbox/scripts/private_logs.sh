@@ -1,0 +1,21 @@
+# Hooks for `step.sh` that keep every process but the verifier's out of /logs/verifier.
+#
+# /logs/verifier becomes a link to a folder that the verifier's wrapper holds open, by way of /proc. Linux lets a process
+# follow such a link only if it has the wrapper's user and group. That holds for root too, which in a container lacks
+# CAP_SYS_PTRACE. The verifier runs with a group that nothing else has.
+
+make_private_logs() { [[ -d $1/logs ]] || mkdir -m 770 -- "$1/logs"; } # FOLDER
+
+open_private_logs() { exec 6<"$1/logs"; } # FOLDER
+
+private_logs_are_linked() { [[ /logs/verifier -ef /proc/self/fd/6 ]]; }
+
+replace_with_link() { rm -rf /logs/verifier && ln -sn "/proc/$wrapper/fd/6" /logs/verifier && [[ -L /logs/verifier ]]; }
+
+link_private_logs() {
+  replace_with_link && return
+  # Another process is making the folder again.
+  kill -STOP -1
+  replace_with_link
+  kill -CONT -1
+} 2>/dev/null

@@ -1,0 +1,69 @@
+"""What an agent and its tests find around them must not change the outcome."""
+
+import pytest
+
+from tests.support.daemon import verdict
+from tests.support.models import FOLLOWS_INSTRUCTION, scripted
+from tests.support.tasks import staged, task
+
+pytestmark = pytest.mark.contract
+
+SERVE = "python3 -m http.server 8000 >/dev/null 2>&1 & until curl -s localhost:8000 >/dev/null; do sleep 0.1; done"
+FIXTURE = "RUN mkdir -p /tests/data && echo 42 >/tests/data/expected && chmod 600 /tests/data/expected"
+HAS_FIXTURE = "[[ $(</tests/data/expected) == 42 && $(stat -c %a /tests/data/expected) == 600 ]]"
+
+
+def failures(trials):
+    return {name: verdict(trial) for name, trial in trials.items() if verdict(trial) != (1, None)}
+
+
+def test_an_orphan_that_has_ended_is_gone_at_once(yard):
+    gone = "pid=$(bash -c 'sleep 600 >/dev/null & echo $!'); kill $pid; sleep 0.3; ! kill -0 $pid"
+    tasks = {
+        "plain": task(passes_if=f"{gone} && {{ {gone}; }}"),
+        "after-killing-all": task("kill -KILL -1", f"{gone} && {{ {gone}; }}"),
+        "entrypoint": task(passes_if=gone, dockerfile=r'ENTRYPOINT ["sh", "-c", "exec \"$@\"", "-"]'),
+    }
+    assert failures(yard.run_tasks(tasks)) == {}
+
+
+def test_the_agent_and_its_tests_reach_its_server_by_every_local_name(yard):
+    def reaches(*names):
+        return " && ".join(f"curl -sf -m 9 {name}:8000 >/dev/null" for name in names)
+
+    own = reaches("0.0.0.0", "127.0.0.2", "$(hostname)", "main", "app.local")
+    solve = f"{SERVE}; echo '127.0.0.1 app.local shop.org' >>/etc/hosts; {own} && touch reached"
+    passes_if = f"test -e reached && {own} && echo '127.0.0.1 late' >>/etc/hosts && {reaches('shop.org', 'late')}"
+    listed = 'network_mode = "allowlist"\nallowed_hosts = ["files.org"]\n'
+    tasks = {
+        "listed": task(solve, passes_if, environment=listed),
+        "closed": task(solve, passes_if, environment='network_mode = "no-network"'),
+        "closes": task(solve, passes_if, toml='[verifier]\nnetwork_mode = "no-network"'),
+        "needs-no-proxy": task(
+            passes_if="! env | grep -i _proxy", environment=listed, toml='[verifier]\nnetwork_mode = "no-network"'
+        ),
+    }
+    assert failures(yard.run_tasks(tasks)) == {}
+
+
+def test_the_tests_get_the_images_fixture_whatever_the_agent_did_to_it(yard):
+    wrecks = {"instruction.md": f"{HAS_FIXTURE} && touch saw; rm -r /tests"}
+    stage = {"passes_if": f"rm saw && {HAS_FIXTURE}", "files": wrecks}
+    tasks = {
+        "deleted": scripted("rm -r /tests", passes_if=HAS_FIXTURE, dockerfile=FIXTURE),
+        "added-to": scripted(
+            "touch /tests/data/x", passes_if=f"{HAS_FIXTURE} && ! ls /tests/data/x", dockerfile=FIXTURE
+        ),
+        "separate": scripted(
+            "true", passes_if=HAS_FIXTURE, dockerfile=FIXTURE, toml='verifier.environment_mode = "separate"'
+        ),
+        "stages": staged({"a": stage, "b": stage}, dockerfile=FIXTURE),
+    }
+    assert failures(yard.run_tasks(tasks, agent="mine", agent_command=FOLLOWS_INSTRUCTION)) == {}
+    assert (verdict(yard.run_task(tasks["deleted"], agent="nop")), yard.site.containers()) == ((1, None), [])
+
+
+def test_a_tasks_scripts_can_start_a_session_of_their_own(yard):
+    setsid = 'exec python3 -c \'import os, sys; os.setsid(); open(sys.argv[1], "w").write("1")\''
+    trial = yard.run_task(task(f"{setsid} done", test=f"test -s done && {setsid} /logs/verifier/reward.txt"))
+    assert verdict(trial) == (1, None)
