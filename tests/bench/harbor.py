@@ -1,11 +1,9 @@
 """Harbor 0.26, through its own command and server."""
 
 import json
-import os
 import resource
 import socket
 import statistics
-import subprocess
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,12 +14,11 @@ import httpx
 
 from tests.bench import meters
 from tests.bench.workload import FIRST, TASKS, check, sleeper
-from tests.support.daemon import PROJECT
 from tests.support.engine import BASE_IMAGE
+from tests.support.harbor import HarborCommand
 from tests.support.tasks import tree, write
 from tests.support.waiting import until
 
-_TOOLS = PROJECT / ".venv/tools"
 _STOPS_AT_ONCE = "trialyard-tests:stops-at-once"
 
 
@@ -37,18 +34,7 @@ class Ran:
 class Harbor:
     def __init__(self, folder, engine):
         self._folder, self._engine = folder, engine
-        (plugins := folder / "docker/cli-plugins").mkdir(parents=True)
-        (plugins / "docker-compose").symlink_to(_TOOLS / "compose/bin/docker-compose")
-        self._program = _TOOLS / "whole_harbor/bin/harbor"
-        self._env = {
-            "PATH": os.environ["PATH"],
-            "HOME": str(folder),
-            "DOCKER_HOST": engine.url,
-            "DOCKER_CONFIG": str(plugins.parent),
-            "COMPOSE_BAKE": "false",
-            "HARBOR_TELEMETRY": "0",
-            "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-        }
+        self._command = HarborCommand(folder, engine)
 
     def _write(self, tasks, image=BASE_IMAGE):
         files = {path: content.replace(BASE_IMAGE, image) for path, content in tree(tasks).items()}
@@ -64,24 +50,9 @@ class Harbor:
             self._engine.docker("build", "--tag", _STOPS_AT_ONCE, "-", stdin=dockerfile)
         tasks = self._write({name: TASKS[name] for name in names}, BASE_IMAGE if stop_wait else _STOPS_AT_ONCE)
         job = self._folder / uuid4().hex
-        flags = [
-            "-p",
-            tasks,
-            "-a",
-            "oracle",
-            "-k",
-            rollouts,
-            "-n",
-            concurrency,
-            "-o",
-            job.parent,
-            "--job-name",
-            job.name,
-        ]
-        command = [self._program, "run", "-y", "-q", *map(str, flags)]
+        flags = ["-a", "oracle", "-k", rollouts, "-n", concurrency]
         cpu = _cpu_of_children()
-        seconds, done = meters.timed(lambda: subprocess.run(command, env=self._env, capture_output=True, check=False))
-        assert done.returncode == 0, done.stdout + done.stderr
+        seconds, _ = meters.timed(lambda: self._command.run(tasks, job, *flags))
         cpu = _cpu_of_children() - cpu
         trials = [json.loads(path.read_text()) for path in job.glob("*/result.json")]
         check(map(_reward, trials), rollouts, names)
@@ -99,9 +70,8 @@ class Harbor:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         flags = ["--port", port, "--data-dir", self._folder / uuid4().hex, "--max-concurrent", 1]
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         with (
-            subprocess.Popen([self._program, "serve", *map(str, flags)], env=self._env, **quiet) as server,
+            self._command.serve(*flags) as server,
             httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=900, trust_env=False) as http,
         ):
             try:

@@ -43,8 +43,6 @@ def main():
     parser.add_argument("--rounds", type=int, default=3, help="runs behind a median; Harbor's long ones run once")
     options = parser.parse_args()
     engine = Engine.prepare(find_test_engine())
-    for name in [name for name in os.environ if name.startswith(("TRIALYARD_", "OTEL_", "PG"))]:
-        del os.environ[name]
     table = Table("Measure", "Trialyard", "Harbor 0.26", "Target", "", caption=_machine(engine), box=None)
     try:
         with tempfile.TemporaryDirectory() as folder:
