@@ -1,7 +1,7 @@
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint requirements.lock
 
-.PHONY: demo dashboard test test-all test-cluster chaos bench lint lock
+.PHONY: demo dashboard test test-all test-cluster chaos bench parity lint lock
 
 DEMO := TRIALYARD_HOME=.demo TRIALYARD_URL= TRIALYARD_DATABASE_URL= TRIALYARD_BLOB_URL= deploy/dev/with-services
 
@@ -28,6 +28,9 @@ chaos: .venv/dev
 
 bench: .venv/dev
 	@deploy/dev/bench $(ARGS)
+
+parity: .venv/dev
+	@deploy/dev/parity $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
