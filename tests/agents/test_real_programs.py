@@ -3,12 +3,13 @@
 import json
 import shlex
 import tomllib
+from datetime import datetime, timedelta
 
 import pytest
 
 from tests.support.daemon import PROJECT, steps, verdict
 from tests.support.models import KEY
-from tests.support.tasks import task
+from tests.support.tasks import agent_budget, task
 from tests.support.tools import tool
 from tests.support.waiting import PATIENCE
 
@@ -104,3 +105,89 @@ def test_claude_code_keeps_its_transcript_and_cost_when_it_is_killed(lab):
     (attempt,) = trial["attempts"]
     assert (verdict(trial), attempt["spend_limit_reached"], attempt["exit_code"]) == ((0, None), True, 124)
     assert (attempt["usage"]["calls"], attempt["transcript"]["tool_calls"]) == (2, {"Bash": 2})
+
+
+def run_once(lab, agent, model, made, **request):
+    tool(f"agents/{agent}")
+    job = lab.finish(lab.submit({"a": made}, agent=agent, model=model, max_attempts=1, **request), WAITS)
+    return lab.trials(job)[0]
+
+
+# As Ubuntu's does, it returns early in a shell that is not interactive. The rest must not reach the agent.
+BASHRC = """[ -z "$PS1" ] && return
+export PATH=/opt/from-bashrc:$PATH ACTIVE=testbed
+export {ANTHROPIC,OPENAI}_API_KEY=another http_proxy=http://127.0.0.1:1
+echo Welcome; read -r; cd /; set -e
+"""
+WITH_TOOLS = """COPY bashrc /root/.bashrc
+RUN mkdir /opt/from-bashrc /opt/from-env && ln -s /bin/echo /opt/from-bashrc/one && ln -s /bin/echo /opt/from-env/two
+ENV PATH=/opt/from-env:$PATH"""
+
+
+@pytest.mark.parametrize(
+    ("agent", "model", "policy"),
+    [
+        ("mini-swe-agent", "openai/gpt-4.1", "standard"),
+        ("claude-code", "anthropic/claude-sonnet-4-5", "standard"),
+        ("claude-code", "anthropic/claude-sonnet-4-5", "strict"),
+        ("codex", "openai/gpt-5.1", "standard"),
+        ("goose", "anthropic/claude-sonnet-4-5", "standard"),
+    ],
+)
+@pytest.mark.sampled(every=5)
+def test_a_real_agent_finds_the_tools_that_the_image_puts_on_path(lab, agent, model, policy):
+    files = {"environment/bashrc": BASHRC, "instruction.md": "RUN: one $(two $ACTIVE) >found\n"}
+    made = task(passes_if="grep -x testbed found", dockerfile=WITH_TOOLS, files=files)
+    trial = run_once(lab, agent, model, made, policy=policy)
+    assert verdict(trial) == (1, None), lab.log(trial)[-3000:]
+
+
+def in_background(command):
+    return f"TOOL: Bash {json.dumps({'command': command, 'run_in_background': True})}\n"
+
+
+SERVE, SPIN = in_background("python3 -m http.server 8123"), "sh -c 'while :; do :; done'"
+
+
+@pytest.mark.parametrize(
+    ("script", "budget", "calls"),
+    [
+        pytest.param(SERVE, 200, 2, id="quiet"),
+        pytest.param(f"RUN: pkill -x bash\n{SERVE}", 200, 3, id="after it has killed every bash"),
+        pytest.param(SERVE + in_background(f"timeout 15 {SPIN}"), 200, 4, id="a build gives it another turn"),
+        pytest.param(SERVE + in_background(SPIN), 40, 3, id="at work until the deadline"),
+    ],
+)
+@pytest.mark.sampled(every=4)
+def test_claude_code_ends_after_its_result_and_leaves_its_services_running(lab, script, budget, calls):
+    serves = "curl -fs --noproxy '*' localhost:8123"
+    made = task(passes_if=serves, toml=agent_budget(budget), files={"instruction.md": script})
+    trial = run_once(lab, "claude-code", "anthropic/claude-sonnet-4-5", made)
+    (attempt,), step = trial["attempts"], steps(trial)["agent"]
+    assert (verdict(trial), attempt["timed_out"], attempt["exit_code"] or 0) == ((1, None), False, 0)
+    took = datetime.fromisoformat(step["finished_at"]) - datetime.fromisoformat(step["started_at"])
+    assert (attempt["usage"]["calls"], took < timedelta(seconds=150)) == (calls, True)
+
+
+def test_codex_leaves_compaction_to_openai(lab, models):
+    made = task(toml=agent_budget(60), files={"instruction.md": "A long run.\nFILL: 900000\n"})
+    trial = run_once(lab, "codex", "openai/gpt-5.1", made)
+    assert (verdict(trial), trial["attempts"][0]["exit_code"]) == ((1, None), 0), lab.log(trial)[-3000:]
+    assert sum('"compaction_trigger"' in request["body"] for request in models.seen("A long run.")) == 1
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("agent", ["mini-swe-agent", "goose"])
+def test_a_first_call_that_is_refused_with_no_relay_is_graded(lab, models, agent):
+    url = f"http://allowed.test:{models.port}"
+    request = {"env": {"GEMINI_API_BASE": f"{url}/v1beta", "GOOGLE_HOST": url}, "secrets": {"GEMINI_API_KEY": KEY}}
+    trial = run_once(lab, agent, "gemini/gemini-2.5-pro", task(passes_if="false"), **request)
+    assert verdict(trial) == (0, None), lab.log(trial)[-3000:]
+
+
+@pytest.mark.heavy
+def test_codex_is_graded_when_its_first_call_is_refused(lab):
+    failed = {"type": "response.failed", "response": {"error": {"code": "cyber_policy", "message": "Flagged."}}}
+    made = task(passes_if="false", files={"instruction.md": f"ANSWER: {json.dumps({'events': [failed]})}\n"})
+    trial = run_once(lab, "codex", "openai/gpt-5.1", made)
+    assert (verdict(trial), trial["attempts"][0]["usage"]["calls"]) == ((0, None), 1)

@@ -10,7 +10,7 @@ The script is in the user's text, one line a turn. No state is kept about it, so
     TOOL: SUFFIX JSON        call the tool whose name ends in SUFFIX, after a search if the agent holds tools back
     STATUS: CODE             answer every call with this status
     ANSWER: JSON             answer with this (see below), and never get further
-    FILL: TOKENS             call the shell tool, and report so many input tokens
+    FILL: TOKENS             call the shell tool, and report so many input tokens until the context is compacted
 
 The request header x-script holds faults, separated by commas:
 
@@ -23,6 +23,8 @@ The request header x-script holds faults, separated by commas:
 An answer has `body`, or `events` to stream, and may have `status` and `headers`. An event that is text is sent as it is
 if it ends a line. The next calls get those in the server's `answers` in turn, whatever they ask, and so does a call
 that has one as the JSON of its x-answer header.
+
+A call to Gemini's API is refused as that refuses a prompt.
 
 GET /seen lists the requests so far. Any GET but that, /release and /models answers "reached".
 """
@@ -48,6 +50,10 @@ SHELL = re.compile(r"(^|__)(bash|shell|shell_command|exec_command)$", re.IGNOREC
 STEP = re.compile(r"\b(RUN|TOOL|STATUS|ANSWER|FILL): (.+)")
 CALLS = ("tool_use", "function_call", "custom_tool_call", "tool_search_call")
 SEARCHES = ("ToolSearch", "tool_search")
+BLOCKED = {
+    "promptFeedback": {"blockReason": "PROHIBITED_CONTENT"},
+    "usageMetadata": {"promptTokenCount": INPUT, "totalTokenCount": INPUT},
+}
 ERRORS = {400: "invalid_request_error", 401: "authentication_error", 429: "rate_limit_error", 529: "overloaded_error"}
 
 
@@ -144,7 +150,8 @@ def next_reply(request):
     if kind == "ANSWER":
         return Reply("", answer=json.JSONDecoder().raw_decode(rest)[0])
     if kind == "FILL":
-        return run("true", tools)._replace(input_tokens=int(rest))
+        is_compacted = any(item.get("type") == "compaction" for item in conversation(request))
+        return run("true", tools)._replace(input_tokens=None if is_compacted else int(rest))
     suffix, _, spelled = rest.partition(" ")
     arguments = json.loads(spelled or "{}")
     for tool in tools:
@@ -222,6 +229,8 @@ def responses(request, reply, extra):
     output = [{"type": "message", "id": new_id("msg_"), "status": "completed", "role": "assistant", "content": [part]}]
     if reply.tool:
         output.append(call_item(reply.tool, reply.arguments))
+    if any(item.get("type") == "compaction_trigger" for item in conversation(request)):
+        output = [{"type": "compaction", "id": new_id("cmp_"), "encrypted_content": "scripted"}]
     head = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": request.get("model")}
     details = {"input_tokens_details": {"cached_tokens": CACHED}, "output_tokens_details": {"reasoning_tokens": 0}}
     usage = usage_field(extra, input_tokens=INPUT, output_tokens=OUTPUT, total_tokens=INPUT + OUTPUT, **details)
@@ -345,6 +354,9 @@ class Handler(BaseHTTPRequestHandler):
         body, request = self.read_body(), {}
         with contextlib.suppress(ValueError, TypeError):
             request |= json.loads(body)
+        if "generatecontent" in self.route.lower():
+            self.give({"events": [BLOCKED]} if "stream" in self.route else {"body": BLOCKED})
+            return
         self.record(request, body)
         route = self.route.removesuffix("/count_tokens")
         api = next((api for suffix, api in APIS.items() if route.endswith(suffix)), None)

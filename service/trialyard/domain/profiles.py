@@ -90,6 +90,7 @@ class Profile(_Table):
     skills: Literal["folder", "instruction"] | None = None
     transcript: Transcript | None = None
     on_host: bool = False
+    loads_bashrc: bool = Field(default=False, description="Start with the variables that ~/.bashrc exports.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -4,6 +4,7 @@ import io
 import json
 import posixpath
 import re
+import shlex
 import tarfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from trialyard.domain.profiles import Role
 from trialyard.formats.tar_writer import TarWriter
 from trialyard.runner.assignment import Assignment
 from trialyard.sandbox.protocol import AGENT_FOLDER
+from trialyard.sandbox.script_texts import script_text
 
 RUN_FOLDER = "/opt/trialyard/run"
 _PREAMBLE = """[[ -d ${HOME-} && -w $HOME ]] || export HOME=${TRIALYARD_RUN%/*}/home
@@ -90,10 +92,11 @@ class Launch:
         # Not in the run folder, because a server that the agent leaves running may need it.
         tar.folder(posixpath.join(posixpath.dirname(at), "home"), 0o777)
         tar.data(f"{at}/instruction.md", text.encode())
-        preamble = _PREAMBLE + "".join(_ON_PATH.format(_as_glob(folder)) for folder in reversed(profile.install.path))
-        for name, script in (("agent", profile.command), ("check", profile.check)):
+        on_path = "".join(_ON_PATH.format(_as_glob(folder)) for folder in reversed(profile.install.path))
+        scripts = (("agent", self._agent_preamble(places), profile.command), ("check", "", profile.check))
+        for name, preamble, script in scripts:
             if script:
-                tar.data(f"{at}/{name}.sh", f"{preamble}{script}\n".encode())
+                tar.data(f"{at}/{name}.sh", f"{_PREAMBLE}{preamble}{on_path}{script}\n".encode())
         if self._servers and profile.mcp:
             tar.data(f"{at}/mcp", mcp_files.render(profile.mcp.format, self.servers()).encode())
         if skills or self.task_skills:
@@ -101,6 +104,14 @@ class Launch:
             tar.folder(f"{at}/skills", 0o777)
         for name, packed in skills.items():
             _add_skill(tar, f"{at}/skills/{name}", packed)
+
+    def _agent_preamble(self, places: Places) -> str:
+        # Not exported, so the model is not told.
+        budget = f"TRIALYARD_BUDGET={int(self._assignment.task.agent.budget)}\n"
+        if not self._profile.loads_bashrc or self._profile.on_host:
+            return budget
+        kept = {*self.env(places, public=True), *(self._provider.key_variables if self._provider else ())} - {"PATH"}
+        return f"{budget}{script_text('bashrc')}load_bashrc {shlex.join(sorted(kept))}\n"
 
     def prompt(self, instruction: str, places: Places) -> str:
         """With what the agent can be told in no other way."""
