@@ -24,6 +24,7 @@ from trialyard.sandbox.protocol import Script
 from trialyard.sandbox.script_texts import script_text
 
 _MAX_REPORT_BYTES = 4 * 1024 * 1024
+_SHARE_BASHRC = '[[ ! -f ~root/.bashrc ]] || { rm -f -- "$1" && cat ~root/.bashrc >"$1" && chmod 644 -- "$1"; }'
 
 
 class AgentSteps(Part):
@@ -52,6 +53,8 @@ class AgentSteps(Part):
             await run_checked(sandbox, Script(script_text("skills"), args), "copy the task's skills")
         if plan.demotes_agent:
             await self._change_owner(UNPRIVILEGED, "give the agent its workdir")
+        if plan.demotes_agent and plan.profile.loads_bashrc:
+            await run_checked(sandbox, Script(_SHARE_BASHRC, [f"{RUN_FOLDER}/bashrc"]), "copy root's .bashrc")
         if routes.agent.public != routes.baseline.public:
             await sandbox.set_public(routes.agent.public)
         if sandbox.proxy and (watch := self._bench.watch):
