@@ -202,7 +202,7 @@ class Results(Part):
             collected.add(path, data)
 
     def _unanswered(self, transcribed: Transcribed | None) -> Outcome | None:
-        """With no relay there is no status to go by, but a model that answered has used tokens."""
+        """With no relay there is no status to go by, but a call that was answered or refused has used tokens."""
         provider = self._bench.assignment.setup.provider
         if (
             provider is None
@@ -214,7 +214,7 @@ class Results(Part):
         tokens = transcribed.usage.tokens if transcribed and transcribed.usage else None
         # An agent that ends well with no transcript may have deleted it.
         ended_well = transcribed is None and self._record.exit_code == 0
-        if self._record.timed_out or ended_well or (tokens and tokens.output_tokens):
+        if self._record.timed_out or ended_well or tokens:
             return None
         message = f"the transcript shows no answer from {provider.name}; see the agent's output"
         return Outcome.of_fault(Fault(kind=FaultKind.PROVIDER, step=StepName.AGENT, message=message))
