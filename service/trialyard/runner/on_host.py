@@ -34,7 +34,8 @@ from trialyard.sandbox.protocol import Proxy, Sandbox, Script
 from trialyard.sandbox.script_texts import script_text
 
 _DELETED = f"{state_folder('agent')}/deleted"
-_REVOKE_SECONDS = 10
+# Long enough for the relay's trivial call, with its retries.
+_REVOKE_SECONDS = 200
 
 
 class HostRun:
