@@ -58,6 +58,11 @@ def test_a_job_from_upload_to_failed_trial_comparison_and_cancel(yard, browser):
     browser.sees("wrote neither reward.json nor reward.txt", "[aria-label='Failures by cause']")
     expect(page.locator(".grid .cell")).to_have_text(["✕", "?", "✓"])
 
+    page.locator(".grid .cell", has_text="?").click()
+    browser.sees("Control run, with no agent")
+    browser.sees("The control run is in doubt too, so the fault is the task's.")
+    page.go_back()
+
     page.locator(".grid .cell").last.focus()
     for key in ("ArrowUp", "ArrowUp", "Enter"):
         page.keyboard.press(key)

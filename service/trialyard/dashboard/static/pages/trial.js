@@ -124,6 +124,7 @@ function attemptCards(view, trial, attempt, job) {
       card("Steps", waterfall(attempt)),
       h(".stack", rewardsCard(reward.rewards), stagesCard(attempt.stages), card("Attempt", attemptFacts(attempt))),
     ),
+    verificationsCard(attempt.verifications),
     job && (job.files_expired ? callout("", "Its log and files have expired.") : panelsCard(view, panels)),
   ];
 }
@@ -152,6 +153,22 @@ function stagesCard(stages) {
     ["Outcome", (stage) => [outcome(stage), stage.timed_out && [" ", badge("timed_out")]]],
   ];
   return stages.length > 0 && card("Stages", table(columns, stages));
+}
+
+// The runs that it took to decide whose failure it is. Most attempts have none.
+function verificationsCard(verifications) {
+  const runs = verifications.filter((run) => run.conclusion);
+  const control = (run) => `Control run, with ${run.with_solution ? "the reference solution" : "no agent"}`;
+  const where = (run) => [run.stage && muted(`${run.stage} · `), run.sandbox === "agent" ? "The agent's" : control(run)];
+  const hosts = ({ unreachable }) => unreachable.filter(Boolean).join(", ") || "an unnamed host";
+  const seen = (run) => joined([run.problem, run.unreachable.length > 0 && `could not reach ${hosts(run)}`]);
+  const columns = [
+    ["Sandbox", where],
+    ["Reward", (run) => score(run.reward), "number"],
+    ["What was seen", seen],
+    ["What followed", (run) => run.conclusion],
+  ];
+  return runs.length > 0 && card("Runs of the verifier", table(columns, runs));
 }
 
 function attemptFacts(attempt) {
