@@ -39,13 +39,16 @@ class DiskAllowance:
 
     async def enforce(self, on_passed: Callable[[], Awaitable[None]]) -> None:
         """End the command once it has passed its allowance. Runs until then, or until it is cancelled."""
-        while True:
+        is_passed = False
+        while not is_passed:
             await self._is_due.wait()
             self._is_due = anyio.Event()
-            if await self._is_passed():
-                await on_passed()
-                with suppress(InfrastructureError):
-                    return await detached.expire(self._sandbox, self._command)
+            is_passed = await self._is_passed()
+        await on_passed()
+        while True:
+            with suppress(InfrastructureError):
+                return await detached.expire(self._sandbox, self._command)
+            await anyio.sleep(1)
 
     async def is_passed_at_end(self, *, disk_was_full: bool) -> bool:
         is_near = disk_was_full or 2 * (self._lost_mb + _UNSEEN_MB) >= self._left_mb

@@ -13,7 +13,7 @@ sample_disk() {
     # A quota shows only in a write.
     ((was_full)) || ! is_disk_full || was_full=1
     printf '%12d %d\n' "$free" "$was_full" 1<>"$folder/disk"
-    nap $((free && free < 2048 ? 50 : 200))
+    nap $(((free || was_full) && free < 2048 ? 50 : 200))
   done
 }
 
@@ -22,6 +22,7 @@ report_disk() {
   [[ -f $folder/disk ]] && read -rn 20 line <"$folder/disk"
   [[ $line =~ ^([0-9]+)\ ([01])$ && $line != "$last_sample" ]] || return 0
   last_sample=$line
-  ((BASH_REMATCH[1])) && echo "free ${BASH_REMATCH[1]}"
+  # Two zeros say that there has been no sample.
+  ((BASH_REMATCH[1] || BASH_REMATCH[2])) && echo "free ${BASH_REMATCH[1]}"
   ((BASH_REMATCH[2] == 0)) || echo full
 } >&2
