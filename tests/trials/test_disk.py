@@ -28,6 +28,11 @@ def test_an_agent_that_passes_its_allowance_scores_zero_and_is_not_run_again(yar
     assert [worker["state"] for worker in yard.items("workers")] == ["active"]
 
 
+def test_a_job_can_give_another_allowance(yard):
+    trial = yard.run_task(task("head -c 30M /dev/zero >large", environment=SMALL), storage_mb=40)
+    assert (verdict(trial), yard.get(f"jobs/{trial['job_id']}")["pin"]["overrides"]["storage_mb"]) == ((1, None), 40)
+
+
 def test_only_the_space_that_the_agent_takes_counts(yard):
     solve = "truncate -s 50G sparse; head -c 12M /dev/zero >a; ln a b"
     made = task(solve, "head -c 30M /dev/zero >tools", environment=SMALL)

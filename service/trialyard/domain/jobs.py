@@ -85,6 +85,7 @@ class JobRequest(BaseModel):
     verifier_timeout_sec: _Budget | None = None
     cpus: float | None = Field(default=None, ge=0.01, le=100_000)
     memory_mb: int | None = Field(default=None, gt=0, lt=2**31)
+    storage_mb: int | None = Field(default=None, gt=0, lt=2**31)
     gpus: int | None = Field(default=None, ge=0, le=1024)
     max_attempts: int = Field(default=3, ge=1, le=20)
     deadline_sec: float | None = Field(

@@ -79,6 +79,7 @@ class Overrides(Value):
     verifier_timeout_sec: float | None = None
     cpus: float | None = None
     memory_mb: int | None = None
+    storage_mb: int | None = Field(default=None, exclude_if=lambda megabytes: megabytes is None)
     gpus: int | None = None
     max_trial_cost_usd: float | None = None
     allowed_hosts: list[str] = Field(default_factory=list)
@@ -90,7 +91,7 @@ class Overrides(Value):
 
     def applied_to(self, task: Task) -> Task:
         """The task with the job's resources and budgets."""
-        resources = self.model_dump(include={"cpus", "memory_mb", "gpus"}, exclude_none=True)
+        resources = self.model_dump(include={"cpus", "memory_mb", "storage_mb", "gpus"}, exclude_none=True)
         environment = self._with_budget(task.environment, None, self.build_timeout_multiplier).model_copy(
             update=resources
         )

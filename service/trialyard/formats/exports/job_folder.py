@@ -191,6 +191,7 @@ class JobFolder:
                 type="docker",
                 override_cpus=changed.cpus,
                 override_memory_mb=changed.memory_mb,
+                override_storage_mb=changed.storage_mb,
                 override_gpus=changed.gpus,
             ),
             verifier=_given(override_timeout_sec=changed.verifier_timeout_sec),
