@@ -122,6 +122,7 @@ echo Welcome; read -r; cd /; set -e
 WITH_TOOLS = """COPY bashrc /root/.bashrc
 RUN mkdir /opt/from-bashrc /opt/from-env && ln -s /bin/echo /opt/from-bashrc/one && ln -s /bin/echo /opt/from-env/two
 ENV PATH=/opt/from-env:$PATH"""
+OWN_TOOL = "mkdir -p ~/.local/bin; ln -s /bin/echo ~/.local/bin/three"
 
 
 @pytest.mark.parametrize(
@@ -136,7 +137,7 @@ ENV PATH=/opt/from-env:$PATH"""
 )
 @pytest.mark.sampled(every=5)
 def test_a_real_agent_finds_the_tools_that_the_image_puts_on_path(lab, agent, model, policy):
-    files = {"environment/bashrc": BASHRC, "instruction.md": "RUN: one $(two $ACTIVE) >found\n"}
+    files = {"environment/bashrc": BASHRC, "instruction.md": f"RUN: {OWN_TOOL}; one $(two $(three $ACTIVE)) >found\n"}
     made = task(passes_if="grep -x testbed found", dockerfile=WITH_TOOLS, files=files)
     trial = run_once(lab, agent, model, made, policy=policy)
     assert verdict(trial) == (1, None), lab.log(trial)[-3000:]

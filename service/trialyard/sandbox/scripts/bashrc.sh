@@ -21,4 +21,6 @@ load_bashrc() {
   for folder in "${folders[@]}"; do
     [[ :$PATH: == *":$folder:"* ]] || PATH+=:$folder
   done
+  # Where pip, pipx and uv put a user's tools, as a login shell would have it.
+  [[ :$PATH: == *":$HOME/.local/bin:"* ]] || PATH=$HOME/.local/bin:$PATH
 }
