@@ -50,6 +50,12 @@ _SIGNS_WITH_A_HOST = (
     "could not fetch url",
     "could not transfer artifact",
     "condahttperror",
+    "while getting http",
+    *(
+        f"{code} {side} error"
+        for side, codes in (("client", [429]), ("server", [500, 502, 503, 504]))
+        for code in codes
+    ),
 )
 _SIGNS_WITHOUT = (
     "temporary failure in name resolution",
@@ -57,7 +63,14 @@ _SIGNS_WITHOUT = (
     *(f"curl: ({code})" for code in (18, 28, 35, 52, 56, 92)),
     # A server that is in trouble, or that limits requests.
     *(form.format(code) for form in ("returned error: {}", " error {}: ") for code in (429, 500, 502, 503, 504)),
-    # pip and npm
+    "rpc failed; curl",
+    "<urlopen error [errno -2]",
+    "<urlopen error [errno 101]",
+    # uv, pip and npm
+    "failed to download `",
+    "due to network timeout",
+    "error decoding response body",
+    *(f"npm {level} {code} " for level in ("error", "err!") for code in (429, 500, 502, 503, 504)),
     "after connection broken by",
     "(from versions: none)",
     "npm err! network",
