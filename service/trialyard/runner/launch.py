@@ -22,6 +22,13 @@ from trialyard.sandbox.script_texts import script_text
 RUN_FOLDER = "/opt/trialyard/run"
 _PREAMBLE = """[[ -d ${HOME-} && -w $HOME ]] || export HOME=${TRIALYARD_RUN%/*}/home
 """
+# Bash's own message goes where the command's errors were sent, which may be a file. The worker has to see it too.
+_REPORT_MISSING = """command_not_found_handle() {
+  echo "${BASH_SOURCE[1]}: line $BASH_LINENO: $1: command not found" >&2
+  [[ ${BASH_SOURCE[1]} != "$0" || /proc/$$/fd/2 -ef /dev/fd/2 ]] || echo "$0: $1: command not found" >"/proc/$$/fd/2"
+  return 127
+}
+"""
 _ON_PATH = """for folder in "$TRIALYARD_AGENT_DIR"/{}; do PATH=$folder:$PATH; done; unset folder
 """
 
@@ -107,11 +114,12 @@ class Launch:
 
     def _agent_preamble(self, places: Places) -> str:
         # Not exported, so the model is not told.
-        budget = f"TRIALYARD_BUDGET={int(self._assignment.task.agent.budget)}\n"
+        own = f"TRIALYARD_BUDGET={int(self._assignment.task.agent.budget)}\n"
+        own += _REPORT_MISSING * (self._pin.agent.command is not None)
         if not self._profile.loads_bashrc or self._profile.on_host:
-            return budget
+            return own
         kept = {*self.env(places, public=True), *(self._provider.key_variables if self._provider else ())} - {"PATH"}
-        return f"{budget}{script_text('bashrc')}load_bashrc {shlex.join(sorted(kept))}\n"
+        return f"{own}{script_text('bashrc')}load_bashrc {shlex.join(sorted(kept))}\n"
 
     def prompt(self, instruction: str, places: Places) -> str:
         """With what the agent can be told in no other way."""

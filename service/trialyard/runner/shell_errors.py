@@ -4,11 +4,11 @@ import re
 
 _KEPT_BYTES = 2000
 _CANNOT_EXECUTE = (126, 127)
+_SYNTAX_ERROR = 2
 # From the shell that runs the agent's script, and not from one that the agent has started.
 _OWN_SHELL = re.compile(
     r"\S*/run/agent\.sh: (?:line \d+: )?"
-    r"(.*(not found|No such file or directory|Permission denied|Is a directory|cannot execute|syntax error"
-    r"|unexpected EOF).*)"
+    r"(.*(not found|No such file or directory|Permission denied|Is a directory|cannot execute).*)"
 )
 # From what stands between the shell and a program.
 _LOADER = re.compile(r"((\S*env|timeout|nohup): .*No such file or directory|\S+: error while loading shared libr.*)")
@@ -31,9 +31,8 @@ class ShellErrors:
         lines = self._tail.decode(errors="replace").splitlines()[not self._is_whole :]
         if not lines:
             return ""
-        only_the_shell = self._is_whole and all("/run/agent.sh: " in line for line in lines)
-        if only_the_shell and (found := _OWN_SHELL.fullmatch(lines[0])):
-            return found[1]
+        if exit_code == _SYNTAX_ERROR and self._is_whole and all("/run/agent.sh: " in line for line in lines):
+            return lines[0].partition("/run/agent.sh: ")[2]
         if exit_code not in _CANNOT_EXECUTE:
             return ""
         found = _OWN_SHELL.fullmatch(lines[-1]) or (_LOADER.fullmatch(lines[0]) if len(lines) == 1 else None)
