@@ -139,6 +139,7 @@ def _step(index: int, step: Step, attempt: Attempt) -> Node:
         "trialyard.step.budget_sec": step.budget_sec,
         "trialyard.step.outcome": str(step.outcome) if step.outcome else None,
         "trialyard.step.exit_code": step.exit_code,
+        "trialyard.step.run": step.run or None,
     }
     return node
 

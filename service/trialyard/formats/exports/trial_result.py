@@ -58,7 +58,8 @@ def _stage(stage: StageResult, steps: _Steps) -> Json:
 
 
 def _timing(steps: _Steps, names: tuple[StepName, ...]) -> Json | None:
-    chosen = [step for step in steps if step.name in names]
+    """Of a step that was taken again, only the last time counts."""
+    chosen = list({(step.stage, step.name): step for step in steps if step.name in names}.values())
     return {"started_at": chosen[0].started_at, "finished_at": chosen[-1].finished_at} if chosen else None
 
 
