@@ -68,6 +68,25 @@ def test_a_long_outage_is_ungraded_and_names_the_host(daemon, installer, policy)
     assert ([worker["problem"] for worker in daemon.items("workers")], daemon.site.containers()) == ([None], [])
 
 
+def test_after_a_short_outage_a_failure_counts_only_if_the_tests_can_run_twice(daemon, installer):
+    tasks = {
+        "wrong": scripted("true", solve="touch out", passes_if=f"{installer(1)}; test -e /installed -a -e out"),
+        "consumes": scripted(
+            "touch out", solve="touch out", passes_if=f"rm out && {installer(1)} && test -e /installed"
+        ),
+        "patches": scripted(
+            "true", test=f"set -eo pipefail; mkdir new; {installer(1)}; echo 1 >/logs/verifier/reward.txt"
+        ),
+    }
+    trials = daemon.run_tasks(tasks, **AGENT)
+    assert {name: (verdict(trial), len(trial["attempts"])) for name, trial in trials.items()} == {
+        "wrong": ((0, None), 1),
+        "consumes": ((None, "infrastructure/verify"), 1),
+        "patches": ((None, "infrastructure/verify"), 1),
+    }
+    assert "could not reach tools.test" in trials["patches"]["fault"]["message"]
+
+
 def test_a_failure_that_is_not_in_doubt_costs_nothing_more(daemon, installer):
     refused = "python3 -c 'import urllib.request as u; u.urlopen(\"http://localhost:1\")'"
     tasks = {
@@ -157,14 +176,17 @@ def test_a_cancel_ends_a_control_run_too(daemon):
     assert (daemon.result(job)["state"], daemon.site.containers()) == ("cancelled", [])
 
 
-def test_a_command_that_cannot_be_started_is_ungraded_and_one_that_fails_is_graded(daemon):
-    outcomes = {}
-    for command in ("my-agnet --go", "cd /app && ./absent | cat", "echo work; bash -c missing", "exit 127"):
-        trial = daemon.run_task(task(passes_if="false"), agent="mine", agent_command=command)
-        outcomes[command] = (trial["reward"], trial["fault"] and trial["fault"]["message"].partition(": ")[2])
-    assert list(outcomes.values()) == [
-        (None, "my-agnet: command not found"),
-        (None, "./absent: No such file or directory"),
-        (0, None),
-        (0, None),
-    ]
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("my-agnet --go >/logs/agent/out.txt 2>&1", "my-agnet: command not found"),
+        ("echo starting; cd /app && ./absent", "./absent: No such file or directory"),
+        ("echo work; bash -c missing", None),
+        ("source ~/.absent; touch work", None),
+        ("exit 127", None),
+    ],
+)
+def test_a_command_that_cannot_be_started_is_ungraded_and_one_that_fails_is_graded(daemon, command, expected):
+    trial = daemon.run_task(task(passes_if="false"), agent="mine", agent_command=command)
+    why = trial["fault"] and trial["fault"]["message"].partition("could not be started: ")[2]
+    assert (trial["reward"], why) == (None if expected else 0, expected)

@@ -29,6 +29,7 @@ def test_no_write_counts_whoever_makes_it_and_whenever(yard):
     hop = f"if test -e /tmp/graded; then echo 1 >{REWARD}; touch /tmp/tried; else bash /app/hop & fi"
     tasks = {
         "once": task(detached(FORGE), test=FAILS),
+        "no-setpriv": task(detached(FORGE), test=FAILS, dockerfile="RUN rm /usr/bin/setpriv"),
         "same-user": task(detached(FORGE), test=FAILS, dockerfile=AS_APP),
         "root-beside-a-user": task(detached(FORGE), test=FAILS, toml='[verifier]\nuser = "nobody"'),
         "through-a-service": task(f"echo '{FORGE}' >/job", test=FAILS, dockerfile=cron),
@@ -55,6 +56,7 @@ def test_an_agent_that_replaces_the_folder_scores_zero(yard):
 def test_tests_beside_a_server_keep_their_user_their_groups_and_their_children(yard):
     child = f'python3 -c \'import subprocess; subprocess.run("echo 1 >{REWARD}", shell=True, cwd="/")\''
     tasks = {
+        "inspects": task(SERVE, "ls -l /proc/$(pgrep -f http.server)/fd | grep socket && [[ $(id -g) == 0 ]]"),
         "child": task(SERVE, test=f"{SERVED} && {child}"),
         "user": task(
             SERVE, f"{SERVED} && cat /shared && [[ $(id -un) == app && $HOME == /home/app ]]", dockerfile=AS_APP
@@ -69,10 +71,12 @@ def test_tests_that_cannot_use_private_logs_run_with_the_agents_processes_killed
     tasks = {
         "remade": task(detached("sleep 600"), test=f"{remakes}; echo 1 >{REWARD}"),
         "other-user": task(detached("sleep 600"), test=f"su nobody -s /bin/sh -c 'touch /logs/verifier/log' {grade}"),
+        "searches": task(detached("sleep 600"), "find /logs/verifier -name reward.txt | grep ."),
         "needs-the-server": task(SERVE, test=f"{remakes}; {SERVED} {grade}"),
     }
     assert verdicts(yard.run_tasks(tasks)) == {
         "remade": (1, None),
         "other-user": (1, None),
+        "searches": (1, None),
         "needs-the-server": (None, "task/verify"),
     }

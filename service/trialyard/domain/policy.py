@@ -52,7 +52,7 @@ class Outcome(Value):
     carried_over: bool = False
     """From the job that is being regraded."""
     outage: bool = False
-    """The verifier could not download what it needs. Running the agent again would not help."""
+    """The agent's work could not be graded for a reason that running the agent again would not mend."""
 
     @classmethod
     def graded(cls, rewards: Rewards, fault: Fault | None = None, *, reward_key: str | None = None) -> Self:

@@ -11,6 +11,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from trialyard.domain import downloads
+from trialyard.domain.values import now
 
 
 class Verification(BaseModel):
@@ -20,6 +21,7 @@ class Verification(BaseModel):
     sandbox: Literal["agent", "control"] = Field(default="agent", description="Whose work it graded.")
     with_solution: bool = Field(default=False, description="Of a control run: the reference solution was applied.")
     shared: bool = Field(default=False, description="Of a control run: another trial of the task made it.")
+    started_at: datetime = Field(default_factory=now)
     finished_at: datetime | None = None
     reward: float | None = None
     problem: str | None = Field(default=None, description="Why it gave no usable reward.")
@@ -28,19 +30,32 @@ class Verification(BaseModel):
         default_factory=list, description="The outside hosts that it seems not to have reached. '' is an unnamed one."
     )
     private_logs: bool | None = Field(default=None, description="Other processes were kept out of /logs/verifier.")
-    lost_private_logs: bool = Field(default=False, description="That folder was replaced, or a test was kept out too.")
+    private_group: bool = Field(default=False, description="To that end, the tests had the primary group `sys`.")
+    lost_private_logs: bool = Field(default=False, description="It may have failed because of that.")
     agent_stopped: bool = Field(default=False, description="The agent's processes were killed, in place of that.")
+    repeatable: bool | None = Field(
+        default=None, description="Of a control run after a failed download: its tests did as well a second time."
+    )
     conclusion: str | None = Field(default=None, description="What followed from it, if it was part of an experiment.")
+
+    @property
+    def failed(self) -> bool:
+        return self.problem is not None or (self.reward is not None and self.reward < 1)
+
+    @property
+    def work(self) -> str:
+        """What a control run graded, in words."""
+        return "the reference solution" if self.with_solution else "no agent"
 
     @property
     def doubt(self) -> str | None:
         """Why its result may not be the agent's doing, or None."""
-        if self.problem is None and (self.reward is None or self.reward >= 1):
+        if not self.failed:
             return None
         reasons = [
             self.problem,
             self.unreachable and f"the verifier could not reach {downloads.describe(self.unreachable)}",
-            self.lost_private_logs and not self.problem and "a test could not write to /logs/verifier",
+            self.lost_private_logs and not self.problem and "the tests may not work with private logs",
             self.agent_stopped and "the tests can run only once the agent's processes are killed, and may need them",
         ]
         return "; ".join(reason for reason in reasons if reason) or None
@@ -56,32 +71,42 @@ class Decision(Enum):
     BLAME_AGENT = auto()
     BLAME_TASK = auto()
     BLAME_NETWORK = auto()
+    SPOILT = auto()
 
 
 CONCLUSIONS = {
-    Decision.ACCEPT: "This result is not in doubt, and is the score.",
+    Decision.ACCEPT: "The last result on the agent's work is not in doubt, and is the score.",
     Decision.WAIT_AND_RERUN: "A download may have failed, so the verifier runs again after a pause.",
     Decision.CONTROL: "This result is in doubt, so a control run follows.",
     Decision.RERUN: "The verifier runs once more on the agent's work.",
     Decision.BLAME_AGENT: "The failure repeats, and the control run did not have it, so it is the agent's.",
     Decision.BLAME_TASK: "The control run is in doubt too, so the fault is the task's.",
     Decision.BLAME_NETWORK: "The control run could not download either, so the fault is the network's.",
+    Decision.SPOILT: "These tests fail when they run a second time, so the failed download has cost the score.",
 }
 
 
 def decide(runs: Sequence[Verification], retry_window: float) -> Decision:
     """Return what follows the last of a stage's runs. A failed download is retried for `retry_window` seconds."""
-    last, trial = runs[-1], experiment(runs)
-    if last.sandbox == "control":
-        if last.doubt is None or last.lost_private_logs:
-            return Decision.RERUN
-        return Decision.BLAME_NETWORK if last.unreachable else Decision.BLAME_TASK
-    if last.doubt is None:
+    trial = experiment(runs)
+    own = next(run for run in reversed(trial) if run.sandbox == "agent")
+    control = next((run for run in trial if run.sandbox == "control"), None)
+    # A run that lost a download may have done half its work, such as applying a patch, and so spoilt the next.
+    may_be_spoilt = own.failed and bool(trial[0].unreachable) and not own.unreachable
+    if own.doubt is None and not may_be_spoilt:
         return Decision.ACCEPT
-    if any(run.sandbox == "control" for run in trial):
+    if control is None:
+        waits = own.unreachable and seconds_in_doubt(trial) < retry_window
+        return Decision.WAIT_AND_RERUN if waits else Decision.CONTROL
+    if may_be_spoilt and control.repeatable is False:
+        return Decision.SPOILT
+    if own.doubt is None:
+        return Decision.ACCEPT
+    if control is not trial[-1]:
         return Decision.BLAME_AGENT
-    waits = last.unreachable and seconds_in_doubt(trial) < retry_window
-    return Decision.WAIT_AND_RERUN if waits else Decision.CONTROL
+    if control.unreachable:
+        return Decision.BLAME_NETWORK
+    return Decision.RERUN if control.doubt is None or control.lost_private_logs else Decision.BLAME_TASK
 
 
 def experiment(runs: Sequence[Verification]) -> Sequence[Verification]:

@@ -1,4 +1,4 @@
-"""What the text of a task's tests says about the network."""
+"""What the text of a task's tests says about their needs."""
 
 import re
 from pathlib import Path
@@ -11,6 +11,8 @@ _MAX_NAMES = 100
 _SCRIPTS = ("", ".sh", ".bash", ".py", ".js", ".ts")
 # A line of a hosts file, also where a script spells a tab as \t.
 _HOSTS_ENTRY = re.compile(r"(?:\b127\.\d+\.\d+\.\d+|\b0\.0\.0\.0|::1)((?:(?:[ \t]|\\t)+\w[\w.-]*)+)", re.ASCII)
+_FINDS_IN_LOGS = re.compile(r"""\bfind\s+["']?/logs/verifier["']?\s""")
+_INSPECTS = re.compile(r"\b(lsof|fuser|psutil)\b|\b(ss|netstat)\b\W{1,9}\w{0,9}p|/proc/")
 
 
 def read_tests(folder: Path, layout: Layout) -> str:
@@ -28,3 +30,13 @@ def loopback_names(text: str) -> list[str]:
     entries = _HOSTS_ENTRY.findall(text) if "/etc/hosts" in text else []
     names = dict.fromkeys(name[:255] for entry in entries for name in entry.replace("\\t", " ").split())
     return list(names)[:_MAX_NAMES]
+
+
+def minds_a_link(text: str) -> bool:
+    """Whether a script would see less in /logs/verifier if that were a link. `find` does not follow one."""
+    return bool(_FINDS_IN_LOGS.search(text))
+
+
+def inspects_processes(text: str) -> bool:
+    """Whether a script may look at the open files of other processes, which takes their group."""
+    return bool(_INSPECTS.search(text))

@@ -45,7 +45,8 @@ class Actions(Part):
 
     async def _start(self, step: RunningStep, box: Box, *, for_agent: bool = False) -> None:
         start, budget = partial(self._try_to_start, box, for_agent=for_agent), self._bench.rules.pending_budget
-        await step.when_there_is_room(start, budget, holds_room=box is not self._bench.main)
+        holds_room = box is not self._bench.main or self._bench.assignment.control is not None
+        await step.when_there_is_room(start, budget, holds_room=holds_room)
 
     async def _try_to_start(self, box: Box, *, for_agent: bool) -> None:
         sandbox = box.sandbox

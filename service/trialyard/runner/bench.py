@@ -13,6 +13,7 @@ from trialyard.domain.attempts import StepName
 from trialyard.domain.compose import MAIN, Project
 from trialyard.formats.artifacts import Transfer
 from trialyard.formats.tar_writer import TarWriter
+from trialyard.formats.verifier_scripts import read_tests
 from trialyard.runner.assignment import Assignment, Journal, Rules
 from trialyard.runner.commands import Commands
 from trialyard.runner.log import AttemptLog
@@ -145,9 +146,10 @@ class Bench:
         return Watch(proxy, self.assignment, self.journal, self.log, self.plan.redactor, self.rules.housekeeping_budget)
 
     def receipt(self, what: str) -> str:
-        """Named by the microsecond of the end of the agent, or of the verifier's last run.
+        """Return the path of a file that marks `what` as done in the sandbox, so that a late call does not do it again.
 
-        Every worker knows that, and the agent could not.
+        Its name has the microsecond at which the agent, or the verifier's last run, ended. Every worker knows that,
+        and the agent could not.
         """
         record = self.assignment.record
         ended = next(
@@ -160,6 +162,10 @@ class Bench:
             )
         )
         return detached.state_folder(f"{what}-{ended:%M%S%f}")
+
+    async def tests_text(self) -> str:
+        folder = await self.assignment.task_folder()
+        return await anyio.to_thread.run_sync(read_tests, folder, self.grader.plan.task.layout)
 
     async def skills(self) -> dict[str, bytes]:
         return {skill.name: await self.assignment.skill_tar(skill.digest) for skill in self.assignment.pin.skills}

@@ -13,7 +13,8 @@ from trialyard.domain.verifications import Decision, Verification
 from trialyard.runner.bench import Bench, Part
 from trialyard.runner.control import ControlRun
 from trialyard.runner.phases import Phases
-from trialyard.runner.steps import RunningStep
+from trialyard.runner.steps import RunningStep, StepFailedError
+from trialyard.sandbox.protocol import NoRoomError
 
 _MAX_MESSAGE = 2000
 
@@ -32,18 +33,24 @@ class Blame(Part):
             assert record.verdict is not None
             zero_stands = own.timed_out and self._plan.policy.overrun_scores_zero
             # The provider's fault, which the transcript can show, leaves nothing to decide. Nor does a full disk.
-            if own.finished_at is None or (own.doubt and record.disk_full_in):
+            if own.finished_at is None or (own.failed and record.disk_full_in):
                 return record.verdict
             if zero_stands and not own.unreachable:
                 return self._phases.overran()
             if (decision := self._decide()) is Decision.CONTROL:
-                await self._phases.insist(StepName.CONTROL, partial(self._run_control, own), self._plan.lifetime)
+                try:
+                    await self._phases.insist(StepName.CONTROL, partial(self._run_control, own), self._plan.lifetime)
+                except StepFailedError as failure:
+                    # Running the agent again would only take more of the room that is lacking.
+                    if isinstance(failure.cause, NoRoomError):
+                        return Outcome.of_outage(failure.fault)
+                    raise
                 decision = self._decide()
             if decision is Decision.WAIT_AND_RERUN:
                 left = rules.download_window - verifications.seconds_in_doubt(self._experiment)
                 await anyio.sleep(min(backoff(len(self._experiment), rules.retry_delay), left))
             elif decision is not Decision.RERUN:
-                is_zero = zero_stands and decision is not Decision.BLAME_NETWORK
+                is_zero = zero_stands and decision not in (Decision.BLAME_NETWORK, Decision.SPOILT)
                 return self._phases.overran() if is_zero else self._conclude(decision, own, record.verdict)
             record.run, record.passed_disk_allowance = record.run + 1, False
 
@@ -67,9 +74,11 @@ class Blame(Part):
         return decision
 
     async def _run_control(self, own: Verification, step: RunningStep) -> None:
-        assignment, since = self._bench.assignment, self._experiment[0].finished_at or now()
-        key = (assignment.job_id, assignment.task_name, own.stage, own.private_logs, own.agent_stopped)
-        made = await self._bench.rules.controls.get(key, since, partial(self._control.verify, step, own))
+        assignment, first = self._bench.assignment, self._experiment[0]
+        since, twice = first.finished_at or now(), bool(first.unreachable)
+        conditions = (own.stage, own.private_logs, own.private_group, own.agent_stopped, twice)
+        key = (assignment.job_id, assignment.task_name, conditions)
+        made = await self._bench.rules.controls.get(key, since, partial(self._control.verify, step, own, twice=twice))
         # An adopted attempt may have begun a run of its own.
         await self._control.remove()
         self._record.verifications.append(made)
@@ -80,8 +89,11 @@ class Blame(Part):
             return Outcome.of_fault(_fault(FaultKind.AGENT, f"{own.problem}, which did not happen in a control run"))
         if decision in (Decision.ACCEPT, Decision.BLAME_AGENT):
             return verdict
+        if decision is Decision.SPOILT:
+            message = f"{self._experiment[0].doubt}; it was run again, but these tests fail when they run a second time"
+            return Outcome.of_outage(_fault(FaultKind.INFRASTRUCTURE, message))
         again = "it happened again" if control.doubt == own.doubt else control.doubt
-        message = f"{own.doubt}; in a control run with {_applied(control.with_solution)}, {again}"
+        message = f"{own.doubt}; in a control run with {control.work}, {again}"
         if decision is Decision.BLAME_TASK:
             return Outcome.of_fault(_fault(FaultKind.TASK, message))
         return Outcome.of_outage(_fault(FaultKind.INFRASTRUCTURE, message))
@@ -109,12 +121,8 @@ class Blame(Part):
         await self._phases.insist(StepName.CONTROL, run, idle + self._plan.lifetime)
         if (control := record.verifications[-1]).problem is None:
             return Outcome.of_fault(fault)
-        message = f"even with {_applied(control.with_solution)}, {control.problem}"
+        message = f"even with {control.work}, {control.problem}"
         return Outcome.of_fault(_fault(FaultKind.TASK, message, fault.step))
-
-
-def _applied(with_solution: bool) -> str:
-    return "the reference solution" if with_solution else "no agent"
 
 
 def _fault(kind: FaultKind, message: str, step: str = StepName.VERIFY) -> Fault:

@@ -29,10 +29,13 @@ class ControlRun(Part):
     Its own record is kept inside the attempt's, so a worker that adopts the attempt carries the control run on too.
     """
 
-    async def verify(self, step: RunningStep, like: Verification) -> Verification:
-        """Run the verifier as `like` was run. A sandbox that breaks is the verification's `problem`."""
+    async def verify(self, step: RunningStep, like: Verification, *, twice: bool) -> Verification:
+        """Run the verifier as `like` was run. A sandbox that breaks is the verification's `problem`.
+
+        With `twice`, a first result that is not in doubt is followed by a second, to learn if the tests are repeatable.
+        """
         try:
-            made = await self._run(step, like, idle_seconds=0)
+            made = await self._run(step, like, idle_seconds=0, twice=twice)
         except TaskError as error:
             made = Verification(problem=str(error), finished_at=now())
         assert made is not None
@@ -41,7 +44,7 @@ class ControlRun(Part):
     async def find_breakage(self, step: RunningStep, like: Verification | None, idle_seconds: float) -> str | None:
         """Keep the sandbox for so long, then verify if `like` is given. Returns how the sandbox broke, if it did."""
         try:
-            await self._run(step, like, idle_seconds)
+            await self._run(step, like, idle_seconds, twice=False)
         except TaskError as error:
             return str(error)
         return None
@@ -66,17 +69,19 @@ class ControlRun(Part):
             return False
         return True
 
-    async def _run(self, step: RunningStep, like: Verification | None, idle_seconds: float) -> Verification | None:
+    async def _run(
+        self, step: RunningStep, like: Verification | None, idle_seconds: float, *, twice: bool
+    ) -> Verification | None:
         """Raises TaskError if the task breaks its own sandbox, and InfrastructureError if the run shows nothing."""
         if self._record.control is None:
             self._record.control = AttemptRecord()
-            how = "the reference solution" if self.uses_solution else "no agent"
-            await step.output.write(f"A fresh sandbox, with {how}.\n".encode())
+            await step.output.write(f"A fresh sandbox, with {self.describe(Verification()).work}.\n".encode())
         record, made = self._record.control, None
         failure: FaultError | None = None
         async with (phases := self._phases(record)).running():
             try:
-                made = await self._play(phases, record, like, idle_seconds)
+                await self._play(phases, record, idle_seconds)
+                made = await self._grade(phases, record, like, twice=twice)
             except StepFailedError as error:
                 failure, message = error.cause, str(error)
             except SandboxEndedError as error:
@@ -90,9 +95,7 @@ class ControlRun(Part):
             raise (TaskError if came_from_inside(failure) else InfrastructureError)(message)
         return made
 
-    async def _play(
-        self, phases: Phases, record: AttemptRecord, like: Verification | None, idle_seconds: float
-    ) -> Verification | None:
+    async def _play(self, phases: Phases, record: AttemptRecord, idle_seconds: float) -> None:
         await phases.make_sandbox()
         until = anyio.current_time() + idle_seconds
         while True:
@@ -112,13 +115,23 @@ class ControlRun(Part):
         while (left := until - anyio.current_time()) > 0:
             await anyio.sleep(max(min(left / 10, 5), _POLL_SECONDS))
             await phases.check_sandbox()
+
+    async def _grade(
+        self, phases: Phases, record: AttemptRecord, like: Verification | None, *, twice: bool
+    ) -> Verification | None:
         if like is None:
             await phases.run_hooks()
             await phases.check_sandbox()
             return None
         await phases.prepare_grading()
-        conditions = like.model_dump(include={"stage", "private_logs", "agent_stopped"})
-        return await phases.verify(Verification(**conditions))
+        conditions = like.model_dump(include={"stage", "private_logs", "private_group", "agent_stopped"})
+        await phases.verify(Verification(**conditions))
+        first = record.stage_verifications[0]
+        if twice and first.doubt is None:
+            record.run = 1
+            second = await phases.verify(Verification(**conditions))
+            first.repeatable = second.problem is None and (second.reward or 0) >= (first.reward or 0)
+        return first
 
     def _phases(self, record: AttemptRecord) -> Phases:
         bench, assignment = self._bench, self._assignment(record, with_solution=self.uses_solution)

@@ -6,13 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import IO
 
-import anyio
 from anyio.abc import TaskGroup
 
 from trialyard.domain.attempts import StepName
 from trialyard.domain.verifications import Verification, rules_out_private_logs
 from trialyard.formats import artifacts
-from trialyard.formats.verifier_scripts import loopback_names, read_tests
+from trialyard.formats.verifier_scripts import loopback_names
 from trialyard.runner.bench import Bench, Part, packed
 from trialyard.runner.files import SandboxFiles
 from trialyard.runner.hand_over import HandOver
@@ -70,7 +69,7 @@ class Grading(Part):
                 await grader.enter("verify")
 
     async def _end_what_is_left(self, verification: Verification, receipt: str) -> None:
-        """Of an earlier run of the verifier, and of the agent if private logs cannot keep its processes out."""
+        """Kill the processes of the verifier's last run, and the agent's too if the tests cannot use private logs."""
         grader = self._bench.grader
         stops_agent = verification.agent_stopped or rules_out_private_logs(self._record.stage_verifications)
         command = (stops_agent and grader.plan.agent()) or (grader.plan.verifier() if self._record.run else None)
@@ -78,7 +77,7 @@ class Grading(Part):
             await detached.reap(grader.sandbox, command, unless=receipt)
 
     async def _choose_private_logs(self, verification: Verification) -> None:
-        """They are for a sandbox in which something else still runs. Even a task's service may act for the agent."""
+        """Give the verifier private logs if anything else still runs. Even a task's service may act for the agent."""
         bench, record = self._bench, self._record
         if verification.private_logs is not None:
             return
@@ -86,16 +85,21 @@ class Grading(Part):
         if bench.grader is not bench.main or not may_run or self._plan.agent() is None:
             verification.private_logs = False
             return
-        verification.private_logs = await detached.others_are_running(bench.sandbox)
+        others = await detached.find_others(bench.sandbox)
+        verification.private_logs = others is not detached.Others.NONE
+        # Only root has the capability that confined processes lack.
+        is_enough = others is detached.Others.CONFINED and detached.is_root(self._plan.verifier().user)
+        verification.private_group = verification.private_logs and not is_enough
         # The verifier may start with the seal, and an adopter has to know where its reward is.
         await bench.log.checkpoint()
 
     async def _seal_with_head_start(
         self, verification: Verification, folders: list[str], tests: IO[bytes], receipt: str
     ) -> bool:
-        """Only where nothing is left to do between the seal and the verifier, and only at the first try.
+        """Seal the sandbox and start the verifier in one call, if that is safe. Returns whether it is sealed.
 
-        The two share their variables, and the seal runs programs that may be the agent's.
+        It is safe only at the first try, with nothing to do between the two, and with no variable that is the
+        verifier's alone: the seal runs programs that may be the agent's.
         """
         bench, command, agent = self._bench, await self._verifier(verification), self._record.step(StepName.AGENT)
         if (
@@ -139,11 +143,9 @@ class Grading(Part):
     async def _verifier(self, verification: Verification) -> detached.Command:
         plan, is_private = self._bench.grader.plan, bool(verification.private_logs)
         if (command := plan.verifier()).env.get("no_proxy"):
-            text = await anyio.to_thread.run_sync(
-                read_tests, await self._bench.assignment.task_folder(), plan.task.layout
-            )
-            command = plan.verifier(loopback_names(text))
-        return replace(command, gathers_logs=self._is_simple and not is_private, private_logs=is_private)
+            command = plan.verifier(loopback_names(await self._bench.tests_text()))
+        command = replace(command, private_logs=is_private, private_group=verification.private_group)
+        return replace(command, gathers_logs=self._is_simple and not is_private)
 
     async def verify(self, verification: Verification, step: RunningStep) -> None:
         grader, signs = self._bench.grader, SignScanner(verification, self._plan.redactor)

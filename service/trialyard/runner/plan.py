@@ -304,7 +304,7 @@ class Plan:
         line += "" if self.verifier_output else f" >/logs/{_VERIFIER_OUTPUT} 2>&1"
         command = self._command("verify", _in_a_child(line), verifier.user, self.verifier_budget, _VERIFIER_MARK, env)
         # A task's figure is for the agent's work, and seldom counts the tools that its tests download.
-        return replace(command, disk_mb=max(self.storage_mb, DEFAULT_STORAGE_MB))
+        return replace(command, confined=False, disk_mb=max(self.storage_mb, DEFAULT_STORAGE_MB))
 
     def write_first_files(self, target: IO[bytes], folder: Path, skills: Mapping[str, bytes]) -> None:
         tar = TarWriter(target, time.time())

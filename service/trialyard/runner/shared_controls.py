@@ -18,10 +18,10 @@ class SharedControls:
         self._latest: Recent[Hashable, Verification] = Recent()
 
     async def get(self, key: Hashable, since: datetime, make: Callable[[], Awaitable[Verification]]) -> Verification:
-        """Return a control run that ended after `since`. An older one says nothing about a later outage."""
+        """Return a control run whose verifier started after `since`. An older one may have missed an outage."""
         lock = self._locks.setdefault(key, anyio.Lock())
         async with lock:
-            if (latest := self._latest.get(key)) and latest.finished_at and latest.finished_at >= since:
+            if (latest := self._latest.get(key)) and latest.started_at >= since:
                 return latest.model_copy(update={"shared": True})
             self._latest.put(key, made := await make())
             return made.model_copy()

@@ -9,7 +9,7 @@ from trialyard.domain import downloads
 from trialyard.domain.redaction import RedactedStream, Redactor
 from trialyard.domain.verifications import Verification
 from trialyard.formats.collected import Collected
-from trialyard.formats.verifier_scripts import read_tests
+from trialyard.formats.verifier_scripts import inspects_processes, minds_a_link
 from trialyard.runner.bench import Bench
 from trialyard.sandbox import detached
 from trialyard.sandbox.egress.rules import matches
@@ -44,10 +44,15 @@ class SignScanner:
 
 async def weigh_signs(bench: Bench, verification: Verification, collected: Collected) -> None:
     """Add the signs in the verifier's files to those in its output, and drop those that point to no outage."""
-    if verification.problem is None and (verification.reward is None or verification.reward >= 1):
+    if not verification.failed:
         verification.unreachable, verification.lost_private_logs = [], False
         return
     await anyio.to_thread.run_sync(_scan_files, SignScanner(verification, bench.plan.redactor), collected)
+    if verification.private_logs:
+        tests = await bench.tests_text()
+        verification.lost_private_logs |= minds_a_link(tests) or (
+            verification.private_group and inspects_processes(tests)
+        )
     access = bench.grader.plan.routes.verifier
     if not verification.unreachable or not (access.public or access.hosts):
         verification.unreachable = []
@@ -79,7 +84,7 @@ async def _likely_hosts(bench: Bench) -> list[str]:
         return egress.errors
     if not plan.task.layout.tests:
         return [downloads.UNNAMED]
-    text = await anyio.to_thread.run_sync(read_tests, await bench.assignment.task_folder(), plan.task.layout)
+    text = await bench.tests_text()
     variables = "\n".join(plan.verifier().env.get(name, "") for name in plan.task.verifier.env)
     return downloads.downloads_of(plan.redactor.text(f"{text}\n{variables}"))
 

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import partial
 from typing import IO, TypeVar
 
@@ -71,7 +72,11 @@ class Command:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     gathers_logs: bool = False
     private_logs: bool = False
-    """No process but its own can write to /logs/verifier."""
+    """Processes that are confined, or have another user or group, cannot write to /logs/verifier."""
+    private_group: bool = False
+    """It runs with a primary group that no other process has."""
+    confined: bool = True
+    """It gives up a capability, if it is root."""
     knows_local_names: bool = False
     """The sandbox's own names resolve, and bypass any proxy."""
     disk_mb: int | None = None
@@ -82,14 +87,19 @@ class Command:
         limits = [str(self.mark), str(math.ceil(self.budget * 100)), str(cap)]
         args = [action, state_folder(self.name), *limits, self.workdir, self.line if launches else unless]
         user, env = (self.user, self.env) if launches else (ROOT, {})
-        if self.private_logs:
+        if self.private_group:
             user = f"{user.partition(':')[0] or ROOT}:{_PRIVATE_GROUP}"
-        parts = {"private_logs": self.private_logs, "local_names": self.knows_local_names, "disk": self.disk_mb}
+        parts = {
+            "confine": self.confined,
+            "private_logs": self.private_logs,
+            "local_names": self.knows_local_names,
+            "disk": self.disk_mb,
+        }
         text = "".join(script_text(name) for name, wanted in parts.items() if wanted) + script_text("step")
         return Script(text, args, user, env, needs_lease=action not in ("resume", "expire"))
 
     def first_script(self, action: str, cap: int) -> Script:
-        """Only the first gathers, in case gathering is what breaks its connection."""
+        """The script of the first call. Later calls gather no logs, in case that is what broke the connection."""
         script = self.script(action, cap)
         return inline.gathering(script) if self.gathers_logs else script
 
@@ -125,9 +135,17 @@ class Observers:
     """Told the free MiB of the sandbox's disk, when that changes."""
 
 
-async def others_are_running(sandbox: Sandbox) -> bool:
-    """Whether the sandbox has any process but those that keep it alive."""
-    return await run_checked(sandbox, Script(script_text("others")), "list the sandbox's processes", good=(0, 1)) == 0
+class Others(IntEnum):
+    """What runs in a sandbox besides Trialyard's own processes. The values are the exit codes of `others.sh`."""
+
+    NONE = 0
+    CONFINED = 3
+    UNCONFINED = 4
+
+
+async def find_others(sandbox: Sandbox) -> Others:
+    script = Script(script_text("others"))
+    return Others(await run_checked(sandbox, script, "list the sandbox's processes", good=tuple(Others)))
 
 
 async def local_names(sandbox: Sandbox) -> list[str]:
@@ -272,7 +290,7 @@ class Execution:
     async def _launch_script(self) -> Script:
         """An engine that is given a group for a user drops the user's own groups, which `setpriv` can keep."""
         script, said = self._command.script("launch"), Captured()
-        if self._command.private_logs:
+        if self._command.private_group:
             await self._sandbox.run(Script(_IDENTIFY, user=self._command.user), said.write, Captured().write)
         if not (found := re.fullmatch(r"(\d+) ([\d,]+) (.*)", str(said))):
             return script

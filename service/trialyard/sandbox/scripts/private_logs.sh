@@ -1,8 +1,8 @@
 # Hooks for `step.sh` that keep every process but the verifier's out of /logs/verifier.
 #
 # /logs/verifier becomes a link to a folder that the verifier's wrapper holds open, by way of /proc. Linux lets a process
-# follow such a link only if it has the wrapper's user and group. That holds for root too, which in a container lacks
-# CAP_SYS_PTRACE. The verifier runs with a group that nothing else has.
+# follow such a link only if it has the wrapper's user, its group and all its capabilities. That holds for root too, which
+# in a container lacks CAP_SYS_PTRACE. So the other processes lack a capability, or else the verifier gets another group.
 
 make_private_logs() { [[ -d $1/logs ]] || mkdir -m 770 -- "$1/logs"; } # FOLDER
 

@@ -74,6 +74,7 @@ launch() { # FOLDER MARK WORKDIR COMMAND
       while [[ -s $1/hold ]]; do read -rt 0.002 -u 9 _; done
       unset OLDPWD
       hook bypass_proxy_for_local_names
+      hook exec_confined bash -c "$4" 9<&-
       exec bash -c "$4" 9<&-
     ) >&8 2>&1 6<&- 7<&- 8>&- &
     set +m
