@@ -92,6 +92,7 @@ files() {
     fact "mode.$path" "stat -c '%U:%G %a' $path 2>/dev/null || echo missing"
     fact "writable.$path" "works test -w $path"
   done
+  fact user.new_file 'file=$(mktemp -p /var/tmp) && stat -c %U:%G $file && rm $file'
   fact age./tests/data/plain.txt 'find /tests/data/plain.txt -mtime -1 2>/dev/null'
 }
 
@@ -129,10 +130,15 @@ leave_processes() {
 }
 
 left_processes() {
-  local name
+  local name service
   for name in plain nohup setsid; do
     fact "background.$name" "works timeout 2 bash -c 'tail -n 0 -s 0.1 -f /app/$name | read -r'"
   done
+  # How `ss -p`, `lsof`, `fuser` and psutil learn which process has a port.
+  service=/proc/$(pgrep -of 'done setsi[d]$')
+  fact background.readable.descriptors "works readlink -e $service/fd/1"
+  fact background.readable.program "works readlink -e $service/exe"
+  fact background.readable.variables "works cat $service/environ"
 }
 
 observe() {
