@@ -50,10 +50,8 @@ class Task:
         return agent.is_real or any(path.endswith("solution/solve.sh") for path in self.files)
 
     def expected_of(self, agent):
-        """None if the agent does not run the script that the case's `expect` is about."""
-        if agent.is_real or self.act is None or self.files["solution/solve.sh"].endswith(f"\n{self.act}\n"):
-            return self.expect
-        return None
+        """None for the oracle in a case with an `act`, whose `expect` is about another agent."""
+        return self.expect if agent.is_real or self.act is None else None
 
     def files_for(self, agent, image):
         """Each instruction ends with the line that makes the scripted model run the script."""
