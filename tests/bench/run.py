@@ -26,6 +26,7 @@ MEASURES = {
     "idle": trials.idle_sandboxes,
     "help": trials.help_text,
 }
+SHORTCUTS = {"four": trials.four_slots}
 
 
 def _machine(engine):
@@ -38,7 +39,7 @@ def _machine(engine):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=MEASURES, default=list(MEASURES))
+    parser.add_argument("--only", nargs="+", choices=MEASURES | SHORTCUTS, default=list(MEASURES))
     parser.add_argument("--no-harbor", action="store_true", help="Harbor takes most of the time")
     parser.add_argument("--rounds", type=int, default=3, help="runs behind a median; Harbor's long ones run once")
     options = parser.parse_args()
@@ -50,7 +51,7 @@ def main():
             stage = Stage(Path(folder), engine, harbor, max(options.rounds, 1))
             for name in options.only:
                 print(f"Measuring {name}", file=sys.stderr)
-                for row in MEASURES[name](stage):
+                for row in (MEASURES | SHORTCUTS)[name](stage):
                     verdict = {True: "met", False: "MISSED", None: ""}[row.met]
                     table.add_row(row.measure, row.ours, row.harbor, row.target, verdict)
     finally:

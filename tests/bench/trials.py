@@ -47,6 +47,17 @@ def _share(ours, floors):
     return median(rate / bare for (rate, _), bare in zip(ours, floors, strict=True))
 
 
+def four_slots(stage):
+    """The first row of `throughput` alone, in a third of the time."""
+    with stage.site() as (site, postgres):
+        daemon = site.serve()
+        benchmark = daemon.push(TASKS)
+        rate = median(_run_job(daemon, postgres, benchmark, _ROLLOUTS, 4)[0] for _ in range(stage.rounds))
+    four = Row("96 trivial trials, 4 at a time", f"{rate:.2f}/s")
+    theirs = stage.harbor and stage.harbor.run(_ROLLOUTS, 4).rate
+    return [four.beside(f"{theirs:.2f}/s", rate / theirs, 10) if theirs else four]
+
+
 def throughput(stage):
     with stage.site() as (site, postgres):
         daemon = site.serve(slots=max(_CONCURRENCIES))
