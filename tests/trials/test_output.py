@@ -77,7 +77,10 @@ def litter(folder, count):
 @pytest.mark.parametrize("folder", ["agent", "verifier"])
 def test_a_folder_too_long_for_a_script_to_list_is_still_kept(yard, folder):
     trial = yard.run_task(task(test=f"{litter(f'/logs/{folder}', 25_000)}; echo 1 >/logs/verifier/reward.txt"))
-    assert (verdict(trial), {f"{folder}/0", "verifier/reward.txt"} <= {*yard.files(trial)}) == ((1, None), True)
+    files = yard.files(trial)
+    # Which of them are kept depends on the order in which the back end lists a folder.
+    has_some = any(path.startswith(f"{folder}/0") for path in files)
+    assert (verdict(trial), has_some, "verifier/reward.txt" in files) == ((1, None), True, True)
     assert trial["attempts"][0]["notes"] == [
         f"/logs/{folder} holds more than the limits allow, and only a part of it was kept"
     ]
