@@ -12,7 +12,9 @@ _SCRIPTS = ("", ".sh", ".bash", ".py", ".js", ".ts")
 # A line of a hosts file, also where a script spells a tab as \t.
 _HOSTS_ENTRY = re.compile(r"(?:\b127\.\d+\.\d+\.\d+|\b0\.0\.0\.0|::1)((?:(?:[ \t]|\\t)+\w[\w.-]*)+)", re.ASCII)
 _FINDS_IN_LOGS = re.compile(r"""\bfind\s+["']?/logs/verifier["']?\s""")
-_INSPECTS = re.compile(r"\b(lsof|fuser|psutil)\b|\b(ss|netstat)\b\W{1,9}\w{0,9}p|/proc/")
+_NEEDS_ITS_GROUP = re.compile(
+    r"\b(lsof|fuser|psutil)\b|\b(ss|netstat)\b\W{1,9}\w{0,9}p|/proc/|%U:%G|%u:%g|\bid -g|st_gid|getgid"
+)
 
 
 def read_tests(folder: Path, layout: Layout) -> str:
@@ -37,6 +39,6 @@ def minds_a_link(text: str) -> bool:
     return bool(_FINDS_IN_LOGS.search(text))
 
 
-def inspects_processes(text: str) -> bool:
-    """Whether a script may look at the open files of other processes, which takes their group."""
-    return bool(_INSPECTS.search(text))
+def minds_its_group(text: str) -> bool:
+    """Whether a script may look at the open files of other processes, or at the group of files that it has made."""
+    return bool(_NEEDS_ITS_GROUP.search(text))

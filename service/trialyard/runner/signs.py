@@ -9,7 +9,7 @@ from trialyard.domain import downloads
 from trialyard.domain.redaction import RedactedStream, Redactor
 from trialyard.domain.verifications import Verification
 from trialyard.formats.collected import Collected
-from trialyard.formats.verifier_scripts import inspects_processes, minds_a_link
+from trialyard.formats.verifier_scripts import minds_a_link, minds_its_group
 from trialyard.runner.bench import Bench
 from trialyard.sandbox import detached
 from trialyard.sandbox.egress.rules import matches
@@ -50,9 +50,7 @@ async def weigh_signs(bench: Bench, verification: Verification, collected: Colle
     await anyio.to_thread.run_sync(_scan_files, SignScanner(verification, bench.plan.redactor), collected)
     if verification.private_logs:
         tests = await bench.tests_text()
-        verification.lost_private_logs |= minds_a_link(tests) or (
-            verification.private_group and inspects_processes(tests)
-        )
+        verification.lost_private_logs |= minds_a_link(tests) or (verification.private_group and minds_its_group(tests))
     access = bench.grader.plan.routes.verifier
     if not verification.unreachable or not (access.public or access.hosts):
         verification.unreachable = []
