@@ -63,7 +63,6 @@ def test_the_tests_get_the_images_fixture_whatever_the_agent_did_to_it(yard):
     assert (verdict(yard.run_task(tasks["deleted"], agent="nop")), yard.site.containers()) == ((1, None), [])
 
 
-def test_a_tasks_scripts_can_start_a_session_of_their_own(yard):
-    setsid = 'exec python3 -c \'import os, sys; os.setsid(); open(sys.argv[1], "w").write("1")\''
-    trial = yard.run_task(task(f"{setsid} done", test=f"test -s done && {setsid} /logs/verifier/reward.txt"))
-    assert verdict(trial) == (1, None)
+def test_the_tests_can_start_a_session_of_their_own(yard):
+    test = "exec python3 -c 'import os; os.setsid(); print(1)' >/logs/verifier/reward.txt"
+    assert verdict(yard.run_task(task(test=test))) == (1, None)

@@ -271,7 +271,7 @@ class Plan:
     def agent(self) -> Command | None:
         if self.profile.command is None or self.profile.on_host:
             return None
-        line = line_for("agent") if self.launch.has_folder else _in_a_child(self.profile.command)
+        line = line_for("agent") if self.launch.has_folder else self.profile.command
         command = self._command("agent", line, self._agent_user, self.agent_budget, _AGENT_MARK, self._agent_env())
         return replace(command, disk_mb=self.storage_mb)
 
@@ -302,7 +302,8 @@ class Plan:
         # An image that brings its own tests may have lost the script's execute bit.
         line = "/tests/test.sh" if self.task.layout.tests else _OWN_TESTS
         line += "" if self.verifier_output else f" >/logs/{_VERIFIER_OUTPUT} 2>&1"
-        command = self._command("verify", _in_a_child(line), verifier.user, self.verifier_budget, _VERIFIER_MARK, env)
+        # Bash would give its own process to a last command, and the leader of a process group cannot call `setsid`.
+        command = self._command("verify", f"{line}\nexit", verifier.user, self.verifier_budget, _VERIFIER_MARK, env)
         # A task's figure is for the agent's work, and seldom counts the tools that its tests download.
         return replace(command, confined=False, disk_mb=max(self.storage_mb, DEFAULT_STORAGE_MB))
 
@@ -376,11 +377,6 @@ class Plan:
 
     def _resolve(self, env: Mapping[str, str]) -> dict[str, str]:
         return resolve(env, self._known)
-
-
-def _in_a_child(line: str) -> str:
-    """Bash would give its own process to a last command, and the leader of a process group cannot call `setsid`."""
-    return f"{line}\nexit"
 
 
 def _as_verifiers(assignment: Assignment, task: Task) -> Assignment:

@@ -3,5 +3,5 @@
 
 exec_confined() {
   set -- /usr/bin/setpriv --inh-caps=-setpcap --bounding-set=-setpcap -- "$@"
-  ((EUID == 0)) && "${@:1:3}" "$BASH" -pc '' 2>/dev/null && exec "$@"
+  ((EUID == 0)) && "${@:1:3}" /bin/true 2>/dev/null && exec "$@"
 }
