@@ -96,6 +96,19 @@ def test_an_agent_that_a_402_or_a_429_cut_off_is_ungraded(api, tmp_path):
     assert [samples[name]["info"]["exit_code"] for name in ("killed", "instruction", "claimed")] == [137, 1, None]
 
 
+def test_where_pier_kept_only_the_start_of_the_output_the_log_says_how_it_ended(api):
+    def cut_short(start, end):
+        log = "\n".join([start, *["step"] * 300, end])
+        return exited(f"{start} ... [truncated]") | {"agent/mini-swe-agent.txt": log}
+
+    trials = {
+        "no-credit": cut_short("Your task: sort the file.", NO_CREDIT),
+        "crashed": cut_short("Your task: retry on HTTP 429.", "KeyError: 'choices'"),
+        "ended-well": trial(rewards=0, files={"agent/mini-swe-agent.txt": "It now retries on HTTP 429.\n"}),
+    }
+    assert faults(imported(api, trials)[1], "status") == {"no-credit": 402}
+
+
 def test_the_sources_figures_are_kept_beside_ours_and_survive_an_export(api):
     trials = {
         "a__1": trial(files={"agent/exit-code.txt": "3"}),

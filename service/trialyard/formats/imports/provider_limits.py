@@ -25,6 +25,8 @@ _WORDS = {
 # These name another cause, whatever else their message quotes.
 _OTHER_CAUSES = re.compile(r"Timeout|Context|Output(Token|Length)|Refusal|Cancelled")
 _STREAMS = re.compile(r"\nstd(?:out|err): ")
+# Pier keeps only the start of a long stream, and marks it so.
+_END_LOST = " ... [truncated]"
 _ERROR_EVENTS = ("error", "turn.failed")
 _LAST_CHARACTERS = 1000
 _LAST_LINES = 5
@@ -40,7 +42,11 @@ def provider_limit(exceptions: Iterable[Object], log_ends: Iterable[bytes], tran
     ):
         return None
     endings = [ending for exception in exceptions for ending in _exception_endings(exception)]
-    endings += [_split_ending(log.decode(errors="replace"))[0] for log in log_ends]
+    # A log's plain text may be the model's words. It counts only in place of a failed command's lost output.
+    is_end_lost = any(stream.endswith(_END_LOST) for exception in exceptions for stream in _streams(exception))
+    for log in log_ends:
+        event, text = _split_ending(log.decode(errors="replace"))
+        endings += [event, text] if is_end_lost else [event]
     for ending in (*endings, _last_notice(transcript)):
         # A traceback may be drawn in a box, with its lines wrapped.
         if found := _find(" ".join(ending.replace("\u2502", " ").split())):
@@ -60,13 +66,19 @@ def _find(text: str) -> Fault | None:
 
 
 def _exception_endings(exception: Object) -> Iterator[str]:
-    message = string(exception.get("exception_message"))
     if exit_code_of(exception) is None:
-        yield f"{type_of(exception)}: {message}"
-        return
+        yield f"{type_of(exception)}: {string(exception.get('exception_message'))}"
+    for stream in _streams(exception):
+        if not stream.endswith(_END_LOST):
+            yield from _split_ending(stream)
+
+
+def _streams(exception: Object) -> list[str]:
+    """Return what the command printed, if the exception is about one."""
+    if exit_code_of(exception) is None:
+        return []
     # Before the streams comes the command, which holds the task's instruction.
-    for stream in _STREAMS.split(message)[1:][-2:]:
-        yield from _split_ending(stream)
+    return _STREAMS.split(string(exception.get("exception_message")))[1:][-2:]
 
 
 def _split_ending(log: str) -> tuple[str, str]:
