@@ -192,6 +192,11 @@ def test_tasks_keep_their_whole_names_and_rollouts_follow_the_clock(api):
     }
 
 
+def test_a_disk_allowance_that_the_run_overrode_is_in_the_pin(api):
+    made = trial(config={"environment": {"override_storage_mb": 50_000}})
+    assert imported(api, {"a__1": made})[0]["pin"]["overrides"].get("storage_mb") == 50_000
+
+
 def test_each_agent_and_model_is_an_evaluation_with_its_own_pin(api):
     options = {"kwargs": {"effort": "high"}, "env": {"MODE": "fast"}, "override_timeout_sec": 60}
     trials = {

@@ -138,6 +138,7 @@ def _overrides(config: Object) -> Overrides:
         verifier_timeout_sec=_number(verifier.get("override_timeout_sec") or verifier.get("max_timeout_sec")),
         cpus=_number(environment.get("override_cpus")),
         memory_mb=count(environment.get("override_memory_mb")),
+        storage_mb=count(environment.get("override_storage_mb")),
         gpus=count(environment.get("override_gpus")),
         allowed_hosts=[string(host) for listed in hosts if isinstance(listed, list) for host in listed],
         imported=others | ({"regrade": True} if config.get("source_trial") else {}),
