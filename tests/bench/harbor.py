@@ -15,7 +15,7 @@ import httpx
 from tests.bench import meters
 from tests.bench.workload import FIRST, TASKS, check, sleeper
 from tests.support.engine import BASE_IMAGE
-from tests.support.harbor import HarborCommand
+from tests.support.harbor_command import HarborCommand
 from tests.support.tasks import tree, write
 from tests.support.waiting import until
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.bench.stage import QuietSite
 from tests.parity.images import sidecar_image
 from tests.parity.trials import trials_of
-from tests.support.harbor import TOOLS, HarborCommand
+from tests.support.harbor_command import TOOLS, HarborCommand
 from tests.support.models import KEY
 from tests.support.tasks import tree, write
 

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from tests.support.engine import BASE_IMAGE
-from tests.support.harbor import TOOLS
+from tests.support.harbor_command import TOOLS
 from tests.support.tasks import tar
 
 _SIDECAR = """FROM scratch
