@@ -71,7 +71,8 @@ def test_tests_that_cannot_use_private_logs_run_with_the_agents_processes_killed
     tasks = {
         "remade": task(detached("sleep 600"), test=f"{remakes}; echo 1 >{REWARD}"),
         "other-user": task(detached("sleep 600"), test=f"su nobody -s /bin/sh -c 'touch /logs/verifier/log' {grade}"),
-        "checks-a-group": task(
+        "checks-a-group": task(detached("sleep 600"), "[[ $(stat -c %U:%G $(mktemp)) == app:app ]]", dockerfile=AS_APP),
+        "leaves-its-group": task(
             detached("sleep 600"), "touch new; [[ $(stat -c %U:%G new) == app:app ]]", dockerfile=AS_APP
         ),
         "searches": task(detached("sleep 600"), "find /logs/verifier -name reward.txt | grep ."),
@@ -81,6 +82,7 @@ def test_tests_that_cannot_use_private_logs_run_with_the_agents_processes_killed
         "remade": (1, None),
         "other-user": (1, None),
         "checks-a-group": (1, None),
+        "leaves-its-group": (None, "task/verify"),
         "searches": (1, None),
         "needs-the-server": (None, "task/verify"),
     }

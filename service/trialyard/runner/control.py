@@ -21,6 +21,7 @@ from trialyard.runner.steps import RunningStep, StepFailedError, came_from_insid
 from trialyard.sandbox.protocol import NoRoomError, SandboxEndedError
 
 _POLL_SECONDS = 0.25
+_CONDITIONS = {"stage", "private_logs", "private_group", "agent_stopped"}
 
 
 class ControlRun(Part):
@@ -124,12 +125,19 @@ class ControlRun(Part):
             await phases.check_sandbox()
             return None
         await phases.prepare_grading()
-        conditions = like.model_dump(include={"stage", "private_logs", "private_group", "agent_stopped"})
-        await phases.verify(Verification(**conditions))
-        first = record.stage_verifications[0]
-        if twice and first.doubt is None:
-            record.run = 1
-            second = await phases.verify(Verification(**conditions))
+        own = [run for run in self._record.stage_verifications if run.sandbox == "agent"]
+        # What a run with private logs left behind may be why the next one, without them, failed.
+        earlier = own[:1] if like.agent_stopped and own[0].private_logs else []
+        runs = []
+        for number, model in enumerate([*earlier, *[like] * (1 + twice)]):
+            record.run = max(record.run, number)
+            if record.run == number:
+                await phases.verify(Verification(**model.model_dump(include=_CONDITIONS)))
+            runs.append(record.stage_verifications[number])
+            if number == len(earlier) and runs[-1].doubt:
+                break
+        first, *again = runs[len(earlier) :]
+        for second in again:
             first.repeatable = second.problem is None and (second.reward or 0) >= (first.reward or 0)
         return first
 
