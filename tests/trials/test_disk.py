@@ -33,6 +33,14 @@ def test_a_job_can_give_another_allowance(yard):
     assert (verdict(trial), yard.get(f"jobs/{trial['job_id']}")["pin"]["overrides"]["storage_mb"]) == ((1, None), 40)
 
 
+def test_a_version_that_was_stored_without_its_allowance_still_has_it(yard):
+    name = yard.push({"stored-without": task("head -c 30M /dev/zero >large", environment=SMALL)})
+    yard.site.sql(
+        "UPDATE tasks SET spec = (spec::jsonb #- '{environment,storage_mb}')::json WHERE name = 'stored-without'"
+    )
+    assert verdict(yard.result(yard.post("jobs", {"benchmark": name, "agent": "oracle"}))) == (0, "agent/agent")
+
+
 def test_only_the_space_that_the_agent_takes_counts(yard):
     solve = "truncate -s 50G sparse; head -c 12M /dev/zero >a; ln a b"
     made = task(solve, "head -c 30M /dev/zero >tools", environment=SMALL)

@@ -152,6 +152,8 @@ class AttemptRecord(BaseModel):
     """The sandbox was started without its first files."""
     pre_artifacts: str | None = None
     """The task's script of that name, if its version was stored without the hook that runs it."""
+    storage_mb: int | None = None
+    """The task's disk allowance, if its version was stored without it."""
     stage: str | None = None
     stages: list[StageResult] = Field(default_factory=list)
     usage: Usage | None = None

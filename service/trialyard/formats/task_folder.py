@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from trialyard.domain.attempts import TRANSCRIPT_FILE
 from trialyard.domain.errors import Finding, InvalidError
@@ -82,6 +83,17 @@ def _with_pre_artifacts(folder: Folder, task: Task) -> Task:
         return pre_artifacts.with_hook(task, pre_artifacts.command_of(script.head(pre_artifacts.MAX_BYTES + 1)))
     except TaskError as error:
         raise broken(pre_artifacts.FILE, str(error).removeprefix(f"{pre_artifacts.FILE} ")) from None
+
+
+def declared_storage_mb(folder: Path, task: Task) -> int | None:
+    """Return the `storage_mb` of a task's own settings file, which a stored version may lack."""
+    is_markdown = task.layout.instruction == task_md.FILE or not (folder / "task.toml").is_file()
+    with suppress(InvalidError, FileNotFoundError):
+        if b"storage" not in (data := (folder / (task_md.FILE if is_markdown else "task.toml")).read_bytes()):
+            return None
+        declared, _ = task_md.read_task_md(data)[0].task() if is_markdown else parse_task_toml(data)
+        return declared.environment.storage_mb
+    return None
 
 
 def _unsupported_files(folder: Folder, task: Task) -> list[str]:

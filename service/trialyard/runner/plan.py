@@ -206,7 +206,7 @@ class Plan:
 
     @property
     def storage_mb(self) -> int:
-        return self.task.environment.storage_mb or DEFAULT_STORAGE_MB
+        return self.task.environment.storage_mb or self._record.storage_mb or DEFAULT_STORAGE_MB
 
     @property
     def lifetime(self) -> float:
