@@ -178,3 +178,12 @@ async def test_an_error_that_only_quotes_the_words_of_a_limit_does_not_erase_a_z
 
 async def test_a_context_that_is_named_as_too_long_needs_no_trivial_call():
     assert await after(ANSWERED, failed_response("context_length_exceeded"), calls=2) == (None, 2)
+
+
+async def test_a_server_that_cannot_compact_is_asked_to_in_the_trivial_call_too():
+    async with relay() as bench:
+        await bench.post("/v1/responses", input="hello")
+        bench.server.answers += [rejected(400), rejected(400)]
+        await bench.post("/v1/responses", input=[{"type": "compaction_trigger"}])
+        fault = await bench.fault()
+        assert (fault.status, "compaction_trigger" in bench.server.seen[-1]["body"]) == (400, True)

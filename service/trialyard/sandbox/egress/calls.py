@@ -26,6 +26,7 @@ _NOT_SENT = (
 # Agents take these off a model's name, and send them as options.
 _SUFFIX = re.compile(r"(\[\w+\]|-(none|minimal|low|medium|high|xhigh))$")
 _HELLO = [{"role": "user", "content": "Hi"}]
+_COMPACTION = b'"type":"compaction_trigger"'
 
 
 class RefusedError(Exception):
@@ -52,6 +53,9 @@ class Request:
             "/chat/completions": {"messages": _HELLO, "max_completion_tokens": 16},
             "/responses": {"input": _HELLO, "max_output_tokens": 16, "store": False},
         }
+        if _COMPACTION in self.body:
+            # A compatible server may answer every call but those that ask it to compact.
+            asks["/responses"] = {"input": [*_HELLO, {"type": "compaction_trigger"}], "store": False}
         headers = [pair for pair in self.headers if pair[0] == b"anthropic-version"]
         body = json.dumps({"model": self.model, **asks[route]}).encode()
         return Request(b"POST", route, "", [*headers, (b"content-type", b"application/json")], body, self.model)
