@@ -1,7 +1,8 @@
 """Calls that sandboxes, proxies and installers all make on a container."""
 
+import json
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import IO, Any
 
@@ -20,6 +21,18 @@ async def inspect(client: EngineClient, name: str) -> dict[str, Any] | None:
         async with client.call("inspect the container") as docker:
             return await docker.containers.container(name).show()
     return None
+
+
+async def create_for_files(
+    client: EngineClient, image: str, labels: Mapping[str, str], *, name: str = "", mounts: Sequence[object] = ()
+) -> str:
+    """Create a container that is never started, and only holds files. Returns its id."""
+    host = {"NetworkMode": "none", "Mounts": mounts}
+    config = json.dumps({"Image": image, "Cmd": ["none"], "Labels": labels, "HostConfig": host})
+    created = await client.json(
+        "create a container", "containers/create", {"name": name} if name else {}, "POST", config
+    )
+    return str(created["Id"])
 
 
 async def start(client: EngineClient, name: str) -> None:

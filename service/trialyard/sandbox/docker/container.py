@@ -1,6 +1,5 @@
 """A sandbox on Docker: one container, with its proxy and its Compose services if it has any."""
 
-import json
 import math
 import re
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -207,11 +206,8 @@ class Container:
     async def original(self, image: Image) -> AsyncIterator[Source]:
         """From a container that never starts. One that an error leaves behind is the sweeper's."""
         name = f"{self.handle}-original"
-        config = {"Image": image.id, "Cmd": ["none"], "Labels": self._labels, "HostConfig": {"NetworkMode": "none"}}
         with ignoring(409):
-            await self._client.json(
-                "create a container", "containers/create", {"name": name}, "POST", json.dumps(config)
-            )
+            await calls.create_for_files(self._client, image.id, self._labels, name=name)
         yield ServiceContainer(self._client, name)
         await calls.remove_container(self._client, name)
 

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import json
 from functools import cache
 from uuid import uuid4
 
@@ -10,7 +9,7 @@ import anyio
 
 from trialyard.formats.tar_writer import TarWriter
 from trialyard.sandbox.docker.built_images import BuiltImages
-from trialyard.sandbox.docker.calls import remove_container
+from trialyard.sandbox.docker.calls import create_for_files, remove_container
 from trialyard.sandbox.docker.client import EngineClient, ignoring
 from trialyard.sandbox.labels import ATTEMPT_LABEL
 from trialyard.settings import MIB
@@ -37,9 +36,7 @@ async def check_disk(client: EngineClient, built: BuiltImages) -> None:
     importing = {"fromSrc": "-", "repo": name, "changes": changes}
     await client.json("store an image", "images/create", importing, "POST", ballast)
     try:
-        config = {"Image": name, "Cmd": ["none"], "Labels": labels, "HostConfig": {"NetworkMode": "none"}}
-        created = await client.json("create a container", "containers/create", {}, "POST", json.dumps(config))
-        await remove_container(client, created["Id"])
+        await remove_container(client, await create_for_files(client, name, labels))
     finally:
         with ignoring(404, 409):
             await client.json(f"remove {name}", f"images/{name}", {}, "DELETE")

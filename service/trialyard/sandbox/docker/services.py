@@ -185,15 +185,7 @@ class Services:
             return
         # Through a container that never starts, since a service may mount them read-only.
         mounts = [{"Type": "volume", "Source": f"{self._handle}-{name}", "Target": f"/{name}"} for name in folders]
-        config = {
-            "Image": image.id,
-            "Cmd": ["none"],
-            "Labels": self._labels,
-            "HostConfig": {"NetworkMode": "none", "Mounts": mounts},
-        }
-        filler = (await self._client.json("create a container", "containers/create", {}, "POST", json.dumps(config)))[
-            "Id"
-        ]
+        filler = await calls.create_for_files(self._client, image.id, self._labels, mounts=mounts)
         async with startup.packed([], folders) as tar:
             await calls.copy_in(self._client, filler, tar)
         await calls.remove_container(self._client, filler)
