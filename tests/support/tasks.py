@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tests.support.engine import BASE_IMAGE
 
 WAIT = "echo working; until test -e /go; do sleep 0.2; done"
+SERVE = "python3 -m http.server 8000 >/dev/null 2>&1 & until curl -s localhost:8000 >/dev/null; do sleep 0.1; done"
 # Makes a trial's logs come out through the engine, and not with its verifier's end.
 LEAVE_ARTIFACT = "touch /logs/artifacts/made"
 # Gives the seal, the upload of the tests and the verifier a call each.

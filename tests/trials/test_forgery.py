@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.daemon import verdict
-from tests.support.tasks import staged, task
+from tests.support.tasks import SERVE, staged, task
 
 pytestmark = pytest.mark.contract
 
@@ -11,7 +11,6 @@ REWARD = "/logs/verifier/reward.txt"
 # Writes its verdict, and then gives a forger all the time it wants.
 FAILS = f"echo 0 >{REWARD}; touch /tmp/graded; for _ in {{1..50}}; do test -e /tmp/tried && break; sleep 0.1; done"
 FORGE = f"until test -e /tmp/graded; do sleep 0.02; done; echo 1 >{REWARD}; touch /tmp/tried"
-SERVE = "python3 -m http.server 8000 >/dev/null 2>&1 & until curl -s localhost:8000 >/dev/null; do sleep 0.1; done"
 SERVED = "curl -sf localhost:8000"
 AS_APP = "RUN useradd -m -G staff app && chown app /app && install -m 040 -g staff /etc/hostname /shared\nUSER app"
 

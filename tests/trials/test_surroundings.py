@@ -4,11 +4,10 @@ import pytest
 
 from tests.support.daemon import verdict
 from tests.support.models import FOLLOWS_INSTRUCTION, scripted
-from tests.support.tasks import staged, task
+from tests.support.tasks import SERVE, staged, task
 
 pytestmark = pytest.mark.contract
 
-SERVE = "python3 -m http.server 8000 >/dev/null 2>&1 & until curl -s localhost:8000 >/dev/null; do sleep 0.1; done"
 FIXTURE = "RUN mkdir -p /tests/data && echo 42 >/tests/data/expected && chmod 600 /tests/data/expected"
 HAS_FIXTURE = "[[ $(</tests/data/expected) == 42 && $(stat -c %a /tests/data/expected) == 600 ]]"
 

@@ -1,6 +1,7 @@
 """The control run: the task once more, in a fresh sandbox that the agent never touched."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import IO
 
 import anyio
@@ -59,7 +60,7 @@ class ControlRun(Part):
             await self._phases(self._record.control).discard()
             self._record.control = None
 
-    @property
+    @cached_property
     def uses_solution(self) -> bool:
         """Not if the oracle is the agent: its work is what is in doubt."""
         if self._plan.profile.role is Role.ORACLE:

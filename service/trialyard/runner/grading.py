@@ -157,12 +157,8 @@ class Grading(Part):
         if self._record.passed_disk_allowance:
             verification.problem = f"the verifier wrote more than its disk allowance of {command.disk_mb:,} MB"
         elif ended.timed_out:
-            verification.problem, verification.timed_out = (
-                f"the verifier passed its budget of {command.budget:g} s",
-                True,
-            )
+            verification.problem = f"the verifier passed its budget of {command.budget:g} s"
+            verification.timed_out = True
         elif ended.unlinked:
-            verification.problem, verification.lost_private_logs = (
-                "/logs/verifier was replaced while the tests ran",
-                True,
-            )
+            verification.problem = "/logs/verifier was replaced while the tests ran"
+            verification.lost_private_logs = True
