@@ -5,6 +5,7 @@ import signal
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from tests.support.daemon import PROJECT, Daemon, Site
 from tests.support.engine import Engine
@@ -14,17 +15,26 @@ from tests.support.postgres import OwnPostgres
 SETTINGS = {"lease_sec": 4, "failover_sec": 4, "housekeeping_budget_sec": 20, "sweep_sec": 2, "retry_delay_sec": 0.3}
 
 
+def _engine_script(action, name):
+    env = {key: os.environ[key] for key in ("PATH", "PRIVATE_ENGINE") if key in os.environ}
+    return subprocess.check_output([PROJECT / "deploy/dev/engine", action, name], env=env, text=True).strip()
+
+
+def engine_folder(name):
+    return Path("/var/lib/trialyard-engines", _engine_script("name", name))
+
+
 class PrivateEngine:
     """Never the developer's own: this one gets killed."""
 
     def __init__(self, name):
         self._name = name
-        self.engine = Engine.prepare(self._script("up").partition("=")[2].strip())
+        self._script("up")
+        self.engine = Engine.prepare(f"unix://{engine_folder(name)}/docker.sock")
         self.proxy = EngineProxy(self.engine.url)
 
     def _script(self, action):
-        env = {"PATH": os.environ["PATH"]}
-        return subprocess.check_output([PROJECT / "deploy/dev/engine", action, self._name], env=env, text=True)
+        _engine_script(action, self._name)
 
     def stop(self):
         self._script("down")

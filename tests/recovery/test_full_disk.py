@@ -2,11 +2,10 @@
 
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from tests.chaos.stage import PrivateEngine
+from tests.chaos.stage import PrivateEngine, engine_folder
 from tests.support.daemon import Site, verdict
 from tests.support.tasks import WAIT, task
 from tests.support.waiting import until
@@ -14,15 +13,15 @@ from tests.support.waiting import until
 pytestmark = pytest.mark.heavy
 
 NAME = "small-disk"
-DATA = Path(f"/var/lib/trialyard-engines/trialyard-{NAME}/data")
 
 
 @pytest.fixture
 def small_site(tmp_path, postgres):
     if os.geteuid():
         pytest.skip("needs root, to mount a disk")
-    DATA.mkdir(parents=True, exist_ok=True)
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=900m", "tmpfs", DATA], check=True)
+    data = engine_folder(NAME) / "data"
+    data.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=900m", "tmpfs", data], check=True)
     try:
         private = PrivateEngine(NAME)
         try:
@@ -31,7 +30,7 @@ def small_site(tmp_path, postgres):
         finally:
             private.stop()
     finally:
-        subprocess.run(["umount", "--recursive", DATA], check=True)
+        subprocess.run(["umount", "--recursive", data], check=True)
 
 
 def test_a_neighbour_that_fills_the_disk_costs_a_retry_and_an_agent_that_does_scores_zero(small_site):
@@ -39,7 +38,8 @@ def test_a_neighbour_that_fills_the_disk_costs_a_retry_and_an_agent_that_does_sc
     # It cannot write its answer, and ends only when there is room again.
     solve = f"{WAIT}; head -c 1M /dev/zero >answer; until head -c 1M /dev/zero >/tmp/room; do sleep 0.2; done"
     job, trial = daemon.start_agent(task(solve, "test $(wc -c <answer) = 1048576"))
-    subprocess.run(["dd", "if=/dev/zero", f"of={DATA}/neighbour", "bs=1M"], capture_output=True, check=False)
+    neighbour = engine_folder(NAME) / "data/neighbour"
+    subprocess.run(["dd", "if=/dev/zero", f"of={neighbour}", "bs=1M"], capture_output=True, check=False)
     daemon.release(trial)
     sandbox = trial["attempts"][0]["sandbox"]
     until(
@@ -47,7 +47,7 @@ def test_a_neighbour_that_fills_the_disk_costs_a_retry_and_an_agent_that_does_sc
             sandbox, "sh", "-c", "ls /tmp/room && grep ' 1$' /.trialyard/agent/disk", check=False
         ).endswith("1")
     )
-    (DATA / "neighbour").unlink()
+    neighbour.unlink()
     daemon.release(daemon.await_log(trial, "attempt 2\n==> agent\nworking"))
     trial = daemon.result(job)
     assert (verdict(trial), "no space left" in trial["attempts"][0]["fault"]["message"]) == ((1, None), True)
