@@ -2,12 +2,14 @@
 
 Each has a deadline and an explicit environment, and leads a process group that is killed when the
 call ends, however it ends, or when this process is killed. A program that must outlive the call has
-to leave the group, as `pg_ctl start` does.
+to leave the group, as `pg_ctl start` does. `Interpreter` is the exception: `capped` bounds its life.
 """
 
 import os
 import signal
+import socket
 import subprocess
+import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -89,6 +91,31 @@ async def run(
             with anyio.move_on_after(_DRAIN_SECONDS, shield=True):
                 await each.aclose()
     return Finished(exit_code, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
+
+
+class Interpreter:
+    """A second Python with this one's modules. It calls `module.serve()`, with `channel`'s other end as its input."""
+
+    def __init__(self, module: str, scratch: Path) -> None:
+        self.channel, theirs = socket.socketpair()
+        program = f"import sys; sys.path[:] = sys.argv[1:]; from {module} import serve; serve()"
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", program, *map(os.path.abspath, sys.path)],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                cwd="/",
+                env=inherited("LD_LIBRARY_PATH", "PYTHONHOME") | {"TMPDIR": str(scratch.absolute())},
+                start_new_session=True,
+            )
+
+    async def end(self) -> int:
+        """Kills it unless it has ended. Returns its exit code, which is negative for a signal."""
+        self.process.kill()
+        self.channel.close()
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(self.process.wait)
+        return self.process.returncode
 
 
 async def _start_guard(process: Process) -> Process:
