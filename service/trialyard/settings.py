@@ -3,7 +3,7 @@
 import json
 import os
 import tomllib
-from ipaddress import IPv4Network, IPv6Network, ip_network
+from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -22,6 +22,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 
 from trialyard.domain.compose import Privilege
 from trialyard.domain.errors import SetupError, suggest
+from trialyard.domain.hosts import PRIVATE_RANGES
 from trialyard.domain.tasks import DEFAULT_BUDGET
 from trialyard.domain.text import decode
 
@@ -53,6 +54,7 @@ _REGISTRY = r"(https?://)?([A-Za-z0-9-]+(\.[A-Za-z0-9-]+)+(:\d+)?|[A-Za-z0-9-]+:
 _FOLDER = r"/[a-z0-9]+([._-]+[a-z0-9]+)*"
 _HostEntry = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]+:([0-9a-fA-F.:]+|host-gateway)$")]
 _Names = Annotated[list[str], NoDecode, BeforeValidator(_split)]
+_Ranges = Annotated[list[IPv4Network | IPv6Network], NoDecode, BeforeValidator(_split)]
 _Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 
 
@@ -124,6 +126,7 @@ class Settings(BaseSettings):
     proxy_image: str = f"python:{PROXY_PYTHON}-slim"
     sandbox_subnets: Annotated[IPv4Network, AfterValidator(_roomy)] = IPv4Network("10.251.0.0/16")
     extra_hosts: Annotated[list[_HostEntry], NoDecode, BeforeValidator(_split)] = Field(default_factory=list)
+    open_ranges: _Ranges = Field(default_factory=list)
     host_agents: _Names = Field(default_factory=list)
     host_env: _Names = Field(default_factory=lambda: ["PATH", "LANG", "LC_ALL", "TZ"])
 
@@ -142,9 +145,7 @@ class Settings(BaseSettings):
     )
     kubernetes_pull_secrets: _Names = Field(default_factory=list)
     kubernetes_enforces_policies: bool = False
-    kubernetes_blocked_ranges: Annotated[list[IPv4Network | IPv6Network], NoDecode, BeforeValidator(_split)] = Field(
-        default_factory=lambda: [ip_network("169.254.0.0/16"), ip_network("fd00:ec2::254/128")]
-    )
+    kubernetes_blocked_ranges: _Ranges = Field(default_factory=PRIVATE_RANGES.copy)
 
 
 def settings_file() -> Path:
