@@ -55,7 +55,7 @@ def test_a_port_that_is_taken_is_named(site):
 def test_the_doctor_passes_a_working_machine(engine_site):
     lines = engine_site.run("doctor").stdout.splitlines()
     assert [line.split()[:2] for line in lines] == [
-        ["ok", name] for name in ("home", "database", "blobs", "engine", "builder", "agents", "traces")
+        ["ok", name] for name in ("home", "database", "blobs", "engine", "builder", "sandbox", "agents", "traces")
     ]
 
 
@@ -66,6 +66,7 @@ def test_the_doctor_names_each_thing_that_is_wrong_and_no_password(site):
         "database",
         "engine",
         "builder",
+        "sandbox",
     ]
     assert "hunter2" not in done.stdout + done.stderr
 

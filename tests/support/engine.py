@@ -3,9 +3,16 @@ import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from uuid import uuid4
+
+from anyio.from_thread import start_blocking_portal
 
 from tests.support.waiting import until
-from trialyard.sandbox.docker.address import find_engine
+from trialyard.sandbox.docker.address import EngineAddress, find_engine
+from trialyard.sandbox.docker.backend import DockerBackend
+from trialyard.sandbox.docker.client import EngineClient
+from trialyard.sandbox.outbound import Outbound
+from trialyard.settings import Settings
 
 STOCK_IMAGE = "debian:bookworm-slim"
 BASE_IMAGE = "trialyard-tests:base-1"
@@ -19,6 +26,17 @@ def find_test_engine():
     return None if os.environ.get("TRIALYARD_TEST_NO_ENGINE") else find_engine().url
 
 
+async def _check_isolation(url):
+    """The first worker on an engine tries two sandboxes. Done here, that adds no calls to whichever test is first."""
+    client, settings = EngineClient(EngineAddress(url), 60), Settings(proxy_image=BASE_IMAGE)
+    backend = DockerBackend(client, settings, uuid4(), Outbound.from_settings(settings), Path())
+    try:
+        await backend.describe()
+        await backend.remove_shared(0)
+    finally:
+        await client.aclose()
+
+
 @dataclass(frozen=True)
 class Engine:
     url: str
@@ -28,6 +46,8 @@ class Engine:
         engine = cls(url)
         if not engine.docker("images", "--quiet", BASE_IMAGE):
             engine.docker("build", "--tag", BASE_IMAGE, "-", stdin=_WITH_TOOLS.encode())
+        with start_blocking_portal() as portal:
+            portal.call(_check_isolation, url)
         return engine
 
     def docker(self, *args, stdin=b"", check=True):

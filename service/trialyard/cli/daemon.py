@@ -20,6 +20,7 @@ from trialyard.domain.resources import Scope
 from trialyard.domain.sizes import Size
 from trialyard.harvest.harvester import Harvester
 from trialyard.sandbox.backends import NEEDS
+from trialyard.sandbox.docker.client import UnsuitableEngineError
 from trialyard.settings import Settings
 from trialyard.store import schema
 from trialyard.store.home import FIRST_KEY_FILE, write_private
@@ -95,6 +96,8 @@ class PrivateDaemon:
         try:
             if self._roles.worker:
                 self._capacity = await self._roles.worker.measure()
+        except UnsuitableEngineError as error:
+            raise SetupError(f"Trials cannot run: {error}.") from None
         except InfrastructureError as error:
             needed, remedy = NEEDS[self._backend]
             raise SetupError(f"Trials need {needed}, and {error}. {remedy}") from None

@@ -18,7 +18,7 @@ from trialyard.sandbox.docker.address import find_engine
 from trialyard.sandbox.docker.builder import Builder
 from trialyard.sandbox.housekeeping import Captured
 from trialyard.sandbox.outbound import Outbound
-from trialyard.sandbox.protocol import ImageSpec
+from trialyard.sandbox.protocol import ImageSpec, UnreachableError
 from trialyard.settings import MIB, Settings
 from trialyard.store import rekeying, schema
 from trialyard.store.blobs import Blobs
@@ -37,6 +37,7 @@ async def examine(settings: Settings, _: Interrupts) -> int:
         "blobs": _blobs,
         **({"cluster": _cluster, "registry": _registry} if on_cluster else {}),
         **({"engine": _engine, "builder": _builder} if settings.registry or not on_cluster else {}),
+        **({} if on_cluster else {"sandbox": _sandbox}),
         "agents": _agents,
         "traces": _traces,
         **({"daemon": _daemon} if settings.url else {}),
@@ -80,10 +81,19 @@ async def _engine(settings: Settings) -> str:
     async with backend.connect(settings) as client:
         try:
             engine = await backend.describe(client)
-        except FaultError as error:
+        except UnreachableError as error:
             raise SetupError(f"{error}. Start Docker, or set DOCKER_HOST.") from None
     size = f"{engine.cpus:g} CPUs, {(engine.memory_mb or 0) / 1024:,.1f} GiB"
     return f"Docker {engine.version} (API {engine.api_version}) at {client.address.url}, {size}"
+
+
+async def _sandbox(settings: Settings) -> str:
+    async with backend.open_backend(settings, uuid4(), Outbound.from_settings(settings), settings.home) as engine:
+        try:
+            await engine.isolation.probe()
+        finally:
+            await engine.remove_shared(0)
+    return f"two sandboxes of {settings.proxy_image} ran commands, and one could not reach the other"
 
 
 async def _cluster(settings: Settings) -> str:

@@ -21,6 +21,7 @@ from trialyard.sandbox.docker.container import Container
 from trialyard.sandbox.docker.disk import check_disk
 from trialyard.sandbox.docker.images import Images
 from trialyard.sandbox.docker.installs import Installs
+from trialyard.sandbox.docker.isolation import IsolationCheck
 from trialyard.sandbox.labels import ATTEMPT_LABEL, INSTALLATION_LABEL
 from trialyard.sandbox.outbound import Outbound
 from trialyard.sandbox.protocol import Begin, ImageSpec, InstallSpec, Platform, Sandbox, SandboxSpec, Sink
@@ -83,10 +84,12 @@ class DockerBackend:
         self._installs = Installs(client, installation, scratch)
         self._ca_bundle = outbound.ca_bundle
         self._cpus = float("inf")
+        self.isolation = IsolationCheck(client, self._images, self.sandbox, settings)
 
     async def describe(self) -> Engine:
         engine = await describe(self._client)
         self._cpus = engine.cpus or self._cpus
+        await self.isolation.require()
         return engine
 
     async def ping(self) -> None:
@@ -129,7 +132,7 @@ class DockerBackend:
             for item in await self._labelled(kind, ATTEMPT_LABEL):
                 with suppress(ValueError):
                     found.add(UUID(item["Labels"][ATTEMPT_LABEL]))
-        return found
+        return found - {self.isolation.attempt_id}
 
     async def sweep(self, attempt_id: UUID, *, alone: bool) -> None:
         # Two removals of one network at once can leave Docker 20.10 to 23 unable to start again.

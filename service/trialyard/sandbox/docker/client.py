@@ -32,6 +32,10 @@ class NoAnswerError(EngineError, UnreachableError):
     pass
 
 
+class UnsuitableEngineError(InfrastructureError):
+    """The engine answers, but trials must not run on it. The message has the remedy."""
+
+
 class EngineClient:
     def __init__(self, address: EngineAddress, budget: float) -> None:
         self.address = address
@@ -119,6 +123,11 @@ class EngineClient:
             if not response.ok:
                 raise aiodocker.DockerError(response.status, (await response.text(errors="replace"))[:500])
             version = await response.json()
+        if any("podman" in part["Name"].lower() for part in version.get("Components") or ()):
+            raise UnsuitableEngineError(
+                f"the engine at {self.address.url} is Podman, which Trialyard does not support, because it ignores the "
+                "options that isolate sandboxes; set DOCKER_HOST to a Docker engine"
+            )
         newest = _parse(version["ApiVersion"])
         oldest = _parse(version.get("MinAPIVersion") or "1.24")
         self.api_version = "{}.{}".format(*max(min(_PREFERRED_API, newest), oldest))
