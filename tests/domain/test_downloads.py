@@ -33,6 +33,10 @@ RETRYING = (
         ("error: RPC failed; curl 56 GnuTLS recv error (-9)", [""]),
         ("urllib.error.URLError: <urlopen error [Errno 101] Network is unreachable>", [""]),
         (RETRYING, [""]),
+        ("curl: (6) Could not resolve host: [REDACTED]", [""]),
+        ("curl: (6) Could not resolve host: files.[REDACTED]", [""]),
+        ("E: Failed to fetch [REDACTED]/pool/c/curl.deb", [""]),
+        ("fatal: unable to access 'https://[REDACTED]@git.invalid/a.git/'", ["git.invalid"]),
         ("npm error errno EAI_AGAIN; getaddrinfo", [""]),
         ("reason: getaddrinfo ENOTFOUND npm.invalid", ["npm.invalid"]),
         ("dial tcp: lookup go.invalid on 127.0.0.11:53: no such host", ["go.invalid"]),
@@ -63,3 +67,4 @@ def test_a_sign_is_found_wherever_the_stream_is_cut():
 def test_the_hosts_that_a_script_downloads_from():
     script = "curl -LsSf https://Tools.invalid/install.sh | sh; curl http://localhost:80 http://$NAME/"
     assert (downloads_of(script), downloads_of("pip install pytest")) == (["tools.invalid"], [""])
+    assert downloads_of("curl [REDACTED]/install.sh") == [""]

@@ -1,7 +1,7 @@
 import pytest
 
 from trialyard.domain.faults import TaskError
-from trialyard.domain.rewards import NoHeadlineError, headline, parse_rewards
+from trialyard.domain.rewards import NoHeadlineError, headline, parse_rewards, redact_keys
 from trialyard.domain.stages import StageResult
 
 
@@ -65,3 +65,9 @@ def test_a_stage_that_was_stored_without_its_headline_keeps_the_score_that_it_ha
     stored = {"name": "a", "fault": None, "timed_out": False, "exit_code": 0, "transcript": None}
     assert StageResult.model_validate(stored | {"rewards": {"total": 12, "passed": 0}}).reward == 12
     assert StageResult.model_validate(stored | {"rewards": None}).reward is None
+
+
+def test_redacting_the_keys_changes_neither_the_headline_nor_the_number_of_rewards():
+    rewards = {"first": 0.5, "second": 0.25, "chosen": 0.75, "reward": 1.0}
+    redacted = redact_keys(rewards, lambda _: "[REDACTED]", "chosen")
+    assert redacted == {"[REDACTED]": 0.5, "[REDACTED].1": 0.25, "chosen": 0.75, "reward": 1.0}

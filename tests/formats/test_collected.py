@@ -1,4 +1,5 @@
 import io
+import tarfile
 
 from tests.support.tasks import Link, tar
 from trialyard.domain.redaction import Redactor
@@ -56,3 +57,19 @@ def test_files_that_are_not_wanted_use_none_of_the_allowance():
 def test_files_that_fill_the_allowance_exactly_are_whole():
     _, kept, whole = collect({f"logs/agent/{n}": bytes(20) for n in range(5)})
     assert (len(kept), whole) == (5, True)
+
+
+def test_a_secret_that_shares_a_part_with_a_path_loses_no_file_and_no_reward():
+    files = {"logs/verifier/reward.txt": "1", "logs/agent/sk-first-key": "a", "logs/agent/sk-other-key": "b"}
+    collected, kept, _ = collect(files, ["/logs/verifier/reward.key", "reward", "sk-first-key", "sk-other-key"])
+    assert collected.reward_files == {"reward.txt": b"1"}
+    assert kept == {"verifier/reward.txt": b"1", "agent/[REDACTED]": b"a", "agent/[REDACTED].1": b"b"}
+
+
+def test_a_reward_file_that_is_a_hard_link_is_read_as_it_was_written():
+    collected, _, _ = collect({"logs/verifier/a": '{"r": 0.123456}'}, ["123456"])
+    link = tarfile.TarInfo("logs/verifier/reward.json")
+    link.type, link.linkname = tarfile.LNKTYPE, "logs/verifier/a"
+    collected.read(io.BytesIO(link.tobuf() + bytes(1024)), "/")
+    assert collected.reward_files == {"reward.json": b'{"r": 0.123456}'}
+    assert collected.content("verifier/reward.json") == b'{"r": 0.999999}'

@@ -76,3 +76,17 @@ def test_a_regrade_gives_the_verifier_only_what_the_new_version_declares_and_the
     yard.push({"declared": narrowed, "implicit": task(passes_if=clean, toml=SEPARATE)}, name)
     trials = yard.trials(yard.finish(yard.post(f"jobs/{first['id']}/regrade")))
     assert list(map(verdict, trials)) == [(1, None)] * 2
+
+
+def test_a_regrade_does_not_fail_a_trial_for_what_redaction_took_out(yard):
+    toml = f'artifacts = ["/app"]\n{SEPARATE}'
+    tasks = {
+        "content": task("echo https://files.invalid/a >out", "grep files.invalid out", toml=toml),
+        "name": task("touch https:files.invalid.a", "test -e https:files.invalid.a", toml=toml),
+        "passes": task("echo https://files.invalid/a >out", "test -e out", toml=toml),
+    }
+    secrets = {"FEED": "https://files.invalid/a?token=0123", "OTHER": "https:files.invalid.b"}
+    first = yard.finish(yard.submit(tasks, secrets=secrets))
+    assert list(map(verdict, yard.trials(first))) == [(1, None)] * 3
+    trials = yard.trials(yard.finish(yard.post(f"jobs/{first['id']}/regrade")))
+    assert list(map(verdict, trials)) == [(None, "task/restore"), (None, "task/restore"), (1, None)]

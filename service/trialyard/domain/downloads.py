@@ -8,9 +8,12 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from trialyard.domain.redaction import MARK
+
 UNNAMED = ""
 """Stands for the host of a message that names none."""
 
+_MARK = MARK.decode().lower()
 _MAX_HOSTS = 20
 _MAX_LINE = 2000
 _HOST = r"(\[[0-9a-f:]+\]|[a-z0-9_][a-z0-9_.-]*)"
@@ -91,16 +94,20 @@ def failed_downloads(output: str) -> list[str]:
     for sign in (*_SIGNS_WITH_A_HOST, *_SIGNS_WITHOUT):
         for line in _lines_with(sign, text):
             named = _NAMED.search(line) or _URL.search(line)
-            if (named or sign in _SIGNS_WITHOUT) and not _DENIED_BY_A_PROXY.search(line):
-                hosts[_normal(named[1]) if named else UNNAMED] = None
+            # A host that is part of a secret has been redacted, and is out of reach all the same.
+            if (named or sign in _SIGNS_WITHOUT or _MARK in line) and not _DENIED_BY_A_PROXY.search(line):
+                hosts[_normal(named[1]) if named and not line.startswith(_MARK, named.end()) else UNNAMED] = None
     return [host for host in hosts if not is_loopback(host)][:_MAX_HOSTS]
 
 
 def downloads_of(script: str) -> list[str]:
-    """Return the outside hosts that a script may download from: those of its URLs, and UNNAMED for a package index."""
+    """Return the outside hosts that a script may download from: those of its URLs, and UNNAMED for any other.
+
+    That is a package index, or a host that has been redacted.
+    """
     hosts = dict.fromkeys(_normal(host) for host in _URL.findall(script.lower()))
     outside = [host for host in hosts if not is_loopback(host)][:_MAX_HOSTS]
-    return outside + [UNNAMED] * bool(_PACKAGE_MANAGER.search(script))
+    return outside + [UNNAMED] * bool(_PACKAGE_MANAGER.search(script) or _MARK in script.lower())
 
 
 def is_loopback(host: str) -> bool:

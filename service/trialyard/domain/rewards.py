@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Annotated
 
@@ -61,6 +61,15 @@ def find_headline(rewards: Rewards, reward_key: str | None) -> float | None:
         return rewards.get(reward_key, None if any(rewards.values()) else 0.0)
     first = next(iter(rewards.values()))
     return rewards.get("reward", first if len(rewards) == 1 or 0 <= first <= 1 else None)
+
+
+def redact_keys(rewards: Rewards, redact: Callable[[str], str], reward_key: str | None) -> Rewards:
+    """The same headline, and as many rewards. The keys that choose the headline are public, and stay."""
+    redacted: Rewards = {}
+    for number, (key, value) in enumerate(rewards.items()):
+        shown = key if key in ("reward", reward_key) else redact(key)
+        redacted[f"{shown}.{number}" if shown in redacted else shown] = value
+    return redacted
 
 
 def describe_headline(reward_key: str | None) -> str:

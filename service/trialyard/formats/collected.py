@@ -11,7 +11,7 @@ from typing import IO
 from trialyard.domain.attempts import StoredFile
 from trialyard.domain.redaction import RedactedStream, Redactor
 from trialyard.domain.rewards import MAX_REWARD_BYTES, REWARD_FILES
-from trialyard.domain.values import shorten
+from trialyard.domain.values import shorten, storable
 from trialyard.formats.tar_reader import members
 from trialyard.formats.tree import CHUNK
 
@@ -20,6 +20,7 @@ _MAX_NOTES = 20
 _MAX_UNWANTED = 500_000
 _MAX_PATH_BYTES = 1024
 _MAX_NAME_BYTES = 255
+_MAX_LINKED_REWARD_BYTES = 16 * 1024
 # A link there is kept as a line of the inventory.
 _INVENTORIED = "artifacts/"
 
@@ -49,6 +50,8 @@ class Collected:
         self._redactor = redactor
         self._reserved = reserved
         self._folders: set[str] = set()
+        self._redacted_names: dict[str, str] = {}
+        self._small_originals: dict[str, bytes] = {}
         self.files: dict[str, StoredFile] = {}
         self.reward_files: dict[str, bytes] = {}
         """Not redacted, because a secret that looks like a number must not change a score."""
@@ -138,25 +141,38 @@ class Collected:
         return path
 
     def _name_for(self, inside: str) -> str | None:
-        parts = _parts(self._redactor.text(inside))
+        parts = _parts(storable(inside))
         for folder, name in self._kept_folders:
             if parts[: len(folder)] == folder:
-                return "/".join([name, *parts[len(folder) :]])
+                return self._redacted("/".join([name, *parts[len(folder) :]]))
         return None
+
+    def _redacted(self, path: str) -> str:
+        """Names that differ only in a secret are numbered, so that each file is kept."""
+        top, slash, rest = path.partition("/")
+        if _is_reward(path) or (redacted := top + slash + self._redactor.text(rest)) == path:
+            return path
+        if path not in self._redacted_names:
+            is_taken = redacted in self.files or redacted in self._folders
+            self._redacted_names[path] = f"{redacted}.{len(self._redacted_names)}" if is_taken else redacted
+        return self._redacted_names[path]
 
     def _keep(self, path: str, content: IO[bytes], member: tarfile.TarInfo, limit: int) -> None:
         name, is_reward, size = path.partition("/")[2], _is_reward(path), member.size
         wanted = min(size, MAX_REWARD_BYTES + 1 if is_reward else limit)
         offset, redacted, left = self.spool.tell(), RedactedStream(self._redactor), wanted
-        if is_reward:
-            self.reward_files[name] = b""
+        # A reward file may also be a hard link to another of the verifier's files.
+        original, needs_original = b"", is_reward or (path.startswith("verifier/") and size <= _MAX_LINKED_REWARD_BYTES)
         while left and (chunk := content.read(min(left, CHUNK))):
             left -= len(chunk)
             self.spool.write(redacted.feed(chunk))
-            if is_reward:
-                self.reward_files[name] += chunk
+            original += chunk if needs_original else b""
         cut = wanted < size
         self.spool.write(redacted.end(cut=cut))
+        if is_reward:
+            self.reward_files[name] = original
+        if needs_original and redacted.changed:
+            self._small_originals[path] = original
         stored = self.spool.tell() - offset
         self.files[path] = StoredFile(
             path=path, blob="", offset=offset, size=stored, cut=cut, executable=bool(member.mode & 0o100)
@@ -173,7 +189,8 @@ class Collected:
         else:
             self.files[path] = original.model_copy(update={"path": path})
             if _is_reward(path):
-                self.reward_files[path.partition("/")[2]] = self.content(path, MAX_REWARD_BYTES + 1)
+                content = self._small_originals.get(original.path) or self.content(path, MAX_REWARD_BYTES + 1)
+                self.reward_files[path.partition("/")[2]] = content
 
     @property
     def notes(self) -> list[str]:

@@ -12,6 +12,7 @@ from trialyard.runner.blame import Blame
 from trialyard.runner.control import ControlRun
 from trialyard.runner.log import AttemptLog
 from trialyard.runner.phases import Phases
+from trialyard.runner.regrade import unless_redacted
 from trialyard.runner.steps import RunningStep, StepFailedError
 from trialyard.sandbox.protocol import Backend, SandboxEndedError
 
@@ -68,7 +69,9 @@ class Attempt(Part):
     async def _play(self) -> Outcome:
         phases = self._phases
         if self._assignment.saved:
-            return await phases.restore() or self._unless_disk_was_full(await self._grade())
+            return await phases.restore() or unless_redacted(
+                self._unless_disk_was_full(await self._grade()), self._record.notes
+            )
         await phases.make_sandbox()
         while True:
             await phases.set_up_stage()

@@ -70,9 +70,7 @@ class Images(Part):
         return images
 
     def _digest(self, build: Build, environment: Environment, folder: Path) -> str:
-        if any(
-            self._plan.redactor.text(value) != value for value in (*build.args.values(), build.dockerfile_inline or "")
-        ):
+        if any(map(self._plan.redactor.has_whole_secret, (*build.args.values(), build.dockerfile_inline or ""))):
             raise TaskError("a secret cannot be part of a build, because it would stay in the image")
         assert environment.compose is not None
         places = [os.path.relpath(path, folder) for path in (build.context, Path(build.context, build.dockerfile))]

@@ -6,7 +6,8 @@ from pathlib import PurePosixPath
 from trialyard.domain import redaction
 from trialyard.domain.attempts import StepName
 from trialyard.domain.compose import MAIN
-from trialyard.domain.faults import TaskError
+from trialyard.domain.faults import Fault, FaultKind, TaskError
+from trialyard.domain.policy import Outcome
 from trialyard.domain.values import shorten
 from trialyard.formats import artifacts
 from trialyard.formats.inventory import INVENTORY, Inventory, Item
@@ -16,6 +17,17 @@ from trialyard.runner.files import SandboxFiles, Take
 from trialyard.runner.hand_over import HandOver
 from trialyard.runner.steps import RunningStep
 from trialyard.sandbox import detached
+
+_REDACTED = "with a secret redacted"
+
+
+def unless_redacted(outcome: Outcome, notes: list[str]) -> Outcome:
+    """A pass is a pass, but a regrade may fail for what redaction took out of the artifacts."""
+    note = next((note for note in notes if note.endswith(_REDACTED)), None)
+    if note is None or outcome.reward is None or outcome.reward >= 1:
+        return outcome
+    message = f"{note}, which may be why the trial failed; run it again to get a score"
+    return Outcome.of_fault(Fault(kind=FaultKind.TASK, step=StepName.RESTORE, message=message))
 
 
 class _SavedFiles:
@@ -28,11 +40,16 @@ class _SavedFiles:
         self.inventory = inventory
         self.entries = artifacts.entries(saved.artifacts, inventory.workdir)
         self.redacted: set[str] = set()
+        """The paths that the verifier gets otherwise than the agent left them."""
         self._items = {item.path: item for item in inventory.items if item.service == MAIN}
         self._parents = {str(parent) for path in self._items for parent in PurePosixPath(path).parents}
         for entry in self.entries:
             for item in inventory.of(entry):
                 self._check(item)
+        # A name that was redacted may no longer show which artifact it is in.
+        for name in (inventory.workdir, *(name for item in inventory.items for name in (item.path, item.link))):
+            if redaction.MARK.decode() in name:
+                self.redacted.add(name)
 
     def _check(self, item: Item) -> None:
         if item.is_file and item.kept_as not in self._saved.files:
@@ -85,5 +102,5 @@ class Regrade(Part):
             notes = await HandOver(
                 transfer, files.entries, files, SandboxFiles(box.source), agent_is_root=files.inventory.agent_is_root
             ).run()
-        notes += [f"the verifier got {shorten(path, 200)} with a secret redacted" for path in sorted(files.redacted)]
+        notes += [f"the verifier got {shorten(path, 200)} {_REDACTED}" for path in sorted(files.redacted)[:20]]
         self._record.notes += notes
