@@ -18,11 +18,12 @@ install_packages() {
   as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@" >/dev/null
 }
 
-unpack_package() { # PACKAGE FOLDER
-  local scratch
+unpack_packages() { # FOLDER PACKAGE...
+  local scratch package
   scratch=$(mktemp -d)
   as_root apt-get update -qq >&2
-  (cd "$scratch" && apt-get download -qq "$1" 2>/dev/null) && dpkg-deb --extract "$scratch"/*.deb "$2"
+  (cd "$scratch" && apt-get download -qq "${@:2}" 2>/dev/null) &&
+    for package in "$scratch"/*.deb; do dpkg-deb --extract "$package" "$1"; done
   rm -r "$scratch"
 }
 

@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
@@ -27,17 +27,17 @@ SHORT = 15.0
 LONG = 600.0
 _POOL_SECONDS = 10
 _POOL_SIZE = 10
+# Behind a pooler, an idle connection keeps a place that another process may be waiting for.
+_IDLE_BEHIND_POOLER_SECONDS = 2
 _PREPARED_STATEMENTS = 500
 # Connection lost, too few resources, shut down or starting, a system error; a standby, idle too long, a deadlock.
 _PASSING_STATES = ("08", "53", "57", "58", "25006", "25P03", "40")
 # The last is what asyncpg raises between a server's last words and its hanging up.
 BROKEN_CONNECTION = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 
-_SESSION_SETTINGS = {
-    "jit": "off",
-    # A process that is frozen inside a transaction must not keep a job's row from everyone else.
-    "idle_in_transaction_session_timeout": "10s",
-}
+# A statement, because PgBouncer refuses these as startup parameters.
+# A process that is frozen inside a transaction must not keep a job's row from everyone else.
+_SESSION_SETTINGS = "SET jit = off; SET idle_in_transaction_session_timeout = '10s'"
 _NO_TIMEOUTS = """SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN
     ('statement_timeout', 'transaction_timeout', 'idle_session_timeout', 'idle_in_transaction_session_timeout')"""
 _PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
@@ -96,31 +96,71 @@ class Database:
         if not separator or scheme.partition("+")[0] not in ("postgresql", "postgres"):
             raise SetupError("database_url must start with postgresql://")
         self._url = f"postgresql://{rest}"
-        self._idle: list[Connection] = []
+        self._idle: dict[Connection, asyncio.TimerHandle | None] = {}
+        self._has_pooler: bool | None = None
         self._places = asyncio.Semaphore(_POOL_SIZE)
 
     async def connect(self) -> Connection:
-        """asyncpg reads the URL itself, so that `sslmode` and the like mean what they do to libpq."""
         try:
-            connection = await asyncpg.connect(
-                self._url,
-                timeout=_CONNECT_SECONDS,
-                server_settings=_SESSION_SETTINGS | {"application_name": APPLICATION + known_revisions()[-1]},
-                record_class=Record,
-                statement_cache_size=_PREPARED_STATEMENTS,
-            )
+            if self._has_pooler is None:
+                self._has_pooler = await self._find_pooler()
+            connection = await self._open(_SESSION_SETTINGS, _PREPARED_STATEMENTS)
             for name in ("json", "jsonb"):
                 await connection.set_type_codec(name, schema="pg_catalog", encoder=str, decoder=json.loads)
         except (ValueError, asyncpg.PostgresError, *BROKEN_CONNECTION) as error:
             raise _unavailable(error) from None
         return connection
 
+    async def _open(self, settings: str, prepared_statements: int) -> Connection:
+        """asyncpg reads the URL itself, so that `sslmode` and the like mean what they do to libpq."""
+        connection = await asyncpg.connect(
+            self._url,
+            timeout=_CONNECT_SECONDS,
+            server_settings={"application_name": APPLICATION + known_revisions()[-1]},
+            record_class=Record,
+            statement_cache_size=prepared_statements,
+        )
+        with ExitStack() as on_failure:
+            on_failure.callback(connection.terminate)
+            # A pooler that is full lets a client in, and then holds its first statement.
+            with anyio.move_on_after(_CONNECT_SECONDS) as waiting:
+                await connection.execute(settings)
+            if waiting.cancelled_caught:
+                raise TimeoutError(f"no session began in {_CONNECT_SECONDS} s; if there is a pooler, it may be full")
+            on_failure.pop_all()
+        return connection
+
+    async def _find_pooler(self) -> bool:
+        """Whether there is one. Raises SetupError unless it gives each connection a session of its own."""
+        with ExitStack() as stack:
+
+            async def open_one() -> Connection:
+                # It leaves nothing that matters in a session that others share. Some poolers stop sharing at a SET.
+                stack.callback((opened := await self._open("SET trialyard.probe = 1", 0)).terminate)
+                return opened
+
+            async def process_of(connection: Connection) -> int:
+                return int(await connection.fetchval("SELECT pg_backend_pid()", timeout=_CONNECT_SECONDS))
+
+            first = await open_one()
+            if await process_of(first) == first.get_server_pid():
+                return False
+            second = await open_one()
+            # In this order, so that a pooler that hands out its sessions in turn is caught too.
+            seen = {(each, await process_of(each)) for each in (first, first, second, second) * 2}
+        if not len(seen) == len({process for _, process in seen}) == 2:
+            raise SetupError(
+                "database_url leads to a pooler in transaction or statement mode, where locks and notifications do not "
+                "work. Set its pool_mode to session, or connect to Postgres itself."
+            )
+        return True
+
     async def ping(self) -> None:
         await self.all("SELECT 1")
 
     async def aclose(self) -> None:
         while self._idle:
-            self._idle.pop().terminate()
+            self._pop_idle().terminate()
 
     @asynccontextmanager
     async def transaction(self, budget: float = SHORT) -> AsyncIterator[Session]:
@@ -182,19 +222,33 @@ class Database:
             raise _unavailable(TimeoutError(f"no connection came free in {_POOL_SECONDS} s")) from None
         try:
             while self._idle:
-                if not (connection := self._idle.pop()).is_closed():
+                if not (connection := self._pop_idle()).is_closed():
                     return connection
             return await self.connect()
         except BaseException:
             self._places.release()
             raise
 
+    def _pop_idle(self) -> Connection:
+        """The one that was used last, so that the others can expire."""
+        connection, expiry = self._idle.popitem()
+        if expiry:
+            expiry.cancel()
+        return connection
+
     def _put_back(self, connection: Connection) -> None:
         if connection.is_closed() or connection.is_in_transaction():
             connection.terminate()
+        elif self._has_pooler:
+            loop = asyncio.get_running_loop()
+            self._idle[connection] = loop.call_later(_IDLE_BEHIND_POOLER_SECONDS, self._expire, connection)
         else:
-            self._idle.append(connection)
+            self._idle[connection] = None
         self._places.release()
+
+    def _expire(self, connection: Connection) -> None:
+        del self._idle[connection]
+        connection.terminate()
 
 
 def _passes(error: BaseException) -> bool:
