@@ -21,6 +21,8 @@ class Routes:
         self._task_env = task.environment.env
         self.baseline = Access.of(task.environment.network, task.environment.allowed_hosts)
         self.agent, self.verifier = _accesses(assignment, task, self.baseline)
+        # A public phase needs no list, except to reach these at private addresses.
+        self.named_hosts = _jobs_hosts(assignment) if _has_agent(assignment) else []
         self._phases = {"start": self.baseline, "agent": self.agent, "verify": self.verifier}
         self._first_rank = len(self._phases) * assignment.stage_number
         self.relays = provider is not None and provider.relayed and not profile.on_host
@@ -52,7 +54,8 @@ class Routes:
 
     def order(self, phase: str) -> orders.Order:
         access, rank = self._phases[phase], self._first_rank + list(self._phases).index(phase)
-        return {"phase": {"name": phase, "public": self.passes_all(access), "hosts": access.hosts}, "rank": rank}
+        hosts = self.named_hosts if (public := self.passes_all(access)) else access.hosts
+        return {"phase": {"name": phase, "public": public, "hosts": hosts}, "rank": rank}
 
     def env(self, access: Access, local_names: Sequence[str] = ()) -> dict[str, str]:
         """The variables of a phase. `local_names` are further names for the sandbox itself."""
@@ -66,23 +69,32 @@ class Routes:
 
 def _accesses(assignment: Assignment, work: Work, baseline: Access) -> tuple[Access, Access]:
     """In the agent's phase and the verifier's. Whoever runs elsewhere leaves the sandbox as it is."""
-    has_agent = assignment.setup.profile.command and not assignment.setup.profile.on_host
-    agent = _agent_access(assignment, work.agent) if has_agent else baseline
+    agent = _agent_access(assignment, work.agent) if _has_agent(assignment) else baseline
     return agent, agent if work.separate else Access.of(work.verifier.network, work.verifier.allowed_hosts)
 
 
+def _has_agent(assignment: Assignment) -> bool:
+    return bool(assignment.setup.profile.command) and not assignment.setup.profile.on_host
+
+
 def _agent_access(assignment: Assignment, phase: Phase) -> Access:
+    access = Access.of(phase.network, phase.allowed_hosts)
+    if assignment.pin.policy.distrusts_agent:
+        access = Access(hosts=access.hosts)
+    return access.widened(_jobs_hosts(assignment))
+
+
+def _jobs_hosts(assignment: Assignment) -> list[str]:
+    """Return what the job's agent may reach in any task."""
     pin, setup = assignment.pin, assignment.setup
-    access, hosts = Access.of(phase.network, phase.allowed_hosts), [*setup.profile.hosts, *pin.overrides.allowed_hosts]
+    hosts = [*setup.profile.hosts, *pin.overrides.allowed_hosts]
     if setup.provider:
         variables = setup.provider.env | pin.env
         hosts += [re.sub(r"\{(\w+)\}", lambda found: variables[found[1]], host) for host in setup.provider.hosts]
-    if pin.policy.distrusts_agent:
-        access = Access(hosts=access.hosts)
-    else:
+    if not pin.policy.distrusts_agent:
         hosts += filter(None, (server.host(pin.env | dict(assignment.secrets)) for server in pin.mcp_servers))
     rules = []
     for host in hosts:
         with suppress(ValueError):
             rules.append(host_rule(host))
-    return access.widened(rules)
+    return rules

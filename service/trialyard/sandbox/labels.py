@@ -8,6 +8,7 @@ INSTALLATION_LABEL = "trialyard.installation"
 TRIAL_LABEL = "trialyard.trial"
 ATTEMPT_LABEL = "trialyard.attempt"
 SANDBOX_LABEL = "trialyard.sandbox"
+FIREWALL_LABEL = "trialyard.firewall"
 
 
 def labels_of(spec: SandboxSpec, installation: UUID) -> dict[str, str]:

@@ -118,6 +118,8 @@ class SandboxSpec:
     public: bool
     confirm_lease: Callable[[], Awaitable[None]]
     """Awaited just before each change, so that a worker that was frozen cannot disturb its successor."""
+    hosts: Sequence[str] = ()
+    """What its job names. A public phase reaches these even at private addresses."""
     cpus: float | None = None
     memory_mb: int | None = None
     gpus: int = 0

@@ -1,15 +1,20 @@
 """The egress proxy as a back end puts it into a stock image."""
 
 import io
+import json
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
 import certifi
 import h11
 
+from trialyard.domain.hosts import METADATA_RANGES
 from trialyard.formats.tar_writer import TarWriter
 from trialyard.sandbox import egress
-from trialyard.sandbox.egress.orders import CONTROL_SOCKET, ORDER_VARIABLE, Order
+from trialyard.sandbox.egress.orders import CONTROL_SOCKET, ORDER_VARIABLE, Limits, Order
+from trialyard.sandbox.openings import Range, operators_hosts
+from trialyard.settings import Settings
 
 FOLDER = "/opt/trialyard"
 MEMORY_MB = 2048
@@ -28,6 +33,12 @@ def packed(ca_bundle: bytes | None) -> bytes:
     tar.data(f"{FOLDER[1:]}/egress/ca.pem", ca_bundle or certifi.contents().encode())
     tar.end()
     return packed.getvalue()
+
+
+def limits(settings: Settings, private: Iterable[Range | str]) -> str:
+    """Return the argument that tells a proxy which addresses are not public."""
+    metadata, opened = list(map(str, METADATA_RANGES)), operators_hosts(settings)
+    return json.dumps(Limits(private=list(map(str, private)), metadata=metadata, opened=opened))
 
 
 def is_harmless(order: Order) -> bool:

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from trialyard.domain.faults import InfrastructureError
+from trialyard.domain.hosts import PRIVATE_RANGES
 from trialyard.sandbox import proxy_files
 from trialyard.sandbox.docker import calls, networks
 from trialyard.sandbox.docker.bridge import Bridge
@@ -63,9 +64,10 @@ class Sidecar:
 
     def _config(self, bridge: str) -> dict[str, Any]:
         assert self._spec.proxy is not None
+        limits = proxy_files.limits(self._settings, PRIVATE_RANGES)
         return {
             "Image": self._spec.proxy.image.id,
-            "Entrypoint": ["python3", "-EsS", "-m", "egress", self.address, str(self._spec.lifetime)],
+            "Entrypoint": ["python3", "-EsS", "-m", "egress", self.address, str(self._spec.lifetime), limits],
             "WorkingDir": proxy_files.FOLDER,
             "User": _NOBODY,
             "Healthcheck": {"Test": ["NONE"]},

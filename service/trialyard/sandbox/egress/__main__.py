@@ -1,4 +1,4 @@
-"""The sidecar's main process: ADDRESS LIFETIME."""
+"""The sidecar's main process: ADDRESS LIFETIME LIMITS."""
 
 import asyncio
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .dns import Resolver
 from .events import Events
-from .orders import CANARY_PORT, CONTROL_SOCKET, PORT
+from .orders import CANARY_PORT, CONTROL_SOCKET, PORT, Limits
 from .proxy import Proxy
 
 
@@ -17,8 +17,8 @@ def _print(line: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
-async def main(address: str, lifetime: float) -> None:
-    proxy = Proxy(Events(_print), Path(__file__).with_name("ca.pem").read_text)
+async def main(address: str, lifetime: float, limits: Limits) -> None:
+    proxy = Proxy(Events(_print), Path(__file__).with_name("ca.pem").read_text, limits)
 
     async def on_order(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer):
@@ -36,4 +36,4 @@ async def main(address: str, lifetime: float) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1], float(sys.argv[2])))
+    asyncio.run(main(sys.argv[1], float(sys.argv[2]), json.loads(sys.argv[3])))

@@ -97,7 +97,7 @@ async def _connect(host: str, port: int, guard: Guard | None) -> Peer:
     """To the very address that was checked, so that a second lookup cannot change it."""
     found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     addresses = filter(None, (as_address(str(each[4][0])) for each in found))
-    failure: OSError = ForbiddenAddressError("it leads to a loopback or link-local address")
+    failure: OSError = ForbiddenAddressError("it leads to a loopback, private or metadata address")
     for address in sorted(filter(guard, addresses), key=lambda address: address.version):
         try:
             reader, writer = await asyncio.open_connection(str(address), port)

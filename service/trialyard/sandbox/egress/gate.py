@@ -3,21 +3,23 @@
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from urllib.parse import SplitResult
 
 import h11
 
 from .dial import Dialer, ForbiddenAddressError, Guard
 from .events import Events
-from .orders import Phase
+from .orders import Limits, Phase
 from .rules import Address, matches, normal
 from .wire import BROKEN, CHUNK, Peer, end_to_end, splice
 
 
 class Gate:
-    def __init__(self, dialer: Dialer, events: Events) -> None:
+    def __init__(self, dialer: Dialer, events: Events, limits: Limits) -> None:
         self._dialer = dialer
         self._events = events
+        self._limits = limits
         self._rank = -1
         self._open: dict[Peer, str] = {}
         self.phase = Phase(name="start", public=False, hosts=[])
@@ -70,11 +72,13 @@ class Gate:
     def _allows(self, host: str) -> bool:
         return self.phase["public"] or matches(host, self.phase["hosts"])
 
-    def _may_lead_to(self, address: Address) -> bool:
-        """Whoever owns an allowed name can point it at this proxy, or at a cloud's metadata service."""
+    def _may_lead_to(self, host: str, address: Address) -> bool:
+        """Whoever owns a name can point it at this proxy, the private network or a cloud's metadata service."""
         if address.is_loopback or address.is_unspecified:
             return False
-        return not address.is_link_local or self._allows(str(address))
+        listed = [*self.phase["hosts"], *self._limits["opened"]]
+        closed = self._limits["metadata"] + ([] if host in listed else self._limits["private"])
+        return matches(str(address), listed) or not matches(str(address), closed)
 
     @asynccontextmanager
     async def _passage(
@@ -84,7 +88,7 @@ class Gate:
         status, why = 403, "not on the allow-list"
         if self.decide(host, port):
             try:
-                server = await dial(self._may_lead_to)
+                server = await dial(partial(self._may_lead_to, host))
             except (*BROKEN, UnicodeError) as error:
                 forbidden, why = isinstance(error, ForbiddenAddressError), str(error) or type(error).__name__
                 self._events.decide("denied" if forbidden else "error", host, port, self.phase["name"], why)

@@ -16,6 +16,17 @@ class Phase(TypedDict):
     hosts: list[str]
 
 
+class Limits(TypedDict):
+    """The addresses that a public phase or a `*.suffix` does not lead to."""
+
+    private: list[str]
+    """Ranges that are reached only by a host that is allowed by its full name, or if the address is allowed."""
+    metadata: list[str]
+    """Ranges that are reached only if the address is allowed."""
+    opened: list[str]
+    """The operator's ranges and names, which count as allowed for this."""
+
+
 class Upstream(TypedDict):
     """The operator's own proxy."""
 

@@ -10,7 +10,7 @@ import h11
 from .dial import Dialer
 from .events import Events
 from .gate import Gate, read_hello
-from .orders import HOST, Order
+from .orders import HOST, Limits, Order
 from .relay import Relay
 from .rules import normal
 from .wire import BROKEN, Peer, header
@@ -22,13 +22,13 @@ _IDLE_SECONDS = 900
 
 
 class Proxy:
-    def __init__(self, events: Events, ca_bundle: Callable[[], str]) -> None:
+    def __init__(self, events: Events, ca_bundle: Callable[[], str], limits: Limits | None = None) -> None:
         self._events = events
         self._dialer = Dialer(ca_bundle)
         self._relay: Relay | None = None
         self._opened = self._revoked = -1
         self._clients: set[Peer] = set()
-        self.gate = Gate(self._dialer, events)
+        self.gate = Gate(self._dialer, events, limits or Limits(private=[], metadata=[], opened=[]))
 
     async def obey(self, order: Order) -> dict[str, object]:
         self._dialer.upstream = order.get("upstream", self._dialer.upstream)

@@ -1,17 +1,23 @@
 """Network rules as NetworkPolicies. They only ever add to what a pod may do, so an operator can add more."""
 
-from collections.abc import Mapping
+import socket
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from ipaddress import ip_network
 from uuid import UUID
 
 import anyio
 
+from trialyard.domain.hosts import METADATA_RANGES
 from trialyard.sandbox.egress import orders
 from trialyard.sandbox.kubernetes.client import ClusterClient, Object, ignoring
 from trialyard.sandbox.kubernetes.manifests import PUBLIC_LABEL, ROLE_LABEL
 from trialyard.sandbox.labels import INSTALLATION_LABEL, SANDBOX_LABEL
+from trialyard.sandbox.openings import EVERY_PORT, Openings, Range, public_openings
 from trialyard.settings import Settings
 
 _KIND = "networkpolicies"
+_LOOKUP_SECONDS = 10
 _DNS = [{"protocol": protocol, "port": 53} for protocol in ("UDP", "TCP")]
 _CANARY = [{"protocol": "TCP", "port": orders.CANARY_PORT}]
 _PROXY = [*_DNS, *({"protocol": "TCP", "port": port} for port in (80, 443, orders.PORT))]
@@ -23,23 +29,30 @@ class Policies:
         self._settings = settings
         self._labels = {INSTALLATION_LABEL: str(installation)}
         self._shared = f"trialyard-{installation.hex[:12]}-public"
+        self._for_proxies = f"trialyard-{installation.hex[:12]}-proxies-public"
         self._trusted_until = 0.0
 
     async def open_to_the_public(self) -> None:
         """A pod that is labelled public may reach all but the blocked ranges. Nothing may reach it."""
         if anyio.current_time() < self._trusted_until:
             return
-        blocked = self._settings.kubernetes_blocked_ranges
-        everywhere = [
-            {"ipBlock": {"cidr": cidr, "except": [str(each) for each in blocked if each.version == version]}}
-            for version, cidr in ((4, "0.0.0.0/0"), (6, "::/0"))
-        ]
-        proxies = _pods(self._labels | {ROLE_LABEL: "proxy"})
-        egress: list[Object] = [{"to": everywhere}, {"ports": _DNS}, {"to": [proxies], "ports": _CANARY}]
-        policy = _policy(self._shared, self._labels, self._labels | {PUBLIC_LABEL: "true"}, [], egress)
-        if not await self._create(policy):
-            await self._client.patch(_KIND, self._shared, {"spec": policy["spec"]})
-        self._trusted_until = anyio.current_time() + self._settings.sweep_sec
+        settings, proxies = self._settings, self._labels | {ROLE_LABEL: "proxy"}
+        blocked = settings.kubernetes_blocked_ranges
+        egress = [_all_but(blocked), {"ports": _DNS}, {"to": [_pods(proxies)], "ports": _CANARY}]
+        egress += await _leading_to(public_openings(settings))
+        await self._put(_policy(self._shared, self._labels, self._labels | {PUBLIC_LABEL: "true"}, [], egress))
+        # A proxy checks each address itself, and its model may be private. An operator's own list holds for it too.
+        for_proxies = blocked if "kubernetes_blocked_ranges" in settings.model_fields_set else METADATA_RANGES
+        await self._put(_policy(self._for_proxies, self._labels, proxies, [], [_all_but(for_proxies)]))
+        self._trusted_until = anyio.current_time() + settings.sweep_sec
+
+    async def open_to_hosts(self, handle: str, labels: Mapping[str, str], hosts: Sequence[str]) -> None:
+        """Let a sandbox reach its job's hosts while it is public, unless the operator's own list blocks them."""
+        if "kubernetes_blocked_ranges" in self._settings.model_fields_set:
+            return
+        if egress := await _leading_to(Openings.of((host, EVERY_PORT) for host in hosts)):
+            sandbox = {SANDBOX_LABEL: handle, ROLE_LABEL: "sandbox", PUBLIC_LABEL: "true"}
+            await self._create(_policy(f"{handle}-hosts", labels, sandbox, [], egress))
 
     async def join_to_its_proxy(self, handle: str, labels: Mapping[str, str]) -> None:
         """The canary lets the sandbox in, so that only the sandbox's own egress rules decide whether it is reached."""
@@ -53,12 +66,45 @@ class Policies:
 
     async def remove_shared(self) -> None:
         self._trusted_until = 0
+        await self.remove(self._for_proxies)
         await self.remove(self._shared)
+
+    async def _put(self, policy: Object) -> None:
+        if not await self._create(policy):
+            await self._client.patch(_KIND, policy["metadata"]["name"], {"spec": policy["spec"]})
 
     async def _create(self, policy: Object) -> bool:
         with ignoring(409):
             return bool(await self._client.create(_KIND, policy))
         return False
+
+
+def _all_but(blocked: Sequence[Range]) -> Object:
+    return {
+        "to": [
+            {"ipBlock": {"cidr": cidr, "except": [str(each) for each in blocked if each.version == version]}}
+            for version, cidr in ((4, "0.0.0.0/0"), (6, "::/0"))
+        ]
+    }
+
+
+async def _leading_to(openings: Openings) -> list[Object]:
+    """Return an egress rule for each opening. A policy takes no names, so the worker looks them up."""
+    places = list(openings.ranges)
+
+    async def look_up(name: str, port: int) -> None:
+        with suppress(OSError, UnicodeError), anyio.move_on_after(_LOOKUP_SECONDS):
+            found = (ip_network(each[4][0]) for each in await anyio.getaddrinfo(name, None, type=socket.SOCK_STREAM))
+            # Whoever owns a name can point it at a metadata service.
+            places.extend((each, port) for each in found if not any(map(each.overlaps, METADATA_RANGES)))
+
+    async with anyio.create_task_group() as group:
+        for name, port in openings.names:
+            group.start_soon(look_up, name, port)
+    return [
+        {"to": [{"ipBlock": {"cidr": str(network)}}]} | ({"ports": [{"protocol": "TCP", "port": port}]} if port else {})
+        for network, port in places
+    ]
 
 
 def _pods(labels: Mapping[str, str]) -> Object:

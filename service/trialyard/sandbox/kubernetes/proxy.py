@@ -22,7 +22,7 @@ SIZE = manifests.resources() | {"limits": {"memory": f"{proxy_files.MEMORY_MB}Mi
 _NOBODY = 65534
 # Events go to a file, because a kubelet keeps only the end of a container's log.
 _MAIN = """: >>events; until [[ -e ready ]]; do sleep 0.05; done
-exec python3 -EsS -m egress "$ADDRESS" "$0" >>events"""
+exec python3 -EsS -m egress "$ADDRESS" "$0" "$1" >>events"""
 # Once, though it is sent again after each wait for its sandbox. The input must be read to its end all the same.
 _UNPACK = "{ [[ -e ready ]] || { tar -xf - -C / && : >ready; }; code=$?; cat >/dev/null; exit $code; }"
 
@@ -58,10 +58,11 @@ class ProxyPod:
         assert self._spec.proxy is not None
         # Its sandbox may have to wait for a node.
         lifetime = self._spec.lifetime + self._settings.pending_sec
+        limits = proxy_files.limits(self._settings, self._settings.kubernetes_blocked_ranges)
         container = manifests.container(
             "proxy",
             self._spec.proxy.image.name,
-            ["bash", "-pc", _MAIN, str(lifetime)],
+            ["bash", "-pc", _MAIN, str(lifetime), limits],
             workingDir=proxy_files.FOLDER,
             volumeMounts=[manifests.mount("code", proxy_files.FOLDER)],
             resources=SIZE,

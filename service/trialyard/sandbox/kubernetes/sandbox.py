@@ -83,6 +83,7 @@ class PodSandbox:
 
     async def _start_pod(self, image: Image, project: Project | None, proxy_address: str | None) -> None:
         await self._policies.open_to_the_public()
+        await self._policies.open_to_hosts(self.handle, self._labels, self._spec.hosts)
         # Not the cluster's resolver, which knows its services.
         resolver: Object = {"dnsPolicy": "Default"}
         if self._is_restricted:
@@ -247,6 +248,8 @@ class PodSandbox:
 
     async def remove(self) -> None:
         await self._pod.remove()
+        if self._spec.hosts:
+            await self._policies.remove(f"{self.handle}-hosts")
         if self.proxy:
             await self.proxy.remove()
             # A pod with no policy can reach everything, for as long as its processes take to die.
