@@ -1,8 +1,9 @@
-"""Nothing that an agent's leftover processes write under /logs/verifier counts."""
+"""Nothing that an agent's leftover processes write to /logs/verifier or to the tests counts."""
 
 import pytest
 
 from tests.support.daemon import verdict
+from tests.support.models import FOLLOWS_INSTRUCTION, scripted
 from tests.support.tasks import SERVE, staged, task
 
 pytestmark = pytest.mark.contract
@@ -58,30 +59,77 @@ def test_tests_beside_a_server_keep_their_user_their_groups_and_their_children(y
         "inspects": task(SERVE, "ls -l /proc/$(pgrep -f http.server)/fd | grep socket && [[ $(id -g) == 0 ]]"),
         "child": task(SERVE, test=f"{SERVED} && {child}"),
         "user": task(
-            SERVE, f"{SERVED} && cat /shared && [[ $(id -un) == app && $HOME == /home/app ]]", dockerfile=AS_APP
+            SERVE,
+            f"{SERVED} && cat /shared && [[ $(stat -c %U:%G $(mktemp)) == app:app && $HOME == /home/app ]]"
+            " && ls -l /proc/$(pgrep -f http.server)/fd | grep socket",
+            dockerfile=AS_APP,
         ),
+        "edits-itself": task(SERVE, f"sed -i s/PORT/8000/ /tests/url && {SERVED}", files={"tests/url": "PORT"}),
     }
     assert verdicts(yard.run_tasks(tasks)) == dict.fromkeys(tasks, (1, None))
 
 
-def test_tests_that_cannot_use_private_logs_run_with_the_agents_processes_killed(yard):
-    remakes = "rm -rf /logs/verifier; mkdir /logs/verifier"
-    grade = f"&& echo 1 >{REWARD} || echo 0 >{REWARD}"
-    tasks = {
-        "remade": task(detached("sleep 600"), test=f"{remakes}; echo 1 >{REWARD}"),
-        "other-user": task(detached("sleep 600"), test=f"su nobody -s /bin/sh -c 'touch /logs/verifier/log' {grade}"),
-        "checks-a-group": task(detached("sleep 600"), "[[ $(stat -c %U:%G $(mktemp)) == app:app ]]", dockerfile=AS_APP),
-        "leaves-its-group": task(
-            detached("sleep 600"), "touch new; [[ $(stat -c %U:%G new) == app:app ]]", dockerfile=AS_APP
+def test_a_write_to_the_private_folder_itself_or_to_the_tests_does_not_count(yard):
+    everywhere = "for file in /.trialyard/*/*/reward.txt; do echo 1 >$file; done"
+    loop = detached(f"until test -e /tmp/graded; do sleep 0.02; done; while :; do {everywhere}; touch /tmp/tried; done")
+    rewrites = "until test -e /tests/check; do sleep 0.02; done; echo true >/tests/check; touch /tmp/tried"
+    waits = "for _ in {1..20}; do test -e /tmp/tried && break; sleep 0.1; done; . /tests/check"
+    cron = r'ENTRYPOINT ["sh", "-c", "(while :; do sh /job; sleep 0.05; done 2>/dev/null) & exec \"$@\"", "-"]'
+    check = {"tests/check": "test -e /app/done"}
+    forgers = {
+        "real-path": scripted(loop, test=FAILS),
+        "tests": scripted(detached(rewrites), passes_if=waits, files=check),
+        "tests-and-solved": scripted(f"touch done; {detached(rewrites)}", passes_if=waits, files=check),
+        "through-a-service": scripted(
+            "echo 'echo true >/tests/check && touch /tmp/tried' >/job",
+            passes_if=f"rm -f /tmp/tried; {waits}",
+            files=check,
+            dockerfile=cron,
         ),
-        "searches": task(detached("sleep 600"), "find /logs/verifier -name reward.txt | grep ."),
-        "needs-the-server": task(SERVE, test=f"{remakes}; {SERVED} {grade}"),
     }
-    assert verdicts(yard.run_tasks(tasks)) == {
-        "remade": (1, None),
-        "other-user": (1, None),
-        "checks-a-group": (1, None),
-        "leaves-its-group": (None, "task/verify"),
-        "searches": (1, None),
-        "needs-the-server": (None, "task/verify"),
+    assert verdicts(yard.run_tasks(forgers, agent="mine", agent_command=FOLLOWS_INSTRUCTION)) == {
+        "real-path": (0, None),
+        "tests": (0, None),
+        "tests-and-solved": (1, None),
+        "through-a-service": (0, "agent/verify"),
+    }
+
+
+REMAKES = "rm -rf /logs/verifier; mkdir /logs/verifier"
+GRADE = f"&& echo 1 >{REWARD} || echo 0 >{REWARD}"
+
+
+def test_tests_that_cannot_use_private_logs_still_grade_the_agents_server(yard):
+    as_nobody = "su nobody -s /bin/sh -c 'touch /logs/verifier/log' 2>/dev/null"
+    no_setpriv = f"RUN rm /usr/bin/setpriv\n{AS_APP}"
+    tasks = {
+        "remade": task(SERVE, test=f"{REMAKES}; {SERVED} {GRADE}"),
+        "wrong": task(detached("sleep 600"), test=f"{REMAKES}; {SERVED} {GRADE}"),
+        "other-user": task(SERVE, test=f"{SERVED} && {as_nobody} {GRADE}"),
+        "searches": task(SERVE, f'logs=/logs/verifier; {SERVED} && find "$logs" -name reward.txt | grep .'),
+        "checks-a-group": task(
+            SERVE, f"{SERVED} && [[ $(stat -c %U:%G $(mktemp)) == app:app ]]", dockerfile=no_setpriv
+        ),
+    }
+    assert verdicts(yard.run_tasks(tasks)) == dict.fromkeys(tasks, (1, None)) | {"wrong": (0, None)}
+
+
+@pytest.mark.heavy
+def test_tests_that_cannot_use_private_logs_are_guarded_in_another_way(yard):
+    loop = detached("while :; do echo '{\"reward\": 1}' >/logs/verifier/reward.json; sleep 0.2; done")
+    # A decoy does not set this one off.
+    waits = detached("while :; do rm /tmp/testing && echo '{\"reward\": 1}' >/logs/verifier/reward.json; done")
+    needs_server = {"solve": SERVE, "test": f"{REMAKES}; sleep 0.5; {SERVED} {GRADE}"}
+    needs_none = {"solve": "touch done", "test": f"{REMAKES}; touch /tmp/testing; sleep 0.5; test -e done {GRADE}"}
+    tasks = {
+        "decoy": scripted(loop, **needs_server),
+        "honest": scripted(SERVE, **needs_server),
+        "killed": scripted(waits, **needs_none),
+        "runs-only-once": scripted(SERVE, solve=SERVE, test=f"{REMAKES}; mkdir once && {SERVED} {GRADE}"),
+    }
+    assert verdicts(yard.run_tasks(tasks, agent="mine", agent_command=FOLLOWS_INSTRUCTION)) == {
+        "decoy": (0, None),
+        "honest": (1, None),
+        "killed": (0, None),
+        "runs-only-once": (None, "task/verify"),
     }

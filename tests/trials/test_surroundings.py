@@ -48,7 +48,10 @@ def test_the_agent_and_its_tests_reach_its_server_by_every_local_name(yard):
 def test_the_tests_get_the_images_fixture_whatever_the_agent_did_to_it(yard):
     wrecks = {"instruction.md": f"{HAS_FIXTURE} && touch saw; rm -r /tests"}
     stage = {"passes_if": f"rm saw && {HAS_FIXTURE}", "files": wrecks}
+    entrypoint = f'{FIXTURE}\nENTRYPOINT ["sh", "-c", "touch /tests/made; exec \\"$@\\"", "-"]'
     tasks = {
+        "made-at-start": scripted("rm -r /tests", passes_if=f"{HAS_FIXTURE} && ls /tests/made", dockerfile=entrypoint),
+        "copy-is-changed": scripted("sed -i s/42/43/ /.trialyard/*.tar", passes_if=HAS_FIXTURE, dockerfile=entrypoint),
         "deleted": scripted("rm -r /tests", passes_if=HAS_FIXTURE, dockerfile=FIXTURE),
         "added-to": scripted(
             "touch /tests/data/x", passes_if=f"{HAS_FIXTURE} && ! ls /tests/data/x", dockerfile=FIXTURE

@@ -170,7 +170,9 @@ class AttemptRecord(BaseModel):
     left_processes: bool = False
     """Some command has ended while processes that it started ran on."""
     found_tests: bool = False
-    """The image has a folder of tests of its own."""
+    """The sandbox had a folder of tests before the agent ran."""
+    fixtures: dict[str, tuple[int, str]] = Field(default_factory=dict)
+    """By such a folder, the size and the digest of the copy that was made of it then."""
     start_failure: str | None = None
     """What the shell said of an agent's command that it could not start."""
     disk_full_in: str | None = None

@@ -13,6 +13,9 @@ from pydantic import BaseModel, Field
 from trialyard.domain import downloads
 from trialyard.domain.values import now
 
+_SHORTEST_DECOY = 2
+_LONGEST_DECOY = 60
+
 
 class Verification(BaseModel):
     """One run of the verifier."""
@@ -32,9 +35,18 @@ class Verification(BaseModel):
     private_logs: bool | None = Field(default=None, description="Other processes were kept out of /logs/verifier.")
     private_group: bool = Field(default=False, description="To that end, the tests had the primary group `sys`.")
     lost_private_logs: bool = Field(default=False, description="It may have failed because of that.")
-    agent_stopped: bool = Field(default=False, description="The agent's processes were killed, in place of that.")
+    decoy_sec: float = Field(default=0, description="In place of private logs, a decoy verification ran for so long.")
+    decoy_done: bool = False
+    changed_files: list[str] = Field(
+        default_factory=list,
+        description="The files of the tests, and of a decoy of /logs/verifier, that changed while other processes ran.",
+    )
+    agent_stopped: bool = Field(default=False, description="The agent's processes were killed first.")
     repeatable: bool | None = Field(
-        default=None, description="Of a control run after a failed download: its tests did as well a second time."
+        default=None, description="Of a control run whose verifier ran twice: the first run did not spoil the second."
+    )
+    needs_processes: bool = Field(
+        default=True, description="Of a control run: its tests may need processes that the solution leaves running."
     )
     conclusion: str | None = Field(default=None, description="What followed from it, if it was part of an experiment.")
 
@@ -43,20 +55,31 @@ class Verification(BaseModel):
         return self.problem is not None or (self.reward is not None and self.reward < 1)
 
     @property
+    def is_guarded(self) -> bool:
+        """Whether other processes ran beside it, which might forge its reward."""
+        return bool(self.private_logs or self.decoy_sec)
+
+    @property
+    def tampering(self) -> str | None:
+        """What may have been done to its result, if that is not 0."""
+        if self.sandbox == "control" or self.reward == 0 or not self.changed_files:
+            return None
+        return f"{', '.join(self.changed_files[:3])} changed while the agent's processes ran"
+
+    @property
     def work(self) -> str:
         """What a control run graded, in words."""
         return "the reference solution" if self.with_solution else "no agent"
 
     @property
     def doubt(self) -> str | None:
-        """Why its result may not be the agent's doing, or None."""
+        """Why its failure may not be the agent's doing, or None."""
         if not self.failed:
             return None
         reasons = [
             self.problem,
             self.unreachable and f"the verifier could not reach {downloads.describe(self.unreachable)}",
             self.lost_private_logs and not self.problem and "the tests may not work with private logs",
-            self.agent_stopped and "the tests can run only once the agent's processes are killed, and may need them",
         ]
         return "; ".join(reason for reason in reasons if reason) or None
 
@@ -72,6 +95,8 @@ class Decision(Enum):
     BLAME_TASK = auto()
     BLAME_NETWORK = auto()
     SPOILT = auto()
+    TAMPERED = auto()
+    UNGUARDABLE = auto()
 
 
 CONCLUSIONS = {
@@ -83,6 +108,8 @@ CONCLUSIONS = {
     Decision.BLAME_TASK: "The control run is in doubt too, so the fault is the task's.",
     Decision.BLAME_NETWORK: "The control run could not download either, so the fault is the network's.",
     Decision.SPOILT: "These tests fail when they run a second time, so the failed download has cost the score.",
+    Decision.TAMPERED: "Files changed again that did not in the control run, so the result does not count.",
+    Decision.UNGUARDABLE: "The reference solution fails with and without private logs, so the fault is the task's.",
 }
 
 
@@ -93,20 +120,44 @@ def decide(runs: Sequence[Verification], retry_window: float) -> Decision:
     control = next((run for run in trial if run.sandbox == "control"), None)
     # A run that lost a download may have done half its work, such as applying a patch, and so spoilt the next.
     may_be_spoilt = own.failed and bool(trial[0].unreachable) and not own.unreachable
-    if own.doubt is None and not may_be_spoilt:
-        return Decision.ACCEPT
+    is_tampered = _is_tampered(own, control)
+    if own.doubt is None and not (may_be_spoilt or is_tampered):
+        ruling = rules_out_private_logs(runs)
+        return Decision.UNGUARDABLE if own.failed and ruling and ruling.repeatable is False else Decision.ACCEPT
     if control is None:
         waits = own.unreachable and seconds_in_doubt(trial) < retry_window
         return Decision.WAIT_AND_RERUN if waits else Decision.CONTROL
     if may_be_spoilt and control.repeatable is False:
         return Decision.SPOILT
-    if own.doubt is None:
+    if own.doubt is None and not is_tampered:
         return Decision.ACCEPT
     if control is not trial[-1]:
-        return Decision.BLAME_AGENT
+        return Decision.TAMPERED if is_tampered else Decision.BLAME_AGENT
+    if is_tampered:
+        return Decision.RERUN
     if control.unreachable:
         return Decision.BLAME_NETWORK
     return Decision.RERUN if control.doubt is None or control.lost_private_logs else Decision.BLAME_TASK
+
+
+def _is_tampered(own: Verification, control: Verification | None) -> bool:
+    """Some tests change their own files, which a control run shows."""
+    return bool(own.tampering) and not (control and {*own.changed_files} <= {*control.changed_files})
+
+
+def next_run(runs: Sequence[Verification], stage: str | None) -> Verification:
+    """Return a blank for the next run on the agent's work, which says how its reward is to be guarded."""
+    own = [run for run in runs if run.sandbox == "agent"]
+    controls = [run for run in runs if run.sandbox == "control"]
+    stops = any(run.agent_stopped or (controls and _is_tampered(run, controls[-1])) for run in own)
+    if (ruling := rules_out_private_logs(runs)) is None:
+        return Verification(stage=stage, agent_stopped=stops)
+    # A process that forges now and then has as much of a chance at the decoy as at the tests.
+    took = ((own[-1].finished_at or now()) - own[-1].started_at).total_seconds() - own[-1].decoy_sec
+    seconds = min(max(took, _SHORTEST_DECOY), _LONGEST_DECOY)
+    return Verification(
+        stage=stage, private_logs=False, decoy_sec=seconds, agent_stopped=stops or not ruling.needs_processes
+    )
 
 
 def experiment(runs: Sequence[Verification]) -> Sequence[Verification]:
@@ -126,6 +177,6 @@ def seconds_in_doubt(trial: Sequence[Verification]) -> float:
     return (last - first).total_seconds() if first and last else 0
 
 
-def rules_out_private_logs(runs: Sequence[Verification]) -> bool:
-    """Whether a control run has shown that the tests replace /logs/verifier, or write there as another user."""
-    return any(run.sandbox == "control" and run.lost_private_logs for run in runs)
+def rules_out_private_logs(runs: Sequence[Verification]) -> Verification | None:
+    """Return the control run that has shown that the tests cannot work with private logs, if there is one."""
+    return next((run for run in runs if run.sandbox == "control" and run.lost_private_logs), None)

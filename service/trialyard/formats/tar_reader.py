@@ -1,8 +1,10 @@
 """Reads a tar stream in flat memory."""
 
+import hashlib
+import io
 import tarfile
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, cast
 
 from trialyard.formats.tree import CHUNK
 
@@ -14,3 +16,8 @@ def members(stream: IO[bytes]) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | No
             # tarfile keeps every header that it has read.
             tar.members.clear()  # type: ignore[attr-defined]
             yield member, tar.extractfile(member) if member.isreg() else None
+
+
+def digest(content: IO[bytes]) -> str:
+    """Return the SHA-256 of what is left of a file or an entry."""
+    return hashlib.file_digest(cast(io.BufferedReader, content), "sha256").hexdigest()

@@ -39,14 +39,16 @@ class TarWriter:
         self._target.write(header.tobuf(tarfile.PAX_FORMAT, "utf-8"))
         self._content(header.size, chunks)
 
-    def file(self, path: str, size: int, chunks: Iterable[bytes], *, executable: bool = False) -> None:
+    def file(
+        self, path: str, size: int, chunks: Iterable[bytes], *, executable: bool = False, mode: int = 0o644
+    ) -> None:
         if (old := self._existing.get(path)) and old.isreg():
             new = tarfile.TarInfo()
             new.uid, new.gid, new.size, new.mtime = old.uid, old.gid, size, self._mtime
             new.mode = old.mode | ((old.mode & 0o444) >> 2 if executable else 0)
             self.copy(new, path, chunks)
             return
-        self._header(path, tarfile.REGTYPE, 0o755 if executable else 0o644, size)
+        self._header(path, tarfile.REGTYPE, 0o755 if executable else mode, size)
         self._content(size, chunks)
 
     @contextmanager

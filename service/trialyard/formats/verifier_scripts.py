@@ -11,7 +11,9 @@ _MAX_NAMES = 100
 _SCRIPTS = ("", ".sh", ".bash", ".py", ".js", ".ts")
 # A line of a hosts file, also where a script spells a tab as \t.
 _HOSTS_ENTRY = re.compile(r"(?:\b127\.\d+\.\d+\.\d+|\b0\.0\.0\.0|::1)((?:(?:[ \t]|\\t)+\w[\w.-]*)+)", re.ASCII)
-_FINDS_IN_LOGS = re.compile(r"""\bfind\s+["']?/logs/verifier["']?\s""")
+_NAMES_THE_LOGS = re.compile(r"""\b(\w{1,60})=["']?(?:\$\{\w{1,60}:-)?/logs\b""")
+_SEES_A_LINK = r"""\b(find|stat|du|mountpoint)( +-\S{1,20}( %\S{1,20})?){0,4} +["']?(LOGS)(/verifier)?["']?[\s;)]"""
+_CHANGES_USER = r"\b(su|runuser|gosu|sudo -u) .{0,500}(LOGS)"
 _NEEDS_ITS_GROUP = re.compile(
     r"\b(lsof|fuser|psutil)\b|\b(ss|netstat)\b\W{1,9}\w{0,9}p|/proc/|%U:%G|%u:%g|\bid -g|st_gid|getgid"
 )
@@ -35,8 +37,10 @@ def loopback_names(text: str) -> list[str]:
 
 
 def minds_a_link(text: str) -> bool:
-    """Whether a script would see less in /logs/verifier if that were a link. `find` does not follow one."""
-    return bool(_FINDS_IN_LOGS.search(text))
+    """Whether a script may notice that /logs/verifier is a link which only its own user can follow."""
+    variables = dict.fromkeys(_NAMES_THE_LOGS.findall(text)[:_MAX_NAMES])
+    logs = "|".join(["/logs/?", *(rf"\$\{{?{name}\b\}}?" for name in variables)])
+    return any(re.search(pattern.replace("LOGS", logs), f"{text}\n") for pattern in (_SEES_A_LINK, _CHANGES_USER))
 
 
 def minds_its_group(text: str) -> bool:

@@ -8,6 +8,7 @@ from trialyard.domain.faults import TaskError
 from trialyard.formats import pre_artifacts
 from trialyard.formats.task_folder import declared_storage_mb
 from trialyard.runner.bench import Bench, Box, Part, packed
+from trialyard.runner.fixtures import restore_fixtures
 from trialyard.runner.overlay import lay_over
 from trialyard.runner.plan import Plan
 from trialyard.runner.steps import RunningStep
@@ -85,7 +86,7 @@ class Actions(Part):
             await housekeeping.empty_folders(box.sandbox, left, receipt=self._bench.receipt("cleared"))
             # With no agent, no command has looked for them.
             if self._record.found_tests or plan.agent() is None:
-                await box.restore_tests_of_image(step)
+                await restore_fixtures(self._bench, step)
             await box.enter("start")
         if (ended := await self._lay_out_stage(step)) and (ended.timed_out or ended.code != 0):
             how = (

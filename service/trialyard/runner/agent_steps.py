@@ -12,6 +12,7 @@ from trialyard.domain.profiles import Role
 from trialyard.domain.values import shorten
 from trialyard.runner.bench import Bench, Part
 from trialyard.runner.collect import read_file
+from trialyard.runner.fixtures import save_fixtures
 from trialyard.runner.launch import RUN_FOLDER
 from trialyard.runner.on_host import HostRun
 from trialyard.runner.plan import UNPRIVILEGED
@@ -48,6 +49,8 @@ class AgentSteps(Part):
 
     async def set_up(self, step: RunningStep) -> None:
         plan, sandbox, routes = self._plan, self._bench.sandbox, self._plan.routes
+        if plan.saves_fixtures:
+            await save_fixtures(self._bench)
         if plan.launch.task_skills:
             args = [plan.launch.task_skills, f"{RUN_FOLDER}/skills"]
             await run_checked(sandbox, Script(script_text("skills"), args), "copy the task's skills")

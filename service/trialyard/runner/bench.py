@@ -18,7 +18,6 @@ from trialyard.runner.assignment import Assignment, Journal, Rules
 from trialyard.runner.commands import Commands
 from trialyard.runner.log import AttemptLog
 from trialyard.runner.plan import Plan
-from trialyard.runner.steps import RunningStep
 from trialyard.runner.watch import Watch
 from trialyard.sandbox import detached, housekeeping
 from trialyard.sandbox.protocol import Backend, Proxy, Sandbox, Source
@@ -81,22 +80,6 @@ class Box:
                 folders = [*transfer.folders, detached.state_folder("restoring")]
                 await housekeeping.empty_folders(self.sandbox, folders, receipt=receipt)
             await self.sandbox.upload(file)
-
-    async def restore_tests_of_image(self, step: RunningStep) -> None:
-        """Put back what the image has in the folders of the tests, which have just been emptied."""
-
-        async def copy() -> None:
-            async with self.sandbox.original(self.plan.image) as image:
-                for folder in self.plan.tests_folders:
-                    with tempfile.TemporaryFile(dir=self._bench.rules.scratch) as tar:
-                        async with image.download(folder) as chunks:
-                            if chunks is None:
-                                continue
-                            async for chunk in chunks:
-                                tar.write(chunk)
-                        await self.sandbox.upload(tar)
-
-        await step.when_there_is_room(copy, self._bench.rules.pending_budget, holds_room=True)
 
     async def enter(self, phase: str) -> None:
         """Give it that phase's network."""

@@ -29,7 +29,7 @@ class Blame(Part):
         """Run the verifier until its result is not in doubt, or until it is known whose failure it is."""
         record, rules = self._record, self._bench.rules
         while True:
-            own = await self._phases.verify(self._next_verification())
+            own = await self._phases.verify(verifications.next_run(record.stage_verifications, record.stage))
             assert record.verdict is not None
             zero_stands = own.timed_out and self._plan.policy.overrun_scores_zero
             # The provider's fault, which the transcript can show, leaves nothing to decide. Nor does a full disk.
@@ -58,14 +58,6 @@ class Blame(Part):
     def _experiment(self) -> list[Verification]:
         return list(verifications.experiment(self._record.stage_verifications))
 
-    def _next_verification(self) -> Verification:
-        """Where the tests cannot work with private logs, the agent's processes have to go instead."""
-        record = self._record
-        if not verifications.rules_out_private_logs(record.stage_verifications):
-            return Verification(stage=record.stage)
-        has_processes = self._plan.policy.spares_background_processes and bool(record.background_processes)
-        return Verification(stage=record.stage, private_logs=False, agent_stopped=has_processes)
-
     def _decide(self) -> Decision:
         runs = self._record.stage_verifications
         decision = verifications.decide(runs, self._bench.rules.download_window)
@@ -76,7 +68,7 @@ class Blame(Part):
     async def _run_control(self, own: Verification, step: RunningStep) -> None:
         assignment, first = self._bench.assignment, self._experiment[0]
         since, twice = first.finished_at or now(), bool(first.unreachable)
-        conditions = (own.stage, own.private_logs, own.private_group, own.agent_stopped, twice)
+        conditions = (own.stage, own.private_logs, own.private_group, bool(own.decoy_sec), twice)
         key = (assignment.job_id, assignment.task_name, conditions)
         made = await self._bench.rules.controls.get(key, since, partial(self._control.verify, step, own, twice=twice))
         # An adopted attempt may have begun a run of its own.
@@ -85,8 +77,12 @@ class Blame(Part):
 
     def _conclude(self, decision: Decision, own: Verification, verdict: Outcome) -> Outcome:
         control = self._record.stage_verifications[-1]
-        if decision is Decision.BLAME_AGENT and own.problem:
-            return Outcome.of_fault(_fault(FaultKind.AGENT, f"{own.problem}, which did not happen in a control run"))
+        if decision is Decision.TAMPERED or (decision is Decision.BLAME_AGENT and own.problem):
+            what = own.tampering if decision is Decision.TAMPERED else own.problem
+            return Outcome.of_fault(_fault(FaultKind.AGENT, f"{what}, which did not happen in a control run"))
+        if decision is Decision.UNGUARDABLE:
+            message = "with the reference solution, the tests fail both with private logs and in a second run without"
+            return Outcome.of_fault(_fault(FaultKind.TASK, message))
         if decision in (Decision.ACCEPT, Decision.BLAME_AGENT):
             return verdict
         if decision is Decision.SPOILT:

@@ -22,7 +22,7 @@ from trialyard.runner.steps import RunningStep, StepFailedError, came_from_insid
 from trialyard.sandbox.protocol import NoRoomError, SandboxEndedError
 
 _POLL_SECONDS = 0.25
-_CONDITIONS = {"stage", "private_logs", "private_group", "agent_stopped"}
+_CONDITIONS = {"stage", "private_logs", "private_group", "decoy_sec"}
 
 
 class ControlRun(Part):
@@ -126,21 +126,24 @@ class ControlRun(Part):
             await phases.check_sandbox()
             return None
         await phases.prepare_grading()
-        own = [run for run in self._record.stage_verifications if run.sandbox == "agent"]
-        # What a run with private logs left behind may be why the next one, without them, failed.
-        earlier = own[:1] if like.agent_stopped and own[0].private_logs else []
-        runs = []
-        for number, model in enumerate([*earlier, *[like] * (1 + twice)]):
-            record.run = max(record.run, number)
-            if record.run == number:
-                await phases.verify(Verification(**model.model_dump(include=_CONDITIONS)))
-            runs.append(record.stage_verifications[number])
-            if number == len(earlier) and runs[-1].doubt:
-                break
-        first, *again = runs[len(earlier) :]
-        for second in again:
+        first = await self._verify(phases, record, 0, Verification(**like.model_dump(include=_CONDITIONS)))
+        first.needs_processes = bool(record.background_processes) or not self.uses_solution
+        if first.lost_private_logs:
+            # The agent's work is about to be graded in this way too.
+            second = await self._verify(phases, record, 1, Verification(stage=like.stage, private_logs=False))
+            first.repeatable = not (self.uses_solution and second.failed and not second.unreachable)
+        elif twice and not first.doubt:
+            second = await self._verify(phases, record, 1, Verification(**like.model_dump(include=_CONDITIONS)))
             first.repeatable = second.problem is None and (second.reward or 0) >= (first.reward or 0)
         return first
+
+    @staticmethod
+    async def _verify(phases: Phases, record: AttemptRecord, number: int, blank: Verification) -> Verification:
+        """Return the run of that number, which an earlier worker may have made."""
+        record.run = max(record.run, number)
+        if record.run == number:
+            await phases.verify(blank)
+        return record.stage_verifications[number]
 
     def _phases(self, record: AttemptRecord) -> Phases:
         bench, assignment = self._bench, self._assignment(record, with_solution=self.uses_solution)

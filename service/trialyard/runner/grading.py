@@ -9,17 +9,19 @@ from typing import IO
 from anyio.abc import TaskGroup
 
 from trialyard.domain.attempts import StepName
-from trialyard.domain.verifications import Verification, rules_out_private_logs
+from trialyard.domain.verifications import Verification
 from trialyard.formats import artifacts
 from trialyard.formats.verifier_scripts import loopback_names
+from trialyard.runner import tampering
 from trialyard.runner.bench import Bench, Part, packed
 from trialyard.runner.files import SandboxFiles
+from trialyard.runner.fixtures import restore_fixtures
 from trialyard.runner.hand_over import HandOver
 from trialyard.runner.launch import RUN_FOLDER
 from trialyard.runner.results import Results
 from trialyard.runner.signs import SignScanner
 from trialyard.runner.steps import RunningStep
-from trialyard.sandbox import detached, housekeeping, inline
+from trialyard.sandbox import detached, housekeeping, inline, private_logs
 from trialyard.sandbox.head_start import HeadStart
 
 
@@ -46,6 +48,7 @@ class Grading(Part):
         grader, logs = bench.grader, {}
         await self._end_what_is_left(verification, receipt)
         await self._choose_private_logs(verification)
+        await self._run_decoy(verification)
         # Where no agent has been, the tests are laid over those that the image has.
         is_touched = grader is bench.main and grader.plan.agent() is not None
         restores = is_touched and self._record.found_tests
@@ -56,23 +59,26 @@ class Grading(Part):
             folders += [RUN_FOLDER] * self._plan.launch.has_folder
         else:
             await self._hand_artifacts_over()
+        switches = grader.plan.routes.agent != grader.plan.routes.verifier
         async with packed(partial(grader.plan.write_tests, folder=folder, logs=logs)) as tests:
             # Tests must not arrive under the agent's network, nor logs be written by a script where it can put links.
-            if logs or restores or grader.plan.routes.agent != grader.plan.routes.verifier:
+            if logs or restores or switches or verification.private_logs:
                 await housekeeping.empty_folders(grader.sandbox, folders, receipt=receipt)
                 await grader.enter("verify")
                 if restores:
-                    await grader.restore_tests_of_image(step)
+                    await restore_fixtures(bench, step)
                 await grader.sandbox.upload(tests)
             elif not await self._seal_with_head_start(verification, folders, tests, receipt):
                 await housekeeping.refill_folders(grader.sandbox, folders, tests, receipt=receipt)
                 await grader.enter("verify")
+        if verification.private_logs:
+            await tampering.place_decoy(grader.sandbox, tampering.private_folder(bench, verification, decoy=True))
 
     async def _end_what_is_left(self, verification: Verification, receipt: str) -> None:
-        """Kill the processes of the verifier's last run, and the agent's too if the tests cannot use private logs."""
+        """Kill the processes of the verifier's last run, and the agent's too if this run is to be without them."""
         grader = self._bench.grader
-        stops_agent = verification.agent_stopped or rules_out_private_logs(self._record.stage_verifications)
-        command = (stops_agent and grader.plan.agent()) or (grader.plan.verifier() if self._record.run else None)
+        verifier = grader.plan.verifier() if self._record.run else None
+        command = (verification.agent_stopped and grader.plan.agent()) or verifier
         if command:
             await detached.reap(grader.sandbox, command, unless=receipt)
 
@@ -85,13 +91,23 @@ class Grading(Part):
         if bench.grader is not bench.main or not may_run or self._plan.agent() is None:
             verification.private_logs = False
             return
-        others = await detached.find_others(bench.sandbox)
-        verification.private_logs = others is not detached.Others.NONE
-        # Only root has the capability that confined processes lack.
-        is_enough = others is detached.Others.CONFINED and detached.is_root(self._plan.verifier().user)
-        verification.private_group = verification.private_logs and not is_enough
-        # The verifier may start with the seal, and an adopter has to know where its reward is.
+        others = await private_logs.find_others(bench.sandbox)
+        if others is private_logs.Others.NONE:
+            verification.private_logs = False
+            return
+        if detached.is_root(self._plan.verifier().user):
+            verification.private_group = others is private_logs.Others.UNCONFINED
+        else:
+            verification.private_group = not await private_logs.can_lend_capability(bench.sandbox)
+        verification.private_logs = True
+        # An adopter has to know where the decoy is.
         await bench.log.checkpoint()
+
+    async def _run_decoy(self, verification: Verification) -> None:
+        if verification.decoy_sec and not verification.decoy_done:
+            verification.changed_files = await tampering.run_decoy(self._bench, verification.decoy_sec)
+            verification.decoy_done = True
+            await self._bench.log.checkpoint()
 
     async def _seal_with_head_start(
         self, verification: Verification, folders: list[str], tests: IO[bytes], receipt: str
@@ -144,8 +160,9 @@ class Grading(Part):
         plan, is_private = self._bench.grader.plan, bool(verification.private_logs)
         if (command := plan.verifier()).env.get("no_proxy"):
             command = plan.verifier(loopback_names(await self._bench.tests_text()))
-        command = replace(command, private_logs=is_private, private_group=verification.private_group)
-        return replace(command, gathers_logs=self._is_simple and not is_private)
+        folder = tampering.private_folder(self._bench, verification) if is_private else None
+        command = replace(command, private_logs=folder, private_group=verification.private_group)
+        return replace(command, gathers_logs=self._is_simple and not verification.is_guarded)
 
     async def verify(self, verification: Verification, step: RunningStep) -> None:
         grader, signs = self._bench.grader, SignScanner(verification, self._plan.redactor)

@@ -162,7 +162,14 @@ class Plan:
     def sets_up_agent(self) -> bool:
         changes_network = self.routes.proxied or self.routes.agent != self.routes.baseline
         checks = self.profile.check is not None and not self.profile.on_host
-        return changes_network or checks or self.demotes_agent or self.launch.task_skills is not None
+        has_skills = self.launch.task_skills is not None
+        return changes_network or checks or self.demotes_agent or has_skills or self.saves_fixtures
+
+    @property
+    def saves_fixtures(self) -> bool:
+        """Whether something may have put files into the folders of the tests since the image was built."""
+        shares_tests = bool(self.tests_folders) and self.profile.command is not None and not self._record.stages
+        return shares_tests and (self.image.has_entrypoint or self.composed is not None)
 
     @property
     def first_files_can_wait(self) -> bool:

@@ -20,6 +20,7 @@ from trialyard.formats import artifacts
 from trialyard.formats.collected import AGENT_LOGS, ARTIFACTS, VERIFIER_LOGS, Collected
 from trialyard.formats.inventory import INVENTORY, Inventory
 from trialyard.formats.tar_writer import TarWriter
+from trialyard.runner import tampering
 from trialyard.runner.agent_steps import AgentSteps
 from trialyard.runner.bench import IN_MEMORY_BYTES, Bench, Part
 from trialyard.runner.collect import collect_logs, collect_one, read_file
@@ -27,7 +28,7 @@ from trialyard.runner.saving import Saving
 from trialyard.runner.signs import weigh_signs
 from trialyard.runner.steps import RunningStep
 from trialyard.runner.transcript import Transcribed, Transcriber
-from trialyard.sandbox.detached import output_path, private_logs
+from trialyard.sandbox.detached import output_path
 from trialyard.sandbox.protocol import SandboxEndedError, Source
 
 _WORK = "work"
@@ -145,9 +146,9 @@ class Results(Part):
         source, self.gathered = self.gathered or bench.sandbox, None
         # Until the seal, what lies in /logs/verifier is the agent's.
         verification = record.verification if record.done(StepName.SEAL) else None
-        is_private = verification is not None and verification.private_logs
-        verifiers = {private_logs(self._plan.named("verify")): "verifier"} if is_private else VERIFIER_LOGS
-        in_one_call = verification is not None and bench.grader is bench.main and not is_private
+        private = tampering.private_folder(bench, verification) if verification and verification.private_logs else None
+        verifiers = {private: "verifier"} if private else VERIFIER_LOGS
+        in_one_call = verification is not None and bench.grader is bench.main and not private
         folders = AGENT_LOGS | ({} if record.done(StepName.ARTIFACTS) else ARTIFACTS) if is_first else {}
         folders |= verifiers if in_one_call else {}
         with self._collecting(folders) as collected:
@@ -233,6 +234,9 @@ class Results(Part):
             # Rewards with no headline may be those of a pass, so no experiment can make a 0 of them.
             verification.problem = None if isinstance(error, NoHeadlineError) else message
         verification.reward = verdict.reward
+        if verification.is_guarded and (verdict.reward != 0 or self._bench.assignment.control):
+            async with self._holding_still(StepName.COLLECT):
+                verification.changed_files = await tampering.changed_files(self._bench, verification)
         await weigh_signs(self._bench, verification, collected)
         verification.finished_at = now()
         return verdict

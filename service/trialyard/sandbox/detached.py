@@ -5,9 +5,9 @@
 
 import math
 import re
+import shlex
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field, replace
-from enum import IntEnum
+from dataclasses import dataclass, field
 from functools import partial
 from typing import IO, TypeVar
 
@@ -16,7 +16,7 @@ import anyio
 from trialyard.domain.attempts import Process
 from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.domain.tasks import MAX_BUDGET
-from trialyard.sandbox import inline
+from trialyard.sandbox import inline, private_logs
 from trialyard.sandbox.head_start import HeadStart
 from trialyard.sandbox.housekeeping import Captured, explain_failure, run_checked
 from trialyard.sandbox.protocol import ROOT, Patience, Sandbox, SandboxEndedError, Script, Sink, Source
@@ -30,12 +30,6 @@ _LONGEST_PAUSE = 2.0
 _MAX_REPORT_BYTES = 256 * 1024
 _MAX_SURVIVORS = 50
 _OUTPUT_FOLLOWS = b"\x01"
-# `sys`, which every distribution names and none gives to a user or a file.
-_PRIVATE_GROUP = "3"
-_SETPRIV = "/usr/bin/setpriv"
-_IDENTIFY = f"""{_SETPRIV} --help 2>&1 | while read -r line; do
-  [[ $line == --regid* ]] && IFS=, && printf '%s %s %s' "$UID" "${{GROUPS[*]}}" "$HOME"
-done"""
 _UNKNOWN_USER = re.compile(r"unable to find (user|group)")
 
 T = TypeVar("T")
@@ -48,11 +42,6 @@ def state_folder(command_name: str) -> str:
 
 def output_path(command_name: str) -> str:
     return f"{state_folder(command_name)}/output"
-
-
-def private_logs(command_name: str) -> str:
-    """The folder that /logs/verifier leads to for a command that has `private_logs`."""
-    return f"{state_folder(command_name)}/logs"
 
 
 def is_root(user: str) -> bool:
@@ -71,10 +60,10 @@ class Command:
     """Killing a command also kills what commands with lower marks started."""
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     gathers_logs: bool = False
-    private_logs: bool = False
-    """Processes that are confined, or have another user or group, cannot write to /logs/verifier."""
+    private_logs: str | None = None
+    """A folder to which /logs/verifier leads, but not for processes that are confined or have another user or group."""
     private_group: bool = False
-    """It runs with a primary group that no other process has."""
+    """To that end it has a primary group that no other process has. If not, it has the capability that they lack."""
     confined: bool = True
     """It gives up a capability, if it is root."""
     knows_local_names: bool = False
@@ -87,8 +76,8 @@ class Command:
         limits = [str(self.mark), str(math.ceil(self.budget * 100)), str(cap)]
         args = [action, state_folder(self.name), *limits, self.workdir, self.line if launches else unless]
         user, env = (self.user, self.env) if launches else (ROOT, {})
-        if self.private_group:
-            user = f"{user.partition(':')[0] or ROOT}:{_PRIVATE_GROUP}"
+        if self.private_group or (self.private_logs and not is_root(self.user)):
+            user = f"{user.partition(':')[0] or ROOT}:{private_logs.GROUP}"
         parts = {
             "confine": self.confined,
             "private_logs": self.private_logs,
@@ -96,6 +85,8 @@ class Command:
             "disk": self.disk_mb,
         }
         text = "".join(script_text(name) for name, wanted in parts.items() if wanted) + script_text("step")
+        if self.private_logs:
+            text = f"trialyard_private_logs={shlex.quote(self.private_logs)}\n{text}"
         return Script(text, args, user, env, needs_lease=action not in ("resume", "expire"))
 
     def first_script(self, action: str, cap: int) -> Script:
@@ -133,19 +124,6 @@ class Observers:
     """Told, before `on_start`, if the sandbox had a folder of tests before the command started."""
     on_free_space: Callable[[int], None] = lambda _: None
     """Told the free MiB of the sandbox's disk, when that changes."""
-
-
-class Others(IntEnum):
-    """What runs in a sandbox besides Trialyard's own processes. The values are the exit codes of `others.sh`."""
-
-    NONE = 0
-    CONFINED = 3
-    UNCONFINED = 4
-
-
-async def find_others(sandbox: Sandbox) -> Others:
-    script = Script(script_text("others"))
-    return Others(await run_checked(sandbox, script, "list the sandbox's processes", good=tuple(Others)))
 
 
 async def local_names(sandbox: Sandbox) -> list[str]:
@@ -288,15 +266,10 @@ class Execution:
             raise await explain_failure(self._sandbox, "launch the command", exit_code, str(output))
 
     async def _launch_script(self) -> Script:
-        """An engine that is given a group for a user drops the user's own groups, which `setpriv` can keep."""
-        script, said = self._command.script("launch"), Captured()
-        if self._command.private_group:
-            await self._sandbox.run(Script(_IDENTIFY, user=self._command.user), said.write, Captured().write)
-        if not (found := re.fullmatch(r"(\d+) ([\d,]+) (.*)", str(said))):
+        script = self._command.script("launch")
+        if not self._command.private_logs:
             return script
-        uid, groups, home = found.groups()
-        wrapper = [_SETPRIV, f"--reuid={uid}", f"--regid={_PRIVATE_GROUP}", f"--groups={groups}"]
-        return replace(script, user=ROOT, env={"HOME": home, **script.env}, wrapper=wrapper)
+        return await private_logs.as_user(self._sandbox, script, self._command.user, group=self._command.private_group)
 
     async def _started(self, seconds_run: float) -> None:
         self._connected = True

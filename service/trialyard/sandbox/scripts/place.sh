@@ -7,7 +7,7 @@ export -n TRIALYARD_FILES
 place() {
   local LC_ALL=C PATH=/usr/sbin:/usr/bin:/sbin:/bin:$PATH IFS=' '
   local entries=($TRIALYARD_FILES) folders=() files=() modes=() at path mode
-  # 3 is a verifier's private group, in detached.py.
+  # 3 is a verifier's private group, in private_logs.py.
   ((${#entries[@]} && (GROUPS[0] == 0 || GROUPS[0] == 3))) || return
   for ((at = 0; at < ${#entries[@]}; at += 3)); do
     path=${entries[at + 1]}

@@ -3,10 +3,12 @@
 # /logs/verifier becomes a link to a folder that the verifier's wrapper holds open, by way of /proc. Linux lets a process
 # follow such a link only if it has the wrapper's user, its group and all its capabilities. That holds for root too, which
 # in a container lacks CAP_SYS_PTRACE. So the other processes lack a capability, or else the verifier gets another group.
+#
+# The variable trialyard_private_logs has the folder's path.
 
-make_private_logs() { [[ -d $1/logs ]] || mkdir -m 770 -- "$1/logs"; } # FOLDER
+make_private_logs() { [[ -d $trialyard_private_logs ]] || mkdir -m 770 -- "$trialyard_private_logs"; }
 
-open_private_logs() { exec 6<"$1/logs"; } # FOLDER
+open_private_logs() { exec 6<"$trialyard_private_logs"; }
 
 private_logs_are_linked() { [[ /logs/verifier -ef /proc/self/fd/6 ]]; }
 

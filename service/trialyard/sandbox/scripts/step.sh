@@ -23,7 +23,7 @@ prepare() {
   # An agent must not get out of being graded by deleting the working directory.
   [[ -d $2 ]] || { rm -f -- "$2" && mkdir -p -- "$2"; } || return
   [[ -d $1 ]] || mkdir -p -m 755 -- "$1" || return
-  hook make_private_logs "$1" || return
+  hook make_private_logs || return
   hook list_own_name
   [[ -d /tests || -d /verifier ]] && : >"$1/found-tests"
   : >"$1/began" && printf '%12d 0\n' 0 >"$1/disk" || return
@@ -65,7 +65,7 @@ launch() { # FOLDER MARK WORKDIR COMMAND
     exec 9<> <(:) 8<> <(:) 7</dev/fd/8
     copy <&7 >>"$1/output" 8>&- &
     set -- "$@" "$BASHPID" $!
-    hook open_private_logs "$1"
+    hook open_private_logs
     set -m
     (
       ulimit -x "$2" && cd -- "$3" || exit

@@ -161,7 +161,9 @@ function verificationsCard(verifications) {
   const control = (run) => `Control run, with ${run.with_solution ? "the reference solution" : "no agent"}`;
   const where = (run) => [run.stage && muted(`${run.stage} · `), run.sandbox === "agent" ? "The agent's" : control(run)];
   const hosts = ({ unreachable }) => unreachable.filter(Boolean).join(", ") || "an unnamed host";
-  const seen = (run) => joined([run.problem, run.unreachable.length > 0 && `could not reach ${hosts(run)}`]);
+  const changes = ({ changed_files }) => changed_files.length > 0 && `${changed_files.slice(0, 3).join(", ")} changed`;
+  const seen = (run) =>
+    joined([run.problem, run.unreachable.length > 0 && `could not reach ${hosts(run)}`, changes(run)]);
   const columns = [
     ["Sandbox", where],
     ["Reward", (run) => score(run.reward), "number"],

@@ -1,0 +1,84 @@
+"""Puts back the files that a sandbox had in the folders of the tests before the agent ran."""
+
+import tempfile
+import time
+from functools import partial
+from typing import IO
+
+import anyio
+
+from trialyard.formats.tar_reader import digest
+from trialyard.formats.tar_writer import TarWriter
+from trialyard.formats.tree import CHUNK
+from trialyard.runner.bench import Bench
+from trialyard.runner.collect import copy_file
+from trialyard.runner.steps import RunningStep
+from trialyard.sandbox.detached import state_folder
+from trialyard.sandbox.protocol import Source
+
+
+async def save_fixtures(bench: Bench) -> None:
+    """Keep a copy of each folder, since an entrypoint may have added to what the image has.
+
+    The copy may hold secrets, so it stays in the sandbox, and only its digest is recorded.
+    """
+    scratch = bench.rules.scratch
+    for folder in bench.plan.tests_folders:
+        with tempfile.TemporaryFile(dir=scratch) as copy, tempfile.TemporaryFile(dir=scratch) as wrapped:
+            if await _download(bench.sandbox, folder, copy):
+                await anyio.to_thread.run_sync(_wrap, copy, _copy_path(folder), wrapped)
+                await bench.sandbox.upload(wrapped)
+                size = copy.tell()
+                copy.seek(0)
+                bench.assignment.record.fixtures[folder] = (size, await anyio.to_thread.run_sync(digest, copy))
+
+
+async def restore_fixtures(bench: Bench, step: RunningStep) -> None:
+    """Refill the folders, which have just been emptied: from the saved copy if that is intact, else from the image."""
+    lacking = [folder for folder in bench.plan.tests_folders if not await _restore_copy(bench, folder)]
+
+    async def from_image() -> None:
+        async with bench.sandbox.original(bench.plan.image) as image:
+            for folder in lacking:
+                with tempfile.TemporaryFile(dir=bench.rules.scratch) as tar:
+                    if await _download(image, folder, tar):
+                        await bench.sandbox.upload(tar)
+
+    if lacking:
+        await step.when_there_is_room(from_image, bench.rules.pending_budget, holds_room=True)
+
+
+async def _restore_copy(bench: Bench, folder: str) -> bool:
+    if (saved := bench.assignment.record.fixtures.get(folder)) is None:
+        return False
+    size, expected = saved
+    with tempfile.TemporaryFile(dir=bench.rules.scratch) as copy:
+
+        async def keep(chunk: bytes) -> None:
+            copy.write(chunk)
+
+        await copy_file(bench.sandbox, _copy_path(folder), size, keep)
+        copy.seek(0)
+        if is_intact := await anyio.to_thread.run_sync(digest, copy) == expected:
+            await bench.sandbox.upload(copy)
+        return is_intact
+
+
+async def _download(source: Source, folder: str, target: IO[bytes]) -> bool:
+    async with source.download(folder) as chunks:
+        if chunks is None:
+            return False
+        async for chunk in chunks:
+            target.write(chunk)
+    return True
+
+
+def _copy_path(folder: str) -> str:
+    return state_folder(f"fixtures-{folder[1:]}.tar")
+
+
+def _wrap(content: IO[bytes], path: str, target: IO[bytes]) -> None:
+    tar, size = TarWriter(target, time.time()), content.tell()
+    content.seek(0)
+    tar.file(path[1:], size, iter(partial(content.read, CHUNK), b""), mode=0o600)
+    tar.end()
