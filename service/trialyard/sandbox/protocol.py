@@ -72,6 +72,23 @@ class ImageSpec:
     """A build that the task fails is not tried again within this scope."""
     patience: float
     """How long to keep trying while a registry refuses for its rate limit."""
+    platform: str = ""
+    """Such as linux/amd64, if the task asks for one."""
+
+
+class ResolvedImages(Protocol):
+    """What registries have told any worker of the installation."""
+
+    async def pinned(self, job_id: UUID, name: str) -> str | None:
+        """Return the digest that the name stands for in that job."""
+
+    async def pin(self, job_id: UUID, name: str, digest: str) -> str:
+        """Return the digest that counts, which is the first that was pinned."""
+
+    async def get(self, reference: str, architecture: str) -> dict[str, Any] | None:
+        """Return what was put for `repository@digest`."""
+
+    async def put(self, reference: str, architecture: str, image: dict[str, Any]) -> None: ...
 
 
 @dataclass(frozen=True)
