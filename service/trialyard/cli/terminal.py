@@ -1,9 +1,10 @@
 """Printing. Names and messages come from tasks and agents, so they are never markup or escape codes."""
 
+import io
 import re
 import sys
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -11,6 +12,25 @@ if TYPE_CHECKING:
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNWRAPPED_WIDTH = 10_000
 _WARNINGS_SHOWN = 10
+
+
+class _TolerantFile(io.FileIO):
+    def __init__(self, descriptor: int, on_error: Callable[[OSError], None]) -> None:
+        super().__init__(descriptor, "w", closefd=False)
+        self._on_error = on_error
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            self._on_error(error)
+            return len(data)
+
+
+def tolerant(stream: TextIO, on_error: Callable[[OSError], None]) -> TextIO:
+    """The same stream, but what cannot be written, as to a terminal that has been closed, is dropped."""
+    file = io.BufferedWriter(_TolerantFile(stream.fileno(), on_error))
+    return io.TextIOWrapper(file, stream.encoding, stream.errors, line_buffering=True)
 
 
 def printable(text: str) -> str:

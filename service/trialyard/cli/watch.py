@@ -16,7 +16,7 @@ _REFRESH_SECONDS = 0.5
 
 
 class Watch:
-    """Ctrl-C cancels the job, and the watch goes on until its containers are gone."""
+    """A signal or a closed pipe cancels the job, and the command goes on to its end, with the containers gone."""
 
     def __init__(self, interrupts: Interrupts, *, quiet: bool) -> None:
         self._interrupts = interrupts
@@ -27,14 +27,12 @@ class Watch:
         if client.daemon:
             await client.daemon.check_engine()
         # From here on there may be a job, which must be cancelled rather than left.
-        self._interrupts.gently = self._ask_to_cancel
+        self._interrupts.end_gently(self._ask_to_cancel)
         job = await submit()
         if client.daemon:
             await client.daemon.work_on(job.id)
         warn(job.warnings)
-        job = await self._follow(client, job)
-        self._interrupts.gently = None
-        return job
+        return await self._follow(client, job)
 
     def exit_code(self, job: Job) -> int:
         return 0 if job.state is JobState.COMPLETED else INTERRUPTED if self.interrupted else 1
