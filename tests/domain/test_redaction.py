@@ -246,3 +246,8 @@ def test_a_text_that_shares_a_host_with_a_secret_does_not_hold_that_secret():
     redactor = Redactor(["https://index.invalid/simple?token=0123"])
     assert not redactor.has_whole_secret("https://index.invalid/simple")
     assert redactor.has_whole_secret("-i https://index.invalid/simple?token=0123")
+
+
+def test_a_secret_in_a_hosts_name_is_found_in_lower_case():
+    secret = "Zq7Lm2Xv9Rt4Kp8Hw3Bn6"
+    assert Redactor([secret]).text(f"{secret.lower()}.invalid") == "[REDACTED].invalid"

@@ -41,6 +41,8 @@ def _forms(secret: str) -> Iterator[bytes]:
         # Too little is left of one that is mostly quotes.
         yield from (text.encode() for text in (json.dumps(secret)[1:-1], quote(raw, safe="")))
     if len(raw) >= WINDOW:
+        # As part of a host's name, in the proxy's log.
+        yield raw.lower()
         # A shortened value shows its two ends, which can be most of it.
         for length in range(_PREFIX, WINDOW):
             yield from (raw[:length] + b"...", b"..." + raw[-length:])
@@ -68,7 +70,7 @@ def _hashes(words: _Words, at: _Offsets, length: int) -> _Words:
 
 def _distinct(hashes: _Words) -> _Words:
     hashes.sort()
-    return hashes[np.append(True, hashes[1:] != hashes[:-1])]
+    return hashes.compress(np.append(True, hashes[1:] != hashes[:-1]))
 
 
 class SecretIndex:

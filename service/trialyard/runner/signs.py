@@ -6,7 +6,7 @@ from collections.abc import Collection
 import anyio
 
 from trialyard.domain import downloads
-from trialyard.domain.redaction import RedactedStream, Redactor
+from trialyard.domain.redaction import MARK, RedactedStream, Redactor
 from trialyard.domain.verifications import Verification
 from trialyard.formats.collected import Collected
 from trialyard.formats.verifier_scripts import minds_a_link, minds_its_group
@@ -79,7 +79,7 @@ async def _likely_hosts(bench: Bench) -> list[str]:
     """For a message that names no host. Tests that download nothing cannot have failed to."""
     plan, egress = bench.grader.plan, bench.assignment.record.egress
     if egress and egress.errors and bench.grader is bench.main:
-        return egress.errors
+        return [downloads.UNNAMED if MARK.decode() in host else host for host in egress.errors]
     if not plan.task.layout.tests:
         return [downloads.UNNAMED]
     text = await bench.tests_text()

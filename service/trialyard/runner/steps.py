@@ -1,6 +1,7 @@
 """Gives every step its budget and its record."""
 
 import math
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -131,7 +132,7 @@ class Steps:
                 step.outcome = StepOutcome.TIMED_OUT
                 raise await self._overrun(running)
         except Exception as error:
-            fault = _as_fault(error)
+            fault = _as_fault(error, self._redactor)
             step.message = shorten(self._redactor.text(str(fault)), _MAX_MESSAGE)
             self._end(running, StepOutcome.FAILED)
             raise StepFailedError(Fault(kind=fault.kind, step=name, message=step.message), fault) from None
@@ -168,9 +169,9 @@ class Steps:
         logger.debug("step.ended", step=step.name, outcome=step.outcome, message=step.message)
 
 
-def _as_fault(error: BaseException) -> FaultError:
+def _as_fault(error: BaseException, redactor: Redactor) -> FaultError:
     if isinstance(error := innermost(error), FaultError):
         return error
     if not isinstance(error, OSError):
-        logger.error("step.crashed", exc_info=error)
+        logger.error("step.crashed", exception=redactor.text("".join(traceback.format_exception(error))))
     return InfrastructureError(f"{type(error).__name__}: {error}")
