@@ -66,18 +66,19 @@ def test_the_real_podman_is_refused_by_name(site, podman):
 def test_no_trial_runs_where_sandboxes_reach_each_other(engine_site, engine, proxy):
     # A shared network that lacks the option is what an engine that ignores the option would make.
     installation = engine_site.installation
-    name = f"trialyard-{installation.hex[:12]}-shared-open"
+    name = f"trialyard-{installation.hex[:12]}-shared-public-open"
     engine.docker("network", "create", f"--label=trialyard.installation={installation}", name)
     proxy.add(MARKER, answer=(404, "no such volume"))
     made = write(engine_site.folder / "task", task())
-    refused = engine_site.run("run", "-p", made, "-a", "oracle", env={"DOCKER_HOST": proxy.url}, expect=1)
+    how = {"env": {"DOCKER_HOST": proxy.url}, "open_ranges": "0.0.0.0/0"}
+    refused = engine_site.run("run", "-p", made, "-a", "oracle", **how, expect=1)
     assert ("can reach each other" in refused.stderr, engine_site.containers()) == (True, [])
 
 
 def test_a_worker_that_cannot_try_sandboxes_says_so_and_runs_tasks_that_have_their_image(engine_site, proxy):
     proxy.add(MARKER, answer=(404, "no such volume"))
     proxy.add(r"POST \S+/images/create", answer=(500, "no route to the registry"))
-    daemon = engine_site.serve(env={"DOCKER_HOST": proxy.url}, proxy_image="absent")
+    daemon = engine_site.serve(env={"DOCKER_HOST": proxy.url}, proxy_image="absent", open_ranges="0.0.0.0/0")
     assert verdict(daemon.run_task(task())) == (1, None)
     assert "no route to the registry" in daemon.process.await_event("isolation.unchecked")["error"]
 

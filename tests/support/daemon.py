@@ -124,7 +124,11 @@ class Site:
         }
 
     def containers(self):
-        return self.engine.labelled("container", self.installation)
+        """Without the firewall's, which a worker runs for a moment from time to time."""
+        found = self.engine.docker(
+            "ps", "--all", "--format={{.ID}} {{.Names}}", f"--filter=label=trialyard.installation={self.installation}"
+        )
+        return [line.split()[0] for line in found.splitlines() if " trialyard-firewall-" not in line]
 
     def inside(self, sandbox, *command, **how):
         return self.engine.docker("exec", sandbox, *command, **how)
@@ -142,7 +146,7 @@ class Site:
     def leftovers(self):
         """Of sandboxes. The network that they share stays while a worker does."""
         shared = self.engine.docker("network", "ls", "--quiet", "--filter=name=-shared-").split()
-        found = [self.engine.labelled(kind, self.installation) for kind in ("container", "network", "volume")]
+        found = [self.containers(), *(self.engine.labelled(kind, self.installation) for kind in ("network", "volume"))]
         return [name for names in found for name in names if name not in shared]
 
     def environment(self, env=None, **settings):

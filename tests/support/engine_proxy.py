@@ -143,7 +143,9 @@ class EngineProxy:
             self.calls.append(call)
             for rule in list(self.rules):
                 awake = rule.after is None or self.seen(rule.after)
-                if rule.hits < rule.times and re.search(rule.pattern, call.line) and awake:
+                # The firewall's container is no part of a trial, and gets only the faults that name it.
+                meant = ("firewall" in rule.pattern) or "trialyard-firewall" not in call.line
+                if rule.hits < rule.times and re.search(rule.pattern, call.line) and awake and meant:
                     rule.hits += 1
                     rule.hit.set()
                     return rule

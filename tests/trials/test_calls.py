@@ -31,7 +31,9 @@ def watched(tmp_path_factory, postgres, engine):
         EngineProxy(engine.url) as proxy,
         Site(tmp_path_factory.mktemp("calls"), postgres.new_database(), engine) as site,
     ):
-        daemon = site.serve(env={"DOCKER_HOST": proxy.url})
+        # The first trial has the firewall's rules written, and a sweep would have them written again.
+        daemon = site.serve(env={"DOCKER_HOST": proxy.url}, sweep_sec=3600)
+        daemon.run_task(task())
 
         def run(made, **request):
             proxy.calls.clear()

@@ -16,6 +16,7 @@ from trialyard.sandbox.backends import open_backend
 from trialyard.sandbox.docker import backend
 from trialyard.sandbox.docker.address import find_engine
 from trialyard.sandbox.docker.builder import Builder
+from trialyard.sandbox.docker.firewall import EVERYWHERE
 from trialyard.sandbox.housekeeping import Captured
 from trialyard.sandbox.outbound import Outbound
 from trialyard.sandbox.protocol import ImageSpec, UnreachableError
@@ -93,7 +94,11 @@ async def _sandbox(settings: Settings) -> str:
             await engine.isolation.probe()
         finally:
             await engine.remove_shared(0)
-    return f"two sandboxes of {settings.proxy_image} ran commands, and one could not reach the other"
+    firewall = "the firewall is off, so they reach" if EVERYWHERE in settings.open_ranges else "a firewall closes"
+    return (
+        f"two sandboxes of {settings.proxy_image} ran commands, and one could not reach the other; "
+        f"{firewall} the engine's host and the private network"
+    )
 
 
 async def _cluster(settings: Settings) -> str:
@@ -105,7 +110,9 @@ async def _cluster(settings: Settings) -> str:
     async with client.connect(settings) as connection:
         if lacking := await rights.lacking(connection):
             raise SetupError(f"in {settings.kubernetes_namespace} the worker lacks rights to {', '.join(lacking)}")
-    restricted = "run" if settings.kubernetes_enforces_policies else "are refused"
+    restricted = "run"
+    if not settings.kubernetes_enforces_policies:
+        restricted = "are refused, and unless NetworkPolicies are enforced, public ones reach the private network"
     return f"Kubernetes {version}, namespace {settings.kubernetes_namespace}; restricted trials {restricted}"
 
 

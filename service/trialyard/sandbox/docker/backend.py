@@ -13,12 +13,13 @@ from trialyard.domain.attempts import Engine, Image, Installed
 from trialyard.domain.compose import Project
 from trialyard.domain.faults import InfrastructureError
 from trialyard.sandbox.docker.address import find_engine
-from trialyard.sandbox.docker.bridge import Bridge
+from trialyard.sandbox.docker.bridge import Bridges
 from trialyard.sandbox.docker.builder import Builder
 from trialyard.sandbox.docker.built_images import BuiltImages
 from trialyard.sandbox.docker.client import EngineClient, ignoring
 from trialyard.sandbox.docker.container import Container
 from trialyard.sandbox.docker.disk import check_disk
+from trialyard.sandbox.docker.firewall import Firewall
 from trialyard.sandbox.docker.images import Images
 from trialyard.sandbox.docker.installs import Installs
 from trialyard.sandbox.docker.isolation import IsolationCheck
@@ -77,16 +78,17 @@ class DockerBackend:
         self._client = client
         self._settings = settings
         self._installation = installation
-        self._bridge = Bridge(client, installation)
         self._built = BuiltImages(client, installation, settings.image_budget_mb * MIB, settings.sweep_sec)
         builder = Builder(client.address, settings, outbound, scratch)
         self._images = Images(client, builder, self._built, outbound, settings.retry_delay_sec)
+        self._bridges = Bridges(client, Firewall(client, self._images, settings, installation), settings, installation)
         self._installs = Installs(client, installation, scratch)
         self._ca_bundle = outbound.ca_bundle
         self._cpus = float("inf")
         self.isolation = IsolationCheck(client, self._images, self.sandbox, settings)
 
     async def describe(self) -> Engine:
+        self._bridges.distrust()
         engine = await describe(self._client)
         self._cpus = engine.cpus or self._cpus
         await self.isolation.require()
@@ -118,7 +120,7 @@ class DockerBackend:
     def sandbox(self, spec: SandboxSpec) -> Sandbox:
         return Container(
             self._client,
-            self._bridge,
+            self._bridges,
             spec,
             self._settings,
             installation=self._installation,
@@ -145,9 +147,10 @@ class DockerBackend:
     async def evict(self) -> None:
         await self._built.evict()
         await self._installs.evict()
+        await self._bridges.maintain()
 
     async def remove_shared(self, unused_for: float) -> None:
-        await self._bridge.remove_if_unused(unused_for)
+        await self._bridges.remove_if_unused(unused_for)
 
     async def _labelled(self, kind: str, label: str) -> list[dict[str, Any]]:
         filters = json.dumps({"label": [f"{INSTALLATION_LABEL}={self._installation}", label]})

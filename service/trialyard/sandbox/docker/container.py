@@ -14,7 +14,7 @@ from trialyard.domain.attempts import Image
 from trialyard.domain.compose import MAIN, Project, Service
 from trialyard.domain.faults import TaskError
 from trialyard.sandbox.docker import calls, networks
-from trialyard.sandbox.docker.bridge import Bridge
+from trialyard.sandbox.docker.bridge import Bridge, Bridges
 from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring
 from trialyard.sandbox.docker.ending import explain_ending
 from trialyard.sandbox.docker.execs import execute
@@ -45,7 +45,7 @@ class Container:
     def __init__(
         self,
         client: EngineClient,
-        bridge: Bridge,
+        bridges: Bridges,
         spec: SandboxSpec,
         settings: Settings,
         *,
@@ -54,17 +54,17 @@ class Container:
         ca_bundle: bytes | None,
     ) -> None:
         self._client = client
-        self._bridge = bridge
+        self._bridges = bridges
         self._spec = spec
         self._settings = settings
         self._engine_cpus = engine_cpus
         self._labels = labels_of(spec, installation)
         self.handle = spec.handle
-        self._services = Services(client, spec, settings, self.handle, self._labels)
+        self._services = Services(client, bridges.firewall, spec, settings, self._labels)
         self.proxy: Sidecar | None = None
         if spec.proxy:
             self.proxy = Sidecar(
-                client, bridge, spec, settings, network=self.handle, labels=self._labels, ca_bundle=ca_bundle
+                client, bridges, spec, settings, network=self.handle, labels=self._labels, ca_bundle=ca_bundle
             )
 
     async def start(
@@ -79,8 +79,17 @@ class Container:
             if project
             else partial(self._create_and_start, image, files, fill)
         )
+        bridge = self._bridge(public=self._spec.public)
         with _blaming_the_task():
-            await (self._bridge.with_it(create, undo=undo) if self._spec.public else create(None))
+            await (self._bridges.with_id(bridge, create, undo=undo) if bridge else create(None))
+        if project and not (bridge or self.proxy):
+            await self._bridges.cover_internal()
+
+    def _bridge(self, *, public: bool) -> Bridge | None:
+        """Return the shared network to be on. With a proxy or services, a sandbox has an address without one."""
+        if public:
+            return self._bridges.public(self._spec.hosts)
+        return None if self.proxy or self._spec.services else self._bridges.closed
 
     async def _create_and_start(
         self, image: Image, files: IO[bytes] | None, fill: Fill | None, bridge: str | None
@@ -160,7 +169,9 @@ class Container:
         """In a restricted network, the engine's resolver would pass questions on from outside it."""
         own = [f"{orders.HOST}:{self.proxy.address}"] if self.proxy else []
         if self.proxy and self._spec.proxy and self._spec.proxy.filters_dns:
-            return {"ExtraHosts": own, "Dns": [self.proxy.address], "DnsSearch": ["."], "CapDrop": ["NET_RAW"]}
+            # Only the firewall keeps a forged packet from the engine's host.
+            dropped = [] if self._bridges.firewall.is_on else ["NET_RAW"]
+            return {"ExtraHosts": own, "Dns": [self.proxy.address], "DnsSearch": ["."], "CapDrop": dropped}
         if self._spec.services and not self._spec.public:
             return {"ExtraHosts": own, "Dns": ["127.0.0.1"]}
         return {"ExtraHosts": [*own, *self._settings.extra_hosts]}
@@ -212,18 +223,18 @@ class Container:
         await calls.remove_container(self._client, name)
 
     async def set_public(self, public: bool) -> None:
+        bridge = self._bridge(public=public)
         for container in await self._services.outward() if self._spec.services else [self.handle]:
             found = await calls.inspect(self._client, container) or {}
             attached = (found.get("NetworkSettings") or {}).get("Networks") or {}
             others = {name: endpoint for name, endpoint in attached.items() if not name.startswith(self.handle)}
-            if bool(others.keys() - {"none"}) == public:
+            if any(map(self._bridges.is_public, others)) == public and (others or not bridge):
                 continue
             await self._spec.confirm_lease()
             for name, endpoint in others.items():
                 await networks.disconnect(self._client, endpoint.get("NetworkID") or name, container)
-            if public:
-                self._bridge.forget()
-                await networks.connect(self._client, await self._bridge.id(), container)
+            if bridge:
+                await self._bridges.with_id(bridge, partial(networks.connect, self._client, container=container))
 
     async def set_paused(self, paused: bool) -> None:
         found, action = await self._inspect(), "pause" if paused else "unpause"

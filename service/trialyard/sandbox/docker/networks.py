@@ -2,17 +2,24 @@
 
 import json
 import random
+import re
 from collections.abc import Mapping
 from ipaddress import IPv4Network
 
 from trialyard.domain.faults import InfrastructureError
 from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring
+from trialyard.sandbox.docker.firewall import INTERFACE_OPTION, Firewall, Kind
+
+# With an address on the bridge, the engine's machine and all its services would be in reach.
+NO_HOST_ADDRESS = {"com.docker.network.bridge.inhibit_ipv4": "true"}
 
 _PREFIX = 27
 _TRIES = 50
 
 
-async def create(client: EngineClient, name: str, labels: Mapping[str, str], within: IPv4Network) -> IPv4Network:
+async def create(
+    client: EngineClient, firewall: Firewall, name: str, labels: Mapping[str, str], within: IPv4Network
+) -> IPv4Network:
     """Returns its subnet, also if it was there already."""
     for _ in range(_TRIES):
         subnet = IPv4Network((within[random.randrange(within.num_addresses)], _PREFIX), strict=False)
@@ -22,8 +29,7 @@ async def create(client: EngineClient, name: str, labels: Mapping[str, str], wit
             "Internal": True,
             "EnableIPv6": False,
             "IPAM": {"Config": [{"Subnet": str(subnet)}]},
-            # With an address on the bridge, the engine's machine and all its services would be in reach.
-            "Options": {"com.docker.network.bridge.inhibit_ipv4": "true"},
+            "Options": NO_HOST_ADDRESS | {INTERFACE_OPTION: firewall.new_interface(Kind.INTERNAL)},
             "Labels": dict(labels),
         }
         try:
@@ -33,7 +39,7 @@ async def create(client: EngineClient, name: str, labels: Mapping[str, str], wit
             if error.status == 409:
                 found = await client.json("inspect the network", f"networks/{name}", {})
                 return IPv4Network(found["IPAM"]["Config"][0]["Subnet"])
-            if error.status is None or "overlap" not in str(error):
+            if error.status is None or not re.search("overlap|same bridge name", str(error)):
                 raise
     raise InfrastructureError(f"the engine has no free /{_PREFIX} in {within}; change the sandbox_subnets setting")
 

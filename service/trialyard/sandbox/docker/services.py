@@ -18,6 +18,7 @@ from trialyard.sandbox.docker import calls, networks
 from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring
 from trialyard.sandbox.docker.ending import explain_service
 from trialyard.sandbox.docker.execs import execute
+from trialyard.sandbox.docker.firewall import Firewall
 from trialyard.sandbox.docker.service_config import service_container, shared_with
 from trialyard.sandbox.labels import SANDBOX_LABEL
 from trialyard.sandbox.protocol import SandboxSpec, Sink
@@ -117,13 +118,14 @@ class _Starter:
 
 class Services:
     def __init__(
-        self, client: EngineClient, spec: SandboxSpec, settings: Settings, handle: str, labels: Mapping[str, str]
+        self, client: EngineClient, firewall: Firewall, spec: SandboxSpec, settings: Settings, labels: Mapping[str, str]
     ) -> None:
         self._client = client
+        self._firewall = firewall
         self._spec = spec
         self._settings = settings
-        self._handle = handle
-        self._labels = {**labels, SANDBOX_LABEL: handle}
+        self._handle = spec.handle
+        self._labels = {**labels, SANDBOX_LABEL: spec.handle}
 
     def get(self, name: str) -> ServiceContainer:
         return ServiceContainer(self._client, service_container(self._handle, name))
@@ -138,7 +140,9 @@ class Services:
     ) -> None:
         """`outward` are the networks of a service that reaches out."""
         for name in sorted({network for service in project.services.values() for network in service.networks}):
-            await networks.create(self._client, self._network(name), self._labels, self._settings.sandbox_subnets)
+            await networks.create(
+                self._client, self._firewall, self._network(name), self._labels, self._settings.sandbox_subnets
+            )
         await self._create_volumes(project, images[MAIN])
         for name in _in_order(project):
             service = project.services[name]

@@ -10,22 +10,30 @@ from trialyard.domain.faults import InfrastructureError
 from trialyard.domain.hosts import PRIVATE_RANGES
 from trialyard.sandbox import proxy_files
 from trialyard.sandbox.docker import calls, networks
-from trialyard.sandbox.docker.bridge import Bridge
+from trialyard.sandbox.docker.bridge import PROXIES, Bridges
 from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring
 from trialyard.sandbox.docker.execs import execute
+from trialyard.sandbox.docker.firewall import ENGINES_HOST
 from trialyard.sandbox.egress.orders import ORDER_VARIABLE, Order
 from trialyard.sandbox.housekeeping import Captured
 from trialyard.sandbox.protocol import SandboxEndedError, SandboxSpec
 from trialyard.settings import MIB, Settings
 
 _NOBODY = "65534:65534"
+_SYSCTLS = {
+    "net.ipv4.ip_forward": "0",
+    # The answer to a packet with a forged source would go out to that address, with the sandbox's bytes in it.
+    "net.ipv4.conf.all.rp_filter": "1",
+    "net.ipv4.conf.default.rp_filter": "1",
+    "net.ipv4.ip_unprivileged_port_start": "0",
+}
 
 
 class Sidecar:
     def __init__(
         self,
         client: EngineClient,
-        bridge: Bridge,
+        bridges: Bridges,
         spec: SandboxSpec,
         settings: Settings,
         *,
@@ -34,7 +42,7 @@ class Sidecar:
         ca_bundle: bytes | None,
     ) -> None:
         self._client = client
-        self._bridge = bridge
+        self._bridges = bridges
         self._spec = spec
         self._settings = settings
         self._labels = dict(labels)
@@ -45,11 +53,12 @@ class Sidecar:
         """Known once it has been started."""
 
     async def start(self) -> None:
+        within = self._settings.sandbox_subnets
+        subnet = await networks.create(self._client, self._bridges.firewall, self.network, self._labels, within)
         # The last address, because the engine hands them out from the first.
-        subnet = await networks.create(self._client, self.network, self._labels, self._settings.sandbox_subnets)
         self.address = str(subnet[-2])
-        await self._bridge.with_it(
-            self._create_and_start, undo=lambda: calls.remove_container(self._client, self._name)
+        await self._bridges.with_id(
+            PROXIES, self._create_and_start, undo=lambda: calls.remove_container(self._client, self._name)
         )
 
     async def _create_and_start(self, bridge: str) -> None:
@@ -64,7 +73,7 @@ class Sidecar:
 
     def _config(self, bridge: str) -> dict[str, Any]:
         assert self._spec.proxy is not None
-        limits = proxy_files.limits(self._settings, PRIVATE_RANGES)
+        limits = proxy_files.limits(self._settings, [*PRIVATE_RANGES, *self._bridges.host_addresses])
         return {
             "Image": self._spec.proxy.image.id,
             "Entrypoint": ["python3", "-EsS", "-m", "egress", self.address, str(self._spec.lifetime), limits],
@@ -74,8 +83,8 @@ class Sidecar:
             "Labels": self._labels,
             "HostConfig": {
                 "NetworkMode": bridge,
-                "ExtraHosts": [*self._settings.extra_hosts, "host.docker.internal:host-gateway"],
-                "Sysctls": {"net.ipv4.ip_forward": "0", "net.ipv4.ip_unprivileged_port_start": "0"},
+                "ExtraHosts": [*self._settings.extra_hosts, ENGINES_HOST],
+                "Sysctls": _SYSCTLS,
                 "CapDrop": ["ALL"],
                 "SecurityOpt": ["no-new-privileges"],
                 "Memory": proxy_files.MEMORY_MB * MIB,
