@@ -27,6 +27,7 @@ from trialyard.api import (
 )
 from trialyard.api.context import Context
 from trialyard.api.gate import GATEWAY, Gate
+from trialyard.api.streams import SpoolingMiddleware
 from trialyard.dashboard import pages
 
 
@@ -59,6 +60,7 @@ def create_app(context: Context) -> FastAPI:
     app = _App(title="Trialyard", version=__version__, docs_url=None, redoc_url=None)
     app.state.context = context
     app.add_middleware(Gate, context=context)
+    app.add_middleware(SpoolingMiddleware, folder=context.settings.home)
     problems.install(app)
     for routes in (
         benchmarks,

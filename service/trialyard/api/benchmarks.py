@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from trialyard.api.context import ARCHIVE_BODY, Ctx, Cursor, Limit, guarded_router, needs
 from trialyard.api.receiving import receive, spool, unpacked
-from trialyard.api.streams import primed
+from trialyard.api.streams import streamed
 from trialyard.domain.jobs import BENCHMARK_NAME
 from trialyard.domain.resources import Page, Scope
 from trialyard.domain.values import Text
@@ -114,9 +114,8 @@ async def get_task(name: _Name, ref: _Ref, task: Text, context: Ctx) -> TaskDeta
 async def download_version(name: _Name, ref: _Ref, context: Ctx) -> StreamingResponse:
     """The stored bundle. Uploading it gives the same digest."""
     version = await context.store.versions.resolve(name, ref)
-    chunks = await primed(context.store.versions.download(version))
     headers = {"Content-Length": str(version.size), "Content-Disposition": f'attachment; filename="{name}.tar"'}
-    return StreamingResponse(chunks, media_type=_TAR, headers=headers)
+    return await streamed(context.store.versions.download(version), _TAR, headers)
 
 
 @router.get("/benchmarks/{name}/versions/{ref}/diff")

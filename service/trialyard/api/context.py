@@ -33,6 +33,7 @@ class Context:
     meter: Meter = field(default_factory=Meter)
     unpacking: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_AT_ONCE))
     importing: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_AT_ONCE))
+    transcribing: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_AT_ONCE))
     closing: bool = False
     """Tells requests that wait or follow to answer now."""
 

@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 
 from trialyard.api.context import Ctx, Cursor, Limit, guarded_router, needs
 from trialyard.api.files import attachment
-from trialyard.api.streams import primed
+from trialyard.api.streams import streamed
 from trialyard.domain.errors import Finding, InvalidError
 from trialyard.domain.evaluations import Evaluation
 from trialyard.domain.jobs import BENCHMARK_NAME
@@ -66,10 +66,10 @@ async def export_evaluation(
         places = Places(PurePosixPath(folder or f"jobs/{name}"), PurePosixPath(tasks or evaluation.pin.benchmark.name))
         if places.folder.name in ("", ".."):
             raise InvalidError("The request is not valid", [Finding(field="folder", message="must end in a name")])
-        chunks = export_job_folder(store, evaluation, places)
+        chunks = export_job_folder(store, evaluation, places, context.transcribing)
     elif form == "csv":
         chunks = export_table(store, evaluation, csv_heading(evaluation), csv_rows)
     else:
         chunks = export_table(store, evaluation, b"", json_lines)
     headers = attachment(f"{name}.{'tar' if form == 'harbor' else form}")
-    return StreamingResponse(await primed(chunks), media_type=_MEDIA_TYPES[form], headers=headers)
+    return await streamed(chunks, _MEDIA_TYPES[form], headers)

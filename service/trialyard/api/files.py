@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from fastapi.responses import StreamingResponse
 
-from trialyard.api.streams import primed
+from trialyard.api.streams import streamed
 from trialyard.domain.attempts import TRANSCRIPT_FILE, StoredFile
 from trialyard.domain.resources import Page, TrialFile
 from trialyard.domain.stages import StageResult, stage_folder
@@ -29,7 +29,7 @@ async def file_response(file: StoredFile, chunks: AsyncIterator[bytes]) -> Strea
     media_type = TEXT if file.path.endswith(_TEXT_SUFFIXES) else "application/octet-stream"
     headers = attachment(file.path.rpartition("/")[2]) | {"Content-Length": str(file.size)}
     headers |= {"X-Trialyard-Cut": "true"} if file.cut else {}
-    return StreamingResponse(await primed(chunks), media_type=media_type, headers=headers)
+    return await streamed(chunks, media_type, headers)
 
 
 def attachment(name: str) -> dict[str, str]:

@@ -8,13 +8,13 @@ from fastapi.responses import StreamingResponse
 
 from trialyard.api.context import MAX_PAGE, Context, Ctx, Cursor, Limit, guarded_router
 from trialyard.api.files import BYTES, INERT, JSON, file_page, file_response, transcript_path
-from trialyard.api.streams import primed
+from trialyard.api.streams import streamed
 from trialyard.domain.episodes import Episode
 from trialyard.domain.errors import NotFoundError
 from trialyard.domain.evaluations import Sample
 from trialyard.domain.resources import Page, TrialFile
 from trialyard.domain.values import shorten
-from trialyard.harvest.exporter import valid_transcript
+from trialyard.harvest.exporter import transcript_chunks
 
 router = guarded_router("evaluations", prefix="/v1/evaluations/{evaluation_id}/samples")
 
@@ -55,11 +55,12 @@ async def get_sample_transcript(
     """As an ATIF trajectory. Of a multi-step task, in one stage: by default the last."""
     episode = await _episode(context, evaluation_id, position)
     file = (await context.store.episodes.files(episode)).get(transcript_path(stage, episode.stages()))
-    if file and not (episode.imported and file.stored.path in episode.imported.unchecked):
-        return StreamingResponse(await primed(file.chunks()), media_type="application/json", headers=INERT)
-    if file and (data := await valid_transcript(await context.store.evaluations.get(evaluation_id), file)):
-        return Response(data, media_type="application/json", headers=INERT)
-    raise NotFoundError("The sample has no transcript")
+    if file is None:
+        raise NotFoundError("The sample has no transcript")
+    chunks = file.chunks()
+    if episode.imported and file.stored.path in episode.imported.unchecked:
+        chunks = transcript_chunks(await context.store.evaluations.get(evaluation_id), file, context.transcribing)
+    return await streamed(chunks, "application/json", INERT)
 
 
 async def _episode(context: Context, evaluation_id: UUID, position: int) -> Episode:

@@ -11,6 +11,7 @@ from trialyard.api.app import create_app
 from trialyard.api.context import Context
 from trialyard.domain.errors import SetupError
 from trialyard.settings import Settings
+from trialyard.store.blobs import READ_BYTES
 from trialyard.store.store import Store
 
 _GRACE_SECONDS = 3
@@ -40,6 +41,8 @@ def listen(host: str, port: int) -> socket.socket:
         raise SetupError(f"Cannot listen on {host}:{port}: {error.strerror}") from None
     # asyncio does this only for sockets that it made itself. Without it a small answer waits 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Or the kernel takes megabytes for each client that has stopped reading.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, READ_BYTES)
     return listener
 
 

@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 
 from trialyard.api.context import MAX_PAGE, Context, Ctx, Cursor, Limit, guarded_router
 from trialyard.api.files import BYTES, INERT, JSON, TEXT, file_page, file_response, transcript_path
-from trialyard.api.streams import primed
+from trialyard.api.streams import streamed
 from trialyard.domain.errors import NotFoundError, UnavailableError
 from trialyard.domain.resources import Page, Trial, TrialFile
 from trialyard.domain.values import shorten
@@ -36,10 +36,10 @@ async def get_logs(
 ) -> Response:
     """Every step's output, of all attempts or of one. With `follow`, until the trial ends."""
     await _attempt(context, trial_id, attempt)
-    chunks = await primed(_log_chunks(context, trial_id, attempt, follow, tail))
+    chunks = _log_chunks(context, trial_id, attempt, follow, tail)
     if tail and not follow:
         return Response(b"".join([chunk async for chunk in chunks]), media_type=TEXT, headers=INERT)
-    return StreamingResponse(chunks, media_type=TEXT, headers=INERT | {"X-Accel-Buffering": "no"})
+    return await streamed(chunks, TEXT, INERT | {"X-Accel-Buffering": "no"})
 
 
 async def _log_chunks(
@@ -98,8 +98,8 @@ async def get_transcript(
     files = await context.store.outputs.files(chosen) if chosen else []
     if chosen is None or (file := next((file for file in files if file.path == path), None)) is None:
         raise NotFoundError("The trial has no transcript")
-    chunks = await primed(context.store.outputs.read_file(chosen, file))
-    return StreamingResponse(chunks, media_type="application/json", headers=INERT | {"Content-Length": str(file.size)})
+    chunks = context.store.outputs.read_file(chosen, file)
+    return await streamed(chunks, "application/json", INERT | {"Content-Length": str(file.size)})
 
 
 async def _attempt(context: Context, trial_id: UUID, number: int | None) -> AttemptOutput | None:

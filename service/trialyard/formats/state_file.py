@@ -7,6 +7,9 @@ from typing import Any
 from trialyard.formats.transcripts.fields import count, string, table, tables
 from trialyard.formats.transcripts.loose_json import Object, parse, read_document
 
+# Several times what the calls of one trace take.
+_MAX_WEIGHT = 96 * 1024 * 1024
+
 
 @dataclass(frozen=True)
 class WorldCall:
@@ -30,7 +33,7 @@ class State:
 
 def read_state(path: str, data: bytes) -> State:
     """What can be read of it, whatever it holds."""
-    document = read_document(path, data)
+    document = read_document(path, data, max_weight=_MAX_WEIGHT)
     root = document.root
     audits = tables(root.get("audit_entries"))
     waiting: dict[int | None, deque[int]] = defaultdict(deque)

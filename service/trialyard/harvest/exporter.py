@@ -1,23 +1,28 @@
 """Streams an evaluation out as a Harbor job folder in a tar, as JSON Lines or as CSV."""
 
 import io
+import tempfile
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager
+from sys import intern
 from uuid import UUID
 
 import anyio
 
 from trialyard.domain.episodes import Episode
-from trialyard.domain.errors import GoneError
+from trialyard.domain.errors import GoneError, NotFoundError
 from trialyard.domain.evaluations import Evaluation, Sample
 from trialyard.formats.exports.job_folder import JobFolder, Places
 from trialyard.formats.imports.transcripts import as_valid_atif
 from trialyard.formats.tar_writer import TarWriter
-from trialyard.formats.tree import CHUNK
+from trialyard.formats.tree import File
+from trialyard.store.blobs import READ_BYTES
 from trialyard.store.episodes import EpisodeFile
 from trialyard.store.store import Store
 
 _BATCH = 500
+_ROWS = 200
 
 
 async def export_table(
@@ -25,19 +30,45 @@ async def export_table(
 ) -> AsyncIterator[bytes]:
     after = None
     while True:
-        page = await store.evaluations.samples(evaluation.id, after, _BATCH)
-        yield (heading if after is None else b"") + rows(evaluation, page.items)
-        if page.next is None:
+        page = await store.evaluations.samples(evaluation.id, after, _ROWS)
+        data, following = (heading if after is None else b"") + rows(evaluation, page.items), page.next
+        # The samples take many times the memory of their rows, and the reader may stall.
+        del page
+        yield data
+        if following is None:
             return
-        after = int(page.next)
+        after = int(following)
 
 
-async def valid_transcript(evaluation: Evaluation, file: EpisodeFile) -> bytes | None:
-    """Of an imported trial."""
-    return await anyio.to_thread.run_sync(as_valid_atif, await file.read(), evaluation.pin.agent, evaluation.pin.model)
+@asynccontextmanager
+async def valid_transcript(
+    evaluation: Evaluation, file: EpisodeFile, limiter: anyio.CapacityLimiter
+) -> AsyncIterator[File | None]:
+    """An imported trial's transcript as valid ATIF, in a temporary file. None if it is no transcript."""
+    with tempfile.SpooledTemporaryFile(READ_BYTES) as spool:
+        async with limiter:
+            async for chunk in file.chunks():
+                spool.write(chunk)
+            stored, pin = File(spool, 0, spool.tell(), sha256="", executable=False), evaluation.pin
+            valid = await anyio.to_thread.run_sync(as_valid_atif, stored, pin.agent, pin.model, spool)
+        yield valid
 
 
-async def export_job_folder(store: Store, evaluation: Evaluation, places: Places) -> AsyncIterator[bytes]:
+async def transcript_chunks(
+    evaluation: Evaluation, file: EpisodeFile, limiter: anyio.CapacityLimiter
+) -> AsyncIterator[bytes]:
+    """Yield an imported trial's transcript as valid ATIF."""
+    async with valid_transcript(evaluation, file, limiter) as valid:
+        if valid is None:
+            raise NotFoundError("The sample has no transcript")
+        for chunk in valid.chunks():
+            yield chunk
+
+
+async def export_job_folder(
+    store: Store, evaluation: Evaluation, places: Places, limiter: anyio.CapacityLimiter
+) -> AsyncIterator[bytes]:
+    """`limiter` bounds how many imported transcripts are checked at once."""
     job = await store.jobs.get(evaluation.job_id) if evaluation.job_id else None
     folder = JobFolder(evaluation, job, places, await _declared_names(store, evaluation.pin.benchmark.version_id))
     tar = _TarStream((evaluation.finished_at or evaluation.created_at).timestamp())
@@ -49,7 +80,9 @@ async def export_job_folder(store: Store, evaluation: Evaluation, places: Places
         documents = folder.add_trial(episode, files)
         for path, file in files.items():
             if episode.imported and path in episode.imported.unchecked:
-                documents |= {path: data} if (data := await valid_transcript(evaluation, file)) else {}
+                async with valid_transcript(evaluation, file, limiter) as valid:
+                    for chunk in tar.file(at + path, valid.size, valid.chunks()) if valid else ():
+                        yield chunk
             elif path not in documents:
                 async for chunk in tar.stream(at + path, file.stored.size, file.chunks()):
                     yield chunk
@@ -60,8 +93,9 @@ async def export_job_folder(store: Store, evaluation: Evaluation, places: Places
         yield tar.take()
         await anyio.lowlevel.checkpoint()
     unfinished = [(task, digest) for (task, _), digest in pending.items()]
-    for path, data in (await anyio.to_thread.run_sync(folder.finish, unfinished)).items():
-        tar.writer.data(f"{places.folder.name}/{path}", data)
+    for path, pieces in (await anyio.to_thread.run_sync(folder.finish, unfinished)).items():
+        for chunk in tar.file(f"{places.folder.name}/{path}", sum(map(len, pieces)), pieces):
+            yield chunk
     tar.writer.end()
     yield tar.take()
 
@@ -72,7 +106,7 @@ async def _planned(store: Store, job_id: UUID) -> dict[tuple[str, int], str]:
     after = None
     while True:
         page = await store.trials.of_job(job_id, None, after, _BATCH)
-        planned |= {(trial.task, trial.rollout): trial.task_digest for trial in page.items}
+        planned |= {(intern(trial.task), trial.rollout): intern(trial.task_digest) for trial in page.items}
         if page.next is None:
             return planned
         after = int(page.next)
@@ -113,7 +147,14 @@ class _TarStream:
         with self.writer.writing(path, size):
             async for chunk in chunks:
                 self._buffer.write(chunk)
-                if self._buffer.tell() >= CHUNK:
+                if self._buffer.tell() >= READ_BYTES:
+                    yield self.take()
+
+    def file(self, path: str, size: int, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        with self.writer.writing(path, size):
+            for chunk in chunks:
+                self._buffer.write(chunk)
+                if self._buffer.tell() >= READ_BYTES:
                     yield self.take()
 
     def take(self) -> bytes:

@@ -1,5 +1,6 @@
 """Reads the files that a trace is made of. One that is broken or huge spoils only its own part."""
 
+import io
 import posixpath
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -8,14 +9,19 @@ import anyio
 
 from trialyard.domain.errors import NotFoundError
 from trialyard.formats.transcripts import Trajectory
+from trialyard.formats.transcripts.atif import Step
+from trialyard.formats.transcripts.json_stream import weight
+from trialyard.formats.transcripts.steps import steps_as_json
 from trialyard.settings import MIB
 from trialyard.store.episodes import EpisodeFile
 
 _Parsed = TypeVar("_Parsed")
 Read = Callable[[bytes], Trajectory | None]
 
-# Parsing takes many times a file's size in memory.
 _MAX_BYTES = 32 * MIB
+# Of the steps that are held in memory. A trace is full long before either.
+_MAX_STEPS = 30_000
+_MAX_WEIGHT = 96 * MIB
 _MAX_LINKED = 50
 
 
@@ -25,25 +31,25 @@ class TraceFiles:
         self._files = files
         self._notes = notes
         self._room = _MAX_BYTES
+        self._steps_left, self._weight_left = _MAX_STEPS, _MAX_WEIGHT
         self._linked: set[str] = set()
 
     async def parse(self, path: str, parse: Callable[[bytes], _Parsed]) -> _Parsed | None:
         if (file := self._files.get(path)) is None:
             return None
-        data = bytearray()
+        data = io.BytesIO()
         try:
             async for chunk in file.chunks():
-                data += chunk
-                if len(data) >= self._room:
+                data.write(chunk[: self._room - data.tell()])
+                if data.tell() >= self._room:
                     break
         except NotFoundError:
             self._notes.append(f"Skipped {path}: it is no longer in the blob store.")
             return None
         if file.stored.size > self._room:
             self._notes.append(f"Read only the first {self._room:,} of the {file.stored.size:,} bytes of {path}.")
-            del data[self._room :]
-        self._room -= len(data)
-        return await anyio.to_thread.run_sync(parse, bytes(data))
+        self._room -= data.tell()
+        return await anyio.to_thread.run_sync(parse, data.getvalue())
 
     async def transcript(self, path: str, read: Read) -> Trajectory | None:
         """With the continuations and the subagents that it keeps in other files."""
@@ -53,6 +59,7 @@ class TraceFiles:
             if path in self._files:
                 self._notes.append(f"No step could be read in {path}.")
             return None
+        trajectory = await anyio.to_thread.run_sync(self._in_memory, path, trajectory)
         steps, subagents = trajectory.steps, list(trajectory.subagent_trajectories or ())
         embedded = {subagent.trajectory_id for subagent in subagents}
         refs = [ref for step in steps for result in step.results for ref in result.subagent_trajectory_ref or ()]
@@ -61,6 +68,20 @@ class TraceFiles:
                 subagents.append(subagent.model_copy(update={"trajectory_id": name}))
         if rest := await self._follow(path, trajectory.continued_trajectory_ref, read):
             steps, subagents = [*steps, *rest.steps], [*subagents, *(rest.subagent_trajectories or ())]
+        return trajectory.model_copy(update={"steps": steps, "subagent_trajectories": subagents})
+
+    def _in_memory(self, path: str, trajectory: Trajectory) -> Trajectory:
+        """Return it with as many of its steps in a list as there is room for."""
+        steps = []
+        for data in steps_as_json(trajectory):
+            if self._steps_left <= 0 or self._weight_left <= 0:
+                break
+            steps.append(Step.model_validate_json(data))
+            self._steps_left -= 1
+            self._weight_left -= weight(data.decode())
+        if (total := len(trajectory.steps)) > len(steps):
+            self._notes.append(f"Read only {len(steps):,} of the {total:,} steps of a conversation in {path}.")
+        subagents = [self._in_memory(path, each) for each in trajectory.subagent_trajectories or ()]
         return trajectory.model_copy(update={"steps": steps, "subagent_trajectories": subagents})
 
     async def _follow(self, origin: str, name: str | None, read: Read) -> Trajectory | None:

@@ -19,8 +19,9 @@ from trialyard.domain.errors import NotFoundError, SetupError, UnavailableError
 from trialyard.settings import MIB, Settings
 from trialyard.store.home import sync
 
+READ_BYTES = 128 * 1024
+"""About what one reader of a blob or a log holds at a time."""
 _PART_BYTES = 8 * MIB
-_READ_BYTES = 4 * MIB
 # Most callers retry for as long as it makes sense, so the library should give up soon.
 _BRIEF = {"max_retries": 2, "retry_timeout": timedelta(seconds=5)}
 _PATIENT = {"max_retries": 100, "retry_timeout": timedelta(seconds=60)}
@@ -83,12 +84,29 @@ class Blobs:
             if self.folder:
                 await anyio.to_thread.run_sync(sync, self.folder / key, (self.folder / key).parent)
 
-    async def read(self, key: str, offset: int, size: int) -> AsyncIterator[bytes]:
-        for start in range(offset, offset + size, _READ_BYTES):
+    def read(self, key: str, offset: int, size: int) -> AsyncIterator[bytes]:
+        """Yield a range of a blob in small chunks. The reader may pause for any time between two."""
+        return (self._read_file if self.folder else self._read_remote)(key, offset, offset + size)
+
+    async def _read_file(self, key: str, start: int, end: int) -> AsyncIterator[bytes]:
+        for at in range(start, end, READ_BYTES):
             with _translated(key):
-                end = min(start + _READ_BYTES, offset + size)
-                part = await self._store.get_range_async(key, start=start, end=end)
-            yield bytes(part)
+                chunk = bytes(await self._store.get_range_async(key, start=at, end=min(at + READ_BYTES, end)))
+            yield chunk
+
+    async def _read_remote(self, key: str, start: int, end: int) -> AsyncIterator[bytes]:
+        """One request serves many chunks. It times out under a slow reader, and the next goes on from there."""
+        while (asked_from := start) < end:
+            with _translated(key):
+                try:
+                    answer = await self._store.get_async(key, options={"range": (start, end)})
+                    async for chunk in answer.stream(min_chunk_size=READ_BYTES):
+                        start += len(chunk)
+                        yield bytes(chunk)
+                    return
+                except BaseError:
+                    if start == asked_from:
+                        raise
 
     async def sizes(self) -> dict[str, int]:
         """Of every blob, by its key."""

@@ -14,16 +14,14 @@ from trialyard.store.database import Database
 from trialyard.store.outputs import Outputs
 from trialyard.store.trials import read_trials
 
-_BATCH = 200
+# An export holds one batch for as long as its reader takes.
+_BATCH = 25
 
 
 @dataclass(frozen=True)
 class EpisodeFile:
     stored: StoredFile
     chunks: Callable[[], AsyncIterator[bytes]]
-
-    async def read(self) -> bytes:
-        return b"".join([chunk async for chunk in self.chunks()])
 
 
 class Episodes:

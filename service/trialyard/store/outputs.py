@@ -9,11 +9,9 @@ from trialyard.domain.attempts import LOG_BLOB, AttemptRecord, StoredFile
 from trialyard.domain.errors import GoneError, NotFoundError
 from trialyard.domain.policy import TrialState
 from trialyard.settings import MIB
-from trialyard.store.blobs import Blobs, attempt_key
+from trialyard.store.blobs import READ_BYTES, Blobs, attempt_key
 from trialyard.store.database import Database
 from trialyard.store.leases import Lease
-
-_READ_BYTES = 2 * MIB
 
 
 @dataclass(frozen=True)
@@ -80,15 +78,17 @@ class Outputs:
     async def read_log(self, job_id: UUID, attempt_id: UUID, start: int, end: int) -> AsyncIterator[bytes]:
         while start < end:
             rows = await self._database.all(
-                """SELECT start, data FROM log_chunks
+                """SELECT substring(data FROM CAST(greatest(:start - start, 0) AS integer) + 1
+                                         FOR CAST(:stop - greatest(:start, start) AS integer)) AS data
+                   FROM log_chunks
                    WHERE attempt_id = :id AND start < :stop AND start >= (
                        SELECT max(start) FROM log_chunks WHERE attempt_id = :id AND start <= :start)
                    ORDER BY start""",
                 id=attempt_id,
                 start=start,
-                stop=min(start + _READ_BYTES, end),
+                stop=min(start + READ_BYTES, end),
             )
-            data = b"".join(row.data for row in rows)[start - rows[0].start : end - rows[0].start] if rows else b""
+            data = b"".join(row.data for row in rows)
             if not data:
                 # It has moved, perhaps while it was being read.
                 row = await self._database.first("SELECT epoch FROM attempts WHERE id = :id", id=attempt_id)

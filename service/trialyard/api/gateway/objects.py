@@ -12,7 +12,7 @@ from trialyard.api.context import Context, Ctx
 from trialyard.api.gate import GATEWAY_OBJECTS
 from trialyard.api.gateway.wire import Answer
 from trialyard.api.receiving import receive, spool, unpacked
-from trialyard.api.streams import primed
+from trialyard.api.streams import streamed
 from trialyard.domain.errors import ConflictError, ForbiddenError, InvalidError, NotFoundError
 from trialyard.formats.bundle import Bundle, write_bundle
 from trialyard.formats.gateway_archive import check_upload, checksum
@@ -87,6 +87,6 @@ async def get_object(archive_id: UUID, name: str, request: Request, context: Ctx
     upload, kept = await _linked(request, context, archive_id, name)
     if upload.version_id is None:
         raise NotFoundError(f"The version {archive_id} has no {name}")
-    chunks = await primed(context.store.gateway.archives.read(upload.version_id, kept))
+    chunks = context.store.gateway.archives.read(upload.version_id, kept)
     media_type = "application/gzip" if kept is upload.bundle else "application/octet-stream"
-    return StreamingResponse(chunks, media_type=media_type, headers={"Content-Length": str(kept.size)})
+    return await streamed(chunks, media_type, {"Content-Length": str(kept.size)})

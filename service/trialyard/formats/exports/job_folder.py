@@ -108,8 +108,11 @@ class JobFolder:
             self._rewards[key][str(value)].append(name)
         return written
 
-    def finish(self, pending: Sequence[tuple[str, str]]) -> dict[str, bytes]:
-        """`pending` has the task and its digest for each trial with no sample yet, which only the lock can name."""
+    def finish(self, pending: Sequence[tuple[str, str]]) -> dict[str, list[bytes]]:
+        """Return each of the job's documents in pieces.
+
+        `pending` has the task and its digest for each trial with no sample yet, which only the lock can name.
+        """
         locks = self._locks + [self._lock(*each) for each in pending]
         evaluation, job, places = self._evaluation, self._job, self._places
         pin, metrics = evaluation.pin, evaluation.metrics
@@ -153,11 +156,12 @@ class JobFolder:
         times = {"started_at": self._started, "updated_at": ended or self._last_end, "finished_at": ended}
         documents = {
             "config.json": config,
-            "lock.json": {"schema_version": 3, "created_at": self._started, **limits, "trials": locks},
+            "lock.json": {"schema_version": 3, "created_at": self._started, **limits, "trials": []},
             OWN_RECORD: {"evaluation": evaluation, "job": job},
             "result.json": {"schema_version": 1, "id": self._id, **times, "n_total_trials": total, "stats": stats},
         }
-        return {path: _json(document) for path, document in documents.items()}
+        written = {path: [_json(document)] for path, document in documents.items()}
+        return written | {"lock.json": _with_trials(written["lock.json"][0], locks)}
 
     def _task(self, name: str) -> Json:
         tasks = self._places.tasks
@@ -196,6 +200,17 @@ class JobFolder:
             ),
             verifier=_given(override_timeout_sec=changed.verifier_timeout_sec),
         )
+
+
+def _with_trials(job_lock: bytes, locks: Sequence[Json]) -> list[bytes]:
+    """Fill the empty list that ends a job's lock. The rollouts of a task share one piece, as they share one lock."""
+    if not locks:
+        return [job_lock]
+    distinct = {id(lock): lock for lock in locks}
+    pieces = {key: b"," + (b"\n" + to_json(lock, indent=2)).replace(b"\n", b"\n    ") for key, lock in distinct.items()}
+    first, *others = (pieces[id(lock)] for lock in locks)
+    start, _, end = job_lock.rpartition(b"]")
+    return [start, first.removeprefix(b","), *others, b"\n  ]" + end]
 
 
 def _figures(metrics: Metrics) -> dict[str, Mapping[str, float | None]]:

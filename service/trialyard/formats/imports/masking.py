@@ -1,11 +1,12 @@
 """Takes credentials out of what another harness wrote, which often has them in configs, commands and transcripts."""
 
 import re
-from collections.abc import Iterator
+import string
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import pairwise
 
-from trialyard.domain.redaction import MARK, Redactor
+from trialyard.domain.redaction import MARK, RedactedStream, Redactor
 from trialyard.domain.variables import looks_like_credential
 
 # Shorter values under such names are settings, like `auth = "oauth2"`.
@@ -31,6 +32,16 @@ _ASSIGNMENTS = [
     re.compile(rb"(%b=(?:\\*[\"'])?)(?=[\w+/.=-]{0,200}\d)[\w+/.=-]{12,}" % name)
     for name in (b"_KEY", b"TOKEN", b"SECRET", b"PASSWORD")
 ]
+_WORD_CHARACTERS = (string.ascii_letters + string.digits + "_+/.=-\\\"'").encode()
+_LONGEST_WORD = 16 * 1024
+
+
+def _without_keys(data: bytes) -> bytes:
+    for pattern in _KEYS:
+        data = pattern.sub(MARK, data)
+    for pattern in _ASSIGNMENTS:
+        data = pattern.sub(rb"\1" + MARK, data)
+    return data
 
 
 class Mask:
@@ -38,14 +49,24 @@ class Mask:
         self._redactor = Redactor(secrets)
 
     def data(self, data: bytes) -> bytes:
-        if len(data) < _MIN_LENGTH:
-            return data
-        data = self._redactor.data(data)
-        for pattern in _KEYS:
-            data = pattern.sub(MARK, data)
-        for pattern in _ASSIGNMENTS:
-            data = pattern.sub(rb"\1" + MARK, data)
-        return data
+        return data if len(data) < _MIN_LENGTH else _without_keys(self._redactor.data(data))
+
+    def chunks(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """Mask a file of any size. A word at a chunk's end waits for the next, since it may be the start of a key."""
+        redacted, held = RedactedStream(self._redactor), b""
+        for chunk in chunks:
+            data = held + redacted.feed(chunk)
+            end = len(data.rstrip(_WORD_CHARACTERS))
+            if len(data) - end > _LONGEST_WORD:
+                end = len(data) - _LONGEST_WORD
+                found = (match for pattern in (*_KEYS, *_ASSIGNMENTS) for match in pattern.finditer(data))
+                end = min((match.start() for match in found if match.start() < end < match.end()), default=end)
+            yield _without_keys(data[:end])
+            held = data[end:]
+            if len(held) > 2 * _LONGEST_WORD + len(chunk):
+                # All of it is one key. Its start is enough for what follows to be masked with it.
+                held = held[:_LONGEST_WORD]
+        yield _without_keys(held + redacted.end())
 
     def text(self, text: str) -> str:
         return self.data(text.encode(errors="replace")).decode(errors="replace")

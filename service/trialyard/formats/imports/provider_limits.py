@@ -10,8 +10,11 @@ from collections.abc import Iterable, Iterator
 from trialyard.domain.attempts import StepName
 from trialyard.domain.faults import Fault, FaultKind
 from trialyard.formats.imports.verdicts import exit_code_of, type_of
-from trialyard.formats.transcripts.fields import prose, string, table, tables
-from trialyard.formats.transcripts.loose_json import Object, parse
+from trialyard.formats.transcripts.fields import prose, string, table
+from trialyard.formats.transcripts.json_stream import Items
+from trialyard.formats.transcripts.loose_json import Object, parse, read_document
+from trialyard.formats.transcripts.spool import Spool
+from trialyard.formats.tree import File
 
 _STATUS = re.compile(
     r"(?:error|code|status|rejected|HTTP)\W{1,6}(402|429)\b|\b(402|429)\W{1,3}(?:Payment Required|Too Many Requests)",
@@ -34,7 +37,7 @@ _TRANSCRIPT_END_BYTES = 16 * 1024
 _FIRST_SIGNAL_EXIT = 128
 
 
-def provider_limit(exceptions: Iterable[Object], log_ends: Iterable[bytes], transcript: bytes) -> Fault | None:
+def provider_limit(exceptions: Iterable[Object], log_ends: Iterable[bytes], transcript: File | None) -> Fault | None:
     """Return the provider's fault, if a trial's or a stage's last words are of a 402 or a 429."""
     exceptions = list(exceptions)
     if any(
@@ -92,12 +95,15 @@ def _split_ending(log: str) -> tuple[str, str]:
     return "", log[-_LAST_CHARACTERS:]
 
 
-def _last_notice(transcript: bytes) -> str:
+def _last_notice(transcript: File | None) -> str:
     """Return the last step of an ATIF transcript, if the agent's program wrote it after the model's last reply."""
     # Most transcripts have no step of that kind, and need not be parsed.
-    if not any(word in transcript[-_TRANSCRIPT_END_BYTES:] for word in (b'"system"', b"<synthetic>")):
+    end = transcript.tail(_TRANSCRIPT_END_BYTES) if transcript else b""
+    if transcript is None or not any(word in end for word in (b'"system"', b"<synthetic>")):
         return ""
-    steps = tables(table(parse(transcript.decode(errors="replace"))).get("steps"))
-    last = steps[-1] if steps else {}
+    document, last = read_document("", transcript, ("steps", Spool())), Object()
+    if document.whole and isinstance(steps := document.root.get("steps"), Items):
+        for step in steps:
+            last = step if isinstance(step, dict) else last
     own = last.get("source") == "system" or last.get("model_name") == "<synthetic>"
     return prose(last.get("message"))[:_LAST_CHARACTERS] if own else ""

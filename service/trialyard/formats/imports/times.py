@@ -8,7 +8,7 @@ from typing import Any
 from trialyard.domain.attempts import StepName
 from trialyard.domain.episodes import ImportedStep
 from trialyard.formats.transcripts.fields import string, table
-from trialyard.formats.transcripts.loose_json import Object
+from trialyard.formats.transcripts.loose_json import Content, Object, pieces_of
 
 _PHASES = {
     "environment_setup": StepName.START,
@@ -24,11 +24,12 @@ _YEARS = range(1971, 2500)
 
 
 class Clock:
-    def __init__(self, result: Object, transcript: bytes) -> None:
+    def __init__(self, result: Object, transcript: Content) -> None:
         """A transcript has offsets, and begins when the agent does, which gives the zone away. Else it is UTC."""
         self._behind = timedelta()
         began = _parse(table(result, "agent_execution").get("started_at"))
-        found = _STAMP.search(transcript) if began and began.tzinfo is None else None
+        stamps = filter(None, map(_STAMP.search, pieces_of(transcript)))
+        found = next(stamps, None) if began and began.tzinfo is None else None
         if began and found and (first := _parse(found[1].decode())):
             behind = round((first - began.replace(tzinfo=UTC)) / _ZONE_STEP) * _ZONE_STEP
             self._behind = behind if abs(behind) <= _WIDEST_ZONE else timedelta()

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-
-from pydantic_core import from_json
+from typing import IO
 
 from trialyard.agents.prices import listed_price
 from trialyard.domain.attempts import MAX_LOG_BYTES
@@ -12,9 +11,11 @@ from trialyard.domain.pins import PinnedAgent, PinnedModel
 from trialyard.domain.profiles import TranscriptFormat
 from trialyard.domain.usage import Tokens, Usage
 from trialyard.formats.imports.files import CLAUDE_LOG
-from trialyard.formats.transcripts import Trajectory, read_transcript, to_bytes
+from trialyard.formats.transcripts import Trajectory, read_transcript, to_chunks
 from trialyard.formats.transcripts.fields import count, money, table
-from trialyard.formats.transcripts.loose_json import Object
+from trialyard.formats.transcripts.loose_json import Content, Object, spooled
+from trialyard.formats.transcripts.own_atif import is_valid
+from trialyard.formats.transcripts.spool import TooLargeError
 from trialyard.formats.tree import File
 
 
@@ -28,32 +29,32 @@ def from_claude_logs(
             stages[found["stage"]][path] = file
     for stage, logs in stages.items():
         if sum(file.size for file in logs.values()) <= MAX_LOG_BYTES:
-            read = {path.removeprefix(f"{stage}agent/"): file.head(file.size) for path, file in logs.items()}
+            read = {path.removeprefix(f"{stage}agent/"): file for path, file in logs.items()}
             if trajectory := _read("claude-code", read, agent, model):
                 yield stage, trajectory
 
 
-def from_atif(data: bytes, agent: PinnedAgent, model: PinnedModel | None) -> Trajectory | None:
-    return _read("atif", {"trajectory.json": data}, agent, model)
+def from_atif(content: Content, agent: PinnedAgent, model: PinnedModel | None) -> Trajectory | None:
+    return _read("atif", {"trajectory.json": content}, agent, model)
 
 
-def as_valid_atif(data: bytes, agent: PinnedAgent, model: PinnedModel | None) -> bytes | None:
-    with suppress(ValueError):
-        # Many times quicker than mending it.
-        Trajectory.model_validate(from_json(data, allow_inf_nan=False), strict=True, extra="forbid")
-        if b"\\u0000" not in data:
-            return data
-    trajectory = from_atif(data, agent, model)
-    return to_bytes(trajectory) if trajectory else None
+def as_valid_atif(file: File, agent: PinnedAgent, model: PinnedModel | None, spool: IO[bytes]) -> File | None:
+    """Return the file itself if it is valid, or else a mended copy in `spool`."""
+    if is_valid(file):
+        return file
+    trajectory = from_atif(file, agent, model)
+    return spooled(to_chunks(trajectory), spool) if trajectory else None
 
 
 def _read(
-    kind: TranscriptFormat, files: Mapping[str, bytes], agent: PinnedAgent, model: PinnedModel | None
+    kind: TranscriptFormat, files: Mapping[str, Content], agent: PinnedAgent, model: PinnedModel | None
 ) -> Trajectory | None:
     name, price = model.name if model else None, listed_price(model)
-    return read_transcript(
-        kind, files, agent=agent.name, version=agent.version, model=name, instruction="", price=price
-    )
+    with suppress(TooLargeError):
+        return read_transcript(
+            kind, files, agent=agent.name, version=agent.version, model=name, instruction="", price=price
+        )
+    return None
 
 
 def recorded_usage(result: Object) -> Usage | None:

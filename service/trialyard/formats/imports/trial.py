@@ -1,6 +1,7 @@
 """Reads one trial's folder. Whatever is wrong with it is a finding, never an error."""
 
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,9 +43,10 @@ from trialyard.formats.imports.transcripts import (
 from trialyard.formats.imports.treatments import Treatment, TreatmentKey, read_treatment, treatment_key
 from trialyard.formats.imports.upload import TrialFolder
 from trialyard.formats.imports.verifier_output import unreached_hosts
-from trialyard.formats.transcripts import claimed_usage, summarize, to_bytes
+from trialyard.formats.transcripts import claimed_usage, summarize, to_chunks
 from trialyard.formats.transcripts.fields import string, table, tables
-from trialyard.formats.transcripts.loose_json import Object
+from trialyard.formats.transcripts.loose_json import Object, spooled
+from trialyard.formats.tree import File
 
 BLOB = "import"
 _LARGE_BYTES = 4 * 1024 * 1024
@@ -121,14 +123,19 @@ class TrialReader:
 
     def read(self, treatment: Treatment, blob: IO[bytes]) -> ReadTrial:
         """Adds the files that are kept to `blob`."""
+        with tempfile.SpooledTemporaryFile(_LARGE_BYTES) as spool:
+            return self._read(treatment, blob, spool)
+
+    def _read(self, treatment: Treatment, blob: IO[bytes], spool: IO[bytes]) -> ReadTrial:
+        """`spool` takes the transcripts that are made here."""
         listed = tables(self._result.get("step_results"))[:_MAX_STAGES]
         stages = [_Part(shorten(string(each.get("step_name")), 255) or "unnamed", each) for each in listed]
         parts = [_Part(None, self._result), *stages]
         for exception in (exceptions := [exception for part in parts for exception in part.exceptions]):
             exception["exception_message"] = self._mask.text(string(exception.get("exception_message")))
         kept = self._kept_files()
-        usage, summaries = self._transcribe(parts, kept, treatment)
-        unchecked = _check_large(kept, treatment)
+        usage, summaries = self._transcribe(parts, kept, treatment, spool)
+        unchecked = _check_large(kept, treatment, spool)
         clock = Clock(self._result, kept.get(TRANSCRIPT_FILE, b""))
         steps = [step for part in parts for step in clock.steps(part.result, part.stage)]
         started, finished = (clock.read(self._result.get(key)) for key in ("started_at", "finished_at"))
@@ -160,7 +167,7 @@ class TrialReader:
             stages=[self._stage(part, summaries.get(part.folder)) for part in stages],
             exception=exception_info or None,
             unchecked=unchecked,
-            files=[_store(blob, path, self._mask.data(data)) for path, data in kept.items()],
+            files=[_store(blob, path, self._mask.chunks(file.chunks())) for path, file in kept.items()],
         )
         counted = recorded if verdicts.let_reward_count(exceptions) else None
         return ReadTrial(outcome=outcome, info=info, imported=imported, counted_by_source=counted)
@@ -214,7 +221,7 @@ class TrialReader:
     def _masked(self, rewards: Rewards) -> Rewards:
         return {self._mask.text(storable(key)): value for key, value in rewards.items()}
 
-    def _overturned(self, outcome: Outcome, parts: list[_Part], kept: dict[str, bytes]) -> Outcome:
+    def _overturned(self, outcome: Outcome, parts: list[_Part], kept: dict[str, File]) -> Outcome:
         """Return `outcome`, unless the trial's files show a fault that its result does not."""
         if OWN_RECORD in self._folder.files:
             # Trialyard has judged this trial before, with more to go by.
@@ -229,13 +236,13 @@ class TrialReader:
         texts = {name: shorten(self._mask.text(getattr(fault, name)), _MAX_MESSAGE) for name in ("step", "message")}
         return Outcome(state=TrialState.UNGRADED, fault=fault.model_copy(update=texts))
 
-    def _fault_in(self, part: _Part, outcome: Outcome, kept: dict[str, bytes]) -> Fault | None:
+    def _fault_in(self, part: _Part, outcome: Outcome, kept: dict[str, File]) -> Fault | None:
         logs = [
             file.tail(LOG_END_BYTES)
             for path, file in self._folder.files.items()
             if (found := AGENT_LOG.fullmatch(path)) and found["stage"] == part.folder
         ]
-        transcript = kept.get(part.folder + TRANSCRIPT_FILE, b"")
+        transcript = kept.get(part.folder + TRANSCRIPT_FILE)
         agent_ran = part.result.get("agent_execution") or outcome.rewards
         if agent_ran and (fault := provider_limit(part.exceptions, logs, transcript)):
             return fault
@@ -281,22 +288,22 @@ class TrialReader:
         files = {name: file.head(MAX_REWARD_BYTES + 1) for name, file in found.items() if file}
         return parse_rewards(files, self._reward_key) if files else None
 
-    def _kept_files(self) -> dict[str, bytes]:
+    def _kept_files(self) -> dict[str, File]:
         kept, room = {}, MAX_LOG_BYTES
         for path, file in self._folder.files.items():
             if KEPT.fullmatch(path) and file.size > room:
                 self._note(Finding(file=path, message=f"is not kept: a trial's limit is {MAX_LOG_BYTES:,} bytes"))
             elif KEPT.fullmatch(path):
-                kept[path], room = file.head(file.size), room - file.size
+                kept[path], room = file, room - file.size
         return kept
 
     def _transcribe(
-        self, parts: list[_Part], kept: dict[str, bytes], treatment: Treatment
+        self, parts: list[_Part], kept: dict[str, File], treatment: Treatment, spool: IO[bytes]
     ) -> tuple[Usage | None, dict[str, TranscriptSummary]]:
         """An export has our own transcript already, and tokens that the relay counted."""
         logs = {} if OWN_RECORD in self._folder.files else self._folder.files
         trajectories = dict(from_claude_logs(logs, treatment.agent, treatment.model))
-        kept |= {folder + TRANSCRIPT_FILE: to_bytes(trajectory) for folder, trajectory in trajectories.items()}
+        kept |= {folder + TRANSCRIPT_FILE: spooled(to_chunks(each), spool) for folder, each in trajectories.items()}
         usages = []
         for part in parts[:1] if recorded_usage(self._result) and not trajectories else parts[1:] or parts:
             usage, path = recorded_usage(part.result), part.folder + TRANSCRIPT_FILE
@@ -320,13 +327,13 @@ class TrialReader:
         return summary.model_copy(update={"tool_calls": {self._mask.text(k): n for k, n in summary.tool_calls.items()}})
 
 
-def _check_large(kept: dict[str, bytes], treatment: Treatment) -> list[str]:
+def _check_large(kept: dict[str, File], treatment: Treatment, spool: IO[bytes]) -> list[str]:
     """Mends the transcripts that would be slow to open otherwise. Returns the paths of the others."""
     unchecked = []
-    for path, data in kept.items():
+    for path, file in list(kept.items()):
         if path.endswith(TRANSCRIPT_FILE):
-            if len(data) > _LARGE_BYTES and (valid := as_valid_atif(data, treatment.agent, treatment.model)):
-                kept[path] = valid
+            if file.size > _LARGE_BYTES and (valid := as_valid_atif(file, treatment.agent, treatment.model, spool)):
+                kept |= {} if valid is file else {path: valid, f"{path}.original": file}
             else:
                 unchecked.append(path)
     return unchecked
@@ -336,7 +343,7 @@ def _timed_out(exceptions: list[Object]) -> bool:
     return any(verdicts.type_of(exception) == verdicts.TIMED_OUT for exception in exceptions)
 
 
-def _store(blob: IO[bytes], path: str, data: bytes) -> StoredFile:
-    stored = StoredFile(path=path, blob=BLOB, offset=blob.tell(), size=len(data))
-    blob.write(data)
-    return stored
+def _store(blob: IO[bytes], path: str, chunks: Iterable[bytes]) -> StoredFile:
+    offset = blob.tell()
+    blob.writelines(chunks)
+    return StoredFile(path=path, blob=BLOB, offset=offset, size=blob.tell() - offset)

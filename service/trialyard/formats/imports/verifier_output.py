@@ -6,11 +6,15 @@ that a test ran leaves the reward as it is.
 
 import re
 from collections.abc import Mapping
+from itertools import pairwise
 
 from trialyard.domain.downloads import failed_downloads
 from trialyard.formats.transcripts.fields import count, table
-from trialyard.formats.transcripts.loose_json import parse
+from trialyard.formats.transcripts.loose_json import read_document
+from trialyard.formats.tree import File
 
+# Of a long output, a failed download is looked for in this much at each end.
+_END_BYTES = 1024 * 1024
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _TEST_RAN = re.compile(
     "|".join(
@@ -33,15 +37,25 @@ _MISSING_TOOL = re.compile(r"command not found|: not found$|No module named|Unab
 _WARNING = re.compile(r"^[ \t]{0,8}(W:|WARN|warning:|npm warn).*$|^(Err|Ign):.*(\n .*)*", re.MULTILINE)
 
 
-def unreached_hosts(files: Mapping[str, bytes], folder: str) -> list[str]:
+def unreached_hosts(files: Mapping[str, File], folder: str) -> list[str]:
     """Return the hosts whose failure kept every test from running, or nothing. `folder` is a stage's, or empty."""
-    streams = (files.get(f"{folder}verifier/test-{name}.txt", b"") for name in ("stdout", "stderr"))
-    output = _COLOUR.sub("", b"\n".join(streams).decode(errors="replace")).replace("\r\n", "\n").replace("\r", "\n")
+    streams = [file for name in ("stdout", "stderr") if (file := files.get(f"{folder}verifier/test-{name}.txt"))]
+    output = _plain(b"\n".join(map(_both_ends, streams)))
     # A missing tool alone may be the agent's doing, but it shows that a download that only drew a warning was needed.
     rest, missing = _MISSING_TOOL.subn("", output)
     if not failed_downloads(rest if missing else _WARNING.sub("", rest)):
         return []
-    report = table(parse(files.get(f"{folder}verifier/ctrf.json", b"").decode(errors="replace")))
+    report = read_document("", files.get(f"{folder}verifier/ctrf.json", b"")).root
     if count(table(report, "results", "summary").get("tests")) or _TEST_RAN.search(output):
         return []
-    return failed_downloads(rest)
+    # In pairs, so that a line which two chunks share is seen whole.
+    pairs = (pair for file in streams if file.size > 2 * _END_BYTES for pair in pairwise(file.chunks()))
+    return [] if any(_TEST_RAN.search(_plain(b"".join(pair))) for pair in pairs) else failed_downloads(rest)
+
+
+def _both_ends(file: File) -> bytes:
+    return file.head(file.size) if file.size <= 2 * _END_BYTES else file.head(_END_BYTES) + file.tail(_END_BYTES)
+
+
+def _plain(output: bytes) -> str:
+    return _COLOUR.sub("", output.decode(errors="replace")).replace("\r\n", "\n").replace("\r", "\n")

@@ -1,13 +1,12 @@
 """The Agent Trajectory Interchange Format. Harbor refuses unknown fields, so what is ours goes into `extra`."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, FiniteFloat, model_validator
 
-from trialyard.domain.values import Value, storable
+from trialyard.domain.values import Value
 
 # Far above any real run, and low enough that sums stay exact in a bigint and finite in a float.
 MAX_COUNT = 10**15
@@ -88,7 +87,7 @@ class SubagentRef(Extensible):
 class Result(Extensible):
     source_call_id: str | None = None
     content: str | list[Part] | None = None
-    subagent_trajectory_ref: list[SubagentRef] | None = None
+    subagent_trajectory_ref: Annotated[list[SubagentRef], Field(fail_fast=True)] | None = None
 
     @property
     def failed(self) -> bool:
@@ -106,9 +105,9 @@ class Metrics(Extensible):
     completion_tokens: Count | None = None
     cached_tokens: Count | None = None
     cost_usd: Cost | None = None
-    prompt_token_ids: list[int] | None = None
-    completion_token_ids: list[int] | None = None
-    logprobs: list[FiniteFloat] | None = None
+    prompt_token_ids: Annotated[list[int], Field(fail_fast=True)] | None = None
+    completion_token_ids: Annotated[list[int], Field(fail_fast=True)] | None = None
+    logprobs: Annotated[list[FiniteFloat], Field(fail_fast=True)] | None = None
 
 
 class FinalMetrics(Extensible):
@@ -163,7 +162,7 @@ class Agent(Extensible):
     name: str
     version: str
     model_name: str | None = None
-    tool_definitions: list[dict[str, Any]] | None = None
+    tool_definitions: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
 
 
 class Trajectory(Extensible):
@@ -171,7 +170,7 @@ class Trajectory(Extensible):
     session_id: str | None = None
     trajectory_id: str | None = None
     agent: Agent
-    steps: list[Step] = Field(min_length=1)
+    steps: Sequence[Step] = Field(min_length=1)
     notes: str | None = None
     final_metrics: FinalMetrics | None = None
     continued_trajectory_ref: str | None = None
@@ -191,9 +190,3 @@ class Trajectory(Extensible):
         yield from (step for step in self.steps if not step.is_copied_context)
         for subagent in self.subagent_trajectories or ():
             yield from subagent.all_steps()
-
-
-def to_bytes(trajectory: Trajectory) -> bytes:
-    """Strict JSON in UTF-8."""
-    fields = trajectory.model_dump(mode="json", exclude_none=True)
-    return storable(json.dumps(fields, ensure_ascii=False, allow_nan=False, separators=(",", ":"))).encode()

@@ -1,59 +1,62 @@
 """Claude Code's session files, and its stream-json output, which has the totals and stands in for lost lines."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 from trialyard.formats.transcripts.atif import CACHE_WRITES_BY_LIFETIME, FOR_AN_HOUR, Metrics, Trajectory
-from trialyard.formats.transcripts.draft import Draft, Run, Thread, Turn
+from trialyard.formats.transcripts.draft import Draft, Run, Thread
 from trialyard.formats.transcripts.fields import count, money, prose, string, table, tables
-from trialyard.formats.transcripts.loose_json import Lines, Object, read_lines
+from trialyard.formats.transcripts.loose_json import Content, Lines, Object
 from trialyard.formats.transcripts.metering import added, metered
 
 _USAGE = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _MODEL_USAGE = ("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
 _SPEAKERS = ("user", "assistant")
+_MAX_SUBAGENTS = 2000
+_OTHER_SUBAGENTS = "others"
 
 
-def read(files: Mapping[str, bytes], run: Run) -> Trajectory | None:
+def read(files: Mapping[str, Content], run: Run) -> Trajectory | None:
     sessions, streams = [], []
-    for path, data in sorted(files.items()):
-        log = read_lines(path, data)
-        if any("sessionId" in line and line["type"] in _SPEAKERS for line in log.records):
+    for path in sorted(files):
+        log = Lines(path, files[path], run.spool.checkpoint)
+        if any("sessionId" in line and line["type"] in _SPEAKERS for line in log):
             sessions.append(log)
-        elif any("session_id" in line for line in log.records):
+        elif any("session_id" in line for line in log):
             streams.append(log)
     if not sessions and not streams:
         return None
-    stream = max(streams, key=lambda log: len(log.records), default=Lines("", [], 0))
+    if len(streams) > 1:
+        streams = [max(streams, key=lambda log: sum(1 for _ in log))]
     sessions.sort(key=_start)
-    reader = _Reader(_main_session(sessions, stream))
-    for log in sessions:
-        for line in log.records:
-            reader.read_session_line(line)
-    reader.read_stream(stream.records)
-    reader.draft.notes = [note for log in (*sessions, stream) for note in log.notes]
+    reader = _Reader(_main_session(sessions, streams), run)
+    for line in chain(*sessions):
+        reader.read_session_line(line)
+    reader.read_stream(chain(*streams))
+    reader.draft.notes = [note for log in (*sessions, *streams) for note in log.notes]
     return reader.draft.finish(run)
 
 
 def _start(log: Lines) -> tuple[bool, str]:
     """A subagent's file may repeat its parent's lines, so parents are read first."""
-    first = next(line for line in log.records if line["type"] in _SPEAKERS)
+    first = next(line for line in log if line["type"] in _SPEAKERS)
     return first.get("isSidechain") is True, string(first.get("timestamp"))
 
 
-def _main_session(sessions: list[Lines], stream: Lines) -> str:
+def _main_session(sessions: list[Lines], streams: list[Lines]) -> str:
     """An agent can start Claude Code itself, which leaves more sessions than the one that we started."""
-    known = [string(line["sessionId"]) for log in sessions for line in log.records if "sessionId" in line]
-    started = next((string(line["session_id"]) for line in stream.records if "session_id" in line), "")
+    known = (string(line.get("sessionId")) for line in chain(*sessions))
+    started = next((string(line["session_id"]) for line in chain(*streams) if "session_id" in line), "")
     return started or next(filter(None, known), "")
 
 
 class _Reader:
-    def __init__(self, session_id: str) -> None:
-        self.draft = Draft(session_id=session_id)
-        self._lines: set[str] = set()
-        self._calls: set[str] = set()
-        self._replies: dict[str, tuple[Thread, Turn]] = {}
+    def __init__(self, session_id: str, run: Run) -> None:
+        self.draft = Draft(Thread(run), session_id=session_id)
+        self._run = run
+        self._ids = run.ids
+        self._in_stream = False
 
     def read_session_line(self, line: Object) -> None:
         self.draft.version = self.draft.version or string(line.get("version"))
@@ -67,8 +70,8 @@ class _Reader:
         elif line["type"] == "cost-state" and not key:
             self._read_totals(line, line.get("totalCostUSD"))
 
-    def read_stream(self, lines: list[Object]) -> None:
-        saved = set(self._replies)
+    def read_stream(self, lines: Iterable[Object]) -> None:
+        self._in_stream = True
         saved_main, saved_subagents = bool(self.draft.main.turns), bool(self.draft.subagents)
         for line in lines:
             if line["type"] == "result":
@@ -84,31 +87,33 @@ class _Reader:
             else:
                 self.draft.finished = False
                 if saved_main:
-                    self._catch_up(line, saved)
+                    self._catch_up(line)
                 else:
                     self._read(line, self.draft.main)
 
-    def _catch_up(self, line: Object, saved_replies: set[str]) -> None:
+    def _catch_up(self, line: Object) -> None:
         """Sessions are saved with a delay, so a kill can cost them their last lines."""
         message, main = table(line, "message"), self.draft.main
         if line["type"] == "user":
             for block in _blocks(message):
                 if main.awaits(block.get("tool_use_id")):
                     self._read_tool_result(block, line, main)
-        elif string(message.get("id")) in saved_replies:
+        elif self._ids.has("saved reply", string(message.get("id"))):
             calls = [block for block in _blocks(message) if block.get("type") == "tool_use"]
             self._read_reply({"id": message["id"], "content": calls}, line.get("timestamp"), main)
         else:
             self._read(line, main)
 
     def _thread(self, key: str) -> Thread:
-        return self.draft.subagents.setdefault(key, Thread()) if key else self.draft.main
+        subagents = self.draft.subagents
+        if key and key not in subagents:
+            key = key if len(subagents) < _MAX_SUBAGENTS else _OTHER_SUBAGENTS
+            subagents[key] = subagents.get(key) or Thread(self._run)
+        return subagents[key] if key else self.draft.main
 
     def _read(self, line: Object, thread: Thread) -> None:
-        if uuid := string(line.get("uuid")):
-            if uuid in self._lines:
-                return
-            self._lines.add(uuid)
+        if (uuid := string(line.get("uuid"))) and not self._ids.put("line", uuid):
+            return
         message, time = table(line, "message"), line.get("timestamp")
         if line["type"] == "user":
             self._read_user(line, thread)
@@ -125,7 +130,7 @@ class _Reader:
         for block in _blocks(table(line, "message")):
             if block.get("type") != "tool_result":
                 said.append(block)
-            elif thread.awaits(block.get("tool_use_id")) or string(block.get("tool_use_id")) not in self._calls:
+            elif thread.awaits(block.get("tool_use_id")) or not self._ids.has("call", string(block.get("tool_use_id"))):
                 self._read_tool_result(block, line, thread)
         injected = any(line.get(flag) is True for flag in ("isMeta", "isCompactSummary", "isSynthetic"))
         thread.say("system" if injected else "user", prose(said), line.get("timestamp"))
@@ -139,25 +144,30 @@ class _Reader:
     def _read_reply(self, message: Object, time: Any, thread: Thread) -> None:
         """Each block of a reply has a line of its own, and each of those repeats the usage so far."""
         reply_id = string(message.get("id"))
-        owner, turn = self._replies.get(reply_id) or (thread, thread.reply(time, message.get("model")))
-        if owner is not thread:
-            return
-        if reply_id:
-            self._replies[reply_id] = thread, turn
+        if (number := self._ids.get("reply", thread.id, reply_id)) is not None:
+            turn = thread.turn(number)
+        elif reply_id and not self._ids.put("reply", reply_id):
+            return  # It is another thread's.
+        else:
+            turn = thread.reply(time, message.get("model"))
+            if reply_id:
+                self._ids.put("reply", thread.id, reply_id, number=turn.number)
+            if reply_id and not self._in_stream:
+                self._ids.put("saved reply", reply_id)
         turn.reaches(time)
-        turn.metrics = _metrics(table(message, "usage"), _USAGE) or turn.metrics
+        turn.meter(_metrics(table(message, "usage"), _USAGE))
         for block in _blocks(message):
             kind, call_id = string(block.get("type")), string(block.get("id"))
             if kind in ("thinking", "redacted_thinking"):
-                turn.reasoning.append(string(block.get("thinking")))
+                turn.add("reasoning", string(block.get("thinking")))
             elif kind.endswith("tool_use"):
                 # Compaction writes earlier calls again.
-                if call_id not in self._calls:
-                    self._calls.add(thread.call(turn, call_id, block.get("name"), block.get("input"), time))
+                if not self._ids.has("call", call_id):
+                    self._ids.put("call", thread.call(turn, call_id, block.get("name"), block.get("input"), time))
             elif kind.endswith("tool_result"):
                 thread.answer(block.get("tool_use_id"), prose(block.get("content")), time)
             else:
-                turn.text.append(prose(block))
+                turn.add("text", prose(block))
 
     def _read_totals(self, line: Object, cost: Any) -> None:
         """`usage` leaves out subagents and side calls, which `modelUsage` has."""

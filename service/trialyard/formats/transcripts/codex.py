@@ -7,27 +7,26 @@ from typing import Any
 from trialyard.formats.transcripts.atif import Metrics, Trajectory
 from trialyard.formats.transcripts.draft import Draft, Run, Thread, Turn
 from trialyard.formats.transcripts.fields import count, prose, string, table
-from trialyard.formats.transcripts.loose_json import Lines, Object, parse, read_lines
+from trialyard.formats.transcripts.loose_json import Content, Lines, Object, parse
 from trialyard.formats.transcripts.metering import metered
 from trialyard.formats.transcripts.responses import add_output, is_output
 
+_OWN_LINES = ("session_meta", "response_item")
 _EXIT_CODE = re.compile(r"^(?:Process exited with code|Exit code:) (-?\d+)$", re.MULTILINE)
 # What Codex itself tells the model in the user's name.
 _INJECTED = ("<environment_context>", "<user_instructions>", "# AGENTS.md instructions")
 
 
-def read(files: Mapping[str, bytes], run: Run) -> Trajectory | None:
-    logs = [read_lines(path, data) for path, data in sorted(files.items())]
-    rollouts = [
-        _Rollout(log) for log in logs if any(line["type"] in ("session_meta", "response_item") for line in log.records)
-    ]
+def read(files: Mapping[str, Content], run: Run) -> Trajectory | None:
+    logs = [Lines(path, files[path], run.spool.checkpoint) for path in sorted(files)]
+    rollouts = [_Rollout(log, run) for log in logs if any(line["type"] in _OWN_LINES for line in log)]
     if not rollouts:
         return None
-    main, *others = sorted(rollouts, key=lambda rollout: (rollout.is_subagent, string(rollout.meta.get("timestamp"))))
+    main, *others = sorted(rollouts, key=lambda rollout: (rollout.is_subagent, rollout.started))
     draft = Draft(
         main=main.thread,
         session_id=main.id,
-        version=string(main.meta.get("cli_version")),
+        version=main.version,
         # A forked thread's running total may start from its parent's, so those are never added up.
         total=None if others else main.total,
         finished=all(rollout.finished for rollout in rollouts),
@@ -38,33 +37,34 @@ def read(files: Mapping[str, bytes], run: Run) -> Trajectory | None:
             continue
         key = other.id or f"thread#{number}"
         draft.subagents[key] = other.thread
-        if call_id := main.spawns.get(other.id) or main.spawns.get(string(other.spawn.get("agent_path"))):
+        if call_id := main.spawns.get(other.id) or main.spawns.get(other.agent_path):
             main.thread.spawned[call_id] = key
     return draft.finish(run)
 
 
 class _Rollout:
-    def __init__(self, log: Lines) -> None:
+    def __init__(self, log: Lines, run: Run) -> None:
         # A forked thread repeats its parent's history, header included.
-        self.meta = next((table(line, "payload") for line in log.records if line["type"] == "session_meta"), {})
-        self.id = string(self.meta.get("id"))
-        self.spawn = table(self.meta, "source", "subagent", "thread_spawn")
-        self.is_subagent = "subagent" in table(self.meta, "source") or bool(self.meta.get("parent_thread_id"))
-        self.notes = log.notes
-        self.thread = Thread()
+        meta = next((table(line, "payload") for line in log if line["type"] == "session_meta"), {})
+        self.id, self.started, self.version = (string(meta.get(key)) for key in ("id", "timestamp", "cli_version"))
+        self.agent_path = string(table(meta, "source", "subagent", "thread_spawn").get("agent_path"))
+        self.is_subagent = "subagent" in table(meta, "source") or bool(meta.get("parent_thread_id"))
+        self.thread = Thread(run)
         self.total: Metrics | None = None
         self.finished = False
         self.spawns: dict[str, str] = {}
         self._model = ""
         self._turn: Turn | None = None
-        self._responses: set[str] = set()
-        own_from = count(self.meta.get("subagent_history_start_ordinal")) or 0
-        for position, line in enumerate(log.records):
+        self._ids = run.ids
+        self._has_usage_records = False
+        own_from = count(meta.get("subagent_history_start_ordinal")) or 0
+        for position, line in enumerate(log):
             payload = table(line, "payload")
             if line["type"] == "turn_context":
                 self._model = string(payload.get("model")) or self._model
             elif (count(line.get("ordinal")) or position) >= own_from:
                 self._read(line["type"], payload, line.get("timestamp"))
+        self.notes = log.notes
 
     def _read(self, kind: Any, payload: Object, time: Any) -> None:
         if kind == "response_item":
@@ -75,14 +75,14 @@ class _Rollout:
             self.thread.say("system", string(payload.get("message")), time)
         elif kind == "token_usage_record":
             response = string(payload.get("response_id"))
-            if not response or response not in self._responses:
-                self._responses.add(response)
+            self._has_usage_records = True
+            if not response or self._ids.put("response", self.thread.id, response):
                 self._end_call(_metrics(table(payload, "usage")), time)
 
     def _read_item(self, item: Object, time: Any) -> None:
         kind = string(item.get("type"))
         if is_output(item):
-            if self._turn is None or self._turn.results:
+            if self._turn is None or self.thread.is_answered(self._turn):
                 self._turn = self.thread.reply(time, self._model)
             add_output(item, self._turn, self.thread, time)
         elif kind.endswith("_output"):
@@ -116,12 +116,12 @@ class _Rollout:
             total = _metrics(table(event, "info", "total_token_usage"))
             if total and total != self.total:
                 self.total = total
-                if not self._responses:
+                if not self._has_usage_records:
                     self._end_call(_metrics(table(event, "info", "last_token_usage")), time)
 
     def _end_call(self, metrics: Metrics | None, time: Any) -> None:
         if metrics:
-            (self._turn or self.thread.reply(time, self._model)).metrics = metrics
+            (self._turn or self.thread.reply(time, self._model)).meter(metrics)
         self._turn = None
 
 

@@ -1,7 +1,16 @@
-"""What a reader gathers from a native log, and how that becomes a trajectory."""
+"""What a reader gathers from a native log, and how that becomes a trajectory.
 
+A later line can add to any earlier turn. So each addition goes to a spool under its turn's number, and the steps are
+put together from there, one at a time.
+"""
+
+import json
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import chain, groupby
+from operator import itemgetter
+from typing import Any, Literal
 
 from trialyard.domain.usage import Price
 from trialyard.formats.transcripts import fields
@@ -18,82 +27,127 @@ from trialyard.formats.transcripts.atif import (
     ToolCall,
     Trajectory,
 )
-from trialyard.formats.transcripts.metering import priced, step_total, with_totals
+from trialyard.formats.transcripts.json_stream import MAX_WEIGHT, weight
+from trialyard.formats.transcripts.metering import priced, tally, with_totals
+from trialyard.formats.transcripts.spool import IdIndex, Spool, SpooledList
+from trialyard.formats.transcripts.steps import ONE_STEP, SpooledSteps
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+_Kind = Literal["start", "text", "reasoning", "call", "result", "metrics", "ended"]
 
 
 @dataclass(frozen=True)
 class Run:
-    """What we know of a run without its log."""
+    """What we know of a run without its log, and the room for reading it."""
 
     agent: Agent
     instruction: str
     price: Price
+    spool: Spool
+    ids: IdIndex = field(default_factory=IdIndex)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Turn:
-    source: Source
-    timestamp: str | None
-    model: str = ""
-    text: list[str] = field(default_factory=list)
-    reasoning: list[str] = field(default_factory=list)
-    calls: dict[str, ToolCall] = field(default_factory=dict)
-    results: list[Result] = field(default_factory=list)
-    metrics: Metrics | None = None
-    ended: str | None = None
+    """A turn of a thread, which can be added to."""
+
+    parts: SpooledList
+    number: int
+
+    def add(self, kind: _Kind, value: Any) -> None:
+        if value:
+            self.parts.add(_ENCODER.encode([kind, value]).encode(), self.number)
+
+    def meter(self, metrics: Metrics | None) -> None:
+        """The latest figures count."""
+        self.add("metrics", metrics and metrics.model_dump())
 
     def reaches(self, time: Any) -> None:
         """Another part of the reply was logged."""
-        self.ended = fields.timestamp(time) or self.ended
+        self.add("ended", fields.timestamp(time))
 
 
 class Thread:
     """One conversation: the agent's or a subagent's."""
 
-    def __init__(self) -> None:
-        self.turns: list[Turn] = []
+    def __init__(self, run: Run) -> None:
         self.spawned: dict[str, str] = {}
         """By the call that started it, a subagent's key in the draft."""
-        self._waiting: dict[str, Turn] = {}
+        self.first_speaker: Source | None = None
+        """Not counting the system."""
+        self.last_speaker: Source | None = None
+        self.first_model = ""
+        self.id = run.spool.new_list()
+        self._run = run
+        self._parts = SpooledList(run.spool)
+        self._call_counts = array("I")
+        self._answered = bytearray()
+
+    @property
+    def turns(self) -> int:
+        return len(self._answered)
+
+    def turn(self, number: int) -> Turn:
+        return Turn(self._parts, number)
 
     def say(self, source: Source, text: str, time: Any = None) -> None:
         if text:
-            self.turns.append(Turn(source, fields.timestamp(time), text=[text]))
+            self._start(source, time).add("text", text)
 
     def reply(self, time: Any = None, model: Any = None) -> Turn:
-        self.turns.append(turn := Turn("agent", fields.timestamp(time), fields.string(model)))
+        return self._start("agent", time, fields.string(model))
+
+    def _start(self, source: Source, time: Any = None, model: str = "") -> Turn:
+        self.first_speaker = self.first_speaker or (None if source == "system" else source)
+        self.last_speaker, self.first_model = source, self.first_model or model
+        turn = self.turn(self.turns)
+        turn.add("start", [source, fields.timestamp(time), model])
+        self._call_counts.append(0)
+        self._answered.append(False)
         return turn
 
     def call(self, turn: Turn, call_id: Any, name: Any, arguments: Any, time: Any = None) -> str:
         """Some providers number calls anew in each turn, so an id need only be unique within one."""
         key = fields.string(call_id)
-        if not key or key in turn.calls:
-            key = f"{key or 'call'}#{len(self.turns)}.{len(turn.calls) + 1}"
-        turn.calls[key] = ToolCall(
-            tool_call_id=key,
-            function_name=fields.string(name) or "unknown",
-            arguments=fields.arguments(arguments),
-            extra=_logged(time) or None,
-        )
-        self._waiting[key] = turn
+        self._call_counts[turn.number] += 1
+        if not key or not self._run.ids.put("call", self.id, turn.number, key):
+            key = f"{key or 'call'}#{self.turns}.{self._call_counts[turn.number]}"
+        turn.add("call", [key, fields.string(name) or "unknown", fields.arguments(arguments), _logged(time)])
+        self._run.ids.put("waiting", self.id, key, number=turn.number)
         return key
 
     def awaits(self, call_id: Any) -> bool:
-        return fields.string(call_id) in self._waiting
+        return self._run.ids.has("waiting", self.id, fields.string(call_id))
 
     def answer(self, call_id: Any, content: str, time: Any = None, *, failed: bool = False) -> None:
         """A result whose call was lost goes with the latest turn."""
-        asker = self._waiting.pop(fields.string(call_id), None)
-        extra = _logged(time) | ({FAILED: True} if failed else {})
-        result = Result(source_call_id=call_id if asker else None, content=content, extra=extra or None)
+        asker = self._run.ids.get("waiting", self.id, fields.string(call_id))
+        self._run.ids.remove("waiting", self.id, fields.string(call_id))
         if not self.turns:
-            self.turns.append(Turn("system", None))
-        (asker or self.turns[-1]).results.append(result)
+            self._start("system")
+        number = self.turns - 1 if asker is None else asker
+        extra = _logged(time) | ({FAILED: True} if failed else {})
+        self.turn(number).add("result", [None if asker is None else call_id, content, extra])
+        self._answered[number] = True
+
+    def is_answered(self, turn: Turn) -> bool:
+        return bool(self._answered[turn.number])
+
+    def steps(self, spawned: Mapping[str, str], instruction: str | None = None) -> SpooledSteps:
+        """`instruction` becomes the first step."""
+        turns = (
+            gathered
+            for _, entries in groupby(self._parts.entries(), itemgetter(0))
+            for gathered in _gather(data.decode() for _, data in entries)
+        )
+        before = [] if instruction is None else [Step(step_id=1, source="user", message=instruction)]
+        steps = (turn.step(number, spawned, self._run.price) for number, turn in enumerate(turns, len(before) + 1))
+        return SpooledSteps(self._run.spool, chain(before, steps))
 
 
 @dataclass
 class Draft:
-    main: Thread = field(default_factory=Thread)
+    main: Thread
     subagents: dict[str, Thread] = field(default_factory=dict)
     session_id: str = ""
     version: str = ""
@@ -104,64 +158,110 @@ class Draft:
     notes: list[str] = field(default_factory=list)
 
     def finish(self, run: Run) -> Trajectory:
-        first = next((turn.source for turn in self.main.turns if turn.source != "system"), None)
-        if first != "user":
-            self.main.turns.insert(0, Turn("user", None, text=[run.instruction]))
-        model = run.agent.model_name or next((turn.model for turn in self.main.turns if turn.model), None)
+        model = run.agent.model_name or self.main.first_model or None
         agent = Agent(name=run.agent.name, version=run.agent.version or self.version, model_name=model)
+        blank = Trajectory(agent=agent, steps=ONE_STEP)
         subagents = {
-            key: Trajectory(trajectory_id=key, agent=agent, steps=_steps(thread, {}, run))
+            key: blank.model_copy(update={"trajectory_id": key, "steps": thread.steps({})})
             for key, thread in self.subagents.items()
             if thread.turns
         }
         spawned = {call_id: key for call_id, key in self.main.spawned.items() if key in subagents}
         notes = self.notes if self.finished else [*self.notes, "The log does not show the end of the run."]
-        trajectory = Trajectory(
-            session_id=self.session_id or None,
-            agent=agent,
-            steps=_steps(self.main, spawned, run),
-            subagent_trajectories=list(subagents.values()) or None,
-            notes=" ".join(notes) or None,
+        trajectory = blank.model_copy(
+            update={
+                "session_id": self.session_id or None,
+                "steps": self.main.steps(spawned, None if self.main.first_speaker == "user" else run.instruction),
+                "subagent_trajectories": list(subagents.values()) or None,
+                "notes": " ".join(notes) or None,
+            }
         )
-        stated = (self.total or Metrics()).model_copy(update={"cost_usd": self.cost})
+        stated, counted = (self.total or Metrics()).model_copy(update={"cost_usd": self.cost}), tally(trajectory)
         # A total below what the steps add up to was written before the last of them, or leaves a session out.
-        if self.total and (self.total.prompt_tokens or 0) < (step_total(trajectory).prompt_tokens or 0):
+        if self.total and (self.total.prompt_tokens or 0) < (counted.total.prompt_tokens or 0):
             stated = Metrics()
-        return with_totals(trajectory, stated, run.price, complete=self.finished)
+        return with_totals(trajectory, counted, stated, run.price, complete=self.finished)
+
+
+@dataclass(slots=True)
+class _Gathered:
+    """The parts of one step."""
+
+    source: Source
+    timestamp: str | None
+    model: str
+    text: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: dict[str, ToolCall] = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
+    metrics: Metrics | None = None
+    ended: str | None = None
+    is_continued: bool = False
+
+    def add(self, kind: _Kind, value: Any) -> None:
+        if kind == "call":
+            key, name, arguments, extra = value
+            self.calls[key] = ToolCall(tool_call_id=key, function_name=name, arguments=arguments, extra=extra or None)
+        elif kind == "result":
+            key, content, extra = value
+            key = key if key in self.calls else None
+            self.results.append(Result(source_call_id=key, content=content, extra=extra or None))
+        elif kind == "metrics":
+            self.metrics = Metrics(**value)
+        elif kind == "ended":
+            self.ended = value
+        else:
+            (self.text if kind == "text" else self.reasoning).append(value)
+
+    def step(self, number: int, spawned: Mapping[str, str], price: Price) -> Step:
+        results, extra = self._linked(spawned), _logged(self.ended)
+        reasoning = "\n\n".join(self.reasoning) or None
+        # The model's call counts once, with the turn's last step, and ATIF allows reasoning only there.
+        if self.is_continued and reasoning:
+            extra["reasoning_content"], reasoning = reasoning, None
+        return Step(
+            step_id=number,
+            timestamp=self.timestamp,
+            source=self.source,
+            model_name=self.model or None,
+            message="\n\n".join(self.text),
+            reasoning_content=reasoning,
+            tool_calls=list(self.calls.values()) or None,
+            observation=Observation(results=results) if results else None,
+            metrics=self.metrics and priced(self.metrics, self.model or None, price),
+            llm_call_count=0 if self.is_continued and self.source == "agent" else None,
+            extra=extra or None,
+        )
+
+    def _linked(self, spawned: Mapping[str, str]) -> list[Result]:
+        """The results, with a reference to each subagent, even one that never answered."""
+        refs = {key: [SubagentRef(trajectory_id=spawned[key])] for key in self.calls if key in spawned}
+        results = [
+            result.model_copy(update={"subagent_trajectory_ref": refs.pop(key)})
+            if (key := result.source_call_id or "") in refs
+            else result
+            for result in self.results
+        ]
+        return results + [Result(source_call_id=key, subagent_trajectory_ref=ref) for key, ref in refs.items()]
+
+
+def _gather(parts: Iterable[str]) -> Iterator[_Gathered]:
+    """A turn is one step, or several if it is too large to hold."""
+    rest = iter(parts)
+    source, time, model = json.loads(next(rest))[1]
+    gathered, held = _Gathered(source, time, model), 0
+    for part in rest:
+        kind, value = json.loads(part)
+        if kind not in ("metrics", "ended"):
+            if held > MAX_WEIGHT:
+                following = _Gathered(source, time, model, metrics=gathered.metrics, ended=gathered.ended)
+                gathered.metrics, gathered.is_continued = None, True
+                yield gathered
+                gathered, held = following, 0
+            held += weight(part)
+        gathered.add(kind, value)
+    yield gathered
 
 
 def _logged(time: Any) -> dict[str, Any]:
     return {LOGGED_AT: known} if (known := fields.timestamp(time)) else {}
-
-
-def _steps(thread: Thread, spawned: dict[str, str], run: Run) -> list[Step]:
-    steps = []
-    for number, turn in enumerate(thread.turns, 1):
-        results = _linked(turn, spawned)
-        steps.append(
-            Step(
-                step_id=number,
-                timestamp=turn.timestamp,
-                source=turn.source,
-                model_name=turn.model or None,
-                message="\n\n".join(filter(None, turn.text)),
-                reasoning_content="\n\n".join(filter(None, turn.reasoning)) or None,
-                tool_calls=list(turn.calls.values()) or None,
-                observation=Observation(results=results) if results else None,
-                metrics=turn.metrics and priced(turn.metrics, turn.model or None, run.price),
-                extra=_logged(turn.ended) or None,
-            )
-        )
-    return steps
-
-
-def _linked(turn: Turn, spawned: dict[str, str]) -> list[Result]:
-    """The turn's results, with a reference to each subagent, even one that never answered."""
-    refs = {key: [SubagentRef(trajectory_id=spawned[key])] for key in turn.calls if key in spawned}
-    results = [
-        result.model_copy(update={"subagent_trajectory_ref": refs.pop(key)})
-        if (key := result.source_call_id or "") in refs
-        else result
-        for result in turn.results
-    ]
-    return results + [Result(source_call_id=key, subagent_trajectory_ref=ref) for key, ref in refs.items()]

@@ -1,49 +1,54 @@
 """goose's stream-json output. Only its last line has tokens, so a run that was killed has none."""
 
-from collections.abc import Mapping
-from itertools import groupby
+import io
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, groupby
 from typing import Any
 
 from trialyard.formats.transcripts.atif import Trajectory
 from trialyard.formats.transcripts.draft import Draft, Run, Thread, Turn
 from trialyard.formats.transcripts.fields import money, prose, string, table, tables
-from trialyard.formats.transcripts.loose_json import Lines, Object, read_lines
+from trialyard.formats.transcripts.loose_json import Content, Lines, Object
 from trialyard.formats.transcripts.metering import metered
 
 _USAGE = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_write_input_tokens")
+_MAX_PARAGRAPH = 4_000_000
 
 
-def read(files: Mapping[str, bytes], run: Run) -> Trajectory | None:
-    logs = (read_lines(path, data) for path, data in sorted(files.items()))
-    log = max(logs, key=lambda log: len(_events(log)), default=None)
-    if log is None or not (lines := _events(log)):
+def read(files: Mapping[str, Content], run: Run) -> Trajectory | None:
+    logs = [Lines(path, files[path], run.spool.checkpoint) for path in sorted(files)]
+    if len(logs) > 1:
+        logs = [max(logs, key=lambda log: sum(1 for _ in _events(log)))]
+    if not logs or not any(_events(log := logs[0])):
         return None
-    draft = Draft(notes=log.notes)
+    draft = Draft(Thread(run))
     latest_id, turn = "", None
-    marked = any(table(line, "message", "metadata", "inference") for line in lines)
-    for is_reply, group in groupby(lines, lambda line: _is_reply(table(line, "message"), marked)):
+    marked = any(table(line, "message", "metadata", "inference") for line in _events(log))
+    for is_reply, group in groupby(_events(log), lambda line: _is_reply(table(line, "message"), marked)):
         if is_reply:
-            fragments = [table(line, "message") for line in group]
-            first, reply_id = fragments[0], string(fragments[0].get("id"))
+            fragments = (table(line, "message") for line in group)
+            first = next(fragments)
+            reply_id = string(first.get("id"))
             # A reply may go on after the result of its first call.
             if turn is None or not reply_id or reply_id != latest_id:
                 model = table(first, "metadata", "inference").get("requestedModel")
                 latest_id, turn = reply_id, draft.main.reply(first.get("created"), model)
-            _read_reply(fragments, turn, draft.main)
+            _read_reply(chain([first], fragments), turn, draft.main)
+            draft.finished = False
         else:
             for line in group:
                 _read_other(line, draft)
-    if lines[-1]["type"] != "complete":
-        draft.finished = False
+                draft.finished = line["type"] == "complete"
+    draft.notes = log.notes
     return draft.finish(run)
 
 
-def _events(log: Lines) -> list[Object]:
-    return [
+def _events(log: Lines) -> Iterator[Object]:
+    return (
         line
-        for line in log.records
+        for line in log
         if line["type"] in ("error", "complete") or (line["type"] == "message" and "role" in table(line, "message"))
-    ]
+    )
 
 
 def _is_reply(message: Object, marked: bool) -> bool:
@@ -58,28 +63,34 @@ def _is_reply(message: Object, marked: bool) -> bool:
     return not marked and metadata.get("agentVisible") is not False
 
 
-def _read_reply(fragments: list[Object], turn: Turn, thread: Thread) -> None:
+def _read_reply(fragments: Iterable[Object], turn: Turn, thread: Thread) -> None:
     """Text arrives a few characters at a time."""
-    text, reasoning = [], []
+    text, reasoning = io.StringIO(newline=""), io.StringIO(newline="")
+
+    def keep() -> None:
+        turn.add("text", text.getvalue())
+        turn.add("reasoning", reasoning.getvalue())
+
     for fragment in fragments:
         turn.reaches(fragment.get("created"))
         for item in tables(fragment.get("content")):
             if item.get("type") == "text":
-                text.append(string(item.get("text")))
+                text.write(string(item.get("text")))
             elif item.get("type") in ("thinking", "reasoning"):
-                reasoning.append(string(item.get("thinking")) or string(item.get("text")))
+                reasoning.write(string(item.get("thinking")) or string(item.get("text")))
             elif item.get("type") == "toolRequest":
                 call = table(item, "toolCall", "value")
                 thread.call(turn, item.get("id"), call.get("name"), call.get("arguments"))
-    turn.text.append("".join(text))
-    turn.reasoning.append("".join(reasoning))
+        if text.tell() + reasoning.tell() > _MAX_PARAGRAPH:
+            keep()
+            text, reasoning = io.StringIO(newline=""), io.StringIO(newline="")
+    keep()
 
 
 def _read_other(line: Object, draft: Draft) -> None:
     if line["type"] == "complete":
         draft.total = metered(*(line.get(name) for name in _USAGE))
         draft.cost = money(line.get("cost_usd"))
-        draft.finished = True
     elif line["type"] == "error":
         draft.main.say("system", prose(line.get("error")))
     else:

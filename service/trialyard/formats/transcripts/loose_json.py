@@ -1,44 +1,51 @@
-"""Parses JSON that may be cut, mixed with other output or hostile, into values that are safe to write again."""
+"""Reads JSON files and lines that may be cut, mixed with other output, huge or hostile."""
 
+import codecs
+import io
 import json
-import math
-import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain, dropwhile, groupby
+from operator import itemgetter
+from typing import IO, Any
 
-from trialyard.domain.text import decode_loosely
 from trialyard.domain.values import plural, shorten, storable
+from trialyard.formats.transcripts.json_stream import MAX_WEIGHT, WINDOW, JsonStream, loads
+from trialyard.formats.transcripts.spool import Spool
+from trialyard.formats.tree import File
 
 Object = dict[str, Any]
+Content = bytes | File
 
-# Arguments are JSON inside JSON, so a trajectory can be twice this deep, and pydantic reads 200 levels.
-_MAX_DEPTH = 64
-_MAX_DIGITS = 40
-_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{},]', re.DOTALL)
-_CLOSERS = {"[": "]", "{": "}"}
-# Escaped backslashes and whole surrogate pairs are matched only to step over them.
-_ESCAPE = re.compile(r"\\(?:\\|u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|u((?i:0000|d[89a-f][0-9a-f]{2})))")
-
-# A number that strict JSON cannot hold is kept as its text.
-_DECODER = json.JSONDecoder(
-    strict=False,
-    parse_constant=str,
-    parse_int=lambda text: int(text) if len(text) <= _MAX_DIGITS else text,
-    parse_float=lambda text: number if math.isfinite(number := float(text)) else text,
-)
+_PIECE = WINDOW // 2
 
 
-@dataclass(frozen=True)
 class Lines:
-    path: str
-    records: list[Object]
-    skipped: int
+    """The JSON objects with a `type` in a log. Each pass reads the log again, and holds one line at a time."""
 
-    @property
-    def notes(self) -> list[str]:
-        if not self.skipped:
-            return []
-        return [f"Skipped {plural(self.skipped, 'line')} of {_name(self.path)}: cut off or not JSON."]
+    def __init__(self, path: str, content: Content, checkpoint: Callable[[], object]) -> None:
+        self._path = path
+        self._content = content
+        self._checkpoint = checkpoint
+        self.notes: list[str] = []
+        """Known after a whole pass."""
+
+    def __iter__(self) -> Iterator[Object]:
+        skipped, shortened = 0, False
+        for line in _lines(decoded(self._content, self._checkpoint)):
+            # What went to stderr without a newline lands in front of the next record.
+            if isinstance(line, str):
+                record = parse(line[start:]) if (start := line.find("{")) >= 0 else None
+            else:
+                stream = JsonStream(_from_brace(line))
+                record = _whole_value(stream)
+                shortened |= stream.shortened
+            if isinstance(record, dict) and "type" in record:
+                yield record
+            elif not isinstance(line, str) or line.strip():
+                skipped += 1
+        note = f"Skipped {plural(skipped, 'line')} of {_name(self._path)}: cut off or not JSON."
+        self.notes = [note] * bool(skipped) + [_shortened(self._path)] * shortened
 
 
 @dataclass(frozen=True)
@@ -46,80 +53,94 @@ class Document:
     path: str
     root: Object
     whole: bool
+    shortened: bool
 
     @property
     def notes(self) -> list[str]:
-        return [] if self.whole else [f"Skipped the end of {_name(self.path)}: cut off or not JSON."]
+        cut = [] if self.whole else [f"Skipped the end of {_name(self.path)}: cut off or not JSON."]
+        return cut + [_shortened(self.path)] * self.shortened
 
 
-def read_lines(path: str, data: bytes) -> Lines:
-    records, skipped = [], 0
-    for line in decode_loosely(data).replace("\r", "\n").split("\n"):
-        # What went to stderr without a newline lands in front of the next record.
-        start = line.find("{")
-        if start >= 0 and isinstance(record := parse(line[start:]), dict) and "type" in record:
-            records.append(record)
-        elif line.strip():
-            skipped += 1
-    return Lines(path, records, skipped)
-
-
-def read_document(path: str, data: bytes) -> Document:
-    """One object, or as much of it as comes before the first fault."""
-    text = decode_loosely(data)
-    text = _tame(text[max(text.find("{"), 0) :])
-    try:
-        root, whole = _DECODER.raw_decode(text)[0], True
-    except json.JSONDecodeError as error:
-        root, whole = parse(_close(text[: error.pos])), False
-    return Document(path, root if isinstance(root, dict) else {}, whole)
+def read_document(
+    path: str, content: Content, on_disk: tuple[str, Spool] | None = None, max_weight: int = 2 * MAX_WEIGHT
+) -> Document:
+    """One object, or as much of it as comes before the first fault. `on_disk` is as for `JsonStream`."""
+    pieces = decoded(content, on_disk[1].checkpoint) if on_disk else decoded(content)
+    stream = JsonStream(_from_brace(pieces), on_disk)
+    root = stream.read(max_weight)
+    return Document(path, root or {}, not stream.broken, stream.shortened)
 
 
 def parse(text: str) -> Any:
-    """None for what is not JSON."""
+    """None for what is not JSON, or is too large to hold."""
+    if len(text) > WINDOW:
+        stream = JsonStream(text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+        value = _whole_value(stream)
+        return None if stream.shortened else value
     try:
-        return _DECODER.decode(_tame(text))
+        return loads(text)
     except json.JSONDecodeError:
         return None
 
 
+def spooled(chunks: Iterable[bytes], spool: IO[bytes]) -> File:
+    """Append the chunks to `spool`, and return them as a file. They may be read from the same spool."""
+    end = start = spool.seek(0, io.SEEK_END)
+    for chunk in chunks:
+        spool.seek(end)
+        end += spool.write(chunk)
+    return File(spool, start, end - start, sha256="", executable=False)
+
+
+def pieces_of(content: Content) -> Iterator[bytes]:
+    chunks = [content] if isinstance(content, bytes) else content.chunks()
+    return (chunk[start : start + _PIECE] for chunk in chunks for start in range(0, len(chunk), _PIECE))
+
+
+def encoding_of(content: Content) -> str:
+    """UTF-8, with or without a BOM, or the UTF-16 that Windows PowerShell writes."""
+    start = content[:2] if isinstance(content, bytes) else content.head(2)
+    return "utf-16" if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+
+
+def decoded(content: Content, checkpoint: Callable[[], object] = lambda: None) -> Iterator[str]:
+    """Yield the text in pieces, whatever the bytes are."""
+    for piece in codecs.iterdecode(pieces_of(content), encoding_of(content), "replace"):
+        checkpoint()
+        yield piece.replace("\0", "\ufffd")
+
+
+def _whole_value(stream: JsonStream) -> Any:
+    value = stream.read()
+    return None if stream.broken or stream.peek() else value
+
+
+def _from_brace(pieces: Iterable[str]) -> Iterator[str]:
+    rest = dropwhile(lambda piece: "{" not in piece, pieces)
+    first = next(rest, "")
+    return chain([first[first.find("{") :]], rest)
+
+
+def _lines(text: Iterable[str]) -> Iterator[str | Iterator[str]]:
+    """Yield each short line as a string, and each long one as its pieces."""
+    for _, group in groupby(_numbered(text), itemgetter(0)):
+        line, pieces = "", map(itemgetter(1), group)
+        while len(line) <= WINDOW and (piece := next(pieces, "")):
+            line += piece
+        yield line if len(line) <= WINDOW else chain([line], pieces)
+
+
+def _numbered(text: Iterable[str]) -> Iterator[tuple[int, str]]:
+    first = 0
+    for chunk in text:
+        pieces = chunk.replace("\r", "\n").split("\n")
+        yield from filter(itemgetter(1), enumerate(pieces, first))
+        first += len(pieces) - 1
+
+
+def _shortened(path: str) -> str:
+    return f"Shortened values of {_name(path)} that are too large to hold. The file itself has them whole."
+
+
 def _name(path: str) -> str:
     return storable(shorten(path, 200))
-
-
-def _tame(text: str) -> str:
-    """Replace escapes of unstorable characters, and quote what is nested too deeply."""
-    if "\\u" in text:
-        text = _ESCAPE.sub(lambda match: "\ufffd" if match[1] else match[0], text)
-    if text.count("[") + text.count("{") <= _MAX_DEPTH:
-        return text
-    pieces, depth, done = [], 0, 0
-    for token in _TOKEN.finditer(text):
-        if token[0] in _CLOSERS:
-            depth += 1
-            if depth == _MAX_DEPTH + 1:
-                pieces.append(text[done : token.start()])
-                done = token.start()
-        elif token[0] in ("]", "}"):
-            depth -= 1
-            if depth == _MAX_DEPTH:
-                pieces.append(json.dumps(text[done : token.end()], ensure_ascii=False))
-                done = token.end()
-    if depth <= _MAX_DEPTH:
-        pieces.append(text[done:])
-    return "".join(pieces)
-
-
-def _close(start: str) -> str:
-    """Complete the start of a document after its last whole value, so that half a number is never believed."""
-    closers: list[str] = []
-    end = depth = 0
-    for token in _TOKEN.finditer(start):
-        if token[0] in _CLOSERS:
-            closers.append(_CLOSERS[token[0]])
-        elif token[0] == ",":
-            end, depth = token.start(), len(closers)
-        elif token[0] in ("]", "}") and closers:
-            closers.pop()
-            end, depth = token.end(), len(closers)
-    return start[:end] + "".join(reversed(closers[:depth]))

@@ -1,7 +1,9 @@
 """Tokens and cost, of one model call and of a whole trajectory."""
 
 import math
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from trialyard.domain.usage import Price, PricedTokens, Tokens
@@ -18,6 +20,8 @@ from trialyard.formats.transcripts.atif import (
     Trajectory,
 )
 from trialyard.formats.transcripts.fields import count, money, table
+
+_SUMMED = ("prompt", "completion", "cached", "written", "for_an_hour")
 
 
 def metered(
@@ -71,20 +75,51 @@ def priced(metrics: Metrics, model: str | None, price: Price) -> Metrics:
     return metrics.model_copy(update={"cost_usd": tokens and _cost(_as_priced(tokens, metrics), model, price)})
 
 
-def added(parts: list[Metrics]) -> Metrics:
+def added(parts: Iterable[Metrics]) -> Metrics:
     """The cost is unknown if that of any part is."""
-    costs = [part.cost_usd for part in parts if part.cost_usd is not None]
+    costs, is_priced, sums = array("d"), True, dict[str, int]()
+    for part in parts:
+        costs.append(part.cost_usd or 0)
+        is_priced &= part.cost_usd is not None
+        counts = (part.prompt_tokens, part.completion_tokens, part.cached_tokens)
+        for name, number in zip(_SUMMED, (*counts, cache_writes(part), _written_for_an_hour(part)), strict=True):
+            if number is not None:
+                sums[name] = min(sums.get(name, 0) + number, MAX_COUNT)
     return Metrics(
-        prompt_tokens=_sum(part.prompt_tokens for part in parts),
-        completion_tokens=_sum(part.completion_tokens for part in parts),
-        cached_tokens=_sum(part.cached_tokens for part in parts),
-        cost_usd=min(math.fsum(costs), MAX_COST) if costs and len(costs) == len(parts) else None,
-        extra=_writes(_sum(map(cache_writes, parts)), _sum(map(_written_for_an_hour, parts))),
+        prompt_tokens=sums.get("prompt"),
+        completion_tokens=sums.get("completion"),
+        cached_tokens=sums.get("cached"),
+        cost_usd=min(math.fsum(costs), MAX_COST) if costs and is_priced else None,
+        extra=_writes(sums.get("written"), sums.get("for_an_hour")),
     )
 
 
-def step_total(trajectory: Trajectory) -> Metrics:
-    return added([step.metrics for step in trajectory.all_steps() if step.metrics])
+@dataclass
+class Tally:
+    """What the steps of a trajectory and its subagents add up to."""
+
+    total: Metrics = field(default_factory=Metrics)
+    calls: int = 0
+    is_metered: bool = True
+    """Every call to a model has its tokens."""
+    models: set[str] = field(default_factory=set)
+    """At most two, which is enough to tell whether there is one."""
+
+
+def tally(trajectory: Trajectory) -> Tally:
+    found = Tally()
+
+    def metrics() -> Iterator[Metrics]:
+        for step in trajectory.all_steps():
+            found.calls += step.model_calls
+            found.is_metered &= not step.model_calls or bool(step.metrics and tokens_of(step.metrics))
+            if step.model_name and len(found.models) < 2:
+                found.models.add(step.model_name)
+            if step.metrics:
+                yield step.metrics
+
+    found.total = added(metrics())
+    return found
 
 
 def stated_total(final: FinalMetrics) -> Metrics:
@@ -98,17 +133,17 @@ def stated_total(final: FinalMetrics) -> Metrics:
     )
 
 
-def with_totals(trajectory: Trajectory, stated: Metrics, price: Price, *, complete: bool) -> Trajectory:
+def with_totals(trajectory: Trajectory, counted: Tally, stated: Metrics, price: Price, *, complete: bool) -> Trajectory:
     """What the agent stated for the whole run comes first, as it covers calls that left no step."""
-    summed = step_total(trajectory)
+    summed = counted.total
     if tokens := tokens_of(stated):
         total, cost = stated, stated.cost_usd or None
         if cost is None and tokens == tokens_of(summed):
             cost = summed.cost_usd
-        cost = _estimate(trajectory, _as_priced(tokens, summed), price) if cost is None else cost
+        cost = _estimate(counted, _as_priced(tokens, summed), price) if cost is None else cost
     else:
         total, cost = summed, stated.cost_usd or summed.cost_usd
-        complete &= all(step.metrics and tokens_of(step.metrics) for step in trajectory.all_steps() if step.model_calls)
+        complete &= counted.is_metered
     extra = dict(table(trajectory.final_metrics and trajectory.final_metrics.extra))
     if written := cache_writes(total):
         extra[TOTAL_CACHE_WRITES] = written
@@ -126,14 +161,13 @@ def with_totals(trajectory: Trajectory, stated: Metrics, price: Price, *, comple
     return trajectory.model_copy(update={"final_metrics": final})
 
 
-def _estimate(trajectory: Trajectory, total: Tokens, price: Price) -> float | None:
+def _estimate(counted: Tally, total: Tokens, price: Price) -> float | None:
     """Priced as so many average calls, since one call of this size would be charged long-context rates."""
-    models = {step.model_name for step in trajectory.all_steps() if step.model_name}
-    if len(models) > 1:
+    if len(counted.models) > 1:
         return None
-    calls = sum(step.model_calls for step in trajectory.all_steps()) or 1
+    calls = counted.calls or 1
     average = PricedTokens(**{name: number // calls for name, number in total.model_dump().items()})
-    cost = _cost(average, models.pop() if models else None, price)
+    cost = _cost(average, next(iter(counted.models), None), price)
     return None if cost is None else min(cost * calls, MAX_COST)
 
 
@@ -142,8 +176,3 @@ def _cost(tokens: Tokens, model: str | None, price: Price) -> float | None:
         return None
     cost = price(model, tokens)
     return cost if cost == 0 else money(cost)
-
-
-def _sum(counts: Iterable[int | None]) -> int | None:
-    known = [number for number in counts if number is not None]
-    return min(sum(known), MAX_COUNT) if known else None

@@ -1,7 +1,10 @@
 """An ATIF file that an agent wrote, of any version. A field that is unknown or invalid moves into `extra`."""
 
-from collections.abc import Mapping
+import codecs
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -11,17 +14,22 @@ from trialyard.formats.transcripts import atif
 from trialyard.formats.transcripts.atif import Step, Trajectory
 from trialyard.formats.transcripts.draft import Run
 from trialyard.formats.transcripts.fields import arguments, count, prose, string, table, tables
-from trialyard.formats.transcripts.loose_json import Object, read_document
-from trialyard.formats.transcripts.metering import priced, stated_total, with_totals
+from trialyard.formats.transcripts.json_stream import MAX_WEIGHT, Items, JsonStream, weight
+from trialyard.formats.transcripts.loose_json import Content, Object, pieces_of, read_document
+from trialyard.formats.transcripts.metering import priced, stated_total, tally, with_totals
+from trialyard.formats.transcripts.spool import Spool
+from trialyard.formats.transcripts.steps import ONE_STEP, SpooledSteps
 
 _Model = TypeVar("_Model", bound=atif.Extensible)
 _SOURCES = {"system": "system", "user": "user", "agent": "agent", "assistant": "agent"}
+# A part takes a hundred times the memory of the smallest value that it can be made of.
+_MAX_PARTS = 10_000
 
 
-def read(files: Mapping[str, bytes], run: Run) -> Trajectory | None:
+def read(files: Mapping[str, Content], run: Run) -> Trajectory | None:
     # Continuations and subagents' files have longer names than the file that they belong to.
     for path in sorted(files, key=lambda path: (path != "trajectory.json", len(path), path)):
-        document = read_document(path, files[path])
+        document = read_document(path, files[path], ("steps", run.spool))
         reader = _Reader(run)
         if trajectory := reader.trajectory(document.root, run.instruction):
             notes = [trajectory.notes, *document.notes]
@@ -30,8 +38,37 @@ def read(files: Mapping[str, bytes], run: Run) -> Trajectory | None:
             trajectory = trajectory.model_copy(update={"notes": " ".join(filter(None, notes)) or None})
             stated = stated_total(trajectory.final_metrics or atif.FinalMetrics())
             complete = document.whole and not reader.skipped and not trajectory.continued_trajectory_ref
-            return with_totals(trajectory, stated, run.price, complete=complete)
+            return with_totals(trajectory, tally(trajectory), stated, run.price, complete=complete)
     return None
+
+
+def is_valid(content: Content) -> bool:
+    """Whether a file is strict JSON and ATIF as it stands. This is much quicker than mending it."""
+    stream = JsonStream(codecs.iterdecode(pieces_of(content), "utf-8"), ("steps", Spool()), strict=True)
+    try:
+        _validate(stream.read(2 * MAX_WEIGHT))
+        return not (stream.broken or stream.shortened or stream.peek())
+    except ValueError:
+        return False
+
+
+def _validate(root: Any) -> Trajectory:
+    """Return the trajectory without its steps. Raises ValueError."""
+    if not isinstance(steps := table(root).get("steps"), Items) or not steps:
+        raise ValueError("has no steps")
+    for number, step in enumerate(steps, 1):
+        if Step.model_validate(step, strict=True, extra="forbid").step_id != number:
+            raise ValueError("steps must be numbered from 1 without gaps")
+    checked: Object = {"steps": ONE_STEP}
+    if isinstance(subagents := root.get("subagent_trajectories"), list):
+        checked["subagent_trajectories"] = [_validate(subagent) for subagent in subagents]
+    return Trajectory.model_validate(root | checked, strict=True, extra="forbid")
+
+
+def _known(steps: Items) -> Iterator[Object]:
+    for step in steps:
+        if source := _SOURCES.get(string(table(step).get("source")).strip().lower()):
+            yield step | {"source": source}
 
 
 class _Reader:
@@ -40,31 +77,28 @@ class _Reader:
         self.skipped = 0
 
     def trajectory(self, root: Object, instruction: str = "") -> Trajectory | None:
-        listed = root["steps"] if isinstance(root.get("steps"), list) else []
-        steps = [
-            step | {"source": source}
-            for step in tables(listed)
-            if (source := _SOURCES.get(string(step.get("source")).strip().lower()))
-        ]
-        self.skipped += len(listed) - len(steps)
-        if not steps:
+        if not isinstance(listed := root.get("steps"), Items):
             return None
-        if instruction and not any(step["source"] == "user" for step in steps):
-            steps.insert(0, {"source": "user", "message": instruction})
+        sources = Counter(step["source"] for step in _known(listed))
+        self.skipped += len(listed) - sources.total()
+        if not sources:
+            return None
+        before = [{"source": "user", "message": instruction}] if instruction and not sources["user"] else []
         stated, ours = table(root, "agent"), self._run.agent
         names = {name: string(stated.get(name)) or getattr(ours, name) for name in ("name", "version", "model_name")}
         model = string(stated.get("model_name")) or None
         final = table(root, "final_metrics")
+        steps = (self._step(step, number, model) for number, step in enumerate(chain(before, _known(listed)), 1))
         return _salvage(
             Trajectory,
             root,
             # Later versions only add fields, and what we add may be newer than the file.
             schema_version="ATIF-v1.8" if root.get("schema_version") == "ATIF-v1.8" else "ATIF-v1.7",
             agent=_salvage(atif.Agent, stated, **names),
-            steps=[self._step(step, number, model) for number, step in enumerate(steps, 1)],
+            steps=ONE_STEP,
             final_metrics=_salvage(atif.FinalMetrics, final) if final else None,
             subagent_trajectories=self._subagents(root) or None,
-        )
+        ).model_copy(update={"steps": SpooledSteps(self._run.spool, steps)})
 
     def _subagents(self, root: Object) -> list[Trajectory]:
         found: dict[str, Trajectory] = {}
@@ -80,7 +114,10 @@ class _Reader:
         source, model_calls = step["source"], count(step.get("llm_call_count"))
         barred = atif.AGENT_FIELDS if source != "agent" else atif.MODEL_FIELDS if model_calls == 0 else ()
         step = _set_aside(step, list(barred))
-        calls = [_call(call, f"call#{number}.{index}") for index, call in enumerate(tables(step.get("tool_calls")), 1)]
+        listed = tables(step.get("tool_calls"))
+        # JSON inside a string has been weighed only as a string so far.
+        unpack = sum(weight(string(call.get("arguments"))) for call in listed) <= MAX_WEIGHT
+        calls = [_call(call, f"call#{number}.{index}", unpack=unpack) for index, call in enumerate(listed, 1)]
         ids = {call.tool_call_id for call in calls}
         results = [_result(result, ids) for result in tables(table(step, "observation").get("results"))]
         metrics = None
@@ -99,13 +136,14 @@ class _Reader:
         )
 
 
-def _call(call: Object, spare_id: str) -> atif.ToolCall:
+def _call(call: Object, spare_id: str, *, unpack: bool) -> atif.ToolCall:
+    given = call.get("arguments")
     return _salvage(
         atif.ToolCall,
         call,
         tool_call_id=string(call.get("tool_call_id")) or spare_id,
         function_name=string(call.get("function_name")) or "unknown",
-        arguments=arguments(call.get("arguments")),
+        arguments=arguments(given) if unpack or not string(given) else {"input": given},
     )
 
 
@@ -117,7 +155,7 @@ def _result(result: Object, call_ids: set[str]) -> atif.Result:
 
 
 def _content(content: Any) -> str | list[atif.Part]:
-    if not isinstance(content, list):
+    if not isinstance(content, list) or len(content) > _MAX_PARTS:
         return prose(content)
     return [_part(part) for part in content]
 

@@ -8,8 +8,10 @@ from trialyard.domain.values import storable
 from trialyard.formats.transcripts import claude_code, codex, goose, mini_swe_agent, own_atif
 from trialyard.formats.transcripts.atif import Agent, Trajectory
 from trialyard.formats.transcripts.draft import Run
+from trialyard.formats.transcripts.loose_json import Content
+from trialyard.formats.transcripts.spool import Spool
 
-_READERS: dict[TranscriptFormat, Callable[[Mapping[str, bytes], Run], Trajectory | None]] = {
+_READERS: dict[TranscriptFormat, Callable[[Mapping[str, Content], Run], Trajectory | None]] = {
     "atif": own_atif.read,
     "claude-code": claude_code.read,
     "codex": codex.read,
@@ -20,18 +22,20 @@ _READERS: dict[TranscriptFormat, Callable[[Mapping[str, bytes], Run], Trajectory
 
 def read_transcript(
     kind: TranscriptFormat,
-    files: Mapping[str, bytes],
+    files: Mapping[str, Content],
     *,
     agent: str,
     version: str,
     model: str | None,
     instruction: str,
     price: Price,
+    checkpoint: Callable[[], object] = lambda: None,
 ) -> Trajectory | None:
     """What can be read of `files`, whatever they hold, or None if none is a log of this kind.
 
     `files` is keyed by the path under /logs/agent. `price` is given model names as the log has them.
-    This takes CPU time in proportion to their size, so call it off the event loop.
+    This takes CPU time in proportion to their size, so call it off the event loop. `checkpoint` is called often,
+    also while the steps are read later, and may raise to end the work. Raises TooLargeError.
     """
     known = Agent(name=storable(agent), version=storable(version), model_name=model and storable(model))
-    return _READERS[kind](files, Run(known, storable(instruction), price))
+    return _READERS[kind](files, Run(known, storable(instruction), price, Spool(checkpoint)))

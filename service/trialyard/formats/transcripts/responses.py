@@ -12,17 +12,19 @@ def is_output(item: Object) -> bool:
     return kind == "reasoning" or kind.endswith("_call") or (kind == "message" and item.get("role") == "assistant")
 
 
-def add_output(item: Object, turn: Turn, thread: Thread, time: Any = None) -> None:
+def add_output(item: Object, turn: Turn, thread: Thread, time: Any = None) -> str | None:
+    """Return the id of the call, if the item is one."""
     turn.reaches(time)
     kind = string(item.get("type"))
     if kind == "message":
-        turn.text.append(prose(item.get("content")))
+        turn.add("text", prose(item.get("content")))
     elif kind == "reasoning":
-        turn.reasoning.append(prose(item.get("content")) or prose(item.get("summary")))
+        turn.add("reasoning", prose(item.get("content")) or prose(item.get("summary")))
     elif kind.endswith("_call"):
         name = string(item.get("name")) or kind.removesuffix("_call")
         # Two MCP servers may each have a tool of one name.
         if (space := string(item.get("namespace"))).startswith("mcp__"):
             name = f"{space.removesuffix('__')}__{name}"
         given = next((item[key] for key in ("arguments", "input", "action") if key in item), None)
-        thread.call(turn, item.get("call_id") or item.get("id"), name, given, time)
+        return thread.call(turn, item.get("call_id") or item.get("id"), name, given, time)
+    return None
