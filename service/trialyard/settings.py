@@ -87,9 +87,9 @@ class Settings(BaseSettings):
     postgres_bin: _Folder | None = None
     postgres_image: str | None = None
 
-    max_upload_mb: PositiveInt = 512
-    max_unpacked_mb: PositiveInt = 2048
-    max_upload_files: PositiveInt = 100_000
+    max_upload_mb: PositiveInt = 4096
+    max_unpacked_mb: PositiveInt = 8192
+    max_upload_files: PositiveInt = 2_000_000
     max_import_mb: PositiveInt = 16 * 1024
 
     retention_days: PositiveFloat | None = Field(default=None, le=36_500)

@@ -169,7 +169,7 @@ def test_a_skills_digest_covers_what_the_agent_would_get(desk):
         ({"s/SKILL.md": "\n---\nargument-hint: [a] [b]\nmodel: opus\n---\n"}, "`model`"),
         ({"s/SKILL.md": "---\ncontext: fork\n---\n"}, "`context: fork`"),
         ({"s/SKILL.md": "---\nname: s\n"}, "not closed"),
-        ({"s/SKILL.md": "---\na: &a [1]\nb: *a\n---\n"}, "aliases"),
+        ({"s/SKILL.md": "---\na: &a {model: opus}\n<<: *a\n---\n"}, "`model`"),
         ({"s/SKILL.md": "x", "s/evals/a": "42", "s/peek": Link("evals/a")}, "leads to nothing"),
         ({"s/SKILL.md": "x", "beside": "42", "s/peek": Link("../beside")}, "points outside"),
         ({"s/SKILL.md": "x", "s/again": Link(".")}, "loops"),

@@ -90,12 +90,13 @@ def test_another_kind_is_stored_and_a_job_on_it_is_refused_by_name(api):
     assert (response.status_code, "mock-tools" in response.json()["detail"]) == (422, True)
 
 
-def test_a_folder_of_nothing_is_stored_with_a_warning_and_run_fails_with_it(api):
-    folder = write(api.site.folder / "holiday", {"notes.txt": "", "photos/beach.jpg": ""})
-    done = api.site.run("run", "-p", folder, "-a", "nop", "-q", url=api.url, expect=2)
-    version = api.get("benchmarks/holiday/versions/latest")
-    assert version["kind"] == "verifiers"
-    assert "no folder has a task.toml" in version["warnings"][0]["message"] in done.stderr
+def test_an_upload_with_no_task_stores_nothing_and_leaves_the_name_as_it_was(api):
+    name, nothing = api.push({"a": task()}), {"notes.txt": "", "photos/resize.py": ""}
+    before = api.site.everything_stored()
+    assert [api.upload(tar(nothing), each).status_code for each in (name, "new-name")] == [422, 422]
+    done = api.site.run("run", "-p", write(api.site.folder / "holiday", nothing), "-a", "nop", url=api.url, expect=2)
+    assert "no folder has a task.toml" in done.stderr
+    assert api.site.everything_stored() == before
 
 
 def test_a_tag_moves_is_a_ref_and_goes_with_its_version(api):

@@ -24,6 +24,21 @@ def cpu_seconds(*pids):
     return sum(int(ticks) for fields in own for ticks in fields[11:15]) / _TICKS
 
 
+def readers_of(pid):
+    """The children in which a process reads uploads. Before its exec, a child is only a view of its parent."""
+    found = set()
+    for child in (child for child, fields in _stats() if int(fields[1]) == pid):
+        with suppress(OSError):
+            found |= {child} if b"capped_child" in Path(f"/proc/{child}/cmdline").read_bytes() else set()
+    return found
+
+
+def resident_mb(pid):
+    """Of a process and its readers together."""
+    pids = {pid, *readers_of(pid)}
+    return sum(int(fields[21]) for each, fields in _stats() if each in pids) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
 def machine_cpu_seconds():
     user, nice, system, _, _, hard, soft = map(int, Path("/proc/stat").read_text().split()[1:8])
     return (user + nice + system + hard + soft) / _TICKS

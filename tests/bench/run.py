@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from tests.bench import queue, requests, trials
+from tests.bench import queue, requests, trials, uploads
 from tests.bench.harbor import Harbor
 from tests.bench.stage import Stage
 from tests.support.engine import Engine, find_test_engine
@@ -20,6 +20,7 @@ MEASURES = {
     "proxied": trials.proxied,
     "run": trials.one_trial,
     "jobs": requests.large_jobs,
+    "uploads": uploads.large_uploads,
     "cancel": trials.cancel,
     "claim": trials.claim,
     "queue": queue.bare_queue,

@@ -1,24 +1,19 @@
 import gzip
 import io
+import os
 import tarfile
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from tests.support.bundles import bundle
 from tests.support.tasks import Link, tar, task, tree, write, zipped
 from trialyard.domain.errors import InvalidError, TooLargeError
-from trialyard.formats.archive import ArchiveLimits, read_archive
-from trialyard.formats.bundle import write_bundle
 from trialyard.formats.local_folder import pack_folder
 from trialyard.formats.tar_writer import TarWriter
 
 TWO = tree({"a": task(), "café": task("echo b")})
-
-
-def bundle(archive, *, skip_invalid=False):
-    root = read_archive(io.BytesIO(archive), io.BytesIO(), ArchiveLimits(unpacked_bytes=2**20, files=100))
-    return write_bundle(root, io.BytesIO(), benchmark="bench", skip_invalid=skip_invalid)
 
 
 def names(archive):
@@ -168,6 +163,15 @@ def test_a_local_folder_packs_linked_tasks_and_leaves_out_what_is_not_the_benchm
     packed = io.BytesIO()
     pack_folder(folder, packed, leave_out=folder / "results")
     assert bundle(packed.getvalue()).digest == bundle(tar(TWO)).digest
+
+
+def test_a_local_folder_follows_a_link_to_a_file_and_names_what_it_cannot_pack(tmp_path):
+    write(tmp_path, {"servers.json": '{"mcpServers": {"notes": {"command": "notes"}}}'})
+    folder = write(tmp_path / "set", TWO | {"mcp.json": Link("../servers.json"), "moved": Link("../gone")})
+    os.mkfifo(folder / "a/pipe")
+    packed = io.BytesIO()
+    assert [each.file for each in pack_folder(folder, packed)] == ["set/a/pipe", "set/moved"]
+    assert [server.name for server in bundle(packed.getvalue()).mcp_servers] == ["notes"]
 
 
 @given(st.text(min_size=1, max_size=110), st.binary(max_size=600), st.booleans(), st.integers(0, 2**34))

@@ -1,6 +1,6 @@
 import pytest
 
-from trialyard.formats.dockerfile import insert_after_each_from
+from trialyard.formats.dockerfile import insert_after_each_from, instructions
 
 
 @pytest.mark.parametrize(
@@ -17,3 +17,7 @@ from trialyard.formats.dockerfile import insert_after_each_from
 )
 def test_only_real_from_instructions_get_the_addition(expected):
     assert insert_after_each_from(expected.replace("\nADDED", ""), ["ADDED"]) == expected
+
+
+def test_comments_with_many_equals_signs_are_read_in_linear_time():
+    assert [found.line for found in instructions("#a=b=c=d\n" * 100 + "FROM base")] == [101]

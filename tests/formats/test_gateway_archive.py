@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 from trialyard.domain.errors import TooLargeError
-from trialyard.formats.gateway_archive import content_hash, write_archive
+from trialyard.formats.gateway_archive import content_hash, manifest, write_archive
 from trialyard.formats.tree import File, Folder, Link
 
 
@@ -33,7 +33,7 @@ def test_an_archive_has_every_file_and_no_link():
         "task/empty": (0o755, False),
         "task/env": (0o644, b"A=1"),
     }
-    assert [each["path"] for each in archive.manifest] == [name for name in found if name != "task/empty"]
+    assert [each["path"] for each in manifest(root)] == [name for name in found if name != "task/empty"]
     assert base64.b64decode(archive.sha256) == hashlib.sha256(target.getvalue()).digest()
     assert (archive.size, archive.content_hash) == (len(target.getvalue()), content_hash(root))
     assert write_archive(root, io.BytesIO()) == archive

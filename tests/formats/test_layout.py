@@ -2,9 +2,9 @@ import io
 
 import pytest
 
+from tests.support.bundles import bundle, unpacked
 from tests.support.tasks import Link, tar, task, tree, write
-from trialyard.formats.archive import ArchiveLimits, read_archive
-from trialyard.formats.bundle import write_bundle
+from trialyard.domain.errors import InvalidError
 from trialyard.formats.layout import find_layout
 from trialyard.formats.local_folder import pack_folder
 
@@ -12,10 +12,6 @@ TASKS = tree({"a": task()}, "tasks/")
 MODULE = {"env.py": "def load_environment(): ...\n"}
 TASKSET = "class Mine(vf.Taskset[Task]):\n    pass\n"
 TASK_MD = "---\nagent: {}\n---\nDo it.\n"
-
-
-def unpacked(archive):
-    return read_archive(io.BytesIO(archive), io.BytesIO(), ArchiveLimits(unpacked_bytes=2**20, files=100))
 
 
 def requiring(requirement, start=""):
@@ -35,25 +31,42 @@ def requiring(requirement, start=""):
         (requiring("verifiers==1"), "verifiers-v1"),
         ({"pkg/__init__.py": "", "pkg/deep/x.py": "import verifiers.v1 as vf\n"}, "verifiers-v1"),
         ({"pkg/__init__.py": f"__all__ = ['Mine']\n{TASKSET}"}, "verifiers-v1"),
-        ({"pkg/__init__.py": f"# import verifiers.v1\n{TASKSET}"}, "verifiers"),
+        ({"pkg/__init__.py": f"# import verifiers.v1\nimport verifiers as vf\n{TASKSET}"}, "verifiers"),
         (requiring("verifiers>=0.1.14,<1.0"), "verifiers"),
         (requiring("verifiers-extras>=3"), "verifiers"),
+        ({"pyproject.toml": "[project]\ndependencies = ['verifiers']", "env.py": ""}, "verifiers"),
         (MODULE | {"pyproject.toml": "[broken"}, "verifiers"),
         (MODULE | {"instruction.md": "", "tests/test_env.py": ""}, "verifiers"),
     ],
 )
 def test_the_first_rule_that_matches_gives_the_kind_and_the_stored_bundle_is_the_same_again(files, kind):
-    stored = io.BytesIO()
-    first = write_bundle(unpacked(tar(files)), stored, benchmark="b", skip_invalid=False)
-    assert (first.kind, bool(first.tasks), first.warnings) == (kind, kind == "harbor", [])
-    for archive in (stored.getvalue(), tar(tree({"repo": files}, "outer/") | {"outer/.git/HEAD": ""})):
-        assert write_bundle(unpacked(archive), io.BytesIO(), benchmark="other", skip_invalid=False) == first
+    first = bundle(tar(files), benchmark="b")
+    assert (first.kind, bool(first.tasks)) == (kind, kind == "harbor")
+    has_unrun_task = kind != "harbor" and "tasks/a/task.toml" in files
+    assert [each.file for each in first.warnings] == ["tasks/a"] * has_unrun_task
+    for archive in (first.tar, tar(tree({"repo": files}, "outer/") | {"outer/.git/HEAD": ""})):
+        assert bundle(archive, benchmark="other") == first
 
 
-@pytest.mark.parametrize("files", [{}, {"notes/task.md": "No front matter.\n---\n"}])
-def test_nothing_is_verifiers_with_a_warning(files):
-    layout = find_layout(unpacked(tar(files)), "b")
-    assert (layout.kind, "task.toml" in layout.warnings[0].message) == ("verifiers", True)
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({}, "holds no files"),
+        ({"notes/task.md": "No front matter.\n---\n"}, "no folder has a task.toml"),
+        ({"README.md": "", "make_tasks.py": "print()"}, "It holds README.md, make_tasks.py"),
+        ({"pyproject.toml": "[project]\ndependencies = ['verifiers-extras']", "src/a/__init__.py": ""}, "right folder"),
+        ({"tasks.zip": "PK"}, "tasks.zip: is an archive inside"),
+        ({"a/task.yaml": "", "a/Dockerfile": ""}, "Terminal-Bench 1"),
+        ({"a/task.toml.txt": "", "README": ""}, "a: is no task, because task.toml.txt"),
+        ({"config.json": "", "result.json": ""}, "trialyard import"),
+        ({"sorting/SKILL.md": ""}, "--skill"),
+        (task(files={"task.toml": None}) | {"make.py": ""}, "task.toml: the file is missing"),
+    ],
+)
+def test_what_is_no_kind_of_bundle_is_refused_with_the_likely_cause(files, cause):
+    with pytest.raises(InvalidError) as raised:
+        bundle(tar(files))
+    assert cause in str(raised.value.findings[0])
 
 
 def test_a_task_md_makes_a_task_only_with_front_matter_or_a_tasks_other_parts():

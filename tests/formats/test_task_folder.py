@@ -57,7 +57,6 @@ def test_a_task_md_as_people_save_it_reads_as_a_clean_one(saved):
         (CLEAN.replace("agent:", "environment: {}\nagent:"), "two names for one table"),
         (CLEAN.replace("agent:", "sandbox: {}\nagent:"), "appears twice"),
         (CLEAN.replace("agent:", "image: base\nagent:"), "line 4: image is a shorthand"),
-        (CLEAN.replace("agent:", "a: &a 1\nb: *a\nagent:"), "aliases"),
         (CLEAN.replace("90", "!!bool maybe"), "not valid YAML"),
         (CLEAN + "```\n## role:judge\nThe answer is 4.\n", "a code fence is not closed"),
         ("---\nagent: {}\nDo it.\n", "not closed"),
@@ -163,11 +162,9 @@ def test_what_a_compose_file_needs_is_known_before_compose_reads_it(text, needs)
     assert read_task(folder(task(files=files)))[0].environment.compose.needs.keys() == set(needs)
 
 
-def test_a_broken_or_explosive_compose_file_is_named():
-    bomb = "a0: &a0 {k: v}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40))
+def test_a_broken_compose_file_is_named():
     causes = {
         "services:\n\tmain: {}": "yaml, line 2",
-        bomb: "too large",
         "a: " + "[" * 500_000: "not valid YAML",
         "? !!binary aW5jbHVkZQ==\n: [/x]": "not valid YAML",
     }

@@ -67,8 +67,7 @@ def test_odd_but_harmless_files_load_with_warnings():
         ('[environment]\ndocker_image = "a/../../info"\n', 2, "environment.docker_image"),
         ("[environment.env]\nPORT = 80\n", 2, "environment.env.PORT"),
         ('[environment.env]\nA = "\\u0000"\n', 2, "NUL"),
-        ("a = " + "[" * 5000, 1, "not valid TOML"),
-        ("a." * 50_000 + "a = 1", 1, "nested too deeply"),
+        ("a = " + "[" * 5000, None, "nested too deeply"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -134,7 +134,8 @@ def test_an_upload_past_the_limit_is_refused_before_it_is_sent(gateway, slug):
 
 
 def test_trees_that_share_a_hash_are_different_versions(api, gateway, slug):
-    one, other = {"a.py": "1", "b.py": "2", "x/Thumbs.db": "3"}, {"a.py": "1file:b.py2", "x/Thumbs.db": "3"}
+    rest = {"gateway-bundle.toml": "", "x/Thumbs.db": "3"}
+    one, other = {"a.py": "1", "b.py": "2"} | rest, {"a.py": "1file:b.py2"} | rest
     assert content_hash(one) == content_hash(other)
     executable = io.BytesIO()
     with tarfile.open(fileobj=executable, mode="w:gz") as packed:

@@ -14,7 +14,7 @@ from trialyard.domain.pins import Overrides, Setup
 from trialyard.domain.policy import Outcome
 from trialyard.domain.sizes import Size
 from trialyard.formats.archive import ArchiveLimits, read_archive
-from trialyard.formats.bundle import write_bundle
+from trialyard.formats.bundle import BundleFiles, write_bundle
 from trialyard.harvest.harvester import Harvester
 from trialyard.settings import Settings
 from trialyard.store.leases import Claimant
@@ -30,9 +30,9 @@ TASKS = {
 
 
 async def add_benchmark(store):
-    content = io.BytesIO()
+    files = BundleFiles(io.BytesIO(), io.BytesIO())
     root = read_archive(io.BytesIO(tar(tree(TASKS))), io.BytesIO(), ArchiveLimits(2**20, 100))
-    await store.versions.add("b", write_bundle(root, content, benchmark="b", skip_invalid=False), content)
+    await store.versions.add("b", write_bundle(root, files, benchmark="b", skip_invalid=False), files)
 
 
 async def submit(store, *tasks, **fields):

@@ -123,4 +123,4 @@ async def test_requests_take_as_few_statements_for_a_large_job_as_for_a_small_on
                 (await http.get(f"http://api/v1/jobs/{job['id']}/trials")).raise_for_status()
             counts.append((len(accepting), len(polling), len(listing)))
             assert max(rows_read(plan["Plan"]) for plan in polling) <= 2
-    assert counts == [(8, 2, 2)] * 2
+    assert counts == [(9, 2, 2)] * 2

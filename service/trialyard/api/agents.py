@@ -1,20 +1,18 @@
 """Agents, and the skills that a job can give them."""
 
-import io
+from functools import partial
 from typing import Annotated
 
-import anyio
-from fastapi import HTTPException, Query, Request
-from starlette.requests import ClientDisconnect
+from fastapi import Query, Request
 
 from trialyard.agents.catalog import DEFAULT_AGENT, Catalog
 from trialyard.api.context import ARCHIVE_BODY, Ctx, Limit, guarded_router, needs
-from trialyard.domain.errors import SetupError, TooLargeError
+from trialyard.api.receiving import read_upload, receive, spool
+from trialyard.domain.errors import SetupError
 from trialyard.domain.pins import Skill
 from trialyard.domain.profiles import AGENT_NAME
 from trialyard.domain.resources import Agent, Page, Scope
-from trialyard.formats.archive import ArchiveLimits, read_archive
-from trialyard.formats.skills import MAX_SKILLS_BYTES, MAX_SKILLS_FILES, PackedSkill, read_skills
+from trialyard.formats.uploads import pack_skills
 from trialyard.store.database import page
 
 router = guarded_router("agents")
@@ -42,18 +40,8 @@ def _describe(catalog: Catalog, name: str) -> Agent:
 @router.post("/skills", status_code=201, dependencies=[needs(Scope.SUBMIT)], openapi_extra=ARCHIVE_BODY)
 async def push_skills(request: Request, context: Ctx) -> Page[Skill]:
     """Upload a tar, tar.gz or zip of one skill or a folder of skills. A job names them by digest."""
-    upload = io.BytesIO()
-    try:
-        async for chunk in request.stream():
-            if upload.tell() + len(chunk) > 2 * MAX_SKILLS_BYTES:
-                raise TooLargeError(f"Skills are limited to {MAX_SKILLS_BYTES:,} bytes")
-            upload.write(chunk)
-    except ClientDisconnect:
-        raise HTTPException(400, "The upload was cut off") from None
-    packed = await anyio.to_thread.run_sync(_unpack, upload, limiter=context.unpacking)
+    with spool(context.settings) as upload:
+        await receive(request, upload)
+        packed = await read_upload(request, context, upload, partial(pack_skills, upload))
     await context.store.skills.add(packed)
     return Page(items=[each.skill for each in packed], next=None)
-
-
-def _unpack(upload: io.BytesIO) -> list[PackedSkill]:
-    return read_skills(read_archive(upload, io.BytesIO(), ArchiveLimits(MAX_SKILLS_BYTES, MAX_SKILLS_FILES)))

@@ -1,14 +1,14 @@
 """Benchmarks and their versions."""
 
-from typing import IO, Annotated
+from functools import partial
+from typing import Annotated
 
-import anyio
 from fastapi import Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from trialyard.api.context import ARCHIVE_BODY, Ctx, Cursor, Limit, guarded_router, needs
-from trialyard.api.receiving import receive, spool, unpacked
+from trialyard.api.receiving import read_upload, receive, spool, upload_limits
 from trialyard.api.streams import streamed
 from trialyard.domain.jobs import BENCHMARK_NAME
 from trialyard.domain.resources import Page, Scope
@@ -23,8 +23,8 @@ from trialyard.domain.versions import (
     VersionSummary,
     check_tags,
 )
-from trialyard.formats.bundle import Bundle, write_bundle
-from trialyard.settings import Settings
+from trialyard.formats.bundle import BundleFiles
+from trialyard.formats.uploads import make_bundle
 
 router = guarded_router("benchmarks")
 
@@ -55,19 +55,14 @@ async def push_version(
     """Upload a tar, tar.gz or zip of one task, a folder of tasks, or a bundle of another kind."""
     check_tags(tags)
     settings = context.settings
-    with spool(settings) as upload, spool(settings) as content:
+    with spool(settings) as upload, spool(settings) as tar, spool(settings) as tasks:
         await receive(request, upload)
-        bundle = await anyio.to_thread.run_sync(
-            _unpack, upload, content, name, skip_invalid, settings, limiter=context.unpacking
-        )
-        version, created = await context.store.versions.add(name, bundle, content, tags)
+        files = BundleFiles(tar, tasks)
+        read = partial(make_bundle, upload, upload_limits(settings), files, benchmark=name, skip_invalid=skip_invalid)
+        bundle = await read_upload(request, context, upload, read)
+        version, created = await context.store.versions.add(name, bundle, files, tags)
     response.status_code = 201 if created else 200
     return version
-
-
-def _unpack(upload: IO[bytes], content: IO[bytes], name: str, skip_invalid: bool, settings: Settings) -> Bundle:
-    with unpacked(upload, settings) as root:
-        return write_bundle(root, content, benchmark=name, skip_invalid=skip_invalid)
 
 
 @router.get("/benchmarks")

@@ -13,11 +13,12 @@ from trialyard.api.context import Context
 from trialyard.api.problems import explain, gateway_problem, problem
 from trialyard.domain import resources
 from trialyard.domain.errors import TrialyardError
+from trialyard.formats.skills import MAX_SKILLS_BYTES
 from trialyard.settings import MIB
 
 MAX_JSON_BYTES = 2 * MIB
 _GUARDED = re.compile(r"/(v1|metrics)(/|$)")
-_UPLOAD = re.compile(r"/v1/(benchmarks/[^/]+/versions|skills)$")
+_UPLOAD = re.compile(r"/v1/benchmarks/[^/]+/versions$")
 
 GATEWAY = "/api/public"
 GATEWAY_OBJECTS = f"{GATEWAY}/objects/"
@@ -59,6 +60,8 @@ class Gate:
         settings = self._context.settings
         if path == "/v1/imports":
             return settings.max_import_mb
+        if path == "/v1/skills":
+            return min(2 * MAX_SKILLS_BYTES // MIB, settings.max_upload_mb)
         if _GATEWAY_BATCH.match(path):
             return _GATEWAY_BATCH_MB
         return settings.max_upload_mb if _UPLOAD.match(path) or path.startswith(GATEWAY_OBJECTS) else None

@@ -1,19 +1,25 @@
-"""Archives on their way in: spooled to disk, and unpacked within the limits."""
+"""Archives on their way in: spooled to disk, and read in a capped child process."""
 
+import io
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO
+from typing import IO, TypeVar
 
+import anyio
 from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
-from trialyard.domain.errors import UnavailableError
-from trialyard.formats.archive import ArchiveLimits, read_archive
-from trialyard.formats.tree import CHUNK, Folder
+from trialyard.api.context import Context
+from trialyard.domain.errors import TrialyardError, UnavailableError
+from trialyard.formats.archive import ArchiveLimits
+from trialyard.formats.tree import CHUNK
+from trialyard.formats.upload_caps import SMALL_BYTES, read_capped
 from trialyard.settings import MIB, Settings
 
-_NO_LIMITS = ArchiveLimits(2**62, 2**31)
+T = TypeVar("T")
+
+_reading_small = anyio.CapacityLimiter(8)
 
 
 @contextmanager
@@ -36,9 +42,33 @@ async def receive(request: Request, target: IO[bytes]) -> None:
         raise HTTPException(400, "The upload was cut off") from None
 
 
-@contextmanager
-def unpacked(archive: IO[bytes], settings: Settings, *, trusted: bool = False) -> Iterator[Folder]:
-    """A stored bundle is `trusted`: it met the limits of its day, and has gained an entry for each folder."""
-    limits = _NO_LIMITS if trusted else ArchiveLimits(settings.max_unpacked_mb * MIB, settings.max_upload_files)
-    with spool(settings) as files:
-        yield read_archive(archive, files, limits)
+def upload_limits(settings: Settings) -> ArchiveLimits:
+    return ArchiveLimits(settings.max_unpacked_mb * MIB, settings.max_upload_files)
+
+
+async def read_in_turn(context: Context, archive: IO[bytes], read: Callable[[], T]) -> T:
+    """Small archives have a queue of their own, so that they never wait for a large one."""
+    size = archive.seek(0, io.SEEK_END)
+    async with _reading_small if size <= SMALL_BYTES else context.unpacking:
+        return await read_capped(read, size, context.settings.home)
+
+
+async def read_upload(request: Request, context: Context, archive: IO[bytes], read: Callable[[], T]) -> T:
+    """As `read_in_turn`, for the body of a request. It stops if the client hangs up."""
+
+    async def cancel_on_disconnect() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        group.cancel_scope.cancel()
+
+    failure: Exception = HTTPException(400, "The upload was abandoned")
+    async with anyio.create_task_group() as group:
+        group.start_soon(cancel_on_disconnect)
+        try:
+            return await read_in_turn(context, archive, read)
+        except (TrialyardError, OSError) as error:
+            # Raised in here, it would be wrapped in an ExceptionGroup.
+            failure = error
+        finally:
+            group.cancel_scope.cancel()
+    raise failure

@@ -1,13 +1,13 @@
 """`trialyard check`: what is wrong with a benchmark's files and, with --run, with its scores."""
 
+import io
 import tempfile
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 from uuid import UUID
-
-import anyio
 
 from trialyard.cli.client import connect
 from trialyard.cli.process import INTERRUPTED, Interrupts
@@ -19,11 +19,10 @@ from trialyard.domain.compose import describe_refused
 from trialyard.domain.errors import InvalidError
 from trialyard.domain.evaluations import Sample
 from trialyard.domain.jobs import JobState
-from trialyard.domain.tasks import Task
 from trialyard.domain.values import plural
-from trialyard.formats.archive import ArchiveLimits, read_archive
-from trialyard.formats.layout import find_layout
-from trialyard.formats.lint.upload import as_broken, lint
+from trialyard.formats.archive import ArchiveLimits
+from trialyard.formats.lint.upload import Checked, as_broken, lint_archive
+from trialyard.formats.upload_caps import read_capped
 from trialyard.settings import MIB, Settings
 
 
@@ -39,7 +38,7 @@ class Check:
 
     async def __call__(self, settings: Settings, interrupts: Interrupts) -> int:
         async with fetch(self.source, skip_invalid=True, quiet=self.quiet) as fetched:
-            names, tasks, findings = await anyio.to_thread.run_sync(_read, fetched, settings)
+            names, tasks, findings = await _read(fetched, settings)
             findings = as_broken(fetched.missing) + findings
             # A broken mcp.json belongs to no task, and the upload would be refused for it.
             if self.request is not None and all(each.task for each in findings if each.rule is Rule.BROKEN):
@@ -50,9 +49,9 @@ class Check:
         print(report.model_dump_json(indent=2) if self.as_json else printable(_describe(report)))
         return INTERRUPTED if report.interrupted else 0 if report.ok else 1
 
-    async def _try(self, settings: Settings, watch: Watch, fetched: Fetched, tasks: dict[str, Task]) -> list[Remark]:
+    async def _try(self, settings: Settings, watch: Watch, fetched: Fetched, tasks: dict[str, Checked]) -> list[Remark]:
         assert self.request is not None
-        runnable = [name for name, task in tasks.items() if not task.unsupported and _is_allowed(task, settings)]
+        runnable = [name for name, task in tasks.items() if task.is_supported and _is_allowed(task, settings)]
         chosen = {"oracle": [name for name in runnable if tasks[name].has_solution], "nop": runnable}
         samples: defaultdict[tuple[str, str], list[Sample]] = defaultdict(list)
         findings, version = [], None
@@ -81,22 +80,21 @@ class Check:
         return findings
 
 
-def _is_allowed(task: Task, settings: Settings) -> bool:
+def _is_allowed(task: Checked, settings: Settings) -> bool:
     """One task that the daemon would refuse must not keep the others from being checked."""
     return not any(describe_refused(compose.needs, settings.compose_allow) for compose in task.composes)
 
 
-def _read(fetched: Fetched, settings: Settings) -> tuple[list[str], dict[str, Task], list[Remark]]:
+async def _read(fetched: Fetched, settings: Settings) -> tuple[list[str], dict[str, Checked], list[Remark]]:
     """As the daemon would read the upload."""
     limits = ArchiveLimits(settings.max_unpacked_mb * MIB, settings.max_upload_files)
-    with tempfile.TemporaryFile() as spool:
-        try:
-            layout = find_layout(read_archive(fetched.archive, spool, limits), fetched.name)
-        except InvalidError as error:
-            if not error.findings:
-                raise
-            return [], {}, as_broken(error.findings)
-        return sorted(each.name for each in layout.tasks), *lint(layout)
+    read = partial(lint_archive, fetched.archive, limits, fetched.name)
+    try:
+        return await read_capped(read, fetched.archive.seek(0, io.SEEK_END), Path(tempfile.gettempdir()))
+    except InvalidError as error:
+        if not error.findings:
+            raise
+        return [], {}, as_broken(error.findings)
 
 
 def _describe(report: Report) -> str:

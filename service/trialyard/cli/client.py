@@ -48,10 +48,7 @@ class Client:
         return await self.call(Version, "POST", f"benchmarks/{name}/versions", params=params, **_body(archive))
 
     async def import_job(self, archive: IO[bytes], params: Mapping[str, object]) -> list[Evaluation]:
-        timeout = httpx.Timeout(_TIMEOUT.write, connect=_TIMEOUT.connect, read=None)
-        return (
-            await self.call(Page[Evaluation], "POST", "imports", params=params, timeout=timeout, **_body(archive))
-        ).items
+        return (await self.call(Page[Evaluation], "POST", "imports", params=params, **_body(archive))).items
 
     def benchmarks(self) -> AsyncIterator[Benchmark]:
         return self.items(Page[Benchmark], "benchmarks")
@@ -200,7 +197,9 @@ def _body(archive: IO[bytes]) -> dict[str, Any]:
 
     size = archive.seek(0, 2)
     archive.seek(0)
-    return {"content": chunks(), "headers": {"Content-Length": str(size)}}
+    # The answer comes when the whole archive has been read, which takes as long as its size needs.
+    timeout = httpx.Timeout(_TIMEOUT.write, connect=_TIMEOUT.connect, read=None)
+    return {"content": chunks(), "headers": {"Content-Length": str(size)}, "timeout": timeout}
 
 
 def _explain(response: httpx.Response) -> TrialyardError:

@@ -109,9 +109,6 @@ class Run:
             except NotFoundError as error:
                 hint = "For a dataset of a Harbor registry, add --registry-path or --registry-url"
                 raise InvalidError(f"{error}\n{hint}") from None
-        if not version.tasks and version.warnings:
-            # Most likely the wrong folder. The daemon would refuse it only by the name of its kind.
-            raise InvalidError(f"{version.benchmark} cannot be run", version.warnings)
         if not self.quiet:
             warn(version.warnings)
         return f"{version.benchmark}@{version.id}"

@@ -42,8 +42,3 @@ def mend_script(script: bytes) -> bytes:
         script = script.decode("utf-16", errors="replace").encode()
     script = script.removeprefix(codecs.BOM_UTF8)
     return script.replace(b"\r\n", b"\n") if has_crlf(script) else script
-
-
-def has_deep_key(toml: str) -> bool:
-    """tomllib takes time quadratic in the number of dots in one key."""
-    return any(line.partition("=")[0].count(".") > 200 for line in toml.split("\n"))

@@ -11,11 +11,13 @@ import tarfile
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
+from functools import lru_cache
 from typing import IO, NoReturn, cast
 
 from trialyard.domain.errors import Finding, InvalidError, TooLargeError
 from trialyard.domain.values import shorten, storable
 from trialyard.formats.tree import CHUNK, Entry, File, Folder, Link, LinkError, Parts
+from trialyard.formats.tree_index import Index, IndexedFolder
 
 _LITTER = {"__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini"}
 _MAX_PATH_BYTES = 2048
@@ -99,8 +101,9 @@ class _Builder(Receiver):
     def __init__(self, spool: IO[bytes], limits: ArchiveLimits) -> None:
         super().__init__(limits)
         self._spool = spool
-        self._root = Folder()
-        self._folders = 0
+        self._index = Index(spool)
+        self._has_links = False
+        self._folder = lru_cache(_MAX_DEPTH)(self._make_folder)
 
     def add_file(self, path: str, content: IO[bytes], mode: int) -> None:
         offset = self._spool.seek(0, io.SEEK_END)
@@ -123,44 +126,39 @@ class _Builder(Receiver):
             _refuse(path, "the link's target is empty or too long")
         if isinstance(entry, Link) and storable(entry.target) != entry.target:
             _refuse(path, "the link's target is not valid UTF-8")
+        self._has_links |= isinstance(entry, Link)
         if isinstance(entry, Folder):
-            self._folder(path, parts)
-            return
-        siblings = self._folder(path, parts[:-1]).entries
-        if not _same(siblings.setdefault(parts[-1], entry), entry):
+            self._folder(parts)
+        elif not _same(self._index.add(self._folder(parts[:-1]), parts[-1], entry), entry):
             _refuse(path, "the path appears twice, with different content")
 
     def add_hard_link(self, path: str, target: str) -> None:
-        try:
-            original = None if target.startswith("/") else self._root.find(target)
-        except LinkError:
-            original = None
+        original: Entry | None = None if target.startswith("/") else self._index.root
+        for name in (part for part in storable(target).split("/") if part not in ("", ".")):
+            original = self._index.get(original, name) if isinstance(original, IndexedFolder) else None
         if not isinstance(original, File):
             _refuse(path, "the hard link's target is not a file in the archive")
         self.count(original.size)
         self._add(path, original)
 
     def finish(self) -> Folder:
-        for parts, entry in self._root.walk():
+        root = self._index.root
+        for parts, entry in root.walk() if self._has_links else ():
             if isinstance(entry, Link):
                 try:
-                    self._root.find("/".join(parts))
+                    root.find("/".join(parts))
                 except LinkError as error:
                     _refuse("/".join(parts), f"the link to {entry.target} {error} the archive")
-        return self._root
+        return root
 
-    def _folder(self, path: str, parts: Parts) -> Folder:
-        folder = self._root
-        for name in parts:
-            if name not in folder.entries:
-                folder.entries[name] = Folder()
-                self._folders += 1
-                if self._folders > self.limits.files:
-                    raise TooLargeError(f"The archive is past the limit of {self.limits.files:,} folders")
-            child = folder.entries[name]
-            if not isinstance(child, Folder):
-                _refuse(path, f"{name} is a link or a file, and is used as a folder")
-            folder = child
+    def _make_folder(self, parts: Parts) -> IndexedFolder:
+        if not parts:
+            return self._index.root
+        folder = self._index.add(self._folder(parts[:-1]), parts[-1], Folder())
+        if not isinstance(folder, IndexedFolder):
+            _refuse("/".join(parts), "is a link or a file, and is used as a folder")
+        if self._index.folders > self.limits.files:
+            raise TooLargeError(f"The archive is past the limit of {self.limits.files:,} folders")
         return folder
 
 

@@ -5,8 +5,6 @@ from typing import Any
 import yaml
 from yaml.composer import Composer
 
-_MAX_NODES = 100_000
-
 
 class _Loader(Composer, yaml.CSafeLoader):
     """libyaml's parser takes tabs where Compose does. Its composer is left out, because deep nesting crashes it."""
@@ -24,7 +22,7 @@ class _Loader(Composer, yaml.CSafeLoader):
 
 def read_documents(text: str) -> list[Any]:
     """Every scalar but null is text: as keys, `on` and `yes` would otherwise be one. Raises YAMLError."""
-    loader, documents, room = _Loader(text), [], _MAX_NODES
+    loader, documents = _Loader(text), []
 
     def plain(node: yaml.Node) -> Any:
         if node.tag.endswith(":binary"):
@@ -39,15 +37,5 @@ def read_documents(text: str) -> list[Any]:
     while loader.check_node():
         node = loader.get_node()
         assert node is not None
-        if (room := room - _size(node, {})) < 0:
-            raise yaml.MarkedYAMLError(problem="with its aliases followed, it is too large")
         documents.append(plain(node))
     return [document for document in documents if document is not None]
-
-
-def _size(node: yaml.Node, known: dict[int, int]) -> int:
-    if id(node) not in known:
-        children = [] if isinstance(node, yaml.ScalarNode) else node.value
-        parts = [part for child in children for part in (child if isinstance(child, tuple) else [child])]
-        known[id(node)] = 1 + sum(_size(part, known) for part in parts)
-    return known[id(node)]

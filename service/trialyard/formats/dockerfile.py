@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-_ESCAPE = re.compile(r"(?:#[^\n]*=[^\n]*\n)*?#\s*escape\s*=\s*(\S)", re.IGNORECASE)
+_ESCAPE = re.compile(r"(?:#[^\n=]*=[^\n]*\n)*?#\s*escape\s*=\s*(\S)", re.IGNORECASE)
 _HEREDOC_OR_QUOTE = re.compile(r"""(?<![^\s\d])<<-?(["']?)([A-Za-z_][\w.-]*)\1|"[^"]*"|'[^']*'""")
 
 

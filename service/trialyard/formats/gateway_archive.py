@@ -5,7 +5,7 @@ import gzip
 import hashlib
 import tarfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, cast
 
 from pydantic import JsonValue
@@ -26,32 +26,42 @@ class Archive:
     sha256: str
     """Of the tar.gz, in base64."""
     size: int
-    manifest: list[dict[str, JsonValue]]
+    manifest: list[dict[str, JsonValue]] = field(default_factory=list)
 
 
 def content_hash(root: Folder) -> str:
     """Of every file. The SDK leaves dot files out, which would give two different versions one hash."""
-    return _hash(_flatten(root))
+    digest = hashlib.sha256()
+    for path, entry in _flatten(root):
+        if isinstance(entry, File):
+            digest.update(f"file:{path}".encode())
+            for chunk in entry.chunks():
+                digest.update(chunk)
+    return digest.hexdigest()
 
 
 def write_archive(root: Folder, target: IO[bytes]) -> Archive:
     """`target` is empty and can be read back. The same tree gives the same bytes."""
-    entries = _flatten(root)
+    # First, because it refuses what is too large without compressing it.
+    hashed = content_hash(root)
     with gzip.GzipFile("", "wb", _GZIP_LEVEL, target, mtime=0) as packed:
         tar = TarWriter(cast(IO[bytes], packed))
-        for path, entry in entries:
+        for path, entry in _flatten(root):
             if isinstance(entry, File):
                 tar.file(path, entry.size, entry.chunks(), executable=entry.executable)
             else:
                 tar.folder(path)
         tar.end()
-    manifest: list[dict[str, JsonValue]] = [
+    size = target.tell()
+    return Archive(hashed, checksum(target), size)
+
+
+def manifest(root: Folder) -> list[dict[str, JsonValue]]:
+    return [
         {"path": path, "isDirectory": False, "size": entry.size, "sha256": entry.sha256}
-        for path, entry in entries
+        for path, entry in _flatten(root)
         if isinstance(entry, File)
     ]
-    size = target.tell()
-    return Archive(_hash(entries), checksum(target), size, manifest)
 
 
 def check_upload(root: Folder, archive: IO[bytes], claimed_hash: str) -> None:
@@ -63,7 +73,9 @@ def check_upload(root: Folder, archive: IO[bytes], claimed_hash: str) -> None:
     # From the archive, because the tree lacks the likes of Thumbs.db, which the SDK hashes.
     as_packed = hashlib.sha256()
     with tarfile.open(fileobj=archive, mode="r:gz", encoding="utf-8") as tar:
-        for member in tar:
+        while member := tar.next():
+            # tarfile would keep them all.
+            tar.members.clear()  # type: ignore[attr-defined]
             if member.issym() or member.islnk():
                 finding = Finding(file=member.name, message="is a link, which no Gateway client would pull")
                 raise InvalidError("The archive holds an entry that cannot be accepted", [finding])
@@ -85,23 +97,14 @@ def checksum(content: IO[bytes]) -> str:
     return base64.b64encode(digest.digest()).decode()
 
 
-def _hash(entries: list[tuple[str, File | Folder]]) -> str:
-    digest = hashlib.sha256()
-    for path, entry in entries:
-        if isinstance(entry, File):
-            digest.update(f"file:{path}".encode())
-            for chunk in entry.chunks():
-                digest.update(chunk)
-    return digest.hexdigest()
-
-
-def _flatten(root: Folder) -> list[tuple[str, File | Folder]]:
+def _flatten(root: Folder) -> Iterator[tuple[str, File | Folder]]:
     """Files and empty folders, by path. A link becomes a copy, unless it leads nowhere or to a folder above it."""
     copied_entries = copied_bytes = 0
 
-    def visit(folder: Folder, prefix: str, above: set[int], copying: bool) -> Iterator[tuple[str, File | Folder]]:
+    def visit(folder: Folder, prefix: str, above: set[Folder], copying: bool) -> Iterator[tuple[str, File | Folder]]:
         nonlocal copied_entries, copied_bytes
-        for name, held in folder.entries.items():
+        inside, entries = {}, folder.entries
+        for name, held in entries.items():
             path, is_copy = prefix + name, copying or isinstance(held, Link)
             entry = _follow(root, path) if isinstance(held, Link) else held
             copied_entries += is_copy
@@ -111,14 +114,16 @@ def _flatten(root: Folder) -> list[tuple[str, File | Folder]]:
                     f"A Gateway archive holds no links, and copies of this version's would be past the limit of "
                     f"{_MAX_COPIED_ENTRIES:,} files or {_MAX_COPIED_BYTES:,} bytes"
                 )
-            if entry is None or id(entry) in above:
-                continue
-            if isinstance(entry, Folder) and entry.entries:
-                yield from visit(entry, f"{path}/", above | {id(entry)}, is_copy)
+            if entry is not None and entry not in above:
+                inside[path + "/" * (isinstance(entry, Folder) and bool(entry.entries))] = entry, is_copy
+        # With its slash, a folder sorts where the whole paths of its files do.
+        for path, (entry, is_copy) in sorted(inside.items()):
+            if isinstance(entry, Folder) and path.endswith("/"):
+                yield from visit(entry, path, above | {entry}, is_copy)
             else:
                 yield path, entry
 
-    return sorted(visit(root, "", {id(root)}, False), key=lambda each: each[0])
+    return visit(root, "", {root}, False)
 
 
 def _follow(root: Folder, path: str) -> File | Folder | None:

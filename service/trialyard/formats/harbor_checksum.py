@@ -7,20 +7,20 @@ from trialyard.formats.tree import File, Folder, Link, LinkError, Parts
 
 def harbor_checksum(task: Folder) -> str | None:
     """None if its links lead in a circle."""
-    places: dict[int, Parts] = {id(entry): parts for parts, entry in task.walk() if isinstance(entry, Folder)}
-    hashes: dict[int, str | None] = {}
+    places: dict[Folder, Parts] = {entry: parts for parts, entry in task.walk() if isinstance(entry, Folder)}
+    hashes: dict[Folder, str | None] = {}
 
     def of_folder(folder: Folder) -> str | None:
-        if id(folder) not in hashes:
+        if folder not in hashes:
             entries = []
             for name, entry in folder.entries.items():
-                found = task.find("/".join((*places.get(id(folder), ()), name))) if isinstance(entry, Link) else entry
+                found = task.find("/".join((*places.get(folder, ()), name))) if isinstance(entry, Link) else entry
                 if isinstance(found, File):
                     entries.append(f"data:{found.sha256}\0name:{name}")
                 elif found and (inner := of_folder(found)):
                     entries.append(f"dirhash:{inner}\0name:{name}")
-            hashes[id(folder)] = hashlib.sha256("\0\0".join(sorted(entries)).encode()).hexdigest() if entries else None
-        return hashes[id(folder)]
+            hashes[folder] = hashlib.sha256("\0\0".join(sorted(entries)).encode()).hexdigest() if entries else None
+        return hashes[folder]
 
     try:
         return of_folder(task)

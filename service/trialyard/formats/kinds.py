@@ -3,19 +3,21 @@
 import re
 import tomllib
 
-from trialyard.domain.text import decode, has_deep_key
+from trialyard.domain.text import decode
 from trialyard.domain.versions import Kind
 from trialyard.formats.tree import File, Folder
+from trialyard.sandbox.capped_child import parsing
 
 _MARKERS = {"gateway-api-world.toml": Kind.API, "gateway-bundle.toml": Kind.BUNDLE, "gateway-env.toml": Kind.MOCK_TOOLS}
 _SEARCHED_BYTES = 1024 * 1024
 _FIRST_V1_RELEASE = (0, 2)
-_REQUIREMENT = re.compile(r"\s*verifiers\s*(?:\[[^\]]*\])?[\s(]*([<>=~!][^;]*)", re.IGNORECASE)
+_REQUIREMENT = re.compile(r"\s*verifiers(?![\w.-])\s*(?:\[[^\]]*\])?[\s(]*([<>=~!][^;]*)?", re.IGNORECASE)
 _LOWER_BOUND = re.compile(r"(?:>=?|~=|==)\s*v?(\d{1,9})(?:\.(\d{1,9}))?")
 _V1_IMPORT = re.compile(
     rb"^[ \t]*(?:(?:from|import)[ \t]+verifiers\.v1\b|from[ \t]+verifiers[ \t]+import[ \t][^#\n]{0,200}\bv1\b)",
     re.MULTILINE,
 )
+_V0_SIGN = re.compile(rb"\bload_environment\b|^[ \t]*(?:from|import)[ \t]+verifiers\b", re.MULTILINE)
 _TASKSET = re.compile(rb"^[ \t]*class[ \t]+\w+(?:\[[^\]\n]{0,200}\])?[ \t]*\([^)]{0,500}\bTaskset\b", re.MULTILINE)
 
 
@@ -24,10 +26,20 @@ def marked_kind(root: Folder) -> Kind | None:
     return next((kind for marker, kind in _MARKERS.items() if marker in root.entries), None)
 
 
-def python_kind(root: Folder) -> Kind:
-    """What is left once there is no marker and no task."""
-    modules = (file for parts, file in root.walk() if isinstance(file, File) and parts[-1].endswith(".py"))
-    return Kind.VERIFIERS_V1 if _requires_v1(root) or any(map(_uses_v1, modules)) else Kind.VERIFIERS
+def python_kind(root: Folder) -> Kind | None:
+    """None unless the upload's Python is written for the verifiers library."""
+    requirements = _requirements(root)
+    bounds = [bound for each in requirements for bound in _LOWER_BOUND.findall(each)]
+    if any((int(major), int(minor or 0)) >= _FIRST_V1_RELEASE for major, minor in bounds):
+        return Kind.VERIFIERS_V1
+    is_v0 = bool(requirements)
+    for parts, file in root.walk():
+        if isinstance(file, File) and parts[-1].endswith(".py"):
+            source = file.head(_SEARCHED_BYTES).removeprefix(b"\xef\xbb\xbf")
+            if _V1_IMPORT.search(source) or (b"__all__" in source and _TASKSET.search(source)):
+                return Kind.VERIFIERS_V1
+            is_v0 = is_v0 or bool(_V0_SIGN.search(source))
+    return Kind.VERIFIERS if is_v0 else None
 
 
 def is_python_package(root: Folder) -> bool:
@@ -43,21 +55,14 @@ def is_python_package(root: Folder) -> bool:
     )
 
 
-def _requires_v1(root: Folder) -> bool:
+def _requirements(root: Folder) -> list[str]:
+    """The versions that each dependency on verifiers asks for, which may be empty."""
     file = root.entries.get("pyproject.toml")
     if not isinstance(file, File):
-        return False
+        return []
     try:
-        text = decode(file.head(_SEARCHED_BYTES))
-        if has_deep_key(text):
-            return False
-        requirements = [_REQUIREMENT.match(each) for each in tomllib.loads(text)["project"]["dependencies"]]
+        with parsing("pyproject.toml"):
+            listed = tomllib.loads(decode(file.head(_SEARCHED_BYTES)))["project"]["dependencies"]
+            return [found[1] or "" for found in map(_REQUIREMENT.match, listed) if found]
     except (ValueError, KeyError, TypeError, RecursionError):
-        return False
-    bounds = [bound for found in requirements if found for bound in _LOWER_BOUND.findall(found[1])]
-    return any((int(major), int(minor or 0)) >= _FIRST_V1_RELEASE for major, minor in bounds)
-
-
-def _uses_v1(module: File) -> bool:
-    source = module.head(_SEARCHED_BYTES).removeprefix(b"\xef\xbb\xbf")
-    return bool(_V1_IMPORT.search(source) or (b"__all__" in source and _TASKSET.search(source)))
+        return []

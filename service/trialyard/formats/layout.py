@@ -16,14 +16,16 @@ from trialyard.formats.tree import File, Folder, LinkError, Parts
 F = TypeVar("F", bound=Finding)
 
 FRONT_MATTER_START_BYTES = 128
-_NO_TASK = "no task was found: no folder has a task.toml, or a task.md with front matter"
+_PARTS = {"environment", "tests", "solution", "verifier", "oracle"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class TaskFolder:
     name: str
     path: Parts
     folder: Folder
+    is_the_upload: bool
+    """Whether the upload has nothing outside this folder."""
 
     def place(self, finding: F) -> F:
         """Gives a finding about this task its name, and a path from the root."""
@@ -34,9 +36,9 @@ class TaskFolder:
 @dataclass(frozen=True)
 class Layout:
     root: Folder
-    kind: Kind
+    kind: Kind | None
+    """None if it is no kind of bundle."""
     tasks: list[TaskFolder] = field(default_factory=list)
-    warnings: list[Finding] = field(default_factory=list)
 
 
 def find_layout(upload: Folder, benchmark: str) -> Layout:
@@ -44,19 +46,21 @@ def find_layout(upload: Folder, benchmark: str) -> Layout:
     root = _unwrap(upload)
     if kind := marked_kind(root):
         return Layout(root, kind)
-    folders = {} if _is_task(root) else dict(_task_folders(root, ()))
-    if _is_task(root) or (not folders and _resembles_task(root) and not is_python_package(root)):
+    folders = {} if is_task(root) else dict(_task_folders(root, ()))
+    if not is_task(root) and not any(map(is_task, folders.values())):
+        has_broken_tasks = folders or _resembles_task(root)
+        kind = python_kind(root) if is_python_package(root) or not has_broken_tasks else None
+        if kind or not has_broken_tasks:
+            return Layout(root, kind)
+    if not folders:
         # Back into the innermost wrapping folder, which names it.
         name = _name_of(root, upload) or benchmark
-        root, folders = Folder({name: root}), {(name,): root}
-    elif not any(map(_is_task, folders.values())) and (is_python_package(root) or not folders):
-        kind = python_kind(root)
-        is_nothing = kind is Kind.VERIFIERS and not is_python_package(root)
-        return Layout(root, kind, warnings=[Finding(message=_NO_TASK)] if is_nothing else [])
+        root, folders = Folder({name: root}), {(name,): root, **dict(_nested_tasks(root, (name,)))}
     for folder in folders.values():
-        folder.entries.pop(".git", None)
-    names = _names(list(folders))
-    return Layout(root, Kind.HARBOR, [TaskFolder(names[path], path, folder) for path, folder in folders.items()])
+        folder.remove(".git")
+    names, only = _names(list(folders)), tuple(root.entries) if len(root.entries) == 1 else None
+    tasks = [TaskFolder(names[path], path, folder, path == only) for path, folder in folders.items()]
+    return Layout(root, Kind.HARBOR, tasks)
 
 
 def opens_front_matter(start: bytes) -> bool:
@@ -67,13 +71,13 @@ def opens_front_matter(start: bytes) -> bool:
 
 
 def _unwrap(root: Folder) -> Folder:
-    root.entries.pop(".git", None)
+    root.remove(".git")
     only = next(iter(root.entries.values())) if len(root.entries) == 1 else None
     if not isinstance(only, Folder):
         return root
     # A Python package is imported by its folder's name, so that folder is content.
     is_package = "__init__.py" in only.entries and not {"pyproject.toml", "setup.py"} & only.entries.keys()
-    if is_package and not (marked_kind(only) or _is_task(only) or any(_task_folders(only, ()))):
+    if is_package and not (marked_kind(only) or is_task(only) or any(_task_folders(only, ()))):
         return root
     return _unwrap(only)
 
@@ -87,7 +91,7 @@ def _name_of(root: Folder, wrapper: Folder) -> str | None:
     return name
 
 
-def _is_task(folder: Folder) -> bool:
+def is_task(folder: Folder) -> bool:
     if "task.toml" in folder.entries:
         return True
     try:
@@ -102,17 +106,38 @@ def _task_folders(folder: Folder, path: Parts) -> Iterator[tuple[Parts, Folder]]
     for name, child in sorted(folder.entries.items()):
         if not isinstance(child, Folder):
             continue
-        if _is_task(child):
+        if is_task(child):
             yield (*path, name), child
+            yield from _nested_tasks(child, (*path, name))
         elif inside := list(_task_folders(child, (*path, name))):
             yield from inside
         elif _resembles_task(child):
             yield (*path, name), child
 
 
+def _nested_tasks(folder: Folder, task: Parts, at: Parts = ()) -> Iterator[tuple[Parts, Folder]]:
+    for name, child in sorted(folder.entries.items()):
+        if isinstance(child, Folder) and not is_within_parts(inside := (*at, name)):
+            if is_task(child) and is_whole_task(child):
+                yield (*task, *inside), child
+                yield from _nested_tasks(child, (*task, *inside))
+            else:
+                yield from _nested_tasks(child, task, inside)
+
+
+def is_within_parts(path: Parts) -> bool:
+    """Whether a path from a task's folder is the task's own material, where another task would be a fixture."""
+    return path[0] in _PARTS or path[0] == "steps" or path[0].startswith(".")
+
+
+def is_whole_task(folder: Folder) -> bool:
+    names = folder.entries.keys()
+    return "steps" in names or bool(names & {"instruction.md", "task.md"} and names & {"tests", "verifier"})
+
+
 def _resembles_task(folder: Folder) -> bool:
     names = {name.lower() for name in folder.entries}
-    has_parts = bool(names & {"environment", "tests", "solution", "verifier", "oracle"})
+    has_parts = bool(names & _PARTS)
     return "task.toml" in names or (has_parts and bool(names & {"instruction.md", "task.md"}))
 
 

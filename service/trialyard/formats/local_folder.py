@@ -4,13 +4,14 @@ import os
 import re
 import stat
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO
 
-from trialyard.domain.errors import InvalidError
+from trialyard.domain.errors import Finding, InvalidError
+from trialyard.domain.values import storable
 from trialyard.formats.archive import is_litter
 from trialyard.formats.layout import FRONT_MATTER_START_BYTES, opens_front_matter
 from trialyard.formats.tar_writer import TarWriter
@@ -38,22 +39,31 @@ def as_spelt_on_disk(base: Path, path: str) -> Path:
     return next(filter(os.path.exists, spellings), spellings[0])
 
 
-def pack_folder(folder: Path, target: IO[bytes], *, leave_out: Path | None = None) -> None:
-    pack_parts([Part(folder.resolve().name or "tasks", folder)], target, leave_out=leave_out)
+def pack_folder(folder: Path, target: IO[bytes], *, leave_out: Path | None = None) -> list[Finding]:
+    return pack_parts([Part(folder.resolve().name or "tasks", folder)], target, leave_out=leave_out)
 
 
-def pack_parts(parts: Iterable[Part], target: IO[bytes], *, leave_out: Path | None = None) -> None:
-    """Outside tasks, links to folders are followed, and job folders and virtual environments are left out."""
-    tar = TarWriter(target)
-    for part in parts:
-        _pack(part, tar, leave_out.resolve() if leave_out else None)
+def pack_parts(parts: Iterable[Part], target: IO[bytes], *, leave_out: Path | None = None) -> list[Finding]:
+    """Returns what could not be packed.
+
+    Outside tasks, links are followed, and job folders and virtual environments are left out.
+    """
+    tar, left_out = TarWriter(target), leave_out.resolve() if leave_out else None
+    omitted = [finding for part in parts for finding in _pack(part, tar, left_out)]
     tar.end()
+    return omitted
 
 
-def _pack(part: Part, tar: TarWriter, left_out: Path | None) -> None:
-    def add(path: Path, name: str, in_task: bool, parents: tuple[Path, ...]) -> None:
-        status = path.lstat()
-        if stat.S_ISDIR(status.st_mode) or (not in_task and path.is_dir()):
+def _pack(part: Part, tar: TarWriter, left_out: Path | None) -> Iterator[Finding]:
+    def add(path: Path, name: str, in_task: bool, parents: tuple[Path, ...]) -> Iterator[Finding]:
+        mode = path.lstat().st_mode
+        if stat.S_ISLNK(mode) and not in_task:
+            if not path.exists() or (part.within and not path.resolve().is_relative_to(part.within)):
+                where = "out of the repository" if path.exists() else "to nothing"
+                yield Finding(file=storable(name), message=f"is a link that leads {where}, and is left out")
+                return
+            mode = path.stat().st_mode
+        if stat.S_ISDIR(mode):
             real = path.resolve()
             if part.within and not real.is_relative_to(part.within):
                 return
@@ -63,17 +73,18 @@ def _pack(part: Part, tar: TarWriter, left_out: Path | None) -> None:
             tar.folder(name)
             for child in sorted(path.iterdir()):
                 if not is_litter(child.name) and (in_task or child.name != ".git"):
-                    add(child, f"{name}/{child.name}", in_task or is_task, (*parents, real))
-        elif stat.S_ISLNK(status.st_mode):
-            if in_task:
-                tar.link(name, str(path.readlink()))
-        elif stat.S_ISREG(status.st_mode):
+                    yield from add(child, f"{name}/{child.name}", in_task or is_task, (*parents, real))
+        elif stat.S_ISLNK(mode):
+            tar.link(name, str(path.readlink()))
+        elif stat.S_ISREG(mode):
             with path.open("rb") as file:
                 chunks = iter(partial(file.read, CHUNK), b"")
-                tar.file(name, os.fstat(file.fileno()).st_size, chunks, executable=bool(status.st_mode & 0o100))
+                tar.file(name, os.fstat(file.fileno()).st_size, chunks, executable=bool(mode & 0o100))
+        else:
+            yield Finding(file=storable(name), message="is a device, a pipe or a socket, and is left out")
 
     try:
-        add(part.folder.resolve(), part.name, False, ())
+        yield from add(part.folder.resolve(), part.name, False, ())
     except OSError as error:
         raise InvalidError(f"Cannot read {error.filename or part.folder}: {error.strerror}") from None
 

@@ -1,4 +1,4 @@
-"""YAML with no aliases, which let a small file grow without bound, and with no key given twice."""
+"""YAML with no key given twice."""
 
 from typing import Any
 
@@ -6,25 +6,25 @@ import yaml
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
             if (name := str(key.value)) in seen:
                 raise yaml.MarkedYAMLError(problem=f"the key {name[:100]} appears twice", problem_mark=key.start_mark)
             seen.add(name)
-        return super().construct_mapping(node, deep)
+        return node
 
 
 def load_yaml(text: str) -> Any:
-    """Raises ValueError."""
+    """Raises ValueError. A few bytes can take any time or memory, so an upload's are read under a cap."""
     try:
-        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, _Loader)):
-            raise ValueError("YAML aliases are not allowed")
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         # Not the error's own text, which quotes the line, and so perhaps a secret.
         place = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ValueError(f"not valid YAML{place}: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError, LookupError, AttributeError):
+    except RecursionError:
+        raise ValueError("the YAML is nested too deeply") from None
+    except (yaml.YAMLError, LookupError, AttributeError):
         # The last two are PyYAML's answer to a value that does not fit its tag.
         raise ValueError("not valid YAML") from None

@@ -13,6 +13,7 @@ from trialyard.domain.values import shorten, storable
 from trialyard.formats.plain_yaml import load_yaml
 from trialyard.formats.tar_writer import TarWriter
 from trialyard.formats.tree import File, Folder, Link, LinkError
+from trialyard.sandbox.capped_child import parsing
 
 MAX_SKILLS_BYTES = 16 * 1024 * 1024
 MAX_SKILLS_FILES = 2000
@@ -57,8 +58,10 @@ class _Packer:
 
     def pack(self, path: str, folder: Folder) -> PackedSkill:
         resolved = self._without_links(folder, "", path, ())
-        about = _front_matter(resolved.entries["SKILL.md"], f"{path}SKILL.md")
-        name = str(about.get("name") or "")
+        with parsing(f"{path}SKILL.md"):
+            about = _front_matter(resolved.entries["SKILL.md"], f"{path}SKILL.md")
+            name = str(about.get("name") or "")
+            description = shorten(storable(" ".join(str(about.get("description") or "").split())), 1024)
         name = name if _NAME.fullmatch(name) else path.rstrip("/").rpartition("/")[2]
         if not _NAME.fullmatch(name):
             raise _invalid(f"{path}SKILL.md", "needs a name of up to 64 letters, digits, dots, hyphens or underscores")
@@ -70,14 +73,13 @@ class _Packer:
             else:
                 tar.folder("/".join(parts))
         tar.end()
-        description = shorten(storable(" ".join(str(about.get("description") or "").split())), 1024)
         digest = Folder({name: resolved}).digest()
         return PackedSkill(Skill(name=name, digest=digest, description=description), packed.getvalue())
 
-    def _without_links(self, skill: Folder, at: str, path: str, above: tuple[int, ...]) -> Folder:
-        here, copy = skill.find(at), Folder()
+    def _without_links(self, skill: Folder, at: str, path: str, above: tuple[Folder, ...]) -> Folder:
+        here, copy = skill.find(at), {}
         assert isinstance(here, Folder)
-        if id(here) in above or len(above) > 50:
+        if here in above or len(above) > 50:
             raise _invalid(path + at.rstrip("/"), "the link loops")
         for name, entry in here.entries.items():
             try:
@@ -93,10 +95,8 @@ class _Packer:
                 assert isinstance(entry, Link)
                 raise _invalid(path + at + name, f"the link to {entry.target} leads to nothing in the skill")
             is_file = isinstance(found, File)
-            copy.entries[name] = (
-                found if is_file else self._without_links(skill, f"{at}{name}/", path, (*above, id(here)))
-            )
-        return copy
+            copy[name] = found if is_file else self._without_links(skill, f"{at}{name}/", path, (*above, here))
+        return Folder(copy)
 
 
 def _front_matter(file: object, path: str) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from trialyard.domain.attempts import TRANSCRIPT_FILE
 from trialyard.domain.errors import Finding, InvalidError
@@ -27,6 +26,8 @@ from trialyard.formats.tree import File, Folder, Link, LinkError
 _MAX_LINKED_ENTRIES = 100_000
 _MAX_LINKED_BYTES = 2 * 1024**3
 _MAX_LINKED_DEPTH = 100
+# Stages inherit settings and YAML has aliases, so a small file can describe a task that is costly to load.
+_MAX_TASK_BYTES = 2 * 1024 * 1024
 _NAMED_FILES = 5
 _SEARCHED_BYTES = 256 * 1024
 ARTIFACTS_LOG = "logs/artifacts"
@@ -49,6 +50,8 @@ def read_task(folder: Folder) -> tuple[Task, list[Finding]]:
     task = _with_pre_artifacts(folder, lay_out(folder, task, file))
     if problems := list(missing_files(folder, task)):
         raise InvalidError("The task is broken", problems[:20])
+    if len(task.model_dump_json()) > _MAX_TASK_BYTES:
+        raise broken(file, f"written out for each stage and alias, the settings are past {_MAX_TASK_BYTES:,} bytes")
     caveats = list(_caveats(folder))
     from_files = {
         "unsupported": task.unsupported + _unsupported_files(folder, task),
@@ -85,15 +88,9 @@ def _with_pre_artifacts(folder: Folder, task: Task) -> Task:
         raise broken(pre_artifacts.FILE, str(error).removeprefix(f"{pre_artifacts.FILE} ")) from None
 
 
-def declared_storage_mb(folder: Path, task: Task) -> int | None:
-    """Return the `storage_mb` of a task's own settings file, which a stored version may lack."""
-    is_markdown = task.layout.instruction == task_md.FILE or not (folder / "task.toml").is_file()
-    with suppress(InvalidError, FileNotFoundError):
-        if b"storage" not in (data := (folder / (task_md.FILE if is_markdown else "task.toml")).read_bytes()):
-            return None
-        declared, _ = task_md.read_task_md(data)[0].task() if is_markdown else parse_task_toml(data)
-        return declared.environment.storage_mb
-    return None
+def storage_mb_in(settings: bytes, *, is_markdown: bool) -> int | None:
+    declared, _ = task_md.read_task_md(settings)[0].task() if is_markdown else parse_task_toml(settings)
+    return declared.environment.storage_mb
 
 
 def _unsupported_files(folder: Folder, task: Task) -> list[str]:
@@ -162,7 +159,7 @@ def _link_problems(folder: Folder) -> Iterator[Finding]:
 
 def _expansion_problems(task: Folder) -> Iterator[Finding]:
     entries = size = 0
-    pending: list[tuple[str, tuple[int, ...]]] = [
+    pending: list[tuple[str, tuple[Folder, ...]]] = [
         (name, ()) for name in (*ENTRY_SCRIPTS, "steps") if name in task.entries
     ]
     while pending:
@@ -175,11 +172,11 @@ def _expansion_problems(task: Folder) -> Iterator[Finding]:
         size += found.size if isinstance(found, File) else 0
         if found is None:
             yield Finding(file=path, message="the link points to nothing")
-        elif id(found) in ancestors or len(ancestors) > _MAX_LINKED_DEPTH:
+        elif found in ancestors or len(ancestors) > _MAX_LINKED_DEPTH:
             yield Finding(file=path, message="the link loops")
             return
         elif entries > _MAX_LINKED_ENTRIES or size > _MAX_LINKED_BYTES:
             yield Finding(file=path, message="with its links followed, the folder is too large")
             return
         elif isinstance(found, Folder):
-            pending += [(f"{path}/{name}", (*ancestors, id(found))) for name in found.entries]
+            pending += [(f"{path}/{name}", (*ancestors, found)) for name in found.entries]

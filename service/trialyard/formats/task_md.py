@@ -12,6 +12,7 @@ from trialyard.domain.values import shorten
 from trialyard.formats import task_schema as schema
 from trialyard.formats.plain_yaml import load_yaml
 from trialyard.formats.task_settings import MAX_SETTINGS_BYTES, Key, Settings, broken
+from trialyard.sandbox.capped_child import parsing
 
 FILE = "task.md"
 _OPENING = re.compile(r"\s*?^---[ \t]*\n", re.MULTILINE)
@@ -24,8 +25,27 @@ _TABLES = ("metadata", "agent", "verifier", "environment", "solution", *schema.O
 _SHORTHANDS = {"image": "sandbox.docker_image", "profile": "the full settings", "profiles": "the full settings"}
 
 
+@parsing(FILE)
 def read_task_md(data: bytes) -> tuple[Settings, str]:
     """The settings and the instruction. Raises InvalidError."""
+    text, start, closing = _split(data)
+    # Padded, so that YAML's line numbers are the file's.
+    front = "\n" * text.count("\n", 0, start) + text[start : closing.start()]
+    settings = Settings(FILE, _tables(front), cache(partial(_lines, front)))
+    for key, instead in _SHORTHANDS.items():
+        if key in settings.tables:
+            raise broken(FILE, f"{key} is a shorthand that is not read; write {instead}", settings.lines().get((key,)))
+    return settings, _instruction(text, closing.end())
+
+
+def read_instruction(data: bytes) -> str:
+    """Parses no YAML, so it needs no cap."""
+    text, _, closing = _split(data)
+    return _instruction(text, closing.end())
+
+
+def _split(data: bytes) -> tuple[str, int, re.Match[str]]:
+    """The text, where its front matter starts, and the line that closes it."""
     try:
         text = decode(data)
     except UndecodableError as error:
@@ -34,13 +54,7 @@ def read_task_md(data: bytes) -> tuple[Settings, str]:
         raise broken(FILE, "must begin with its settings, as YAML between two --- lines", 1)
     if (closing := _CLOSING.search(text, opening.end(), opening.end() + MAX_SETTINGS_BYTES)) is None:
         raise broken(FILE, f"the front matter is not closed by a --- line within {MAX_SETTINGS_BYTES:,} bytes", 1)
-    # Padded, so that YAML's line numbers are the file's.
-    front = "\n" * text.count("\n", 0, opening.end()) + text[opening.end() : closing.start()]
-    settings = Settings(FILE, _tables(front), cache(partial(_lines, front)))
-    for key, instead in _SHORTHANDS.items():
-        if key in settings.tables:
-            raise broken(FILE, f"{key} is a shorthand that is not read; write {instead}", settings.lines().get((key,)))
-    return settings, _instruction(text, closing.end())
+    return text, opening.end(), closing
 
 
 def is_definitive(settings: Settings) -> bool:

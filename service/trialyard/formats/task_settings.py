@@ -22,6 +22,7 @@ from trialyard.domain.tasks import (
 )
 from trialyard.domain.values import shorten, storable
 from trialyard.formats import task_schema as schema
+from trialyard.sandbox.capped_child import parsing
 
 MAX_SETTINGS_BYTES = 1024 * 1024
 _MAX_FINDINGS = 20
@@ -43,6 +44,10 @@ class Settings:
 
     def task(self) -> tuple[Task, list[Finding]]:
         """The task as far as the settings describe it, and warnings. Raises InvalidError."""
+        with parsing(self.file):
+            return self._validated()
+
+    def _validated(self) -> tuple[Task, list[Finding]]:
         try:
             parsed = schema.TaskFile.model_validate(self.tables)
         except ValidationError as error:

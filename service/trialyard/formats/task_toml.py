@@ -10,6 +10,7 @@ from trialyard.domain.tasks import Task
 from trialyard.domain.text import UndecodableError, decode
 from trialyard.domain.values import shorten
 from trialyard.formats.task_settings import MAX_SETTINGS_BYTES, Key, Settings, broken
+from trialyard.sandbox.capped_child import parsing
 
 _FILE = "task.toml"
 _DEPTH = 6
@@ -23,12 +24,12 @@ def parse_task_toml(data: bytes) -> tuple[Task, list[Finding]]:
         text = decode(data)
     except UndecodableError as error:
         raise broken(_FILE, str(error), error.line) from None
-    # tomllib takes time quadratic in the number of dots in one key.
-    if deep := re.search(r"^[ \t\[]*(?:[\w\"'-]+ ?\. ?){200}", text, re.MULTILINE):
-        raise broken(_FILE, "the key is nested too deeply", text.count("\n", 0, deep.start()) + 1)
     try:
-        tables = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+        with parsing(_FILE):
+            tables = tomllib.loads(text)
+    except RecursionError:
+        raise broken(_FILE, "is nested too deeply") from None
+    except ValueError as error:
         place = re.search(r"at line (\d+)", str(error))
         line = int(place[1]) if place else text.rstrip().count("\n") + 1
         raise broken(_FILE, f"not valid TOML: {shorten(str(error), 200)}", line) from None

@@ -1,11 +1,11 @@
-"""The files of an upload, indexed in memory with their bytes in one spool file.
+"""The files of an upload, as a tree of names with their bytes in one spool file.
 
 No name from an archive touches a file system here, so none can escape, collide or be too long.
 """
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import IO, Union
 
 Parts = tuple[str, ...]
@@ -45,14 +45,26 @@ class LinkError(Exception):
     """A link leaves the folder that it is looked up in, or loops."""
 
 
-@dataclass(slots=True)
 class Folder:
-    entries: dict[str, Union[File, Link, "Folder"]] = field(default_factory=dict)
+    """Equal only to itself, whatever it holds."""
+
+    __slots__ = ("_entries",)
+
+    def __init__(self, entries: Mapping[str, "Entry"] | None = None) -> None:
+        self._entries = dict(entries or {})
+
+    @property
+    def entries(self) -> Mapping[str, "Entry"]:
+        return self._entries
+
+    def remove(self, name: str) -> None:
+        """Does nothing if there is no such entry."""
+        self._entries.pop(name, None)
 
     def walk(self, prefix: Parts = ()) -> Iterator[tuple[Parts, "Entry"]]:
         """Everything below, sorted, each folder before its contents. Links are not followed."""
-        for name in sorted(self.entries):
-            entry = self.entries[name]
+        for name in sorted(entries := self.entries):
+            entry = entries[name]
             yield (*prefix, name), entry
             if isinstance(entry, Folder):
                 yield from entry.walk((*prefix, name))

@@ -6,7 +6,7 @@ from trialyard.domain.attempts import StepName, StepOutcome
 from trialyard.domain.compose import MAIN
 from trialyard.domain.faults import TaskError
 from trialyard.formats import pre_artifacts
-from trialyard.formats.task_folder import declared_storage_mb
+from trialyard.formats.upload_caps import declared_storage_mb
 from trialyard.runner.bench import Bench, Box, Part, packed
 from trialyard.runner.fixtures import restore_fixtures
 from trialyard.runner.overlay import lay_over
@@ -26,7 +26,7 @@ class Actions(Part):
         self._bench.backend.check(restricted=self._plan.is_ever_restricted)
         folder, assignment = await self._task_folder(), self._bench.assignment
         if assignment.task.environment.storage_mb is None:
-            self._record.storage_mb = declared_storage_mb(folder, assignment.task)
+            self._record.storage_mb = await declared_storage_mb(folder, assignment.task, self._bench.rules.scratch)
         if not assignment.saved and (command := pre_artifacts.missing_from(assignment.task, folder)):
             self._record.pre_artifacts = command
             self._bench.main.plan = Plan(assignment, self._bench.rules)

@@ -21,7 +21,6 @@ from trialyard.store import doorbell
 from trialyard.store.database import LONG, Database, Record, Session, as_json, page
 from trialyard.store.spending import CAN_AFFORD_ONE
 from trialyard.store.vault import Vault
-from trialyard.store.versions import StoredTask
 from trialyard.store.waiting import WORKERS_FOR_JOB, why_waiting
 
 _WORTH_ANALYZING = 1000
@@ -40,7 +39,8 @@ class NewJob:
     pin: Pin
     setup: Setup
     secrets: Mapping[str, str] = field(repr=False)
-    tasks: Sequence[StoredTask]
+    sizes: Mapping[int, Size]
+    """Of each selected task by its id, in the order in which they run."""
     warnings: Sequence[Finding]
     traceparent: str | None = None
 
@@ -99,7 +99,7 @@ class Jobs:
         secrets = self._vault.encrypt(new.secrets)
         digest = _digest(request) if idempotency_key else None
         request_secrets = self._vault.encrypt(_secrets_digest(request)) if idempotency_key else None
-        sizes = [Size.of(new.pin.overrides.applied_to(stored.task)) for stored in new.tasks]
+        sizes = new.sizes.values()
         async with self._database.transaction(LONG) as session:
             version = new.pin.benchmark.version_id
             if not await session.all("SELECT id FROM versions WHERE id = :id FOR KEY SHARE", id=version):
@@ -134,7 +134,7 @@ class Jobs:
                 warnings=as_json(new.warnings),
                 key=idempotency_key,
                 digest=digest,
-                total=len(new.tasks) * request.rollouts,
+                total=len(sizes) * request.rollouts,
                 sizes=as_json(largest(set(sizes))),
                 deadline=request.deadline_sec,
                 setup=as_json(new.setup),
@@ -152,13 +152,13 @@ class Jobs:
                         unnest(CAST(:tasks AS bigint[]), CAST(:cpus AS float8[]), CAST(:memory AS integer[]))
                             WITH ORDINALITY AS task (task_id, cpus, memory_mb, place)""",
                 job=job_id,
-                count=len(new.tasks),
+                count=len(sizes),
                 rollouts=request.rollouts,
-                tasks=[stored.id for stored in new.tasks],
+                tasks=list(new.sizes),
                 cpus=[size.cpus for size in sizes],
                 memory=[size.memory_mb for size in sizes],
             )
-            await note_growth(session, len(new.tasks) * request.rollouts)
+            await note_growth(session, len(sizes) * request.rollouts)
             await session.ring(doorbell.WORK)
             row = await session.one(f"{_SELECT} WHERE jobs.id = :id", id=job_id)
         return await self._job(row)

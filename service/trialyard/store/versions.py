@@ -1,12 +1,11 @@
 """Benchmarks, their versions and their tasks."""
 
 import io
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO
 from uuid import UUID, uuid4
 
-from trialyard.domain.errors import NotFoundError, suggest
+from trialyard.domain.errors import ConflictError, NotFoundError, suggest
 from trialyard.domain.resources import Page
 from trialyard.domain.tasks import Task
 from trialyard.domain.text import decode_loosely
@@ -20,11 +19,14 @@ from trialyard.domain.versions import (
     VersionDiff,
     VersionSummary,
 )
-from trialyard.formats.bundle import Bundle
+from trialyard.formats.bundle import Bundle, BundleFiles
 from trialyard.store.blobs import Blobs, bundle_key
 from trialyard.store.database import LONG, Database, Session, as_json, page
 
 _INSTRUCTION_BYTES = 256 * 1024
+# Of tasks' settings in one statement.
+_BATCH_BYTES = 1024 * 1024
+_PAGE_BYTES = 8 * 1024 * 1024
 _SUMMARY = """id, benchmark, number, digest, kind, task_count, size, mcp_servers, created_at,
     ARRAY(SELECT name FROM tags WHERE version_id = versions.id ORDER BY name) AS tags"""
 # The `pushed_at` of a version that came as a draft, and that the bare name has never meant.
@@ -32,12 +34,12 @@ NEVER = "'-infinity'"
 _LATEST_FIRST = "pushed_at DESC, number DESC"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class StoredTask:
     id: int
     name: str
     digest: str
-    task: Task
+    spec_bytes: int
 
 
 class Versions:
@@ -46,7 +48,7 @@ class Versions:
         self._blobs = blobs
 
     async def add(
-        self, benchmark: str, bundle: Bundle, content: IO[bytes], tags: Sequence[str] = (), draft: UUID | None = None
+        self, benchmark: str, bundle: Bundle, files: BundleFiles, tags: Sequence[str] = (), draft: UUID | None = None
     ) -> tuple[Version, bool]:
         """The version, and whether it is new. Either way it becomes what the bare name and the tags mean.
 
@@ -57,7 +59,7 @@ class Versions:
                 await _tag(session, known, tags)
         if known is None:
             version_id = draft or uuid4()
-            await self._blobs.put(bundle_key(version_id), content)
+            await self._blobs.put(bundle_key(version_id), files.tar)
             async with self._database.transaction(LONG) as session:
                 # The lock on the benchmark orders two uploads of the same content.
                 await session.all(
@@ -66,8 +68,7 @@ class Versions:
                     name=benchmark,
                 )
                 if (known := await _push_again(session, benchmark, bundle, latest=draft is None)) is None:
-                    size = content.seek(0, io.SEEK_END)
-                    await _insert(session, version_id, benchmark, bundle, size, latest=draft is None)
+                    await _insert(session, version_id, benchmark, bundle, files, latest=draft is None)
                 await _tag(session, known or version_id, tags)
             if known not in (None, version_id):
                 await self._blobs.delete(bundle_key(version_id))
@@ -152,17 +153,23 @@ class Versions:
         return page([VersionSummary(**dict(row)) for row in rows], [row.number for row in rows], limit)
 
     async def task_page(self, version_id: UUID, after: int | None, limit: int, search: str = "") -> Page[TaskSummary]:
+        """A page of tasks with very large settings has fewer than `limit`."""
         rows = await self._database.all(
-            """SELECT id, name, digest, spec FROM tasks
-               WHERE version_id = :version AND id > coalesce(CAST(:after AS bigint), 0)
-                   AND strpos(lower(name), lower(:search)) > 0 ORDER BY id LIMIT :limit""",
+            """SELECT id, name, digest,
+                   CASE WHEN sum(octet_length(spec::text)) OVER (ORDER BY id) - octet_length(spec::text) < :bytes
+                        THEN spec END AS spec
+               FROM (SELECT id, name, digest, spec FROM tasks
+                     WHERE version_id = :version AND id > coalesce(CAST(:after AS bigint), 0)
+                         AND strpos(lower(name), lower(:search)) > 0 ORDER BY id LIMIT :limit) AS found
+               ORDER BY id""",
+            bytes=_PAGE_BYTES,
             search=search,
             version=version_id,
             after=after,
             limit=limit + 1,
         )
-        items = [TaskSummary(name=row.name, digest=row.digest, **row.spec) for row in rows]
-        return page(items, [row.id for row in rows], limit)
+        items = [TaskSummary(name=row.name, digest=row.digest, **row.spec) for row in rows[:limit] if row.spec]
+        return Page(items=items, next=str(rows[len(items) - 1].id) if len(rows) > len(items) else None)
 
     async def task(self, version_id: UUID, name: str) -> TaskDetail:
         row = await self._database.first(
@@ -189,12 +196,37 @@ class Versions:
             has_solution=task.has_solution,
         )
 
-    async def tasks(self, version_id: UUID) -> list[StoredTask]:
+    async def tasks(self, version_id: UUID) -> dict[str, StoredTask]:
+        """By name, in order."""
         rows = await self._database.all(
-            "SELECT id, name, digest, spec::text FROM tasks WHERE version_id = :version ORDER BY name",
+            "SELECT id, name, digest, octet_length(spec::text) FROM tasks WHERE version_id = :version ORDER BY name",
             version=version_id,
         )
-        return [StoredTask(row.id, row.name, row.digest, Task.model_validate_json(row.spec)) for row in rows]
+        return {row.name: StoredTask(*row) for row in rows}
+
+    async def specs(self, tasks: Iterable[StoredTask]) -> AsyncIterator[tuple[str, Task]]:
+        """The name and the settings of each, in the order given. Only a batch of them is in memory at a time."""
+        for batch in _batches(tasks):
+            rows = await self._database.all(
+                """SELECT name, spec::text FROM unnest(CAST(:ids AS bigint[])) WITH ORDINALITY AS given (id, place)
+                   JOIN tasks USING (id) ORDER BY place""",
+                ids=batch,
+            )
+            if len(rows) < len(batch):
+                raise ConflictError("The version has just been deleted")
+            for row in rows:
+                yield row.name, Task.model_validate_json(row.spec)
+
+
+def _batches(tasks: Iterable[StoredTask]) -> Iterator[list[int]]:
+    ids, size = [], 0
+    for task in tasks:
+        ids.append(task.id)
+        if (size := size + task.spec_bytes) >= _BATCH_BYTES:
+            yield ids
+            ids, size = [], 0
+    if ids:
+        yield ids
 
 
 async def _push_again(session: Session, benchmark: str, bundle: Bundle, *, latest: bool) -> UUID | None:
@@ -221,7 +253,7 @@ async def _tag(session: Session, version_id: UUID, tags: Sequence[str]) -> None:
 
 
 async def _insert(
-    session: Session, version_id: UUID, benchmark: str, bundle: Bundle, size: int, *, latest: bool
+    session: Session, version_id: UUID, benchmark: str, bundle: Bundle, files: BundleFiles, *, latest: bool
 ) -> None:
     await session.all(
         f"""WITH numbered AS (
@@ -236,19 +268,21 @@ async def _insert(
         benchmark=benchmark,
         digest=bundle.digest,
         kind=bundle.kind,
-        count=len(bundle.tasks),
-        size=size,
+        count=bundle.task_count,
+        size=files.tar.seek(0, io.SEEK_END),
         latest=latest,
         warnings=as_json(bundle.warnings),
         skipped=as_json(bundle.skipped),
         mcp_servers=as_json(bundle.mcp_servers),
     )
-    await session.all(
-        """INSERT INTO tasks (version_id, name, path, digest, harbor_checksum, spec, bundle_offset, bundle_size,
-                              instructions)
-           SELECT :version, given.* FROM json_to_recordset(CAST(:tasks AS json)) AS given (
-               name text, path text, digest text, harbor_checksum text, task json, "offset" bigint, size bigint,
-               instructions json)""",
-        version=version_id,
-        tasks=as_json(bundle.tasks),
-    )
+    files.tasks.seek(0)
+    while lines := files.tasks.readlines(_BATCH_BYTES):
+        await session.all(
+            """INSERT INTO tasks (version_id, name, path, digest, harbor_checksum, spec, bundle_offset, bundle_size,
+                                  instructions)
+               SELECT :version, given.* FROM json_to_recordset(CAST(:tasks AS json)) AS given (
+                   name text, path text, digest text, harbor_checksum text, task json, "offset" bigint, size bigint,
+                   instructions json)""",
+            version=version_id,
+            tasks=f"[{b','.join(lines).decode()}]",
+        )

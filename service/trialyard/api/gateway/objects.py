@@ -1,6 +1,7 @@
 """Bundles and wheels, up and down. Clients send no key here, so each URL is signed for one method and object."""
 
 import time
+from functools import partial
 from typing import IO
 from uuid import UUID
 
@@ -11,12 +12,12 @@ from fastapi.responses import StreamingResponse
 from trialyard.api.context import Context, Ctx
 from trialyard.api.gate import GATEWAY_OBJECTS
 from trialyard.api.gateway.wire import Answer
-from trialyard.api.receiving import receive, spool, unpacked
+from trialyard.api.receiving import read_upload, receive, spool, upload_limits
 from trialyard.api.streams import streamed
 from trialyard.domain.errors import ConflictError, ForbiddenError, InvalidError, NotFoundError
-from trialyard.formats.bundle import Bundle, write_bundle
-from trialyard.formats.gateway_archive import check_upload, checksum
-from trialyard.settings import Settings
+from trialyard.formats.bundle import BundleFiles
+from trialyard.formats.gateway_archive import checksum
+from trialyard.formats.uploads import make_gateway_bundle
 from trialyard.store.gateway.archives import Object, Upload
 
 _LINK_SECONDS = 15 * 60
@@ -62,24 +63,18 @@ async def put_object(archive_id: UUID, name: str, request: Request, context: Ctx
                 raise ConflictError("Upload the bundle before its wheel")
             await archives.keep_wheel(upload.id, upload.version_id, expected, content)
         elif upload.version_id is None:
-            version_id = await _add_version(context, upload, content)
+            version_id = await _add_version(request, context, upload, content)
             await archives.keep_bundle(upload.id, version_id, upload.content_hash, expected, content)
     return {"size": size}
 
 
-async def _add_version(context: Context, upload: Upload, archive: IO[bytes]) -> UUID:
-    with spool(context.settings) as content:
-        bundle = await anyio.to_thread.run_sync(
-            _unpack, upload, archive, content, context.settings, limiter=context.unpacking
-        )
-        version, _ = await context.store.versions.add(upload.benchmark, bundle, content, draft=upload.id)
+async def _add_version(request: Request, context: Context, upload: Upload, archive: IO[bytes]) -> UUID:
+    with spool(context.settings) as tar, spool(context.settings) as tasks:
+        files, limits, name = BundleFiles(tar, tasks), upload_limits(context.settings), upload.benchmark
+        read = partial(make_gateway_bundle, archive, limits, files, benchmark=name, claimed_hash=upload.content_hash)
+        bundle = await read_upload(request, context, archive, read)
+        version, _ = await context.store.versions.add(name, bundle, files, draft=upload.id)
     return version.id
-
-
-def _unpack(upload: Upload, archive: IO[bytes], content: IO[bytes], settings: Settings) -> Bundle:
-    with unpacked(archive, settings) as root:
-        check_upload(root, archive, upload.content_hash)
-        return write_bundle(root, content, benchmark=upload.benchmark, skip_invalid=False)
 
 
 @router.get("/{archive_id}/{name}")

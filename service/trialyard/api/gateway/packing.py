@@ -2,15 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
-
-import anyio
+from typing import IO, TypeVar
 
 from trialyard.api.context import Context
-from trialyard.api.receiving import spool, unpacked
+from trialyard.api.receiving import read_in_turn, spool
 from trialyard.domain.errors import InvalidError
-from trialyard.formats.gateway_archive import content_hash, write_archive
-from trialyard.formats.tree import Folder
+from trialyard.formats.uploads import gateway_hash, pack_for_gateway
 from trialyard.store.blobs import bundle_key
 from trialyard.store.gateway.archives import Object, WireVersion
 
@@ -22,7 +19,7 @@ async def hash_of(context: Context, version: WireVersion) -> str:
     if version.content_hash:
         return version.content_hash
     try:
-        found = await _from_tree(context, version, content_hash)
+        found = await _from_bundle(context, version, gateway_hash)
     except InvalidError:
         return ""
     await context.store.gateway.archives.note(version.id, version.version_id, found)
@@ -34,19 +31,14 @@ async def packed(context: Context, version: WireVersion) -> WireVersion:
         return version
     archives = context.store.gateway.archives
     with spool(context.settings) as target:
-        archive = await _from_tree(context, version, partial(write_archive, target=target))
+        archive = await _from_bundle(context, version, partial(pack_for_gateway, target=target))
         bundle = Object(archive.sha256, archive.size)
         await archives.keep_bundle(version.id, version.version_id, archive.content_hash, bundle, target)
     return await archives.get(version.id)
 
 
-async def _from_tree(context: Context, version: WireVersion, use: Callable[[Folder], T]) -> T:
+async def _from_bundle(context: Context, version: WireVersion, use: Callable[[IO[bytes]], T]) -> T:
     with spool(context.settings) as stored:
         async for chunk in context.store.blobs.read(bundle_key(version.version_id), 0, version.version_size):
             stored.write(chunk)
-
-        def work() -> T:
-            with unpacked(stored, context.settings, trusted=True) as root:
-                return use(root)
-
-        return await anyio.to_thread.run_sync(work, limiter=context.unpacking)
+        return await read_in_turn(context, stored, partial(use, stored))

@@ -1,6 +1,6 @@
 """Checks a job request against the version that it names, and pins it."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import replace
 
 import anyio
@@ -15,7 +15,8 @@ from trialyard.domain.mcp import merge
 from trialyard.domain.pins import MODEL_KEY, Overrides, Pin, PinnedSelection, PinnedVersion, Setup, Skill
 from trialyard.domain.profiles import Profile, Role
 from trialyard.domain.redaction import MIN_SECRET_LENGTH
-from trialyard.domain.tasks import Network
+from trialyard.domain.sizes import Size
+from trialyard.domain.tasks import Network, Task
 from trialyard.domain.values import plural, shorten
 from trialyard.domain.variables import describe_missing, required_names
 from trialyard.domain.versions import RUNNABLE_KIND, VersionSummary
@@ -32,7 +33,7 @@ async def plan_job(request: JobRequest, store: Store, settings: Settings, *, adm
     """The job to store, and the names of its tasks."""
     profile = choose_profile(request, settings)
     version = await runnable_version(request.benchmark, store)
-    stored = {task.name: task for task in await store.versions.tasks(version.id)}
+    stored = await store.versions.tasks(version.id)
     names = select_tasks(list(stored), request)
     tasks = [stored[name] for name in names]
     credentials = await plan_credentials(request, profile, store, admin=admin)
@@ -64,10 +65,34 @@ async def plan_job(request: JobRequest, store: Store, settings: Settings, *, adm
         keep_workdir=request.keep_workdir,
         stored=credentials.stored,
     )
-    _refuse_unsupported(tasks, pin, profile, settings)
+    if findings := list(mcp_problems(profile, pin.mcp_servers)):
+        raise InvalidError("The job cannot start", findings)
+    new = NewJob(request, pin, setup, credentials.secrets, sizes={}, warnings=[])
+    new = await _with_tasks(new, stored, store.versions.specs(tasks), settings)
     await _check_limits(request, pin, setup)
-    new = NewJob(request, pin, setup, credentials.secrets, tasks, warnings=[])
-    return replace(new, warnings=list(_warnings(new, settings.pass_env))[:_MAX_WARNINGS]), names
+    return new, names
+
+
+async def _with_tasks(
+    new: NewJob, stored: Mapping[str, StoredTask], tasks: AsyncIterator[tuple[str, Task]], settings: Settings
+) -> NewJob:
+    """Adds sizes and warnings, or refuses the job, in one pass that keeps no task's settings."""
+    sizes: dict[int, Size] = {}
+    distinct: dict[Size, Size] = {}
+    problems: list[Finding] = []
+    warnings: list[Finding] = []
+    restricted = False
+    async for name, task in tasks:
+        size = Size.of(new.pin.overrides.applied_to(task))
+        sizes[stored[name].id] = distinct.setdefault(size, size)
+        problems += _task_problems(name, task, new.pin, new.setup.profile, settings)
+        if len(warnings) < _MAX_WARNINGS:
+            warnings += _task_warnings(name, task, new, settings.pass_env)
+        restricted |= task.agent.network is not Network.PUBLIC
+    if problems:
+        count = plural(len({finding.task for finding in problems}), "task")
+        raise InvalidError(f"Trialyard cannot run {count}; exclude them to run the rest", problems)
+    return replace(new, sizes=sizes, warnings=[*_warnings(new, restricted=restricted), *warnings][:_MAX_WARNINGS])
 
 
 async def runnable_version(benchmark: str, store: Store) -> VersionSummary:
@@ -95,30 +120,22 @@ async def _pin_skills(request: JobRequest, profile: Profile, store: Store) -> li
     return skills
 
 
-def _refuse_unsupported(tasks: list[StoredTask], pin: Pin, profile: Profile, settings: Settings) -> None:
-    if findings := list(mcp_problems(profile, pin.mcp_servers)):
-        raise InvalidError("The job cannot start", findings)
+def _task_problems(name: str, task: Task, pin: Pin, profile: Profile, settings: Settings) -> Iterator[Finding]:
     replaced = {server.name for server in pin.mcp_servers}
-    for stored in tasks:
-        environment = stored.task.environment
-        if stored.task.unsupported:
-            findings.append(Finding(task=stored.name, message=f"needs {' and '.join(stored.task.unsupported)}"))
-        if environment.skills_dir and profile.role is Role.AGENT and (profile.skills is None or profile.on_host):
-            findings.append(Finding(task=stored.name, message=f"has a skills_dir, which {profile.name} cannot use"))
-        for compose in stored.task.composes:
-            if refused := describe_refused(compose.needs, settings.compose_allow):
-                findings.append(Finding(task=stored.name, message=refused))
-        if stored.task.stages and profile.on_host:
-            findings.append(
-                Finding(task=stored.name, message="has several steps, which an agent on the host cannot run")
-            )
-        servers = [server for server in environment.mcp_servers if server.name not in replaced]
-        if servers and profile.role is Role.AGENT and profile.on_host:
-            findings.append(Finding(task=stored.name, message="has MCP servers, which the host cannot reach"))
-        findings += mcp_problems(profile, servers, stored.name)
-    if findings:
-        count = plural(len({finding.task for finding in findings}), "task")
-        raise InvalidError(f"Trialyard cannot run {count}; exclude them to run the rest", findings)
+    environment = task.environment
+    if task.unsupported:
+        yield Finding(task=name, message=f"needs {' and '.join(task.unsupported)}")
+    if environment.skills_dir and profile.role is Role.AGENT and (profile.skills is None or profile.on_host):
+        yield Finding(task=name, message=f"has a skills_dir, which {profile.name} cannot use")
+    for compose in task.composes:
+        if refused := describe_refused(compose.needs, settings.compose_allow):
+            yield Finding(task=name, message=refused)
+    if task.stages and profile.on_host:
+        yield Finding(task=name, message="has several steps, which an agent on the host cannot run")
+    servers = [server for server in environment.mcp_servers if server.name not in replaced]
+    if servers and profile.role is Role.AGENT and profile.on_host:
+        yield Finding(task=name, message="has MCP servers, which the host cannot reach")
+    yield from mcp_problems(profile, servers, name)
 
 
 async def _check_limits(request: JobRequest, pin: Pin, setup: Setup) -> None:
@@ -134,8 +151,8 @@ async def _check_limits(request: JobRequest, pin: Pin, setup: Setup) -> None:
         raise refusal(field, f"the price of {pin.model} is not known; give it in model_prices")
 
 
-def _warnings(new: NewJob, pass_env: list[str]) -> Iterator[Finding]:
-    """Warnings, not errors: a worker's pass_env may differ from this process's."""
+def _warnings(new: NewJob, *, restricted: bool) -> Iterator[Finding]:
+    """`restricted` says whether any task restricts the agent's network."""
     pin, profile, provider = new.pin, new.setup.profile, new.setup.provider
     for name, value in new.request.all_secrets.items():
         if 0 < len(value.strip()) < MIN_SECRET_LENGTH:
@@ -145,22 +162,24 @@ def _warnings(new: NewJob, pass_env: list[str]) -> Iterator[Finding]:
     asked = (new.request.model or "").rpartition("/")[0]
     if provider and provider.name == profile.fallback_provider and not asked.startswith(provider.name):
         yield Finding(field="model", message=f"its own provider has no key, so the model is {pin.model}")
-    restricted = pin.policy.distrusts_agent or any(each.task.agent.network is not Network.PUBLIC for each in new.tasks)
-    if profile.on_host and restricted:
+    if profile.on_host and (restricted or pin.policy.distrusts_agent):
         yield Finding(field="agent", message="runs on the host, where its network cannot be restricted")
     for server in pin.mcp_servers if pin.policy.distrusts_agent else ():
         if (host := server.host(pin.env)) is not None and not matches(host, pin.overrides.allowed_hosts):
             yield Finding(
                 field=server.name, message=f"under strict the agent can reach {host} only if allowed_hosts has it"
             )
+
+
+def _task_warnings(name: str, task: Task, new: NewJob, pass_env: list[str]) -> Iterator[Finding]:
+    """Warnings, not errors: a worker's pass_env may differ from this process's."""
+    pin, profile = new.pin, new.setup.profile
     given = {*pin.env, *new.secrets, *pass_env} - {MODEL_KEY}
     uses_solution = profile.role is Role.ORACLE
-    for stored in new.tasks:
-        task = stored.task
-        envs = task.templates(with_solution=uses_solution)
-        servers = merge(task.environment.mcp_servers, pin.mcp_servers) if profile.role is Role.AGENT else []
-        needed = set().union(*map(required_names, envs), *(server.required_names for server in servers))
-        if missing := sorted(needed - given):
-            yield Finding(task=stored.name, message=describe_missing(missing))
-        if uses_solution and not task.has_solution:
-            yield Finding(task=stored.name, message="has no solution/solve.sh, so it will be ungraded")
+    envs = task.templates(with_solution=uses_solution)
+    servers = merge(task.environment.mcp_servers, pin.mcp_servers) if profile.role is Role.AGENT else []
+    needed = set().union(*map(required_names, envs), *(server.required_names for server in servers))
+    if missing := sorted(needed - given):
+        yield Finding(task=name, message=describe_missing(missing))
+    if uses_solution and not task.has_solution:
+        yield Finding(task=name, message="has no solution/solve.sh, so it will be ungraded")

@@ -30,8 +30,7 @@ async def plan_regrade(job_id: UUID, asked: RegradeRequest, store: Store, settin
     if job.files_expired:
         raise GoneError("The job's artifacts have expired under the retention_days setting")
     version = await runnable_version(asked.benchmark or pin.benchmark.name, store)
-    before = {each.name: each.task for each in await store.versions.tasks(pin.benchmark.version_id)}
-    after = {each.name: each.task for each in await store.versions.tasks(version.id)}
+    before, after = await store.versions.tasks(pin.benchmark.version_id), await store.versions.tasks(version.id)
     given = {"benchmark": f"{version.benchmark}@{version.id}", "rollouts": pin.rollouts, "env": pin.env}
     try:
         request = JobRequest.model_validate(dict(asked) | given | {"max_attempts": job.max_attempts})
@@ -39,7 +38,11 @@ async def plan_regrade(job_id: UUID, asked: RegradeRequest, store: Store, settin
         raise refusal("secrets", error.errors()[0]["msg"].removeprefix("Value error, ")) from None
     first = {"tasks": pin.tasks.include, "exclude_tasks": pin.tasks.exclude, "limit": pin.tasks.limit}
     names = select_tasks(select_tasks(list(before), request.model_copy(update=first)), request)
-    if findings := [Finding(task=n, message=why) for n in names if (why := _obstacle(before[n], after.get(n)))]:
+    findings, new_tasks = [], store.versions.specs(after[name] for name in names if name in after)
+    async for name, task in store.versions.specs(before[name] for name in names):
+        if why := _obstacle(task, (await anext(new_tasks))[1] if name in after else None):
+            findings.append(Finding(task=name, message=why))
+    if findings:
         raise InvalidError("Some tasks cannot be regraded; exclude them to regrade the rest", findings)
 
     selection = {"agent": NO_AGENT.name, "tasks": names, "exclude_tasks": []}

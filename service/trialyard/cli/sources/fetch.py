@@ -11,7 +11,7 @@ from typing import IO
 from trialyard.cli.sources.datasets import gather, load_dataset
 from trialyard.cli.sources.git import Clone, subfolder
 from trialyard.cli.sources.remote import GIT_SCHEMES, Remote, is_url
-from trialyard.cli.terminal import tell
+from trialyard.cli.terminal import tell, warn
 from trialyard.domain.errors import Finding, InvalidError
 from trialyard.domain.values import plural
 from trialyard.domain.versions import tag_problem
@@ -66,7 +66,7 @@ async def fetch(
 def local_archive(path: Path, leave_out: Path | None = None) -> Iterator[IO[bytes]]:
     if path.is_dir():
         with tempfile.TemporaryFile() as packed:
-            pack_folder(path, packed, leave_out=leave_out)
+            warn(pack_folder(path, packed, leave_out=leave_out))
             yield packed
         return
     if not path.is_file() or not os.access(path, os.R_OK):
@@ -99,7 +99,7 @@ async def _from_git(location: str, archive: IO[bytes], scratch: Path, *, quiet: 
         tell(f"Fetched {clone}: commit {commit}")
     repository = remote.url.rstrip("/").removesuffix(".git").rstrip("/").replace(":", "/").rpartition("/")[2]
     last = folder.rpartition("/")[2]
-    pack_parts([Part(last or benchmark_name(repository), path, clone.files)], archive)
+    warn(pack_parts([Part(last or benchmark_name(repository), path, clone.files)], archive))
     # Most repositories call it that, and their versions must not end up under one name.
     return Fetched(archive, benchmark_name(repository if last in ("", "tasks") else last))
 
@@ -115,6 +115,6 @@ async def _from_registry(
     parts, missing = await gather(dataset, registry, scratch)
     if missing and not (skip_invalid and parts):
         raise InvalidError(f"{len(missing):,} of {plural(len(dataset.tasks), 'task')} cannot be found", missing)
-    pack_parts(parts, archive)
+    warn(pack_parts(parts, archive))
     tags = [] if tag_problem(dataset.version) else [dataset.version]
     return Fetched(archive, benchmark_name(dataset.name), tags=tags, missing=missing)

@@ -16,6 +16,7 @@ from trialyard.formats.compose_yaml import read_documents
 from trialyard.formats.lint.leaks import copies_in, covers, entry_scripts
 from trialyard.formats.lint.reading import COMPOSE_FILE, read_text
 from trialyard.formats.tree import Folder
+from trialyard.sandbox.capped_child import parsing
 
 
 def compose_remarks(folder: Folder, task: Task) -> Iterator[Remark]:
@@ -23,7 +24,8 @@ def compose_remarks(folder: Folder, task: Task) -> Iterator[Remark]:
         for privilege, place in compose.needs.items():
             yield _warning(f"{place} needs {privilege}, so it runs only where the compose_allow setting has that")
     try:
-        documents = read_documents(read_text(folder, COMPOSE_FILE))
+        with parsing(COMPOSE_FILE):
+            documents = read_documents(read_text(folder, COMPOSE_FILE))
     except (yaml.YAMLError, RecursionError):
         return
     for document in documents:

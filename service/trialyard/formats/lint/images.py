@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 import yaml
 
 from trialyard.domain.checks import Level, Remark, Rule
-from trialyard.domain.text import has_deep_key
 from trialyard.domain.values import shorten
 from trialyard.formats.dockerfile import instructions
 from trialyard.formats.lint.reading import COMPOSE_FILE, DOCKERFILE, lookup, read_text
 from trialyard.formats.plain_yaml import load_yaml
 from trialyard.formats.tree import Folder
+from trialyard.sandbox.capped_child import parsing
 
 _VARIABLE = re.compile(r"\$(?:\{(\w+)(?::?-([^}]*))?\}|(\w+))")
 _Use = tuple[int | None, str]
@@ -66,7 +66,8 @@ def _fill(text: str, values: Mapping[str, str]) -> str:
 def _in_compose(text: str) -> Iterator[_Use]:
     """From the parser's nodes, which have lines, and in which an alias is not expanded."""
     try:
-        document = yaml.compose(text, yaml.SafeLoader)
+        with parsing(COMPOSE_FILE):
+            document = yaml.compose(text, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError):
         return
     for service in _entries(_entries(document).get("services")).values():
@@ -95,10 +96,11 @@ def _entries(node: yaml.Node | None) -> dict[str, yaml.Node]:
 def _in_settings(path: str, text: str) -> Iterator[_Use]:
     if path == "task.md":
         text = match[1] if (match := re.match(r"(---.*?)\n---", text, re.DOTALL)) else ""
-    if "docker_image" not in text or has_deep_key(text):
+    if "docker_image" not in text:
         return
     try:
-        images = sorted(set(_docker_images(load_yaml(text) if path == "task.md" else tomllib.loads(text))))
+        with parsing(path):
+            images = sorted(set(_docker_images(load_yaml(text) if path == "task.md" else tomllib.loads(text))))
     except (ValueError, RecursionError):
         return
     for image in images:

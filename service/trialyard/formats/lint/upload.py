@@ -1,38 +1,67 @@
 """Every static finding about an upload."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import IO
 
 from trialyard.domain.checks import Level, Remark, Rule
+from trialyard.domain.compose import Compose
 from trialyard.domain.errors import Finding, InvalidError
-from trialyard.domain.tasks import Task
-from trialyard.formats.bundle import examine_task, read_mcp_servers
-from trialyard.formats.layout import Layout
+from trialyard.formats import omissions
+from trialyard.formats.archive import ArchiveLimits
+from trialyard.formats.bundle import Warnings, examine_task, read_mcp_servers, require_kind
+from trialyard.formats.layout import Layout, find_layout
 from trialyard.formats.lint.compose import compose_remarks
 from trialyard.formats.lint.images import unpinned_images
 from trialyard.formats.lint.leaks import leaks
+from trialyard.formats.uploads import unpacked
+from trialyard.sandbox.capped_child import reading
 
 
-def lint(layout: Layout) -> tuple[dict[str, Task], list[Remark]]:
-    """The tasks that are not broken, and the findings."""
+@dataclass(frozen=True, slots=True)
+class Checked:
+    """What decides whether a task that is not broken can be run, and by which agents."""
+
+    has_solution: bool
+    is_supported: bool
+    composes: list[Compose]
+
+
+def lint_archive(
+    archive: IO[bytes], limits: ArchiveLimits, benchmark: str
+) -> tuple[list[str], dict[str, Checked], list[Remark]]:
+    """The names of all its tasks, and what `lint` returns. It is called in a capped child process."""
+    with unpacked(archive, limits) as root:
+        layout = find_layout(root, benchmark)
+        return sorted(each.name for each in layout.tasks), *lint(layout)
+
+
+def lint(layout: Layout) -> tuple[dict[str, Checked], list[Remark]]:
+    """The tasks that are not broken, and the findings. Raises InvalidError if it is no kind of bundle."""
+    kind = require_kind(layout)
     if not layout.tasks:
-        other_kind = Finding(message=f"this is a bundle of the kind {layout.kind}, which has no tasks to check")
-        return {}, as_broken(layout.warnings or [other_kind])
-    tasks: dict[str, Task] = {}
+        return {}, as_broken([Finding(message=f"this is a bundle of the kind {kind}, which has no tasks to check")])
+    tasks: dict[str, Checked] = {}
     remarks: list[Remark] = []
+    unused = Warnings()
+    unused.add(omissions.outside_tasks(layout))
     for each in layout.tasks:
-        task, findings = examine_task(each)
-        found = [*leaks(each.folder), *unpinned_images(each.folder)]
-        if task is None:
-            remarks += as_broken(findings)
-        else:
-            tasks[each.name] = task
-            found += compose_remarks(each.folder, task)
-            remarks += [Remark(level=Level.WARNING, rule=Rule.FORMAT, **dict(finding)) for finding in findings]
+        with reading("/".join(each.path)):
+            task, findings = examine_task(each)
+            found = [*leaks(each.folder), *unpinned_images(each.folder)]
+            if task is None:
+                remarks += as_broken(findings)
+            else:
+                tasks[each.name] = Checked(task.has_solution, not task.unsupported, task.composes)
+                found += compose_remarks(each.folder, task)
+                remarks += [Remark(level=Level.WARNING, rule=Rule.FORMAT, **dict(finding)) for finding in findings]
+                unused.add(map(each.place, omissions.inside_task(each, task)))
         if task and not task.has_solution:
             script = "solution/solve.sh" if "task.toml" in each.folder.entries else "oracle/solve.sh"
             message = "the file is missing, so nothing shows that the task can be solved"
             found.append(Remark(level=Level.WARNING, rule=Rule.NO_SOLUTION, file=script, message=message))
         remarks += map(each.place, found)
+    remarks += [Remark(level=Level.WARNING, rule=Rule.FORMAT, **dict(finding)) for finding in unused]
     try:
         read_mcp_servers(layout)
     except InvalidError as error:

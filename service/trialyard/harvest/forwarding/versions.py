@@ -1,9 +1,9 @@
 """Finds a version on a Gateway host by its content hash, and pushes it if it is not there."""
 
-import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import IO, TypeVar
@@ -14,17 +14,14 @@ import anyio
 
 from trialyard.domain.errors import InvalidError, UnavailableError
 from trialyard.domain.versions import VersionSummary
-from trialyard.formats.archive import ArchiveLimits, read_archive
-from trialyard.formats.gateway_archive import content_hash, write_archive
-from trialyard.formats.tree import CHUNK, Folder
+from trialyard.formats.tree import CHUNK
+from trialyard.formats.upload_caps import read_capped
+from trialyard.formats.uploads import gateway_hash, pack_for_gateway
 from trialyard.harvest.forwarding.host import Host
 from trialyard.harvest.outgoing import RefusedError, UndeliveredError
 from trialyard.store.versions import Versions
 
 T = TypeVar("T")
-
-# It was within the limits when it was accepted.
-_UNLIMITED = ArchiveLimits(sys.maxsize // 4, 2**31)
 
 
 class HostVersions:
@@ -36,8 +33,7 @@ class HostVersions:
     async def find_or_push(self, host: Host, version: VersionSummary, *, may_push: bool) -> str:
         """Its id there."""
         if version.id not in self._hashes:
-            async with self._unpacked(version) as root:
-                self._hashes[version.id] = await _in_thread(lambda: content_hash(root))
+            self._hashes[version.id] = await self._from_bundle(version, gateway_hash)
         wanted = self._hashes[version.id]
         if found := await _resolve(host, version.benchmark, wanted):
             return found
@@ -54,8 +50,7 @@ class HostVersions:
     async def _push(self, host: Host, version: VersionSummary) -> None:
         container = await host.post("name the benchmark", "resolve", dict.fromkeys(("slug", "name"), version.benchmark))
         with self._spool() as packed:
-            async with self._unpacked(version) as root:
-                archive = await _in_thread(lambda: write_archive(root, packed))
+            archive = await self._from_bundle(version, partial(pack_for_gateway, target=packed, with_manifest=True))
             # A branch of its own, and never by force: an old version must not become the tip of anybody's.
             place = {"branch": f"trialyard-{archive.content_hash[:12]}", "baseVersionId": None}
             described = {
@@ -77,12 +72,14 @@ class HostVersions:
             if error.status != HTTPStatus.CONFLICT or not await _resolve(host, version.benchmark, archive.content_hash):
                 raise
 
-    @asynccontextmanager
-    async def _unpacked(self, version: VersionSummary) -> AsyncIterator[Folder]:
-        with self._spool() as bundle, self._spool() as files:
+    async def _from_bundle(self, version: VersionSummary, use: Callable[[IO[bytes]], T]) -> T:
+        with self._spool() as bundle:
             async for chunk in self._versions.download(version):
                 await anyio.to_thread.run_sync(bundle.write, chunk)
-            yield await _in_thread(lambda: read_archive(bundle, files, _UNLIMITED))
+            try:
+                return await read_capped(partial(use, bundle), version.size, self._home)
+            except InvalidError as error:
+                raise RefusedError(str(error)) from None
 
     @contextmanager
     def _spool(self) -> Iterator[IO[bytes]]:
@@ -103,14 +100,6 @@ async def _resolve(host: Host, slug: str, wanted: str) -> str | None:
     if found.get("contentHash") != wanted:
         raise RefusedError(f"Asked for the version with the content hash {wanted}, the host gave one without it")
     return found["versionId"]
-
-
-async def _in_thread(work: Callable[[], T]) -> T:
-    """A cancel closes the files, which ends the thread."""
-    try:
-        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True)
-    except InvalidError as error:
-        raise RefusedError(str(error)) from None
 
 
 async def _chunks(file: IO[bytes]) -> AsyncIterator[bytes]:

@@ -216,8 +216,6 @@ async function start(view, values, dryRun) {
       body: values.archive,
       params,
     });
-    if (!version.task_count && version.warnings.length)
-      throw new Problem(422, "The upload cannot be run", version.warnings);
     body.benchmark = `${version.benchmark}@${version.id}`;
     view.set({ skipped: version.skipped });
   }
