@@ -22,6 +22,10 @@ from trialyard.settings import Settings
 
 MAIN_IMAGE_NAME = "main-image-of-the-task"
 _BUDGET = 120
+# Aliases, and variables that refer to each other, let a small file grow without bound.
+_MEMORY_MB, _PRINTED_BYTES = 1024, 16 * 1024 * 1024
+_CAPPED = ("/bin/sh", "-c", f'ulimit -d {_MEMORY_MB * 1024} 2>/dev/null; GOMAXPROCS=2 GOTRACEBACK=none exec "$@"', "sh")
+_NOT_STARTED = (126, 127)
 _NAME = re.compile(r"(?!COMPOSE_|DOCKER_)[A-Za-z_][A-Za-z0-9_]*")
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "$": "\\$", "\n": "\\n", "\r": "\\r"})
 
@@ -57,14 +61,20 @@ class Composer:
             printed = anyio.Path(name, "printed.json")
             command = [*await self.command(), *options, "config", "--format=json", f"--output={printed}"]
             try:
-                result = await host.run(command, budget=_BUDGET, env=self._env)
+                result = await host.run([*_CAPPED, *command], budget=_BUDGET, env=self._env)
             except OSError as error:
                 raise InfrastructureError(f"cannot start Compose: {error}") from None
+            if result.exit_code in _NOT_STARTED:
+                raise InfrastructureError(f"cannot start Compose: {result.complaint}")
             if result.exit_code is None or result.exit_code < 0:
                 raise InfrastructureError("Compose did not end by itself")
             if not result.ok:
                 said = [line for line in result.complaint.splitlines() if "level=warning" not in line]
                 raise TaskError("Compose cannot read the file: " + " ".join(said).replace(f"{task_folder}/", ""))
+            if (await printed.stat()).st_size > _PRINTED_BYTES:
+                raise TaskError(
+                    f"with its aliases and variables filled in, the Compose file is past {_PRINTED_BYTES:,} bytes"
+                )
             document = json.loads(await printed.read_bytes())
         return await anyio.to_thread.run_sync(read_project, document, task_folder, self._allowed)
 
