@@ -23,6 +23,7 @@ from trialyard.sandbox.docker.firewall import Firewall
 from trialyard.sandbox.docker.images import Images
 from trialyard.sandbox.docker.installs import Installs
 from trialyard.sandbox.docker.isolation import IsolationCheck
+from trialyard.sandbox.docker.watchdog import Watchdog
 from trialyard.sandbox.labels import ATTEMPT_LABEL, INSTALLATION_LABEL
 from trialyard.sandbox.outbound import Outbound
 from trialyard.sandbox.protocol import Begin, ImageSpec, InstallSpec, Platform, Sandbox, SandboxSpec, Sink
@@ -126,6 +127,7 @@ class DockerBackend:
             installation=self._installation,
             ca_bundle=self._ca_bundle,
             engine_cpus=self._cpus,
+            watchdog=Watchdog(self._client, self._images, self._settings, spec),
         )
 
     async def attempts(self) -> set[UUID]:

@@ -22,6 +22,7 @@ from trialyard.sandbox.docker.installs import mount
 from trialyard.sandbox.docker.service_config import gpu_requests, overlay, restart_policy
 from trialyard.sandbox.docker.services import ServiceContainer, Services
 from trialyard.sandbox.docker.sidecar import Sidecar
+from trialyard.sandbox.docker.watchdog import Watchdog
 from trialyard.sandbox.egress import orders
 from trialyard.sandbox.labels import labels_of
 from trialyard.sandbox.protocol import Fill, SandboxSpec, Script, Sink, Source
@@ -52,12 +53,14 @@ class Container:
         installation: UUID,
         engine_cpus: float,
         ca_bundle: bytes | None,
+        watchdog: Watchdog,
     ) -> None:
         self._client = client
         self._bridges = bridges
         self._spec = spec
         self._settings = settings
         self._engine_cpus = engine_cpus
+        self._watchdog = watchdog
         self._labels = labels_of(spec, installation)
         self.handle = spec.handle
         self._services = Services(client, bridges.firewall, spec, settings, self._labels)
@@ -113,6 +116,7 @@ class Container:
         await self._services.create(
             project, {**self._spec.services, MAIN: image}, self._service_config, outward, proxy_network
         )
+        await self._services.limit_lifetime(self._watchdog)
         if files:
             await self.upload(files)
 

@@ -21,10 +21,11 @@ async def explain_ending(client: EngineClient, found: dict[str, Any] | None, lif
     if found is None:
         return SandboxEndedError("the container is gone from the engine", from_inside=False)
     state = found["State"]
-    started, finished = (datetime.fromisoformat(state[key]) for key in ("StartedAt", "FinishedAt"))
-    if (finished - started).total_seconds() >= lifetime - 1:
+    # Not from its start: with services, the time runs while it waits for them.
+    created, finished = map(datetime.fromisoformat, (found["Created"], state["FinishedAt"]))
+    if (finished - created).total_seconds() >= lifetime - 1:
         return SandboxEndedError("the container reached the end of its lifetime", from_inside=False)
-    events = await _events(client, found["Id"], datetime.fromisoformat(found["Created"]))
+    events = await _events(client, found["Id"], created)
     # An engine that restarted has forgotten its events, and every kill through the API leaves one.
     if "die" not in events or "kill" in events:
         return SandboxEndedError("the container was stopped from outside, or its engine restarted", from_inside=False)

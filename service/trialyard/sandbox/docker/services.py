@@ -20,6 +20,7 @@ from trialyard.sandbox.docker.ending import explain_service
 from trialyard.sandbox.docker.execs import execute
 from trialyard.sandbox.docker.firewall import Firewall
 from trialyard.sandbox.docker.service_config import service_container, shared_with
+from trialyard.sandbox.docker.watchdog import Watchdog
 from trialyard.sandbox.labels import SANDBOX_LABEL
 from trialyard.sandbox.protocol import SandboxSpec, Sink
 from trialyard.settings import Settings
@@ -193,6 +194,10 @@ class Services:
         async with startup.packed([], folders) as tar:
             await calls.copy_in(self._client, filler, tar)
         await calls.remove_container(self._client, filler)
+
+    async def limit_lifetime(self, watchdog: Watchdog) -> None:
+        """The watchdog gets their label, and so is killed and removed with them."""
+        await watchdog.start([found["Id"] for found in await self._list("containers/json")], self._labels)
 
     async def up(self, project: Project, budget: float) -> None:
         await startup.bring_up(
