@@ -128,6 +128,8 @@ async def pull_version(settings: Settings, wanted: str, output: Path | None) -> 
         partial = target.with_name(f".{uuid4().hex}.partial")
         try:
             await client.save_version(name, version.id, partial)
+            # Another pull may have taken the name meanwhile.
+            target.touch(exist_ok=False)
             partial.rename(target)
         except OSError as error:
             raise InvalidError(f"Cannot write {target}: {error.strerror}") from None

@@ -5,12 +5,13 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO
 from uuid import UUID
 
 from trialyard.cli.client import Client, connect
+from trialyard.cli.folders import reserve_folder
 from trialyard.cli.terminal import tell
 from trialyard.domain.errors import InvalidError, TrialyardError
 from trialyard.settings import Settings
@@ -23,8 +24,11 @@ async def export(settings: Settings, given: UUID, output: Path | None, form: str
     form = form or (ending if ending in _TABLES else "harbor")
     if form == "harbor" and output is None:
         raise InvalidError("Name the job folder to make with -o, or choose --format csv or jsonl")
-    if output and form == "harbor":
-        check_folder(output)
+    with reserve_folder([output]) if output and form == "harbor" else nullcontext():
+        await _export(settings, given, output, form)
+
+
+async def _export(settings: Settings, given: UUID, output: Path | None, form: str) -> None:
     async with connect(settings) as client:
         evaluation = await client.evaluation_of(given)
         if evaluation.finished_at is None:
@@ -41,16 +45,6 @@ async def export(settings: Settings, given: UUID, output: Path | None, form: str
                     table.seek(0)
                     with output.open("wb") as file:
                         shutil.copyfileobj(table, file)
-
-
-def check_folder(folder: Path, advice: str = "choose another") -> None:
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder.parent).close()
-        if folder.exists() and any(folder.iterdir()):
-            raise InvalidError(f"{folder} already holds results; {advice}")
-    except OSError as error:
-        raise InvalidError(f"Cannot write to {folder}: {error.strerror}") from None
 
 
 async def save_job_folder(client: Client, evaluation_id: UUID, folder: Path, tasks: Path | None) -> None:

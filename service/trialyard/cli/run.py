@@ -7,6 +7,7 @@ import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ import typer
 
 from trialyard.cli.benchmarks import split_ref, upload
 from trialyard.cli.client import Client, connect
-from trialyard.cli.exports import check_folder, save_job_folder
+from trialyard.cli.exports import save_job_folder
+from trialyard.cli.folders import reserve_folder
 from trialyard.cli.process import GATE_FAILED, Interrupts
 from trialyard.cli.report import print_scores
 from trialyard.cli.sources.fetch import Fetched, Source, fetch, local_archive
@@ -69,8 +71,17 @@ class Run:
 
     async def __call__(self, settings: Settings, interrupts: Interrupts) -> int:
         name = self.job_name or time.strftime("%Y-%m-%d__%H-%M-%S")
+        if self.output is None or self.request["dry_run"]:
+            return await self._run(settings, interrupts, name, None)
+        if "/" in name or name in (".", ".."):
+            raise InvalidError("--job-name names a folder, so it cannot be a path")
+        names = [name] if self.job_name else chain([name], (f"{name}__{number}" for number in count(2)))
+        # Before the run, so that no run ends with nowhere to put its results.
+        with reserve_folder(map(self.output.joinpath, names), "choose another --job-name") as folder:
+            return await self._run(settings, interrupts, folder.name, folder)
+
+    async def _run(self, settings: Settings, interrupts: Interrupts, name: str, folder: Path | None) -> int:
         dry_run = self.request["dry_run"]
-        folder = self._output_folder(name) if self.output and not dry_run else None
         request = self.request | {"name": name, "mcp_servers": self._read_mcp_servers()}
         watch = Watch(interrupts, quiet=self.quiet)
         async with AsyncExitStack() as stack:
@@ -91,14 +102,6 @@ class Run:
             if self.min_reward is None or watch.exit_code(job):
                 return watch.exit_code(job)
             return _judge((await client.evaluation(job.evaluation_id)).metrics, self.min_reward)
-
-    def _output_folder(self, name: str) -> Path:
-        """Checked before the run, so that no run ends with nowhere to put its results."""
-        assert self.output is not None
-        if "/" in name or name in (".", ".."):
-            raise InvalidError("--job-name names a folder, so it cannot be a path")
-        check_folder(self.output / name, "choose another --job-name")
-        return self.output / name
 
     async def _version(self, client: Client, fetched: Fetched | None) -> str:
         if fetched:
