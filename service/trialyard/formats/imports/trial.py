@@ -22,6 +22,7 @@ from trialyard.domain.rewards import (
     Rewards,
     find_headline,
     parse_rewards,
+    redact_keys,
     with_reward_txt,
 )
 from trialyard.domain.stages import StageResult, stage_folder
@@ -219,7 +220,7 @@ class TrialReader:
         return verdicts.judge(rewards and self._masked(rewards), exceptions, self._reward_key)
 
     def _masked(self, rewards: Rewards) -> Rewards:
-        return {self._mask.text(storable(key)): value for key, value in rewards.items()}
+        return redact_keys(rewards, lambda key: self._mask.text(storable(key)), self._reward_key)
 
     def _overturned(self, outcome: Outcome, parts: list[_Part], kept: dict[str, File]) -> Outcome:
         """Return `outcome`, unless the trial's files show a fault that its result does not."""
