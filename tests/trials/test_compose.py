@@ -210,6 +210,13 @@ def test_services_are_adopted_and_an_operator_can_allow_a_capability(engine_site
     )
 
 
+@pytest.mark.docker
+def test_a_task_waits_if_its_services_do_not_fit(yard):
+    job = yard.submit({"large": composed({"db": SERVER | {"mem_limit": "1000t"}})})
+    assert "no worker can fit large, which needs 1,048,576,000 MB" in until(lambda: yard.job(job)["waiting"])
+    yard.post(f"jobs/{job['id']}/cancel")
+
+
 @pytest.mark.alone
 @pytest.mark.heavy
 @pytest.mark.docker
@@ -221,7 +228,7 @@ def test_forty_run_at_once_on_default_address_pools_and_leave_nothing(engine_sit
     )
     job = daemon.submit({"a": made}, rollouts=40)
     running = [daemon.await_log(trial, "working") for trial in daemon.trials(job)]
-    until(lambda: len(engine_site.containers()) == 80)
+    until(lambda: len(engine_site.containers()) == 120)
     for trial in running:
         engine_site.engine.docker("exec", trial["attempts"][0]["sandbox"], "sh", "-c", "echo >/go")
     assert [(trial["reward"], len(trial["attempts"])) for trial in daemon.trials(daemon.finish(job))] == [(1, 1)] * 40

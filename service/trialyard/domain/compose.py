@@ -8,6 +8,8 @@ from pydantic import Field, JsonValue
 from trialyard.domain.values import Value
 
 MAIN = "main"
+MAX_LIMIT = 200
+"""So many characters are read of a limit such as `${DB_MEMORY:-2g}`."""
 
 
 class Privilege(StrEnum):
@@ -30,11 +32,22 @@ def describe_refused(needs: Needs, allowed: list[Privilege]) -> str | None:
     return f"needs {' and '.join(refused)}, which the compose_allow setting does not allow" if refused else None
 
 
+class Limits(Value):
+    """A service's limits as they are written, so perhaps with variables. Empty for none."""
+
+    cpus: str = ""
+    memory: str = ""
+
+
 class Compose(Value):
     """What is known of a Compose file before its variables are."""
 
     needs: Needs = Field(default_factory=dict)
     task_digest: str
+    limits: dict[str, Limits] = Field(default_factory=dict)
+    """Of the services that state any."""
+    limit_variables: dict[str, str] = Field(default_factory=dict)
+    """What the task's `.env` says of the variables in those limits."""
 
 
 class Build(Value):

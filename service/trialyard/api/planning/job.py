@@ -83,7 +83,7 @@ async def _with_tasks(
     warnings: list[Finding] = []
     restricted = False
     async for name, task in tasks:
-        size = Size.of(new.pin.overrides.applied_to(task))
+        size = Size.of(task, new.pin)
         sizes[stored[name].id] = distinct.setdefault(size, size)
         problems += _task_problems(name, task, new.pin, new.setup.profile, settings)
         if len(warnings) < _MAX_WARNINGS:
