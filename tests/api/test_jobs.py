@@ -37,6 +37,14 @@ def test_all_trials_exist_from_the_start_and_the_pin_says_what_is_measured(api, 
     assert (pin["env"], job["secret_names"], pin["policy"]) == ({"MODE": "x"}, ["MY_TOKEN"], "standard")
 
 
+def test_a_password_among_the_plain_variables_is_kept_as_a_secret(api, request_body):
+    plain = {"DOCS": "https://user@example.com:8443/a@b", "FIRST_PASS_ONLY": "1"}
+    hidden = {"DATABASE_URL": "postgres://app:hunter2-of-app@db/x", "MYSQL_PWD": "hunter2-of-db", "GH_PAT": "hunter2-x"}
+    job = api.post("jobs", request_body | {"env": plain | hidden})
+    assert (job["pin"]["env"], job["secret_names"]) == (plain, sorted(hidden))
+    assert "hunter2" not in api.site.everything_stored()["rows"]
+
+
 def test_concurrency_retries_and_secrets_are_not_part_of_the_pin(api, request_body):
     other = {"concurrency": 2, "max_attempts": 9, "priority": 3, "secrets": {"A": "secret-value"}}
     pin = api.post("jobs", request_body)["pin"]

@@ -17,7 +17,7 @@ from trialyard.domain.providers import BaseUrl, ModelPrices
 from trialyard.domain.rewards import RewardKey
 from trialyard.domain.tasks import MAX_BUDGET
 from trialyard.domain.values import Text
-from trialyard.domain.variables import VariableName, looks_like_credential
+from trialyard.domain.variables import VariableName, is_secret
 
 MAX_TRIALS = 1_000_000
 MAX_GLOBS = 100
@@ -123,11 +123,11 @@ class JobRequest(BaseModel):
 
     @property
     def plain_env(self) -> dict[str, str]:
-        return {name: value for name, value in self.env.items() if not looks_like_credential(name)}
+        return {name: value for name, value in self.env.items() if not is_secret(name, value)}
 
     @property
     def all_secrets(self) -> dict[str, str]:
-        hidden = {name: value for name, value in self.env.items() if looks_like_credential(name)}
+        hidden = {name: value for name, value in self.env.items() if is_secret(name, value)}
         return hidden | self.secrets
 
 

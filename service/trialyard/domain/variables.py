@@ -11,12 +11,19 @@ from trialyard.domain.faults import TaskError
 # As in Harbor, a template is the whole value, and a default applies only to an unset variable.
 _TEMPLATE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}", re.DOTALL)
 _CREDENTIAL = re.compile(r"KEY|SECRET|TOKEN(?!S)|PASSWORD|CREDENTIAL|AUTH", re.IGNORECASE)
+_ABBREVIATED = re.compile(r"PASSWD|PASSPHRASE|_(PASS|PWD|PAT)$", re.IGNORECASE)
+_URL_WITH_PASSWORD = re.compile(r"://[^/:@\s]{0,200}:[^/@\s]{1,500}@")
 
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=256)]
 
 
 def looks_like_credential(name: str) -> bool:
     return _CREDENTIAL.search(name) is not None
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether a variable that was given as plain text is to be kept as a secret."""
+    return looks_like_credential(name) or bool(_ABBREVIATED.search(name) or _URL_WITH_PASSWORD.search(value))
 
 
 def required_names(env: Mapping[str, str]) -> set[str]:

@@ -18,7 +18,7 @@ from trialyard.domain.redaction import Redactor
 from trialyard.domain.stages import stage_folder
 from trialyard.domain.tasks import DEFAULT_BUDGET, DEFAULT_STORAGE_MB, Environment, Healthcheck, Hook, Task
 from trialyard.domain.text import decode
-from trialyard.domain.variables import looks_like_credential, resolve
+from trialyard.domain.variables import is_secret, resolve
 from trialyard.formats import pre_artifacts, staging
 from trialyard.formats.tar_writer import TarWriter
 from trialyard.formats.task_folder import ARTIFACTS_LOG
@@ -82,9 +82,9 @@ class Plan:
         self.agent_budget = min(task.agent.budget, MAX_PROBE_BUDGET) if self.is_probe else task.agent.budget
         self.verifier_budget = task.verifier.budget
         self.script_budget = pin.overrides.budget(DEFAULT_BUDGET)
-        passed = [value for name, value in rules.passed_env.items() if looks_like_credential(name)]
+        passed = [value for name, value in rules.passed_env.items() if is_secret(name, value)]
         if self.profile.on_host:
-            passed += [value for name, value in rules.host.env.items() if looks_like_credential(name)]
+            passed += [value for name, value in rules.host.env.items() if is_secret(name, value)]
         token = [assignment.token] if assignment.setup.provider else []
         self.redactor = Redactor([*assignment.secrets.values(), *passed, *token, *rules.outbound.passwords])
 
