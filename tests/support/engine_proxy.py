@@ -28,6 +28,8 @@ class Rule:
     hang: bool = False
     answer: tuple[int, str] | None = None
     rewrite: Callable[[dict], dict] | None = None
+    edit: Callable[[dict], dict] | None = None
+    """Changes the request, as `rewrite` does the answer."""
     cut_after: int | None = None
     hits: int = 0
     hit: threading.Event = field(default_factory=threading.Event)
@@ -96,6 +98,9 @@ class EngineProxy:
         rule = self._match(call)
         if self.strip_versions:
             head = re.sub(rb" /v[\d.]+/", b" /", head, count=1)
+        if rule.edit:
+            body = json.dumps(rule.edit(json.loads(body))).encode()
+            head = re.sub(rb"(?i)(content-length: *)\d+", rb"\g<1>%d" % len(body), head)
         self._closed.wait(rule.delay)
         if rule.hang:
             while client.recv(65536):

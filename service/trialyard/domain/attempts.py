@@ -177,6 +177,8 @@ class AttemptRecord(BaseModel):
     """What the shell said of an agent's command that it could not start."""
     disk_full_in: str | None = None
     """The first step during which the engine's disk was full."""
+    starved_in: str | None = None
+    """The first step by whose end the kernel had killed a process because the engine's machine lacked memory."""
     passed_disk_allowance: bool = False
     """Of the latest command: the agent's, or a run of the verifier."""
     run: int = 0
@@ -205,6 +207,13 @@ class AttemptRecord(BaseModel):
         """The run of the verifier that is at hand, once it has begun."""
         own = [each for each in self.stage_verifications if each.sandbox == "agent"]
         return own[self.run] if self.run < len(own) else None
+
+    @property
+    def shortage(self) -> tuple[str, str] | None:
+        """What the engine's machine lacked while the sandbox ran, in words, and in which step."""
+        if self.disk_full_in:
+            return "the engine had no space left on device", self.disk_full_in
+        return ("the engine's machine ran out of memory", self.starved_in) if self.starved_in else None
 
     @property
     def agent_passed_disk_allowance(self) -> bool:

@@ -63,20 +63,20 @@ class Attempt(Part):
             try:
                 return await self._play()
             except StepFailedError as failure:
-                return self._unless_disk_was_full(Outcome.of_fault(self._fault_of(failure)))
+                return self._unless_machine_was_short(Outcome.of_fault(self._fault_of(failure)))
         return await self._cancelled()
 
     async def _play(self) -> Outcome:
         phases = self._phases
         if self._assignment.saved:
             return await phases.restore() or unless_redacted(
-                self._unless_disk_was_full(await self._grade()), self._record.notes
+                self._unless_machine_was_short(await self._grade()), self._record.notes
             )
         await phases.make_sandbox()
         while True:
             await phases.set_up_stage()
             outcome = await phases.run_agent() or await phases.rebuild() or await self._grade()
-            if not self._goes_on(outcome := self._unless_disk_was_full(outcome)):
+            if not self._goes_on(outcome := self._unless_machine_was_short(outcome)):
                 return outcome
             await phases.enter_next_stage(outcome)
 
@@ -84,12 +84,13 @@ class Attempt(Part):
         await self._phases.prepare_grading()
         return await self._blame.verify()
 
-    def _unless_disk_was_full(self, outcome: Outcome) -> Outcome:
-        """A pass is a pass, but any failure may be for want of space."""
-        step, passed = self._record.disk_full_in, outcome.reward is not None and outcome.reward >= 1
-        if step is None or passed or self._record.agent_passed_disk_allowance:
+    def _unless_machine_was_short(self, outcome: Outcome) -> Outcome:
+        """A pass is a pass, but any failure may be for want of space or memory."""
+        shortage, passed = self._record.shortage, outcome.reward is not None and outcome.reward >= 1
+        if shortage is None or passed or self._record.agent_passed_disk_allowance:
             return outcome
-        message = f"the trial failed after the engine had no space left on device, during the {step} step"
+        what, step = shortage
+        message = f"the trial failed after {what}, during the {step} step"
         return Outcome.of_fault(Fault(kind=FaultKind.INFRASTRUCTURE, step=step, message=message))
 
     @property

@@ -32,8 +32,8 @@ class Blame(Part):
             own = await self._phases.verify(verifications.next_run(record.stage_verifications, record.stage))
             assert record.verdict is not None
             zero_stands = own.timed_out and self._plan.policy.overrun_scores_zero
-            # The provider's fault, which the transcript can show, leaves nothing to decide. Nor does a full disk.
-            if own.finished_at is None or (own.failed and record.disk_full_in):
+            # The provider's fault, which the transcript can show, leaves nothing to decide. Nor does a shortage.
+            if own.finished_at is None or (own.failed and record.shortage):
                 return record.verdict
             if zero_stands and not own.unreachable:
                 return self._phases.overran()

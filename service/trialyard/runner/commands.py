@@ -93,6 +93,8 @@ class Commands:
     def _noted(self, step: RunningStep, ended: Exit) -> Exit:
         record = self._record
         record.left_processes |= bool(ended.survivors) or ended.is_forking
+        if ended.starved:
+            record.starved_in = record.starved_in or step.record.name
         if ended.disk_full and not record.passed_disk_allowance:
             record.disk_full_in = record.disk_full_in or step.record.name
         return ended

@@ -89,8 +89,8 @@ class ControlRun(Part):
             except SandboxEndedError as error:
                 failure, message = error, self._plan.redactor.text(str(error))
         await self.remove()
-        if record.disk_full_in:
-            raise InfrastructureError("in the control run, the engine had no space left on device")
+        if record.shortage:
+            raise InfrastructureError(f"in the control run, {record.shortage[0]}")
         if isinstance(failure, NoRoomError):
             raise failure
         if failure:

@@ -103,6 +103,8 @@ class Exit:
     seconds_ago: float = 0
     oom_kills: int = 0
     """In the whole life of the sandbox."""
+    starved: bool = False
+    """Those kills were for the machine's lack of memory, and not for what the sandbox used."""
     disk_full: bool = False
     """At some time while the command ran."""
     survivors: list[Process] = field(default_factory=list)
@@ -337,6 +339,8 @@ class _Stream:
                 self.exit.survivors.append(Process(pid=int(pid[:9]), command=" ".join(command)))
             case ["oom", count]:
                 self.exit.oom_kills = int(count)
+            case ["starved"]:
+                self.exit.starved = True
             case ["full"]:
                 self.exit.disk_full = True
             case ["free", megabytes]:

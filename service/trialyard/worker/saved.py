@@ -26,7 +26,9 @@ async def _find(store: Store, trial_id: UUID, job_id: UUID, artifacts: list[Arti
     _, outputs = await store.outputs.of_trial(trial.id)
     if trial.state is TrialState.GRADED and not trial.attempts:
         raise GoneError("the job that ran this trial has been deleted")
-    was_excused = trial.fault is not None and (trial.fault.kind is FaultKind.PROVIDER or trial.fault.is_full_disk)
+    fault, lost_memory = trial.fault, any(attempt.out_of_memory for attempt in trial.attempts[-1:])
+    was_short = fault and (fault.is_full_disk or (fault.kind is FaultKind.INFRASTRUCTURE and lost_memory))
+    was_excused = was_short or (fault and fault.kind is FaultKind.PROVIDER)
     done = {step.name for attempt in trial.attempts[-1:] for step in attempt.steps if step.done}
     if was_excused or (StepName.ARTIFACTS not in done and not {StepName.SEAL, StepName.COLLECT} <= done):
         return Saved(stands=Outcome(**dict(trial), carried_over=True))

@@ -217,8 +217,26 @@ relay() {
   truncate -s $((cap + 1)) /proc/self/fd/3 2>/dev/null
 }
 
+# The kernel counts a kill in the victim's cgroup, also when it is the whole machine that lacks memory. That is the
+# sandbox's own doing only if it has reached its limit, or has had half of all there is.
+report_memory() {
+  local group=/sys/fs/cgroup file name count kills=0 at_limit=0 peak=0 total
+  for file in "$group"/memory.events "$group"/memory/memory.oom_control; do
+    [[ -r $file ]] || continue
+    while read -r name count; do
+      case $name in oom_kill) kills=$count ;; oom) at_limit=$count ;; esac
+    done <"$file"
+  done
+  echo "oom $kills"
+  ((kills)) || return
+  for file in "$group"/memory/memory{,.memsw}.failcnt; do read -r count <"$file" && ((at_limit += count)); done
+  read -r peak <"$group"/memory.peak || read -r peak <"$group"/memory/memory.max_usage_in_bytes
+  read -r _ total _ </proc/meminfo
+  ((at_limit || peak > total * 512)) || echo starved
+} 2>/dev/null
+
 report_end() {
-  local line= code=- finished=$now process words listed=0 name count before after
+  local line= code=- finished=$now process words listed=0 before after
   [[ -f $folder/status ]] && read -rn 100 line <"$folder/status"
   if [[ $line =~ ^([0-9]+)\ ([0-9]+)\.([0-9][0-9]) ]]; then
     code=${BASH_REMATCH[1]} finished=$((10#${BASH_REMATCH[2]}${BASH_REMATCH[3]}))
@@ -234,10 +252,7 @@ report_end() {
   # A scan misses a process that keeps replacing itself.
   read -r _ _ _ _ after </proc/loadavg
   ((listed)) || [[ $before == "$after" ]] || echo forking
-  for line in /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; do
-    [[ -r $line ]] || continue
-    while read -r name count; do [[ $name == oom_kill ]] && echo "oom $count"; done <"$line"
-  done
+  report_memory
   hook report_disk
   is_disk_full && echo full
   # A process that is left might still write there.
