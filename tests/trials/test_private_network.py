@@ -2,6 +2,7 @@
 
 import json
 import re
+from ipaddress import ip_address
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,6 @@ from tests.support.waiting import until
 PRIVATE = ["ten", "one-seven-two", "one-nine-two", "shared", "link-local"]
 ALL = ["host", *PRIVATE, "public"]
 NO_NETWORK = 'network_mode = "no-network"'
-THROUGH_THE_PROXY = "--proxy trialyard-proxy:3128"
 GATEWAY = r"""$(printf '%d.%d.%d.%d' $(awk '$2 == "00000000" {print $3}' /proc/net/route |
     sed -E 's/(..)(..)(..)(..)/0x\4 0x\3 0x\2 0x\1/'))"""
 WITH_MODEL = own_agent(FOLLOWS_INSTRUCTION, secrets={"ANTHROPIC_API_KEY": KEY})
@@ -34,7 +34,14 @@ def lan(engine):
 
 def trying(urls, options=""):
     """A script that prints the name of each URL that answers."""
-    return "\n".join(f"curl -sf -m 9 {options} {url} && echo {name}" for name, url in urls.items()) + "\ntrue"
+    return (
+        "\n".join(f"curl -sf -m 30 --connect-timeout 4 {options} {url} && echo {name}" for name, url in urls.items())
+        + "\ntrue"
+    )
+
+
+def both_ways(urls):
+    return f"{trying(urls)}; echo and; {trying(urls, '--proxy trialyard-proxy:3128')}"
 
 
 def everywhere(lan):
@@ -79,16 +86,35 @@ def test_a_service_is_reached_and_reaches_no_more_than_the_agent(yard, lan):
     assert reached(yard, yard.run_task(task("curl -sS db/seen", files=files))) == ["public"]
 
 
-def test_the_egress_proxy_is_no_way_round_and_reaches_what_the_job_allows(yard, lan):
-    script = f"{trying(everywhere(lan))}; echo and; {trying(everywhere(lan), THROUGH_THE_PROXY)}"
-    jobs = [
-        yard.submit({"only": scripted(script)}, **WITH_MODEL, allowed_hosts=allowed)
-        for allowed in ([], [lan.addresses["ten"]])
-    ]
-    assert [reached(yard, yard.result(job), "agent/output.txt") for job in jobs] == [
-        ["public", "and", "public"],
-        ["public", "and", "ten", "public"],
-    ]
+def test_the_egress_proxy_is_no_way_round(yard, lan):
+    trial = yard.run_task(scripted(both_ways(everywhere(lan))), **WITH_MODEL)
+    assert reached(yard, trial, "agent/output.txt") == ["public", "and", "public"]
+
+
+def test_a_public_task_reaches_what_its_job_allows_but_no_metadata_address_by_name(yard, lan):
+    # The C library resolves an address that is written as one number, so that is a name which needs no resolver.
+    names = {kind: str(int(ip_address(lan.addresses[kind]))) for kind in ("shared", "link-local")}
+    urls = everywhere(lan) | {kind: f"http://{name}:{lan.port}/" for kind, name in names.items()}
+    # curl would turn such a name into its address.
+    by_name = """exec 3<>/dev/tcp/trialyard-proxy/3128; printf 'CONNECT %s HTTP/1.1\\r\\nHost: x\\r\\n\\r\\n' {}:{} >&3
+    read -r _ status _ <&3; echo $status"""
+    script = "\n".join([both_ways(urls), *(by_name.format(name, lan.port) for name in names.values())])
+    trial = yard.run_task(scripted(script), **WITH_MODEL, allowed_hosts=[lan.addresses["ten"], *names.values()])
+    seen = reached(yard, trial, "agent/output.txt")
+    assert seen == ["ten", "shared", "public", "and", "ten", "public", "200", "403"]
+
+
+def test_a_wildcard_leads_only_to_public_addresses_and_a_full_name_to_private_ones_too(yard, lan):
+    hosts = {f"{kind}.{domain}": kind for kind in ("ten", "link-local", "public") for domain in ("wild.org", "own.org")}
+    allowed = ["*.wild.org", *(host for host in hosts if host.endswith("own.org"))]
+    listed = f'network_mode = "allowlist"\nallowed_hosts = {json.dumps(allowed)}'
+    script = trying({host: f"{host}:{lan.port}" for host in hosts})
+    job, trial = yard.start_agent(task(f"{WAIT}\n{script}", environment=listed))
+    entries = "".join(f"{lan.addresses[kind]} {host}\n" for host, kind in hosts.items()).encode()
+    sidecar = f"{trial['attempts'][0]['sandbox']}-proxy"
+    lan.engine.docker("exec", "--interactive", "--user=0", sidecar, "tee", "--append", "/etc/hosts", stdin=entries)
+    yard.release(trial)
+    assert reached(yard, yard.result(job)) == ["working", "ten.own.org", "public.wild.org", "public.own.org"]
 
 
 def test_the_operator_opens_ranges_extra_hosts_and_only_the_port_of_a_proxy(engine_site, lan):
@@ -203,3 +229,29 @@ while b"the-end" not in (frame := link.recv(2000)): print(frame)'"""
     yard.site.inside(listener["attempts"][0]["sandbox"], "bash", "-c", "echo the-end >/dev/udp/127.0.0.1/9")
     assert int(yard.file(forges, "agent/output.txt")) > 0
     assert "alone-" not in yard.file(yard.result(job), "agent/oracle.txt").decode() + lan.datagrams()
+
+
+@pytest.mark.heavy
+def test_the_bridge_of_a_job_that_is_over_goes_while_others_run(engine_site, engine, lan):
+    daemon = engine_site.serve(sweep_sec=0.5)
+    job, trial = daemon.start_agent(task(WAIT))
+    before = engine.labelled("network", engine_site.installation)
+    other, its_trial = daemon.start_agent(task(WAIT), allowed_hosts=[lan.addresses["ten"]])
+    assert len(engine.labelled("network", engine_site.installation)) == len(before) + 1
+    assert engine_site.inside(trial["attempts"][0]["sandbox"], "bash", "-c", trying(everywhere(lan))) == "public"
+    daemon.release(its_trial)
+    daemon.finish(other)
+    until(lambda: engine.labelled("network", engine_site.installation) == before, "the job's bridge to go")
+    daemon.release(trial)
+    assert verdict(daemon.result(job)) == (1, None)
+
+
+@pytest.mark.cluster
+def test_a_pod_and_its_proxy_reach_only_the_private_addresses_that_are_opened(engine_site, lan):
+    at, urls = lan.addresses, {name: lan.url(name) for name in [*PRIVATE, "public"]}
+    daemon = engine_site.serve(open_ranges=at["shared"])
+    # A cluster puts a new pod's policies into effect some time later.
+    settled = f"until curl -sf -m 2 {urls['ten']} && ! curl -sf -m 2 {urls['link-local']}; do sleep 0.2; done"
+    trial = daemon.run_task(scripted(f"{settled}; {both_ways(urls)}"), **WITH_MODEL, allowed_hosts=[at["ten"]])
+    assert reached(daemon, trial, "agent/output.txt") == ["ten", "shared", "public", "and", "ten", "shared", "public"]
+    until(lambda: not engine_site.leftovers(), "its policies to go")
