@@ -242,6 +242,7 @@ class Plan:
             lifetime=self.lifetime,
             public=routes.baseline.public,
             confirm_lease=confirm_lease,
+            hosts=routes.named_hosts if routes.any_public else (),
             cpus=environment.cpus,
             memory_mb=environment.memory_mb,
             gpus=environment.gpus,
