@@ -86,7 +86,7 @@ class Plan:
         if self.profile.on_host:
             passed += [value for name, value in rules.host.env.items() if is_secret(name, value)]
         token = [assignment.token] if assignment.setup.provider else []
-        self.redactor = Redactor([*assignment.secrets.values(), *passed, *token, *rules.outbound.passwords])
+        self.redactor = Redactor([*assignment.secrets.values(), *passed, *rules.outbound.passwords], own=token)
 
     def check(self) -> None:
         """Fail before anything is built or spent."""
