@@ -1,7 +1,9 @@
+import gzip
 import os
 import signal
 import socket
 import sys
+import tarfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import pytest
 from tests.bench.meters import readers_of
 from tests.bench.uploads import peak_memory, write_tasks
 from tests.support.daemon import ADMIN_KEY
+from tests.support.gateway import Gateway
 from tests.support.tasks import staged, tar, task, tree, write
 from tests.support.waiting import until
 
@@ -66,8 +69,19 @@ def test_every_other_way_in_is_capped(api):
     assert refused_file(api.upload(tar({"pyproject.toml": DEEP_KEY}, "w:gz"))) == "pyproject.toml"
     skill = tar({"s/SKILL.md": f"---\n{DOUBLING}---\n"})
     assert refused_file(api.http.post("/v1/skills", content=skill)) == "s/SKILL.md"
+    draft, archive = (gateway := Gateway(api)).announce("costly", task(files={"task.toml": DEEP_KEY}))
+    assert gateway.keyless.put(draft["uploadUrl"], content=archive).json()["error"][0]["path"] == ["costly/task.toml"]
     folder = write(api.site.folder / "set", tree({"fine": task(), "costly": task(files={"task.toml": DEEP_KEY})}))
     assert "costly/task.toml: takes more than" in api.site.run("check", folder, expect=1).stdout
+
+
+@on_linux
+@pytest.mark.parametrize("route", ["benchmarks/b/versions", "imports?benchmark=b"])
+def test_an_archives_own_headers_are_read_under_the_cap(api, route):
+    header = tarfile.TarInfo("header")
+    header.type, header.size = tarfile.XHDTYPE, 2**30
+    response = api.http.post(f"/v1/{route}", content=gzip.compress(header.tobuf()))
+    assert (response.status_code, "256 MiB of memory" in response.text) == (422, True)
 
 
 @on_linux

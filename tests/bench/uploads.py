@@ -1,11 +1,10 @@
-"""Time and memory of an upload of many tasks, of listing them, and of a job on them."""
+"""CPU time and memory of an upload of many tasks, of listing them, and of a job on them."""
 
 import resource
 import threading
 from contextlib import contextmanager
-from functools import partial
 
-from tests.bench.meters import resident_mb, timed
+from tests.bench.meters import cpu_seconds, resident_mb
 from tests.bench.stage import Row
 from tests.support.tasks import task
 from trialyard.formats.tar_writer import TarWriter
@@ -23,10 +22,11 @@ def large_uploads(stage, counts=(5_000, 50_000), **settings):
             resource.prlimit(pid, resource.RLIMIT_DATA, (_CAP_BYTES, _CAP_BYTES))
             yield Row("The idle daemon", f"{resident_mb(pid):.0f} MB")
             for measure, action in (("Upload", _upload), ("List", _list), ("Accept a job on", _submit)):
+                began = cpu_seconds(pid)
                 with peak_memory(pid) as peak:
-                    seconds, found = timed(partial(action, api, archive))
-                assert found == count
-                yield Row(f"{measure} {count:,} tasks", f"{seconds:.1f} s, {peak[0]:.0f} MB")
+                    assert action(api, archive) == count
+                seconds = cpu_seconds(pid) - began
+                yield Row(f"{measure} {count:,} tasks", f"{seconds:.1f} s of CPU, {peak[0]:.0f} MB")
 
 
 def write_tasks(archive, count):

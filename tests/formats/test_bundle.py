@@ -1,7 +1,7 @@
-import gzip
 import io
 import os
 import tarfile
+import zipfile
 
 import pytest
 from hypothesis import example, given
@@ -116,14 +116,29 @@ def test_devices_and_hard_links_out_of_the_archive_are_refused():
         zipped(TWO | {"a/big": bytes(2**20)}),
         tar({f"f{n}": "" for n in range(101)}),
         zipped({f"f{n}": "" for n in range(101)}),
-        gzip.compress(_member({"pax_headers": {"comment": "x" * 2**21}}).tobuf()),
-        gzip.compress(tar(TWO) + bytes(2**24)),
     ],
-    ids=["tar-size", "zip-size", "tar-count", "zip-count", "header", "padding"],
+    ids=["tar-size", "zip-size", "tar-count", "zip-count"],
 )
 def test_archives_past_a_limit_are_refused(archive):
     with pytest.raises(TooLargeError):
         bundle(archive)
+
+
+@pytest.mark.parametrize("limit", [zipfile.ZIP64_LIMIT, 300, 1])
+def test_a_zip_with_wide_numbers_modes_links_and_a_comment_is_read(monkeypatch, limit):
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", limit)
+    buffer = io.BytesIO(zipped(TWO))
+    with zipfile.ZipFile(buffer, "a") as archive:
+        for name, mode in (("a/extra", 0o100755), ("a/link", 0o120777), ("a/empty/", 0o40755)):
+            member = zipfile.ZipInfo(name)
+            member.external_attr, member.extra = mode << 16, b"UT\x05\0\x01\0\0\0\0"
+            archive.writestr(member, "extra" * (name != "a/empty/"))
+        archive.comment = b"a commit's id"
+    with tarfile.open(fileobj=io.BytesIO(bundle(buffer.getvalue()).tar)) as read:
+        extra, link, empty = map(read.getmember, ("a/extra", "a/link", "a/empty"))
+        assert (read.extractfile(extra).read(), extra.mode, link.linkname) == (b"extra", 0o755, "extra")
+        assert empty.isdir()
+    assert names(buffer.getvalue()) == ["a", "café"]
 
 
 def test_an_archive_that_is_cut_between_two_tasks_is_not_taken_for_one_task():

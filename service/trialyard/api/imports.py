@@ -1,20 +1,25 @@
 """Imports of job folders."""
 
+from functools import partial
 from typing import Annotated
 
 from fastapi import Query, Request, Response
 
 from trialyard.api.context import ARCHIVE_BODY, Ctx, Traceparent, guarded_router, needs
-from trialyard.api.receiving import receive, spool
+from trialyard.api.receiving import read_upload, receive, spool
 from trialyard.domain.evaluations import Evaluation
 from trialyard.domain.jobs import BENCHMARK_NAME
 from trialyard.domain.resources import Page, Scope
 from trialyard.domain.rewards import RewardKey
 from trialyard.domain.values import Text
 from trialyard.domain.versions import REF
+from trialyard.formats.archive import ArchiveLimits
+from trialyard.formats.imports.upload import Extracted, extract
+from trialyard.settings import MIB
 
 router = guarded_router("evaluations")
 
+_MAX_FILES = 2_000_000
 _Benchmark = Annotated[
     str,
     Query(
@@ -50,9 +55,12 @@ async def import_job_folder(
     store, (benchmark, _, ref) = context.store, benchmark.partition("@")
     version = await store.versions.resolve(benchmark, ref) if ref else None
     wanted = ImportRequest(benchmark, version, ignore_checksums, reward_key, name, traceparent)
-    with spool(context.settings) as upload:
+    settings = context.settings
+    with spool(settings) as upload, spool(settings) as files, spool(settings) as listing:
         await receive(request, upload)
+        extracted, limits = Extracted(files, listing), ArchiveLimits(settings.max_import_mb * MIB, _MAX_FILES)
+        await read_upload(request, context, upload, partial(extract, upload, limits, extracted))
         async with context.importing:
-            filed = await import_job(upload, wanted, store, context.settings)
+            filed = await import_job(extracted, wanted, store, settings)
     response.status_code = 201 if any(created for _, created in filed) else 200
     return Page(items=[await store.evaluations.get(evaluation_id) for evaluation_id, _ in filed], next=None)

@@ -1,12 +1,12 @@
-"""Reads an untrusted tar, tar.gz or zip, within limits."""
+"""Reads an untrusted tar, tar.gz or zip, within limits. Its headers can take any time or memory, so it needs a cap."""
 
 import dataclasses
 import gzip
 import hashlib
 import io
-import lzma
 import re
 import stat
+import struct
 import tarfile
 import zipfile
 import zlib
@@ -16,6 +16,7 @@ from typing import IO, NoReturn, cast
 
 from trialyard.domain.errors import Finding, InvalidError, TooLargeError
 from trialyard.domain.values import shorten, storable
+from trialyard.formats import zip_reader
 from trialyard.formats.tree import CHUNK, Entry, File, Folder, Link, LinkError, Parts
 from trialyard.formats.tree_index import Index, IndexedFolder
 
@@ -23,11 +24,8 @@ _LITTER = {"__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini"}
 _MAX_PATH_BYTES = 2048
 _MAX_NAME_BYTES = 255
 _MAX_DEPTH = 100
-_MAX_HEADER_BYTES = 1024 * 1024
-_ZIP_INDEX_BYTES_PER_FILE = 512
-_ZIP_UTF8_FLAG = 0x800
 _ZIP_ENCRYPTED_FLAG = 0x1
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError)
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, struct.error, EOFError)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +86,7 @@ def unpack(source: IO[bytes], receiver: Receiver) -> None:
         else:
             gzipped = magic.startswith(b"\x1f\x8b")
             _read_tar(cast(IO[bytes], gzip.GzipFile(fileobj=source)) if gzipped else source, receiver)
-    except (*_DAMAGE, ValueError, NotImplementedError, RecursionError, OverflowError) as error:
+    except (*_DAMAGE, ValueError, RecursionError, OverflowError) as error:
         raise InvalidError(f"The upload is not a whole tar, tar.gz or zip archive: {error}") from None
 
 
@@ -181,22 +179,16 @@ def split_path(path: str) -> Parts:
     return parts
 
 
-class _GuardedReader(io.RawIOBase):
-    """tarfile and zipfile read a header or an index whole, however large it says it is."""
+class _Reader(io.RawIOBase):
+    """Remembers what was read last, which shows whether a tar ended with its end marker."""
 
-    def __init__(self, source: IO[bytes], largest_read: int, total: int, too_large: str) -> None:
+    def __init__(self, source: IO[bytes]) -> None:
         self._source = source
-        self._largest_read = largest_read
-        self._left = total
-        self._too_large = too_large
         self._position = source.tell()
         self.last_read = b""
 
     def read(self, size: int = -1) -> bytes:
-        if size > self._largest_read or self._left < 0:
-            raise TooLargeError(self._too_large)
         self.last_read = self._source.read(size)
-        self._left -= len(self.last_read)
         self._position += len(self.last_read)
         return self.last_read
 
@@ -218,8 +210,7 @@ class _GuardedReader(io.RawIOBase):
 
 
 def _read_tar(source: IO[bytes], receiver: Receiver) -> None:
-    total = receiver.limits.unpacked_bytes + receiver.limits.files * 2048 + 4 * _MAX_HEADER_BYTES
-    reader = _GuardedReader(source, _MAX_HEADER_BYTES, total, "The archive's headers or padding are too large")
+    reader = _Reader(source)
     with tarfile.open(fileobj=cast(IO[bytes], reader), mode="r:", encoding="utf-8") as tar:
         while member := tar.next():
             # tarfile would keep them all.
@@ -244,7 +235,7 @@ def _read_tar(source: IO[bytes], receiver: Receiver) -> None:
         pass
 
 
-def _content(tar: tarfile.TarFile, member: tarfile.TarInfo, reader: _GuardedReader) -> IO[bytes] | None:
+def _content(tar: tarfile.TarFile, member: tarfile.TarInfo, reader: _Reader) -> IO[bytes] | None:
     """Most files are small, and tarfile's reader would cost more than reading them."""
     if member.issparse() or not 0 <= member.size <= CHUNK or reader.tell() != member.offset_data:
         return tar.extractfile(member)
@@ -254,38 +245,18 @@ def _content(tar: tarfile.TarFile, member: tarfile.TarInfo, reader: _GuardedRead
 
 
 def _read_zip(source: IO[bytes], receiver: Receiver) -> None:
-    files = receiver.limits.files
-    index_limit = max(files * _ZIP_INDEX_BYTES_PER_FILE, _MAX_HEADER_BYTES)
-    total = 2 * (receiver.limits.unpacked_bytes + index_limit)
-    reader = _GuardedReader(source, index_limit, total, f"The archive is past the limit of {files:,} files")
-    with zipfile.ZipFile(reader) as archive:
-        members = archive.infolist()
-        for member in members:
-            receiver.count(member.file_size)
-        for member in members:
-            path, mode = _zip_path(member), member.external_attr >> 16
-            if member.flag_bits & _ZIP_ENCRYPTED_FLAG:
-                _refuse(path, "the file is encrypted")
-            # zipfile inflates the other methods without a bound on memory.
-            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                _refuse(path, "only deflated and stored zip entries can be read")
+    for member in zip_reader.members(source):
+        receiver.count(member.file_size)
+        # Windows PowerShell separates folders with backslashes.
+        path, mode = member.filename.replace("\\", "/"), member.external_attr >> 16
+        if member.flag_bits & _ZIP_ENCRYPTED_FLAG:
+            _refuse(path, "the file is encrypted")
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            _refuse(path, "only deflated and stored zip entries can be read")
+        with zip_reader.open_member(source, member) as content:
             if path.endswith("/") or stat.S_ISDIR(mode):
                 receiver.add_other(path, Folder())
-                continue
-            with archive.open(member) as content:
-                if stat.S_ISLNK(mode):
-                    receiver.add_other(path, Link(content.read(_MAX_PATH_BYTES).decode(errors="surrogateescape")))
-                else:
-                    receiver.add_file(path, content, mode)
-
-
-def _zip_path(member: zipfile.ZipInfo) -> str:
-    name = member.filename
-    if not member.flag_bits & _ZIP_UTF8_FLAG:
-        # macOS writes UTF-8 names without saying so.
-        try:
-            name = name.encode("cp437").decode()
-        except UnicodeError:
-            name = member.filename
-    # Windows PowerShell separates folders with backslashes.
-    return name.replace("\\", "/")
+            elif stat.S_ISLNK(mode):
+                receiver.add_other(path, Link(content.read(_MAX_PATH_BYTES).decode(errors="surrogateescape")))
+            else:
+                receiver.add_file(path, content, mode)

@@ -16,14 +16,14 @@ T = TypeVar("T")
 
 SMALL_BYTES = 1024 * 1024
 _LEAST_SECONDS, _MOST_SECONDS = 3, 3600
-# Tasks that are nearly alike compress to about 60 bytes each, and take a few milliseconds each.
-_BYTES_A_SECOND = 4096
+# Tasks that are nearly alike compress to about 100 bytes each, and take a few milliseconds each.
+_BYTES_A_SECOND = 2048
 
 
 async def read_capped(read: Callable[[], T], size: int, scratch: Path) -> T:
     """`size` is that of the input as it was sent, since a small archive can unpack to any size."""
     seconds = min(_LEAST_SECONDS + size / _BYTES_A_SECOND, _MOST_SECONDS)
-    return await capped.call(read, capped.Cap(seconds, memory_mb=256 if size <= SMALL_BYTES else 1024), scratch)
+    return await capped.call(read, capped.Cap(seconds, memory_mb=256 if size <= SMALL_BYTES else 512), scratch)
 
 
 async def declared_storage_mb(folder: Path, task: Task, scratch: Path) -> int | None:

@@ -1,4 +1,4 @@
-"""Every job that is done on an untrusted archive. Each is called in a capped child process."""
+"""What is made from an uploaded or a stored archive. These functions are called in a capped child process."""
 
 import sqlite3
 import tempfile

@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import IO
 from uuid import UUID, uuid4, uuid5
 
 import anyio
@@ -19,19 +18,18 @@ from trialyard.domain.jobs import selection_digest
 from trialyard.domain.pins import EvaluationPin, NamedBenchmark, PinnedSelection
 from trialyard.domain.values import plural, shorten
 from trialyard.domain.versions import VersionSummary
-from trialyard.formats.archive import ArchiveLimits
 from trialyard.formats.imports.job import Group, JobReader
 from trialyard.formats.imports.task_names import Matcher, own_names
 from trialyard.formats.imports.treatments import UNKNOWN
+from trialyard.formats.imports.upload import Extracted
 from trialyard.formats.imports.variations import merge_pins
 from trialyard.formats.tree import CHUNK
 from trialyard.harvest.traces import tracing_is_on
-from trialyard.settings import MIB, Settings
+from trialyard.settings import Settings
 from trialyard.store.filing import NewEvaluation
 from trialyard.store.imports import Batch
 from trialyard.store.store import Store
 
-MAX_FILES = 2_000_000
 _CHECKSUM = re.compile("[0-9a-f]{64}")
 _BATCH = 250
 _TASKS_NAMED = 50
@@ -55,15 +53,14 @@ class _Task:
 
 
 async def import_job(
-    archive: IO[bytes], request: ImportRequest, store: Store, settings: Settings
+    extracted: Extracted, request: ImportRequest, store: Store, settings: Settings
 ) -> list[tuple[UUID, bool]]:
     """Each evaluation, and whether it is new."""
     with ExitStack() as stack:
         index = stack.enter_context(closing(sqlite3.connect("", check_same_thread=False)))
         job = JobReader(lambda: stack.enter_context(tempfile.TemporaryFile(dir=settings.home, buffering=CHUNK)), index)
         try:
-            limits = ArchiveLimits(settings.max_import_mb * MIB, MAX_FILES)
-            await anyio.to_thread.run_sync(job.read, archive, limits, request.reward_key)
+            await anyio.to_thread.run_sync(job.read, extracted, request.reward_key)
             version = request.version or await _proven_version(job, request.benchmark, store)
             tasks = await _name_tasks(job, version, store, ignore_checksums=request.ignore_checksums)
             if original := await _original(job, version, store):

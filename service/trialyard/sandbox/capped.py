@@ -104,7 +104,7 @@ def _explain(exit_code: int, cap: Cap, place: str) -> TrialyardError:
     too_large = f"takes more than {cap.memory_mb:,} MiB of memory to read"
     causes = {
         -signal.SIGPROF: f"takes more than {FILE_SECONDS} s of CPU time to read, the limit for one file",
-        -signal.SIGVTALRM: f"was being read when the limit of {cap.cpu_seconds:,.0f} s of CPU time was reached",
+        -signal.SIGVTALRM: f"was being read when the limit of {cap.cpu_seconds:,.0f} s of CPU time in all was reached",
         OUT_OF_MEMORY: too_large,
         # What Rust does when it is refused memory.
         -signal.SIGABRT: too_large,

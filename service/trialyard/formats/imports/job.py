@@ -18,7 +18,6 @@ from trialyard.domain.jobs import MAX_TRIALS
 from trialyard.domain.pins import EvaluationPin
 from trialyard.domain.rewards import find_headline
 from trialyard.domain.values import Value, plural, shorten
-from trialyard.formats.archive import ArchiveLimits, unpack
 from trialyard.formats.imports.documents import read_object
 from trialyard.formats.imports.files import OWN_RECORD
 from trialyard.formats.imports.missing import find_missing
@@ -26,7 +25,7 @@ from trialyard.formats.imports.reported import stated_means
 from trialyard.formats.imports.task_names import TaskClue, settle
 from trialyard.formats.imports.treatments import UNKNOWN, Grouping, Treatment, TreatmentKey, agent_version
 from trialyard.formats.imports.trial import Configs, ReadTrial, TrialReader
-from trialyard.formats.imports.upload import TrialFolder, Upload
+from trialyard.formats.imports.upload import Extracted, TrialFolder, Upload
 from trialyard.formats.imports.verdicts import unexplained
 from trialyard.formats.transcripts.fields import count, string, table, tables
 from trialyard.formats.transcripts.loose_json import Object, read_document
@@ -107,9 +106,8 @@ class JobReader:
         else:
             self._more_warnings += 1
 
-    def read(self, archive: IO[bytes], limits: ArchiveLimits, reward_key: str | None) -> None:
-        upload = Upload(self._spool(), self._index, limits)
-        unpack(archive, upload)
+    def read(self, extracted: Extracted, reward_key: str | None) -> None:
+        upload = Upload(extracted, self._index)
         job = upload.find_job()
         config, own = ({} if job is None else self._start_of(upload, job, name) for name in ("config.json", OWN_RECORD))
         with suppress(ValidationError):

@@ -1,14 +1,16 @@
 """The files of an uploaded job folder. Their index is on disk too, so memory does not grow with the job."""
 
+import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import groupby
 from typing import IO
 
-from trialyard.domain.errors import Finding, InvalidError
+from trialyard.domain.errors import Finding, InvalidError, UnavailableError
 from trialyard.domain.values import storable
-from trialyard.formats.archive import ArchiveLimits, Receiver, is_litter, split_path
+from trialyard.formats.archive import ArchiveLimits, Receiver, is_litter, split_path, unpack
 from trialyard.formats.imports.files import MARKERS, TRIAL_PARTS, is_read
 from trialyard.formats.tree import CHUNK, File, Folder, Link
 
@@ -21,25 +23,41 @@ class TrialFolder:
     files: dict[str, File]
 
 
-class Upload(Receiver):
-    def __init__(self, spool: IO[bytes], index: sqlite3.Connection, limits: ArchiveLimits) -> None:
+@dataclass(frozen=True)
+class Extracted:
+    """The files of an archive that an import reads."""
+
+    spool: IO[bytes]
+    listing: IO[bytes]
+    """A line of JSON for each: the parts of its path, and its start and size in `spool`."""
+
+
+def extract(archive: IO[bytes], limits: ArchiveLimits, target: Extracted) -> None:
+    """It is called in a capped child process."""
+    try:
+        with closing(sqlite3.connect("")) as index:
+            unpack(archive, _Extractor(target, Upload(target, index), limits))
+    except sqlite3.OperationalError as error:
+        raise UnavailableError(f"The import could not be written to disk: {error}") from None
+
+
+class _Extractor(Receiver):
+    def __init__(self, target: Extracted, so_far: "Upload", limits: ArchiveLimits) -> None:
         super().__init__(limits)
-        self._spool = spool
+        self._target = target
+        self._so_far = so_far
         self._end = 0
-        self._index = index
-        index.execute("CREATE TABLE files (path TEXT PRIMARY KEY, start, size) WITHOUT ROWID")
-        index.execute("CREATE TABLE marked (depth, folder TEXT, PRIMARY KEY (depth, folder)) WITHOUT ROWID")
 
     def add_file(self, path: str, content: IO[bytes], mode: int) -> None:
         if is_read(path):
             start = self._end
             while chunk := content.read(CHUNK):
-                self._end += self._spool.write(chunk)
+                self._end += self._target.spool.write(chunk)
             self._note(path, start, self._end - start)
 
     def add_hard_link(self, path: str, target: str) -> None:
         self.count(0)
-        if is_read(path) and is_read(target) and (file := self.file("/".join(split_path(storable(target))))):
+        if is_read(path) and is_read(target) and (file := self._so_far.file("/".join(split_path(storable(target))))):
             self.count(file.size)
             self._note(path, file.offset, file.size)
 
@@ -48,8 +66,21 @@ class Upload(Receiver):
 
     def _note(self, path: str, start: int, size: int) -> None:
         parts = split_path(storable(path))
-        if any(map(is_litter, parts)):
-            return
+        if not any(map(is_litter, parts)):
+            self._so_far.add(parts, start, size)
+            self._target.listing.write(json.dumps([parts, start, size]).encode() + b"\n")
+
+
+class Upload:
+    def __init__(self, extracted: Extracted, index: sqlite3.Connection) -> None:
+        self._spool = extracted.spool
+        self._index = index
+        index.execute("CREATE TABLE files (path TEXT PRIMARY KEY, start, size) WITHOUT ROWID")
+        index.execute("CREATE TABLE marked (depth, folder TEXT, PRIMARY KEY (depth, folder)) WITHOUT ROWID")
+        for line in extracted.listing:
+            self.add(*json.loads(line))
+
+    def add(self, parts: Sequence[str], start: int, size: int) -> None:
         self._index.execute("REPLACE INTO files VALUES (?, ?, ?)", ("/".join(parts), start, size))
         if parts[-1] in MARKERS:
             folder = "".join(f"{part}/" for part in parts[:-1])
