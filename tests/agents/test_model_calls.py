@@ -66,17 +66,73 @@ def test_an_agent_that_calls_no_model_gets_no_key(lab):
         assert ("API_KEY" in lab.log(trial), trial["attempts"][0]["egress"]) == (False, None)
 
 
-def test_a_key_that_cannot_be_relayed_goes_in_for_the_agents_step_alone(lab):
-    request = own_agent(
-        "echo $GEMINI_API_KEY", model="gemini/gemini-2.5-pro", secrets={"GOOGLE_API_KEY": "g-0123456789"}
+GEMINI, BEDROCK = "gemini/gemini-2.5-pro", "bedrock/us.amazon.nova-pro-v1:0"
+ASK_GEMINI = """curl -s "$GEMINI_API_BASE/models/gemini-2.5-pro:generateContent?key=$GEMINI_API_KEY" -d '{"a": 1}'"""
+ASK_BEDROCK = """curl -s $AWS_ENDPOINT_URL_BEDROCK_RUNTIME/model/$TRIALYARD_MODEL_NAME/converse -d '{"a": 1}' """
+ASK_BEDROCK += '-H "authorization: Bearer $AWS_BEARER_TOKEN_BEDROCK"'
+SECRET, SESSION = f"{KEY}/secret", f"{KEY}/session"
+ACCESS_KEY = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_SESSION_TOKEN": SESSION}
+
+
+@pytest.mark.parametrize(
+    ("model", "ask", "secrets"),
+    [
+        pytest.param(BEDROCK, ASK_BEDROCK, ACCESS_KEY | {"CLAUDE_CODE_OAUTH_TOKEN": KEY}, id="an access key"),
+        pytest.param(
+            BEDROCK, ASK_BEDROCK, {"AWS_BEARER_TOKEN_BEDROCK": KEY}, id="a Bedrock key", marks=pytest.mark.heavy
+        ),
+        pytest.param(GEMINI, ASK_GEMINI, {"GOOGLE_API_KEY": KEY}, id="a Gemini key"),
+    ],
+)
+def test_no_providers_credential_goes_in_and_each_has_a_spend_limit(lab, models, model, ask, secrets):
+    made = scripted(f"{SEARCH}; while :; do {ask}; done", environment='network_mode = "no-network"')
+    request = PRICED | {"model": model, "base_url": models.url, "secrets": secrets, "max_trial_cost_usd": 1.5}
+    trial = lab.run_task(made, **request)
+    (attempt,) = trial["attempts"]
+    assert lab.file(trial, "agent/output.txt").startswith(b"found: /tmp/planted\n")
+    assert (attempt["key_exposed"], attempt["spend_limit_reached"], attempt["usage"]["cost_usd"]) == (False, True, 2)
+
+
+def test_an_access_key_that_is_not_the_models_is_there_for_the_task(lab):
+    made = scripted("echo $AWS_SESSION_TOKEN >given", passes_if="grep -q session given")
+    assert verdict(lab.run_task(made, **PRICED, secrets={"AWS_SESSION_TOKEN": "a-session-0123456789"})) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("model", "ask", "variable", "gateway"),
+    [
+        (GEMINI, ASK_GEMINI, "GEMINI_API_KEY", "GOOGLE_HOST"),
+        (BEDROCK, ASK_BEDROCK, "AWS_BEARER_TOKEN_BEDROCK", "ANTHROPIC_BEDROCK_BASE_URL"),
+    ],
+    ids=["gemini", "bedrock"],
+)
+@pytest.mark.sampled(every=2)
+def test_a_job_of_the_first_release_is_retried_through_the_relay(lab, models, model, ask, variable, gateway):
+    name = model.partition("/")[0]
+    then = {
+        "name": name,
+        "key_variables": [variable],
+        "base_url": None,
+        "hosts": ["a.test"],
+        "env": {variable: "{token}"},
+    }
+    request = PRICED | {"model": model, "env": {gateway: models.url}, "secrets": {variable: KEY}}
+    job = lab.submit({"a": scripted(f"{SEARCH}; {ask}; {WAIT}")}, **request)
+    lab.post(f"jobs/{job['id']}/cancel", wait=60)
+    lab.site.sql(
+        "UPDATE jobs SET setup = jsonb_set(setup::jsonb, '{provider}', $1::jsonb) WHERE id = $2",
+        json.dumps(then),
+        job["id"],
     )
-    job = lab.finish(lab.submit({"a": task(passes_if="! env | grep API_KEY")}, **request))
-    (trial,) = lab.trials(job)
-    assert (verdict(trial), trial["attempts"][0]["key_exposed"]) == ((1, None), True)
-    assert (lab.file(trial, "agent/output.txt"), "holds the key" in job["warnings"][0]["message"]) == (
-        b"[REDACTED]\n",
-        True,
+    lab.site.sql(
+        "UPDATE evaluations SET pin = jsonb_set(pin::jsonb, '{model,base_url}', 'null') WHERE id = $1",
+        job["evaluation_id"],
     )
+    again = lab.post(f"jobs/{job['id']}/retry")
+    lab.release(lab.await_log(lab.trials(again)[0], "working"))
+    trial = lab.result(again)
+    assert (verdict(trial), trial["attempts"][0]["usage"]["cost_usd"]) == ((1, None), 1)
+    assert lab.file(trial, "agent/output.txt").startswith(b"found: /tmp/planted\n")
 
 
 def test_a_wrong_key_is_ungraded_and_stops_the_job_before_it_burns_the_queue(lab, models):

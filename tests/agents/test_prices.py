@@ -12,6 +12,10 @@ from trialyard.runner.ledger import Ledger
 
 # USD for a million: Sonnet 3 in and 15 out, Opus 5 and 25, GPT-5.1 1.25 and 10.
 SONNET, OPUS, GPT = "anthropic/claude-sonnet-4-5", "anthropic/claude-opus-4-8", "openai/gpt-5.1"
+# On Bedrock, Nova Pro is 0.8 and 3.2, and Sonnet a tenth more in one region. Gemini 2.5 Flash is 0.3 and 2.5.
+NOVA, FLASH = "bedrock/us.amazon.nova-pro-v1:0", "gemini/gemini-2.5-flash"
+PROFILE = "bedrock/arn:aws:bedrock:us-east-1:1:inference-profile/{}.anthropic.claude-sonnet-4-5-20250929-v1:0"
+CONVERSED = {"stopReason": "end_turn", "usage": {"inputTokens": 1000, "outputTokens": 100}}
 PLAIN = {"input_tokens": 1000, "output_tokens": 100}
 UNANSWERED = {"input_tokens": 1000, "output_tokens": 0}
 WRITES = {"cache_creation_input_tokens": 3000, "cache_creation": {"ephemeral_1h_input_tokens": 2000}}
@@ -40,6 +44,11 @@ def fallen_back(category):
     return whole(PLAIN | {"iterations": runs}, content=[{"type": "fallback", "trigger": {"category": category}}])
 
 
+def generated(**usage):
+    counts = {"promptTokenCount": 1000, "candidatesTokenCount": 40, "thoughtsTokenCount": 60}
+    return {"body": {"candidates": [{"finishReason": "STOP"}], "usageMetadata": counts | usage}}
+
+
 # The model, the answer, its cost in millionths of a dollar, and its input tokens.
 CALLS = {
     "writes for an hour": (SONNET, whole(PLAIN | WRITES), 4500 + 3750 + 12_000, 4000),
@@ -55,6 +64,12 @@ CALLS = {
     "kept in the US": (OPUS, whole(PLAIN | {"inference_geo": "us"}), 8250, 1000),
     "priority": (GPT, whole(PLAIN, service_tier="priority"), 4500, 1000),
     "flex": (GPT, whole(PLAIN, service_tier="flex"), 1125, 1000),
+    "gemini's thoughts and cache": (FLASH, generated(cachedContentTokenCount=500), 150 + 15 + 250, 1000),
+    "gemini's priority": (FLASH, generated(serviceTier="priority"), 550 * 1.8, 1000),
+    "a global profile's ARN": (PROFILE.format("global"), {"body": CONVERSED}, 4500, 1000),
+    "a regional profile's ARN": (PROFILE.format("us"), {"body": CONVERSED}, 4950, 1000),
+    "converse's priority": (NOVA, {"body": CONVERSED | {"serviceTier": {"type": "priority"}}}, 1120 * 1.75, 1000),
+    "flex in a header": (NOVA, {"body": CONVERSED, "headers": {"X-Amzn-Bedrock-Service-Tier": "flex"}}, 560, 1000),
     "audio": (
         "openai/gpt-audio",
         whole({"prompt_tokens": 1000, "completion_tokens": 0, "prompt_tokens_details": {"audio_tokens": 600}}),
@@ -66,13 +81,15 @@ CALLS = {
 
 async def charged(model, answer, **given):
     """The attempt's usage, and what the relay took from its allowance."""
-    provider, name = model.split("/")
+    provider, name = model.split("/", 1)
     setup = Setup(profile=NO_AGENT, provider=providers()[provider], **given)
     prices = Prices(PinnedModel(provider=provider, name=name), setup)
     ledger = Ledger(prices, Redactor([]))
-    async with relay(name=name, rates=prices.rates(), rates_by_mode=prices.rates_by_mode()) as bench:
+    paths = {"gemini": f"/v1beta/models/{name}:generateContent", "bedrock": f"/model/{name}/converse"}
+    rates = {"rates": prices.rates(), "rates_by_mode": prices.rates_by_mode()}
+    async with relay(name=name, api=setup.provider.api, **rates) as bench:
         bench.server.answers.append(answer)
-        await bench.post(model=name)
+        await bench.post(paths.get(provider, "/v1/messages"), model=name, messages=[])
         ledger.add(await bench.event("call"))
         return ledger.usage, (await bench.standing())["spent_usd"]
 

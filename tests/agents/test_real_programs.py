@@ -177,13 +177,61 @@ def test_codex_leaves_compaction_to_openai(lab, models):
     assert sum('"compaction_trigger"' in request["body"] for request in models.seen("A long run.")) == 1
 
 
+GEMINI, CLAUDE_ON_BEDROCK = "gemini/gemini-2.5-pro", "bedrock/us.anthropic.claude-sonnet-4-5-20250929-v1:0"
+BY_ARN = CLAUDE_ON_BEDROCK.replace("/", "/arn:aws:bedrock:us-west-2:123456789012:inference-profile/")
+BEDROCK_KEY, ACCESS_KEY = (
+    {"AWS_BEARER_TOKEN_BEDROCK": KEY},
+    {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": KEY * 2},
+)
+
+
 @pytest.mark.heavy
-@pytest.mark.parametrize("agent", ["mini-swe-agent", "goose"])
-def test_a_first_call_that_is_refused_with_no_relay_is_graded(lab, models, agent):
-    url = f"http://allowed.test:{models.port}"
-    request = {"env": {"GEMINI_API_BASE": f"{url}/v1beta", "GOOGLE_HOST": url}, "secrets": {"GEMINI_API_KEY": KEY}}
-    trial = run_once(lab, agent, "gemini/gemini-2.5-pro", task(passes_if="false"), **request)
-    assert verdict(trial) == (0, None), lab.log(trial)[-3000:]
+@pytest.mark.parametrize(
+    ("agent", "model", "secrets"),
+    [
+        ("claude-code", CLAUDE_ON_BEDROCK, BEDROCK_KEY),
+        ("claude-code", BY_ARN, ACCESS_KEY),
+        ("mini-swe-agent", GEMINI, {"GEMINI_API_KEY": KEY}),
+        ("mini-swe-agent", CLAUDE_ON_BEDROCK, ACCESS_KEY),
+        ("mini-swe-agent", BY_ARN, BEDROCK_KEY),
+        ("goose", GEMINI, {"GEMINI_API_KEY": KEY}),
+        ("goose", CLAUDE_ON_BEDROCK, ACCESS_KEY),
+    ],
+)
+def test_a_real_agent_calls_gemini_and_bedrock_through_the_relay(lab, models, agent, model, secrets):
+    made = task(
+        passes_if="grep -q TRIALYARD_MODEL seen && ! grep -q sk-real-key seen",
+        toml=agent_budget(600),
+        environment='network_mode = "no-network"',
+        files={"instruction.md": "RUN: env >seen\n"},
+    )
+    trial = run_once(lab, agent, model, made, base_url=models.url, secrets=secrets, max_trial_cost_usd=5)
+    (attempt,) = trial["attempts"]
+    assert (verdict(trial), attempt["exit_code"], attempt["key_exposed"]) == ((1, None), 0, False), lab.log(trial)[
+        -3000:
+    ]
+    usage, calls = attempt["usage"], attempt["usage"]["calls"]
+    assert (calls >= 2, usage["failed_calls"], usage["cost_usd"] > 0) == (True, 0, True)
+    assert [usage["tokens"][f"{kind}_tokens"] / calls for kind in ("input", "cached", "output")] == [1000, 400, 50]
+
+
+@pytest.mark.heavy
+def test_no_variable_sends_claude_code_past_the_relay(lab):
+    made = task(toml=agent_budget(300), environment='network_mode = "no-network"')
+    env = {"CLAUDE_CODE_USE_BEDROCK": "1", "AWS_EC2_METADATA_DISABLED": "true"}
+    env["ANTHROPIC_BEDROCK_BASE_URL"] = "http://127.0.0.1:1"
+    trial = run_once(lab, "claude-code", "anthropic/claude-sonnet-4-5", made, env=env)
+    assert (verdict(trial), trial["attempts"][0]["usage"]["calls"] > 0) == ((1, None), True)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("agent", "form"), [("mini-swe-agent", "body"), ("goose", "events")])
+def test_a_first_call_that_gemini_blocks_is_graded(lab, models, agent, form):
+    blocked = {"promptFeedback": {"blockReason": "PROHIBITED_CONTENT"}, "usageMetadata": {"promptTokenCount": 9}}
+    answer = {form: [blocked] if form == "events" else blocked}
+    made = task(passes_if="false", files={"instruction.md": f"ANSWER: {json.dumps(answer)}\n"})
+    trial = run_once(lab, agent, GEMINI, made, base_url=models.url, secrets={"GEMINI_API_KEY": KEY})
+    assert (verdict(trial), trial["attempts"][0]["usage"]["calls"] > 0) == ((0, None), True), lab.log(trial)[-3000:]
 
 
 @pytest.mark.heavy

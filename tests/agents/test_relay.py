@@ -77,6 +77,14 @@ async def test_a_trivial_call_tells_an_empty_account_from_a_request_that_was_too
     assert (fault and fault.status, control["control"]) == (400 if out_of_credit else None, True)
 
 
+async def test_an_agent_cannot_erase_its_score_by_ending_in_an_api_that_the_provider_lacks():
+    async with relay() as bench:
+        await bench.post("/v1/chat/completions")
+        bench.server.answers.append({"status": 404, "body": "No such path."})
+        await bench.post("/v1/messages")
+        assert (await bench.fault(), bench.server.seen[-1]["path"]) == (None, "/base/v1/chat/completions")
+
+
 async def test_a_200_that_is_no_answer_of_the_api_is_a_failure():
     async with relay() as bench:
         await bench.post(faults="sign-in-page")

@@ -85,7 +85,7 @@ def test_the_pin_shows_which_provider_the_default_agent_goes_through(desk, asked
         ({"model": "gpt-4.1", "base_url": "https://me:hunter2@a.test"}, "cannot have a user"),
         ({"model": "gpt-4.1", "secrets": {"OPENAI_API_KEY": "two\nlines"}}, "one line"),
         ({"model": "openai/unheard-of", "max_cost_usd": 5}, "model_prices"),
-        ({"model": "gemini-2.5-pro", "max_trial_cost_usd": 5}, "not relayed"),
+        ({"model": "gemini-unheard-of", "max_trial_cost_usd": 5}, "model_prices"),
         ({"model": "gpt-4.1", "max_cost_usd": 1, "max_trial_cost_usd": 2}, "no trial could start"),
         ({"model": "gpt-4.1", "secret_refs": {"A": "absent"}}, "no secret 'absent'"),
         ({"model": "gpt-4.1", "skills": ["sha256:00"]}, "/v1/skills"),
@@ -138,18 +138,19 @@ def test_only_an_admin_can_send_a_stored_key_elsewhere_or_into_a_sandbox(desk):
         elsewhere,
         elsewhere | {"secret_refs": {"OPENAI_API_KEY": "closed"}},
         {"model": "gpt-4.1", "env": {"OPENAI_HOST": "https://mine.test"}},
-        {"model": "gemini-2.5-pro"},
+        {"model": "gemini-2.5-pro", "env": {"GEMINI_API_BASE": "https://mine.test"}},
         {"model": "gpt-4.1", "secret_refs": {"OPENAI_API_KEY": "closed"}},
         {"agent": "oracle", "secret_refs": {"ANY": "closed"}},
         {"agent": "oracle", "secret_refs": {"ANY": "OPENAI_API_KEY"}},
     ]
     free = [
+        {"model": "gemini-2.5-pro", "max_trial_cost_usd": 5},
         {"model": "gpt-4.1", "secret_refs": {"OPENAI_API_KEY": "OPENAI_API_KEY.team"}},
         {"model": "gpt-4.1", "base_url": "https://gateway.test/team/v1"},
         elsewhere | {"secrets": {"OPENAI_API_KEY": ""}},
         {"agent": "oracle", "secret_refs": {"ANY": "open"}},
     ]
-    assert [plan(desk.submitter, **asked).status_code for asked in guarded + free] == [403] * 7 + [200] * 4
+    assert [plan(desk.submitter, **asked).status_code for asked in guarded + free] == [403] * 7 + [200] * 5
     assert [plan(desk.http, **asked).status_code for asked in guarded] == [200] * 7
 
 

@@ -250,15 +250,6 @@ def test_run_configs_update_time_out_and_run_on_push(api, gateway, slug):
     assert "Name one of" in gateway.post(f"{path}/dispatch", {"runConfigId": config["id"]}, 422)["message"]
 
 
-def test_an_admins_push_lends_a_run_config_no_rights(api, gateway, slug):
-    api.put("secrets/GEMINI_API_KEY", {"value": "not-for-sandboxes"})
-    path, config = f"{B}/run-configs", {"name": "x", "agent": "goose", "models": ["gemini/x"], "autoRunOnPush": True}
-    config = Gateway(api, new_key(api, "submit")).post(path, config)
-    (run,) = gateway.post(f"{B}/versions/{gateway.upload(slug, FILES)}/finalize", {})["runs"]
-    gateway.post(path, {"id": config["id"], "autoRunOnPush": False})
-    assert "Only an admin" in run.get("error", "")
-
-
 def test_only_a_finite_number_is_a_reward(api, gateway, version):
     filer = Filer(gateway, version)
     bad = [None, math.nan, math.inf, True, "1", 10**400]

@@ -1,4 +1,4 @@
-"""A scripted model that speaks Anthropic Messages, OpenAI Chat and OpenAI Responses, under any path prefix.
+"""A scripted model that speaks Messages, Chat, Responses, Gemini's API and Bedrock's, under any path prefix.
 
     python3 -c SOURCE PORT KEY [CERT_PEM]    prints its port when it listens
 
@@ -24,23 +24,28 @@ An answer has `body`, or `events` to stream, and may have `status` and `headers`
 if it ends a line. The next calls get those in the server's `answers` in turn, whatever they ask, and so does a call
 that has one as the JSON of its x-answer header.
 
-A call to Gemini's API is refused as that refuses a prompt.
+On Bedrock's paths an event is its type and its payload, and a type that ends in Exception is an error. A signed request
+is admitted if its access key's id is KEY. The signature is not checked.
 
 GET /seen lists the requests so far. Any GET but that, /release and /models answers "reached".
 """
 
+import base64
 import contextlib
 import json
 import re
 import ssl
+import struct
 import sys
 import tempfile
 import threading
 import time
 import uuid
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 INPUT, CACHED, OUTPUT = 1000, 400, 50
 BODY_CAP = 300_000
@@ -50,10 +55,7 @@ SHELL = re.compile(r"(^|__)(bash|shell|shell_command|exec_command)$", re.IGNOREC
 STEP = re.compile(r"\b(RUN|TOOL|STATUS|ANSWER|FILL): (.+)")
 CALLS = ("tool_use", "function_call", "custom_tool_call", "tool_search_call")
 SEARCHES = ("ToolSearch", "tool_search")
-BLOCKED = {
-    "promptFeedback": {"blockReason": "PROHIBITED_CONTENT"},
-    "usageMetadata": {"promptTokenCount": INPUT, "totalTokenCount": INPUT},
-}
+THOUGHTS = 30
 ERRORS = {400: "invalid_request_error", 401: "authentication_error", 429: "rate_limit_error", 529: "overloaded_error"}
 
 
@@ -249,7 +251,81 @@ def responses(request, reply, extra):
     return whole, [event | {"sequence_number": number} for number, event in enumerate(events)]
 
 
-APIS = {"/v1/messages": messages, "/chat/completions": chat, "/responses": responses}
+def gemini(request, reply, extra):
+    counts = {"promptTokenCount": INPUT, "cachedContentTokenCount": CACHED, "thoughtsTokenCount": THOUGHTS}
+
+    def chunk(parts, output, **end):
+        usage = counts | {"candidatesTokenCount": output - THOUGHTS, "totalTokenCount": INPUT + output}
+        candidate = {"content": {"role": "model", "parts": parts}, "index": 0} | end
+        return {"candidates": [candidate], "modelVersion": request["model"]} | (
+            {} if extra is None else {"usageMetadata": usage}
+        )
+
+    said = [{"text": reply.text}]
+    called = [{"functionCall": {"name": reply.tool.name, "args": reply.arguments}}] if reply.tool else []
+    events = [chunk(said, THOUGHTS + 1), chunk(called or [{"text": ""}], OUTPUT, finishReason="STOP")]
+    return chunk(said + called, OUTPUT, finishReason="STOP"), events
+
+
+def converse(request, reply, extra):
+    counts = {"inputTokens": INPUT - CACHED, "cacheReadInputTokens": CACHED, "outputTokens": OUTPUT}
+    metadata = {"metrics": {"latencyMs": 1}} | usage_field(extra, **counts, totalTokens=INPUT + OUTPUT)
+    content, stop = [{"text": reply.text}], {"stopReason": "tool_use" if reply.tool else "end_turn"}
+    first, second = {"contentBlockIndex": 0}, {"contentBlockIndex": 1}
+    events = [("messageStart", {"role": "assistant"}), ("contentBlockDelta", first | {"delta": content[0]})]
+    events.append(("contentBlockStop", first))
+    if reply.tool:
+        use = {"toolUseId": new_id("tooluse_"), "name": reply.tool.name}
+        content.append({"toolUse": use | {"input": reply.arguments}})
+        events += [
+            ("contentBlockStart", second | {"start": {"toolUse": use}}),
+            ("contentBlockDelta", second | {"delta": {"toolUse": {"input": json.dumps(reply.arguments)}}}),
+            ("contentBlockStop", second),
+        ]
+    whole = {"output": {"message": {"role": "assistant", "content": content}}} | stop | metadata
+    return whole, [*events, ("messageStop", stop), ("metadata", metadata)]
+
+
+def invoke(request, reply, extra):
+    whole, events = messages(request, reply, extra)
+    return whole, list(map(chunk_of, events))
+
+
+def chunk_of(event):
+    return "chunk", {"bytes": base64.b64encode(json.dumps(event).encode()).decode()}
+
+
+def as_messages(request):
+    """A request to Gemini or Converse, as far as the script reads it."""
+
+    def block(part):
+        call = part.get("functionCall") or part.get("function_call") or part.get("toolUse")
+        return {"type": "tool_use", "name": call["name"]} if call else {"text": part.get("text", "")}
+
+    turns = request.get("contents") or request.get("messages") or []
+    holders = request.get("tools") or request.get("toolConfig", {}).get("tools", [])
+    tools = []
+    for holder in [holders] if isinstance(holders, dict) else holders:
+        if spec := holder.get("toolSpec"):
+            tools.append({"name": spec["name"], "parameters": spec["inputSchema"]["json"]})
+        tools += holder.get("functionDeclarations") or holder.get("function_declarations") or []
+    said = [
+        {"role": each.get("role"), "content": [*map(block, each.get("parts") or each["content"])]} for each in turns
+    ]
+    return {"messages": said, "tools": tools}
+
+
+APIS = {
+    "/v1/messages": messages,
+    "/chat/completions": chat,
+    "/responses": responses,
+    ":generateContent": gemini,
+    ":streamGenerateContent": gemini,
+    "/converse": converse,
+    "/converse-stream": converse,
+    "/invoke": invoke,
+    "/invoke-with-response-stream": invoke,
+}
 
 
 def failure(api, status, text):
@@ -259,10 +335,27 @@ def failure(api, status, text):
 
 def failure_in_stream(api):
     body = failure(api, 529, "scripted error")
+    if api in (converse, invoke):
+        return "internalServerException", {"message": "scripted error"}
     return {"type": "response.failed", "response": {"status": "failed"} | body} if api is responses else body
 
 
+def aws_frame(kind, payload):
+    role = "exception" if kind.endswith("Exception") else "event"
+    named = {f":{role}-type": kind, ":content-type": "application/json", ":message-type": role}
+    headers = b"".join(
+        struct.pack(f">B{len(name)}sBH", len(name), name.encode(), 7, len(value)) + value.encode()
+        for name, value in named.items()
+    )
+    body = json.dumps(payload).encode()
+    data = struct.pack(">II", 16 + len(headers) + len(body), len(headers))
+    data += struct.pack(">I", zlib.crc32(data)) + headers + body
+    return data + struct.pack(">I", zlib.crc32(data))
+
+
 def frame(event):
+    if isinstance(event, tuple | list):
+        return aws_frame(*event)
     if isinstance(event, str):
         return (event if event.endswith("\n") else f"data: {event}\n\n").encode()
     name = f"event: {event['type']}\n" if "type" in event else ""
@@ -318,7 +411,8 @@ class Handler(BaseHTTPRequestHandler):
     def stream(self, events, cut, slow):
         released = self.server.released
         self.send_response(200)
-        self.send_header("Content-Type", "text/event-stream")
+        is_aws = "/model/" in self.route
+        self.send_header("Content-Type", "application/vnd.amazon.eventstream" if is_aws else "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
         for data in map(frame, events[: len(events) // 2] if cut else events):
@@ -330,6 +424,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def admits(self, api):
         key = self.headers.get("x-api-key") or self.headers.get("Authorization", "").removeprefix("Bearer ")
+        key = self.headers.get("x-goog-api-key") or re.sub(r"AWS4.* Credential=([^/]*).*", r"\1", key)
         if key != self.server.key:
             self.answer(401, failure(api, 401, f"Incorrect API key provided: {key}"))
         return key == self.server.key
@@ -354,12 +449,12 @@ class Handler(BaseHTTPRequestHandler):
         body, request = self.read_body(), {}
         with contextlib.suppress(ValueError, TypeError):
             request |= json.loads(body)
-        if "generatecontent" in self.route.lower():
-            self.give({"events": [BLOCKED]} if "stream" in self.route else {"body": BLOCKED})
-            return
-        self.record(request, body)
         route = self.route.removesuffix("/count_tokens")
         api = next((api for suffix, api in APIS.items() if route.endswith(suffix)), None)
+        if named := re.search(r"/models?/([^/:]+)[/:]([\w-]+)$", route):
+            request = as_messages(request) if api in (gemini, converse) else request
+            request |= {"model": unquote(named[1]), "stream": "stream" in named[2]}
+        self.record(request, body)
         if not self.admits(api):
             return
         faults = dict(re.findall(r"([\w-]+)=?([^,\s]*)", self.headers.get("x-script", "")))

@@ -38,10 +38,10 @@ class Bench:
 
 
 @asynccontextmanager
-async def relay(certificate=None, trusted=None, **model):
+async def relay(certificate=None, trusted=None, root="/base/v1", **model):
     given = {"name": "m", "key": KEY, "key_header": "authorization", "token": TOKEN, "lifetime": 600}
     with loopback_model(certificate) as server, closing(LocalProxy(trusted)) as proxy:
-        given["api_root"] = f"{'https://localhost' if certificate else 'http://127.0.0.1'}:{server.server_port}/base/v1"
+        given["api_root"] = f"{'https://localhost' if certificate else 'http://127.0.0.1'}:{server.server_port}{root}"
         await proxy.start()
         await proxy.order({"model": given | {"rates": RATES, "allowance": None, "may_ask_for_more": False} | model})
         options = {"headers": {"x-api-key": TOKEN}, "trust_env": False, "verify": False, "timeout": 60}

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from trialyard.domain.errors import SetupError, suggest
+from trialyard.domain.pins import Pin, Setup
 from trialyard.domain.profiles import AGENT_NAME, Mcp, Profile, Transcript
 from trialyard.domain.providers import Provider
 from trialyard.domain.text import decode
@@ -22,6 +23,17 @@ DEFAULT_AGENT = "mini-swe-agent"
 def providers() -> dict[str, Provider]:
     tables = _read(shipped("config") / "providers.toml")
     return {name: Provider(name=name, **table) for name, table in tables.items()}
+
+
+def with_relay(setup: Setup, pin: Pin) -> Setup:
+    """Return a job's setup, with today's provider if the job was stored before that provider was relayed."""
+    if setup.provider is None or setup.provider.base_url or pin.model is None:
+        return setup
+    provider = providers()[setup.provider.name].in_region_of(pin.env, pin.model.name)
+    # Such a job could name a gateway only in its variables, and its key is that gateway's.
+    if chosen := provider.base_url_in(pin.env):
+        provider = provider.model_copy(update={"base_url": chosen[1]})
+    return setup.model_copy(update={"provider": provider})
 
 
 @cache

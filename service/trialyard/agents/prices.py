@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 # What Anthropic and OpenAI charge for keeping a prompt for long, in multiples of the input's price.
 _LONG_CACHE_WRITES = {"cache_write_1h_tokens": 2.0, "cache_write_12h_tokens": 2.5}
+# What Google and AWS charge for a service tier, in multiples of the usual price. genai-prices lacks these.
+_SERVICE_TIERS = {"google": {"flex": 0.5, "priority": 1.8}, "aws": {"flex": 0.5, "priority": 1.75}}
 
 
 class Prices:
@@ -69,7 +71,8 @@ def _listed(name: str, provider: str, mode: str) -> list[Rates]:
 
     maker, _, bare = name.partition("/")
     key, _, value = mode.partition("=")
-    context = {key: value} if mode else None
+    times = _SERVICE_TIERS.get(provider, {}).get(value, 1)
+    context = {key: value} if mode and times == 1 else None
     for reference, listed_by in ((name, provider), *([(bare, maker)] if bare else [])):
         try:
             found = calc_price(Usage(input_tokens=1), reference[:200], provider_id=listed_by, price_context=context)
@@ -77,7 +80,7 @@ def _listed(name: str, provider: str, mode: str) -> list[Rates]:
             continue
         listed = {key: price for key, price in vars(found.model_price).items() if price and key.endswith("_mtok")}
         starts = sorted({0} | {tier.start for price in listed.values() for tier in getattr(price, "tiers", ())})
-        return [_tier(start, {key: _at(price, start) for key, price in listed.items()}) for start in starts]
+        return [_tier(start, {key: _at(price, start) * times for key, price in listed.items()}) for start in starts]
     return []
 
 

@@ -39,7 +39,7 @@ class Fault(Value):
     @staticmethod
     def passes(status: int | None) -> bool:
         """Whether a provider that answers so may answer otherwise later."""
-        return status is None or status in (408, 409, 429) or status >= 500
+        return status is None or status in (408, 409, 424, 429) or status >= 500
 
     @property
     def is_rate_limit(self) -> bool:

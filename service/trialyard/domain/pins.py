@@ -16,7 +16,8 @@ from trialyard.domain.values import Value
 W = TypeVar("W", bound=Work)
 B = TypeVar("B", bound=Environment | Phase)
 
-# Among a job's secrets, under a name that no variable can have.
+# Among a job's secrets, under a name that no variable can have. An AWS access key has its id, its secret and any
+# session token on a line each.
 MODEL_KEY = "model key"
 
 
@@ -182,4 +183,7 @@ class Setup(Value):
     max_cost_usd: float | None = None
     keep_workdir: bool = False
     stored: dict[str, str] = Field(default_factory=dict)
-    """For each secret that the request did not bring, the name to look up again for a retry."""
+    """For each secret that the request did not bring, the name to look up again for a retry.
+
+    The model's key has a line for each of its parts, which is empty if the request brought that part.
+    """

@@ -1,6 +1,8 @@
 """Model providers, and how to tell their faults from an agent's."""
 
-from typing import Annotated, Literal
+import re
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ConfigDict, Field
@@ -12,6 +14,8 @@ from trialyard.domain.values import Text, Value
 _ABOUT_THE_KEY = (401, 402)
 _SHARE_OF_BUDGET = 0.25
 _LONG_SILENCE = 300
+# A region becomes part of the host that gets the key.
+REGION = re.compile(r"[a-z]{2,4}(-[a-z]{1,20}){1,2}-[0-9]{1,2}")
 
 
 def _base_url(url: str) -> str:
@@ -29,28 +33,50 @@ BaseUrl = Annotated[Text, Field(max_length=2048), AfterValidator(_base_url)]
 class Provider(Value):
     """config/providers.toml describes the fields."""
 
-    model_config = ConfigDict(extra="forbid")
-
     name: str
+    api: Literal["standard", "gemini", "bedrock"] = "standard"
     key_variables: list[str]
+    signing_variables: list[str] = Field(default_factory=list)
     model_prefixes: list[str] = Field(default_factory=list)
     on_openrouter: str | None = None
     priced_as: str | None = None
     base_url: str | None = None
+    """None only in a job from before its provider was relayed. `catalog.with_relay` fills it in."""
     base_url_variables: list[str] = Field(default_factory=list)
     api_path: str = "/v1"
     base_url_has_path: bool = True
-    key_header: Literal["authorization", "x-api-key"] = "authorization"
+    key_header: Literal["authorization", "x-api-key", "x-goog-api-key"] = "authorization"
+    region: str = ""
+    region_variables: list[str] = Field(default_factory=list)
     env: dict[str, str] = Field(default_factory=dict)
-    hosts: list[str] = Field(default_factory=list)
 
     @property
     def relayed(self) -> bool:
         return self.base_url is not None
 
+    @property
+    def credential_variables(self) -> list[str]:
+        return [*self.key_variables, *self.signing_variables]
+
+    def in_region_of(self, env: Mapping[str, str], model: str) -> Self:
+        """Return the provider in the region that a job's variables name, or else its model's ARN."""
+        in_arn = model.split(":")[3:4] if self.region and "arn:" in model else []
+        named = [*(env.get(name, "") for name in self.region_variables), *in_arn]
+        return self.model_copy(update={"region": next(filter(REGION.fullmatch, named), self.region)})
+
+    def base_url_in(self, variables: Mapping[str, str]) -> tuple[str, str] | None:
+        """Return the first of `variables` that names another base URL, with that URL."""
+        name = next((name for name in self.base_url_variables if variables.get(name)), None)
+        if name is None:
+            return None
+        spelled = variables[name].strip()
+        url = (spelled if "://" in spelled else f"https://{spelled}").rstrip("/")
+        # By convention a host, even one with a path, lacks the API's own part.
+        return name, url.removesuffix(self.api_path) + self.api_path if name.endswith("_HOST") else url
+
     def api_root(self, base_url: str | None) -> str:
         """What comes before /messages or /chat/completions."""
-        url = base_url or self.base_url or ""
+        url = base_url or (self.base_url or "").replace("{region}", self.region)
         whole = url.endswith(self.api_path) or (self.base_url_has_path and urlsplit(url).path)
         return url if whole else url + self.api_path
 

@@ -20,6 +20,8 @@ from trialyard.sandbox.protocol import AGENT_FOLDER
 from trialyard.sandbox.script_texts import script_text
 
 RUN_FOLDER = "/opt/trialyard/run"
+# Claude Code's login, which the relay cannot use and which would let the agent call Anthropic past it.
+_SUBSCRIPTION = "CLAUDE_CODE_OAUTH_TOKEN"
 _PREAMBLE = """[[ -d ${HOME-} && -w $HOME ]] || export HOME=${TRIALYARD_RUN%/*}/home
 """
 # Bash's own message goes where the command's errors were sent, which may be a file. The worker has to see it too.
@@ -69,12 +71,13 @@ class Launch:
         own = self._own_variables(places, public)
         if provider is None:
             return self._profile.env | given | own
-        withheld = {name for each in providers().values() if each.relayed for name in each.key_variables}
+        withheld = {_SUBSCRIPTION, *(name for each in providers().values() for name in each.key_variables)}
+        # An AWS access key that does not sign the model's calls is there for the task.
+        withheld |= set(provider.signing_variables if "\n" in key else ())
         given = {name: value for name, value in given.items() if name not in withheld}
-        values = {"url": places.model_url, "token": self._assignment.stage_token if provider.relayed else key}
+        values = {"url": places.model_url, "token": self._assignment.stage_token, "region": provider.region}
         filled = {name: text.format_map(values) for name, text in provider.env.items() if "{" in text}
-        if provider.relayed:
-            own |= {"TRIALYARD_MODEL_URL": values["url"], "TRIALYARD_MODEL_TOKEN": values["token"]}
+        own |= {"TRIALYARD_MODEL_URL": values["url"], "TRIALYARD_MODEL_TOKEN": values["token"]}
         return self._profile.env | provider.env | given | filled | own
 
     def _own_variables(self, places: Places, public: bool) -> dict[str, str]:

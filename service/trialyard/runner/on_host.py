@@ -99,8 +99,8 @@ class HostRun:
         return env | (to_probe if self._plan.is_probe else {})
 
     async def _run_with_relay(self, step: RunningStep, root: Path, env: dict[str, str]) -> int | None:
-        budget, provider = self._plan.agent_budget, self._assignment.setup.provider
-        if provider and provider.relayed:
+        budget = self._plan.agent_budget
+        if self._assignment.setup.provider:
             await self._proxy.order({"upstream": self._rules.outbound.upstream} | await self.watch.model_order(budget))
 
         async def output(chunk: bytes) -> None:

@@ -27,7 +27,7 @@ from trialyard.runner.collect import collect_logs, collect_one, read_file
 from trialyard.runner.saving import Saving
 from trialyard.runner.signs import weigh_signs
 from trialyard.runner.steps import RunningStep
-from trialyard.runner.transcript import Transcribed, Transcriber
+from trialyard.runner.transcript import Transcriber
 from trialyard.sandbox.detached import output_path
 from trialyard.sandbox.protocol import SandboxEndedError, Source
 
@@ -166,8 +166,7 @@ class Results(Part):
                     file for file in record.files if not file.path.startswith(f"{self._plan.prefix}verifier/")
                 ]
             if verification and record.outcome is None:
-                unanswered = self._unanswered(transcribed) if is_first else None
-                record.verdict = unanswered or await self._grade(verification, collected)
+                record.verdict = await self._grade(verification, collected)
             await self._store("files" if is_first else f"files{record.run}", collected)
         if transcribed:
             record.transcript = transcribed.summary
@@ -201,24 +200,6 @@ class Results(Part):
             files |= watch.ledger.files(whole=whole)
         for path, data in files.items():
             collected.add(path, data)
-
-    def _unanswered(self, transcribed: Transcribed | None) -> Outcome | None:
-        """With no relay there is no status to go by, but a call that was answered or refused has used tokens."""
-        provider = self._bench.assignment.setup.provider
-        if (
-            provider is None
-            or provider.relayed
-            or not self._plan.must_call_model
-            or self._plan.profile.transcript is None
-        ):
-            return None
-        tokens = transcribed.usage.tokens if transcribed and transcribed.usage else None
-        # An agent that ends well with no transcript may have deleted it.
-        ended_well = transcribed is None and self._record.exit_code == 0
-        if self._record.timed_out or ended_well or tokens:
-            return None
-        message = f"the transcript shows no answer from {provider.name}; see the agent's output"
-        return Outcome.of_fault(Fault(kind=FaultKind.PROVIDER, step=StepName.AGENT, message=message))
 
     async def _grade(self, verification: Verification, collected: Collected) -> Outcome:
         """Returns the verdict of this run alone, and completes the record of it."""

@@ -1,6 +1,5 @@
 """Works out what a sandbox may reach in each phase, and whether that takes a proxy."""
 
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -25,7 +24,7 @@ class Routes:
         self.named_hosts = _jobs_hosts(assignment) if _has_agent(assignment) else []
         self._phases = {"start": self.baseline, "agent": self.agent, "verify": self.verifier}
         self._first_rank = len(self._phases) * assignment.stage_number
-        self.relays = provider is not None and provider.relayed and not profile.on_host
+        self.relays = provider is not None and not profile.on_host
         # The sandbox is made once, for all stages.
         every = [
             self.baseline,
@@ -88,9 +87,6 @@ def _jobs_hosts(assignment: Assignment) -> list[str]:
     """Return what the job's agent may reach in any task."""
     pin, setup = assignment.pin, assignment.setup
     hosts = [*setup.profile.hosts, *pin.overrides.allowed_hosts]
-    if setup.provider:
-        variables = setup.provider.env | pin.env
-        hosts += [re.sub(r"\{(\w+)\}", lambda found: variables[found[1]], host) for host in setup.provider.hosts]
     if not pin.policy.distrusts_agent:
         hosts += filter(None, (server.host(pin.env | dict(assignment.secrets)) for server in pin.mcp_servers))
     rules = []

@@ -61,6 +61,8 @@ class Watch:
             "stage": assignment.stage_number,
             "model": {
                 "name": model.name,
+                "api": provider.api,
+                "region": provider.region,
                 "api_root": provider.api_root(model.base_url),
                 "key": assignment.secrets[MODEL_KEY],
                 "key_header": provider.key_header,

@@ -6,6 +6,7 @@ from functools import partial
 import anyio
 import structlog
 
+from trialyard.agents.catalog import with_relay
 from trialyard.domain.policy import Outcome
 from trialyard.runner.assignment import Assignment, Rules
 from trialyard.runner.attempt import Attempt
@@ -81,7 +82,7 @@ class Holder:
                     trial_id=lease.trial_id,
                     attempt_id=lease.attempt_id,
                     pin=claim.pin,
-                    setup=claim.setup,
+                    setup=with_relay(claim.setup, claim.pin),
                     task=task.as_verifiers() if earlier else task,
                     whole_task=task,
                     task_name=claim.task_name,

@@ -62,7 +62,6 @@ class Dispatch:
     config_id: UUID
     config: RunConfig
     version: WireVersion
-    admin: bool
     traceparent: str | None
 
     async def start(self, *, once: bool = False) -> Answer:
@@ -86,7 +85,8 @@ class Dispatch:
         store, settings = self.context.store, self.context.settings
         key = f"gateway:{self.config_id}:{self.version.version_id}:{model}" if once else None
         try:
-            new, _ = await plan_job(self._request(model), store, settings, admin=self.admin)
+            # Never as an admin, whoever starts it: any key that can submit can write a config.
+            new, _ = await plan_job(self._request(model), store, settings, admin=False)
             job = await store.jobs.create(replace(new, traceparent=self.traceparent), key)
         except (InvalidError, ForbiddenError, ConflictError) as error:
             cause = summarize(str(error), error.findings if isinstance(error, InvalidError) else ())
@@ -140,11 +140,10 @@ async def version_to_run(context: Context, slug: str | None, version_id: str | N
 
 
 async def run_on_push(context: Context, version: WireVersion, traceparent: str | None) -> list[Answer]:
-    """Never as an admin, whoever pushes: any key that can submit can write a config."""
     runs: list[Answer] = []
     stored = await context.store.gateway.run_configs.all() if version.kind == RUNNABLE_KIND else {}
     for config_id, fields in stored.items():
         if (config := RunConfig.model_validate(fields)).auto_run_on_push:
-            dispatch = Dispatch(context, config_id, config, version, admin=False, traceparent=traceparent)
+            dispatch = Dispatch(context, config_id, config, version, traceparent)
             runs += (await dispatch.start(once=True))["runs"]
     return runs

@@ -145,6 +145,6 @@ async def _redactor(request: Request, context: Context) -> Redactor:
     secrets = context.store.secrets
     names = [secret.name for secret in (await secrets.page("", _MAX_SECRETS)).items]
     stored = await secrets.reveal(names) if names else {}
-    variables = {name for provider in providers().values() for name in provider.key_variables}
+    variables = {name for provider in providers().values() for name in provider.credential_variables}
     own = [os.environ.get(name, "") for name in variables]
     return Redactor([basic_key(request.headers), *own, *(secret.value for secret in stored.values())])

@@ -6,7 +6,7 @@ from uuid import NAMESPACE_OID, UUID, uuid4, uuid5
 from fastapi import APIRouter
 from pydantic import ConfigDict, model_validator
 
-from trialyard.api.context import Context, Ctx, IsAdmin, Traceparent
+from trialyard.api.context import Context, Ctx, Traceparent
 from trialyard.api.gateway.dispatch import Dispatch, Models, NumExamples, Rollouts, RunConfig, version_to_run
 from trialyard.api.gateway.wire import CONTAINERS, ENVIRONMENTS, SUBMIT, Answer, Body, Name, id_of, validated
 from trialyard.domain.values import shorten
@@ -71,14 +71,14 @@ async def delete_config(body: _Chosen, context: Ctx) -> Answer:
 
 
 @router.post(f"{_CONFIGS}/dispatch", dependencies=SUBMIT)
-async def dispatch_config(body: _DispatchConfig, context: Ctx, admin: IsAdmin, traceparent: Traceparent) -> Answer:
+async def dispatch_config(body: _DispatchConfig, context: Ctx, traceparent: Traceparent) -> Answer:
     config_id, config = await _stored(context, body.run_config_id)
     version = await version_to_run(context, body.container_id or body.slug, body.version_id)
-    return await Dispatch(context, config_id, config, version, admin, traceparent).start()
+    return await Dispatch(context, config_id, config, version, traceparent).start()
 
 
 @router.post(ENVIRONMENTS + "/{slug}/run", dependencies=SUBMIT)
-async def run_environment(slug: Name, body: _Run, context: Ctx, admin: IsAdmin, traceparent: Traceparent) -> Answer:
+async def run_environment(slug: Name, body: _Run, context: Ctx, traceparent: Traceparent) -> Answer:
     version = await version_to_run(context, slug, body.version_id)
     given = body.model_dump(include={"models", "num_examples", "rollouts_per_example"}, exclude_none=True)
     if body.run_config_id:
@@ -89,7 +89,7 @@ async def run_environment(slug: Name, body: _Run, context: Ctx, admin: IsAdmin, 
         config = RunConfig(name=shorten(", ".join(given["models"]), 200)).model_copy(update=given)
         config_id = uuid5(NAMESPACE_OID, config.model_dump_json())
         await context.store.gateway.run_configs.put(config_id, config.model_dump(by_alias=True), listed=False)
-    return await Dispatch(context, config_id, config, version, admin, traceparent).start()
+    return await Dispatch(context, config_id, config, version, traceparent).start()
 
 
 async def _stored(context: Context, given_id: str) -> tuple[UUID, RunConfig]:

@@ -7,10 +7,20 @@ _MAX_COUNT = 10**12
 
 
 def parse_table(text: str | bytes | bytearray) -> dict[str, Any]:
+    return table(_parse(text))
+
+
+def parse_tables(text: bytes | bytearray) -> list[dict[str, Any]]:
+    """Return the one object in `text`, or those of its array."""
+    value = _parse(text)
+    return tables(value if isinstance(value, list) else [value])
+
+
+def _parse(text: str | bytes | bytearray) -> object:
     try:
-        return table(json.loads(text))
+        return json.loads(text)
     except (ValueError, RecursionError):
-        return {}
+        return None
 
 
 def table(value: object) -> dict[str, Any]:

@@ -9,10 +9,11 @@ from email.utils import parsedate_to_datetime
 from enum import StrEnum
 from typing import Any
 
-from .documents import parse_table, table
+from .documents import parse_table, table, tables
 from .wire import Headers, header
 
-_PASSING = (408, 409, 429)
+# 424 is Bedrock's status for an error of the model behind it.
+_PASSING = (408, 409, 424, 429)
 _LONGEST_WAIT = 3600
 
 
@@ -33,17 +34,23 @@ _CODES = {
     Cause.LENGTH: r"context_length_exceeded|max_tokens_exceeded|string_too_long",
     Cause.LASTING_LIMIT: r"insufficient_quota|credit_balance_exhausted|billing_(hard_limit_reached|not_active)"
     r"|(\w+_)?(spend|usage)_limit_(reached|exceeded)|usage_not_included"
-    r"|openrouter_(credits|key_limit|guardrail_budget|workspace_budget)",
-    Cause.TEMPORARY_LIMIT: r"openrouter_in_flight_budget|rate_limit_(error|exceeded)|slow_down|flex_unavailable",
+    r"|openrouter_(credits|key_limit|guardrail_budget|workspace_budget)|Generate\w*PerDay[\w-]*",
+    Cause.TEMPORARY_LIMIT: r"openrouter_in_flight_budget|rate_limit_(error|exceeded)|slow_down|flex_unavailable"
+    r"|(Throttling|ServiceQuotaExceeded)Exception",
 }
 # How the messages begin of the errors that have no code of their own. These come before the codes.
 _WORDS = {
-    Cause.REFUSAL: r"Output blocked by content filtering policy|Could not process image|messages\.[\w.]+\.image\.",
-    Cause.LENGTH: r"prompt is too long|Could not finish the message because max_tokens",
+    Cause.REFUSAL: r"Output blocked by content filtering policy|Could not process image|messages\.[\w.]+\.image\."
+    r"|Unable to process input image|Model produced invalid sequence as part of ToolUse",
+    Cause.LENGTH: r"prompt is too long|Could not finish the message because max_tokens"
+    r"|Input is too long for requested model|The input token count (\(\d+\) )?exceeds the maximum",
     Cause.LASTING_LIMIT: r"Your credit balance is too low|You have reached your [\w ]*API usage limits"
-    r"|Rate limit exceeded: free-models-per-day",
+    r"|Rate limit exceeded: free-models-per-day|Too many tokens per day|Your prepayment credits are depleted"
+    r"|Your [\w ]+ has exceeded its (monthly )?spending cap",
     Cause.REQUEST_LIMIT: r"Request too large for \S+ .*on tokens per",
 }
+# Bedrock puts this before the words of the model's own API.
+_PASSED_ON = "The model returned the following errors: "
 # An error that comes after a 200 has only a code where its status would have been.
 _STATUS_OF_CODE = {
     "authentication": 401,
@@ -64,6 +71,10 @@ _STATUS_OF_CODE = {
     "invalid_request": 400,
     "invalid_request_error": 400,
     "token_limit_exceeded": 400,
+    "ValidationException": 400,
+    "ModelTimeoutException": 408,
+    "ModelStreamErrorException": 424,
+    "ServiceUnavailableException": 503,
 }
 _STATUS_OF_LIMIT = {Cause.LASTING_LIMIT: 402, Cause.TEMPORARY_LIMIT: 429, Cause.REQUEST_LIMIT: 429}
 
@@ -97,7 +108,7 @@ def read_failure(envelope: dict[str, Any], status: int | None = None, wait: floa
     """`envelope` is or holds the error. `status` is that of the response, unless it was a success."""
     error = table(envelope.get("error")) or envelope
     message = str(error.get("message") or envelope.get("error") or "")
-    codes = _codes(envelope)
+    codes, wait = _codes(envelope), _retry_delay(error) if wait is None else wait
     cause = Cause.REFUSAL if _is_passed_on_refusal(table(error.get("metadata"))) else _cause(codes, message)
     if status is None and re.fullmatch(r"[45][0-9][0-9]", str(error.get("code"))):
         status = int(error["code"])
@@ -123,12 +134,21 @@ def retry_after(headers: Headers) -> float | None:
     return None
 
 
+def _retry_delay(error: dict[str, Any]) -> float | None:
+    """Google says how long to wait among an error's details, and not in a header."""
+    delays = (
+        re.fullmatch(r"([0-9]{1,9}(\.[0-9]+)?)s", str(each.get("retryDelay"))) for each in tables(error.get("details"))
+    )
+    return next((float(delay[1]) for delay in delays if delay), None)
+
+
 def _codes(envelope: dict[str, Any]) -> list[str]:
     error = table(envelope.get("error")) or envelope
     # A whole response has metadata too, but that is the agent's own.
     is_bare = envelope.keys() == {"error", "metadata"}
     metadata = table(error.get("metadata")) or table(envelope["metadata"] if is_bare else None)
     codes = [metadata.get("limit_source"), table(error.get("details")).get("error_code")]
+    codes += [quota.get("quotaId") for each in tables(error.get("details")) for quota in tables(each.get("violations"))]
     # OpenRouter's own type is exact, and the API's code beside it is only the nearest that there is.
     if exact := [holder["error_type"] for holder in (metadata, error, envelope) if holder.get("error_type")]:
         codes += exact
@@ -141,7 +161,8 @@ def _codes(envelope: dict[str, Any]) -> list[str]:
 
 
 def _cause(codes: list[str], message: str) -> Cause | None:
-    said = [cause for cause, pattern in _WORDS.items() if re.match(pattern, message[:500])]
+    words = message[:500].removeprefix(_PASSED_ON)
+    said = [cause for cause, pattern in _WORDS.items() if re.match(pattern, words)]
     named = [cause for cause, pattern in _CODES.items() if any(re.fullmatch(pattern, code) for code in codes)]
     return next(iter(said + named), None)
 

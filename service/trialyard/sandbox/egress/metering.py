@@ -21,6 +21,8 @@ SPECIAL: dict[str, Kind] = {
 }
 # What an answer says of how it was served, where that changes the rates.
 MODES = ("speed=fast", *(f"service_tier={tier}" for tier in ("flex", "priority", "fast", "ultrafast")))
+# Bedrock's own count, which it adds to the last event of InvokeModel.
+BEDROCK_METRICS = "amazon-bedrock-invocationMetrics"
 
 # Anthropic's prices: inference that is kept in the US, and the refusals that are billed even with no output.
 _US_ONLY = 1.1
@@ -43,10 +45,18 @@ class Charge(TypedDict):
 class Meter:
     def __init__(self) -> None:
         self._usage: dict[str, Any] = {}
+        self._counted_by_bedrock: dict[str, Any] = {}
         self._refusals: set[str] = set()
 
     def read(self, document: dict[str, Any]) -> None:
         """A whole answer, or one event of a stream."""
+        if gemini := table(document.get("usageMetadata")):
+            self._usage |= _from_gemini(gemini)
+        if bedrock := table(document.get(BEDROCK_METRICS)):
+            self._counted_by_bedrock = _from_bedrock(bedrock)
+        if "inputTokens" in table(document.get("usage")):
+            tier = table(document.get("serviceTier")).get("type") or self._usage.get("service_tier")
+            self._usage |= _from_bedrock(document["usage"]) | {"service_tier": tier}
         for holder in (document, *(table(document.get(key)) for key in ("message", "response", "delta"))):
             said = {"service_tier": holder.get("service_tier")} | table(holder.get("usage"))
             self._usage |= {key: value for key, value in said.items() if value}
@@ -58,7 +68,8 @@ class Meter:
 
     def charges(self, model: str) -> list[Charge]:
         """Empty if the answer does not say. `model` is the one that was asked for."""
-        usage = self._usage
+        # The model's own count says more, such as how long a cache write lasts.
+        usage = self._usage if _has_counts(self._usage) else self._counted_by_bedrock | self._usage
         # Anthropic's totals leave out compaction, advisors and the attempts that were refused.
         runs = tables(usage.get("iterations"))[:_MAX_ITERATIONS]
         if not any(run.get("type") in _ATTEMPTS for run in runs) and _has_counts(usage):
@@ -120,12 +131,52 @@ def _has_counts(usage: dict[str, Any]) -> bool:
     )
 
 
+def _from_gemini(usage: dict[str, Any]) -> dict[str, Any]:
+    """Return Gemini's usage in the shape of Chat's. It counts thoughts, and what its own tools read, apart."""
+
+    def by_modality(key: str, without: str = "") -> dict[str, int]:
+        def total(key: str, modality: str) -> int:
+            return sum(count(each, "tokenCount") for each in tables(usage.get(key)) if each.get("modality") == modality)
+
+        return {
+            f"{kind.lower()}_tokens": max(total(key, kind) - total(without, kind), 0) for kind in ("AUDIO", "IMAGE")
+        }
+
+    cached = {"cached_tokens": count(usage, "cachedContentTokenCount")}
+    counts = {
+        "prompt_tokens": count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount"),
+        "completion_tokens": count(usage, "candidatesTokenCount") + count(usage, "thoughtsTokenCount"),
+        "prompt_tokens_details": cached | by_modality("promptTokensDetails", without="cacheTokensDetails"),
+        "completion_tokens_details": by_modality("candidatesTokensDetails"),
+        "service_tier": usage.get("serviceTier"),
+    }
+    return counts if counts["prompt_tokens"] else {}
+
+
+def _from_bedrock(usage: dict[str, Any]) -> dict[str, Any]:
+    """Return Bedrock's usage in the shape of Messages'. Converse ends a name in Tokens, InvokeModel in TokenCount."""
+
+    def tokens(kind: str) -> int:
+        return count(usage, f"{kind}Tokens") or count(usage, f"{kind}TokenCount")
+
+    for_an_hour = [count(each, "inputTokens") for each in tables(usage.get("cacheDetails")) if each.get("ttl") == "1h"]
+    return {
+        "input_tokens": tokens("input"),
+        "output_tokens": tokens("output"),
+        "cache_read_input_tokens": tokens("cacheReadInput"),
+        "cache_creation_input_tokens": tokens("cacheWriteInput"),
+        "cache_creation": {"ephemeral_1h_input_tokens": sum(for_an_hour)},
+    }
+
+
 def _tokens(usage: dict[str, Any]) -> dict[str, int]:
     details = table(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
     of_output = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
     # Messages counts the cache beside the input; the others count it within.
     read, written = count(usage, "cache_read_input_tokens"), count(usage, "cache_creation_input_tokens")
     whole = count(usage, "prompt_tokens") or count(usage, "input_tokens") + (0 if details else read + written)
+    # Gemini's copy of Chat has the thoughts only in the total.
+    beyond_prompt = count(usage, "total_tokens") - whole if "prompt_tokens" in usage else 0
     special = {
         "cache_write_1h_tokens": count(usage.get("cache_creation"), "ephemeral_1h_input_tokens"),
         "cache_write_12h_tokens": count(details.get("cache_write_tokens_details"), "ttl_12h_tokens"),
@@ -138,5 +189,5 @@ def _tokens(usage: dict[str, Any]) -> dict[str, int]:
         "input_tokens": whole,
         "cached_tokens": read or count(details, "cached_tokens"),
         "cache_write_tokens": written or count(details, "cache_write_tokens"),
-        "output_tokens": count(usage, "completion_tokens") or count(usage, "output_tokens"),
+        "output_tokens": max(count(usage, "completion_tokens") or count(usage, "output_tokens"), beyond_prompt),
     } | {name: number for name, number in special.items() if number}

@@ -47,10 +47,17 @@ class Rates(TypedDict):
     """For the kinds of `metering.SPECIAL` that have a price of their own."""
 
 
+Api = Literal["standard", "gemini", "bedrock"]
+"""The standard ones are Messages, Chat and Responses."""
+
+
 class Model(TypedDict):
     name: str
+    api: NotRequired[Api]
     api_root: str
+    region: NotRequired[str]
     key: str
+    """Or the id, secret and any session token of an AWS access key, on a line each."""
     key_header: str
     token: str
     lifetime: float

@@ -10,20 +10,22 @@ from urllib.parse import SplitResult, urlsplit
 
 import h11
 
-from .calls import Call, RefusedError, Request, names_of, read_request
+from .calls import Call
+from .credential import Credential
 from .dial import Dialer
 from .events import Events
 from .failures import Cause, Failure, retry_after
 from .metering import Charge, cost_at, total_cost, total_tokens
 from .orders import Model
 from .purse import Purse
+from .reading import Reading
+from .routing import RefusedError, Request, names_of, offered_tokens, read_request
 from .standing import Standing
-from .wire import BROKEN, Peer, end_to_end, header
+from .wire import BROKEN, Peer, end_to_end
 
 _AT_ONCE, _AT_ONCE_UNDER_A_LIMIT = 16, 8
 _MAX_CALLS = 100_000
 _BYTES_PER_TOKEN = 4
-_MIN_KEY_LENGTH = 6
 # Some agents give up at the first 429, and with it all that the attempt has paid for.
 _TRIES = 6
 # For all tries of a call. Agents give up on a call that stays silent for longer.
@@ -40,7 +42,7 @@ class Relay:
     def __init__(self, model: Model, dialer: Dialer, events: Events) -> None:
         self._model = model
         self._names = names_of(model["name"])
-        self._key = model["key"].encode()
+        self._credential = Credential(model)
         self._dialer = dialer
         self._events = events
         self._of_own_model, self._of_any_model = Standing(), Standing()
@@ -50,6 +52,7 @@ class Relay:
         self._idle = asyncio.Event()
         self._settling: asyncio.Task[None] | None = None
         self._latest: Call | None = None
+        self._last_answered: Request | None = None
         self._last_failed: Request | None = None
         self._own_refusal: str | None = None
         self._held: Peer | None = None
@@ -87,20 +90,23 @@ class Relay:
         if self._settling is None:
             self._final, self._dies_at = self._report_so_far(), 0
             failure = self._standing.failure
+            answered, failed = self._last_answered, self._last_failed
             is_in_doubt = self._standing.successes and failure and failure.is_ambiguous
+            # In an API that has answered, or an agent could pick one that never does and so erase its score.
+            control = answered.control(failed) if is_in_doubt and answered and failed else None
             self.purse.close()
             for timeout in self._under_way:
                 timeout.reschedule(asyncio.get_running_loop().time() + patience)
-            self._settling = asyncio.create_task(self._settle(self._last_failed if is_in_doubt else None))
+            self._settling = asyncio.create_task(self._settle(control))
         if (await asyncio.wait([self._settling], timeout=patience + _ORDER_SECONDS))[0]:
             self._settling.result()
 
-    async def _settle(self, in_doubt: Request | None) -> None:
+    async def _settle(self, control: Request | None) -> None:
         while self._under_way:
             self._idle.clear()
             await self._idle.wait()
-        if in_doubt:
-            self._final |= Standing.checked(await self._check(in_doubt.control()))
+        if control:
+            self._final |= Standing.checked(await self._check(control))
 
     async def _check(self, request: Request) -> Failure | None:
         """Why the provider does not answer even a trivial request, if it does not."""
@@ -118,12 +124,10 @@ class Relay:
 
     async def serve(self, client: Peer, head: h11.Request, url: SplitResult) -> None:
         try:
-            self._authorize(head)
+            self._authorize(offered_tokens(head, url))
             async with self._turns:
-                request = await read_request(
-                    client, head, url.path, url.query, self._names if self.purse.limited else None
-                )
-                await self._relay(request, client)
+                api, only = self._model.get("api", "standard"), self._names if self.purse.limited else None
+                await self._relay(await read_request(client, head, url, api, only), client)
         except RefusedError as refusal:
             self._own_refusal = self._scrub(str(refusal))
             await client.refuse(refusal.status, str(refusal))
@@ -141,8 +145,7 @@ class Relay:
             waited += wait
             await asyncio.sleep(wait)
 
-    def _authorize(self, head: h11.Request) -> None:
-        given = [header(head.headers, name).split(" ")[-1] for name in (b"authorization", b"x-api-key")]
+    def _authorize(self, given: list[str]) -> None:
         if not any(hmac.compare_digest(each.encode(), self._model["token"].encode()) for each in given):
             raise RefusedError(401, "this is not the attempt's token")
         self._dies_at = min(self._dies_at, time.monotonic() + self._model["lifetime"])
@@ -173,9 +176,8 @@ class Relay:
     async def _exchange(self, call: Call, budget: float | None = None) -> Failure | None:
         request, timeout = call.request, asyncio.timeout(budget)
         url = urlsplit(self._model["api_root"] + request.route)._replace(query=request.query)
-        name = self._model["key_header"].encode()
         headers = [*request.headers, (b"accept-encoding", b"identity"), (b"content-length", b"%d" % len(request.body))]
-        headers += [(name, b"Bearer " * (name == b"authorization") + self._key)] if self._key else []
+        headers += self._credential.headers(request, url)
         self._latest = call if self._standing in self._standings_of(request) else self._latest
         try:
             async with timeout:
@@ -184,7 +186,7 @@ class Relay:
                     await provider.send(h11.Data(request.body), h11.EndOfMessage())
                     response = await provider.response()
                     call.status, call.retry_after = response.status_code, retry_after(list(response.headers))
-                    call.reading.streamed = "event-stream" in header(response.headers, b"content-type")
+                    call.reading = Reading(list(response.headers))
                     await (self._hold_back if call.status >= 300 else self._pass_on)(provider, response, call)
         except BROKEN as error:
             call.abandoned, call.broke = timeout.expired(), str(error) or type(error).__name__
@@ -211,7 +213,7 @@ class Relay:
             self._hear(call, chunk)
             if len(body := body + chunk) > _MAX_ERROR_BYTES:
                 raise EOFError("its error is too long")
-        call.held_back = self._head(response), self._mask(body)
+        call.held_back = self._head(response), self._credential.mask(body)
 
     async def _pass_on(self, provider: Peer, response: h11.Response, call: Call) -> None:
         """To the end even if the agent hangs up: the provider bills the call either way."""
@@ -225,13 +227,14 @@ class Relay:
         held = b""
         async for chunk in provider.body():
             self._hear(call, chunk)
-            ready, held = self._split(self._mask(held + chunk))
+            ready, held = self._credential.split(self._credential.mask(held + chunk))
             await send(h11.Data(ready))
         await send(h11.Data(held))
 
     def _head(self, response: h11.Response) -> h11.Response:
         kept = end_to_end(response.headers, b"content-length", b"transfer-encoding", b"set-cookie")
-        return h11.Response(status_code=response.status_code, headers=[(k, self._mask(v)) for k, v in kept])
+        masked = [(name, self._credential.mask(value)) for name, value in kept]
+        return h11.Response(status_code=response.status_code, headers=masked)
 
     def _hear(self, call: Call, chunk: bytes) -> None:
         for standing in () if call.received else self._standings_of(call.request):
@@ -239,19 +242,8 @@ class Relay:
         call.received, call.heard = call.received + len(chunk), time.monotonic()
         call.reading.feed(chunk)
 
-    def _mask(self, data: bytes) -> bytes:
-        """Providers quote a key that they refuse."""
-        return data.replace(self._key, b"[REDACTED]") if len(self._key) >= _MIN_KEY_LENGTH else data
-
     def _scrub(self, text: str) -> str:
-        return self._mask(text.encode(errors="replace")).decode()[:300]
-
-    def _split(self, data: bytes) -> tuple[bytes, bytes]:
-        """Holds back an end that the next chunk could complete to the key."""
-        for at in range(max(len(data) - len(self._key) + 1, 0), len(data)):
-            if self._key.startswith(data[at:]):
-                return data[:at], data[at:]
-        return data, b""
+        return self._credential.mask(text.encode(errors="replace")).decode()[:300]
 
     def _record(self, call: Call) -> Failure | None:
         call.reading.finish()
@@ -267,7 +259,10 @@ class Relay:
         self.purse.spent += cost if cost is not None else self._estimate(call, charges) if billed else 0
         for standing in self._standings_of(call.request):
             standing.record(call.began, failure)
-            self._last_failed = call.request if failure and standing is self._standing else self._last_failed
+            if standing is self._standing and standing.failure:
+                self._last_failed = call.request
+            elif standing is self._standing:
+                self._last_answered = call.request
         self._events.emit(
             "call",
             route=call.request.route,
