@@ -19,6 +19,7 @@ from trialyard.formats.compose_rules import as_list, as_table, privileges
 from trialyard.formats.compose_yaml import read_documents
 from trialyard.formats.task_settings import broken
 from trialyard.formats.tree import File, Folder
+from trialyard.sandbox.capped_child import parsing
 
 _MAX_BYTES = 1024 * 1024
 _MAX_FILES = 50
@@ -155,7 +156,8 @@ def _documents(task: Folder, path: str) -> list[dict[str, Any]]:
     if file.size > _MAX_BYTES:
         raise broken(path, f"past the limit of {_MAX_BYTES:,} bytes")
     try:
-        documents = read_documents(decode(file.head(_MAX_BYTES)))
+        with parsing(path):
+            documents = read_documents(decode(file.head(_MAX_BYTES)))
     except UndecodableError as error:
         raise broken(path, str(error), error.line) from None
     except yaml.MarkedYAMLError as error:
