@@ -12,7 +12,7 @@ from trialyard.domain.attempts import TRANSCRIPT_FILE, StepName, StepOutcome
 from trialyard.domain.compose import MAIN
 from trialyard.domain.faults import Fault, FaultKind, InfrastructureError, TaskError
 from trialyard.domain.policy import Outcome
-from trialyard.domain.rewards import NoHeadlineError, parse_rewards
+from trialyard.domain.rewards import NoHeadlineError, parse_rewards, redact_keys
 from trialyard.domain.usage import Usage
 from trialyard.domain.values import now, shorten
 from trialyard.domain.verifications import Verification
@@ -208,7 +208,7 @@ class Results(Part):
             if verification.problem:
                 raise TaskError(verification.problem)
             rewards = parse_rewards(collected.reward_files, reward_key)
-            verdict = Outcome.graded({redact(key): value for key, value in rewards.items()}, reward_key=reward_key)
+            verdict = Outcome.graded(redact_keys(rewards, redact, reward_key), reward_key=reward_key)
         except TaskError as error:
             message = shorten(redact(str(error)), 500)
             verdict = Outcome.of_fault(Fault(kind=FaultKind.TASK, step=StepName.VERIFY, message=message))
