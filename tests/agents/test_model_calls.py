@@ -93,6 +93,19 @@ def test_no_providers_credential_goes_in_and_each_has_a_spend_limit(lab, models,
     assert (attempt["key_exposed"], attempt["spend_limit_reached"], attempt["usage"]["cost_usd"]) == (False, True, 2)
 
 
+def test_a_task_that_asks_for_a_part_of_the_access_key_is_noted_and_no_part_is_stored(lab, models):
+    secrets = {"AWS_ACCESS_KEY_ID": "AKIAIOSFODNN7EXAMPLE", "AWS_SECRET_ACCESS_KEY": "wJalrXUtnFEMI/K7MDENG/bPxRfiCY"}
+    for name, value in secrets.items():
+        lab.put(f"secrets/{name}", {"value": value})
+    # Stored secrets that no variable refers to are known to the attempt only as its model's key.
+    made = scripted(f"echo {' '.join(secrets.values())} $ID", environment='env = { ID = "${AWS_ACCESS_KEY_ID}" }')
+    refs = {name: name for name in secrets}
+    asking = lab.run_task(made, **PRICED | {"model": BEDROCK, "secret_refs": refs})
+    plain = lab.run_task(scripted(f"echo {' '.join(secrets.values())}"), **PRICED | {"model": BEDROCK})
+    assert [trial["attempts"][0]["key_exposed"] for trial in (asking, plain)] == [True, False]
+    assert lab.file(plain, "agent/output.txt") == b"[REDACTED] [REDACTED]\n"
+
+
 def test_an_access_key_that_is_not_the_models_is_there_for_the_task(lab):
     made = scripted("echo $AWS_SESSION_TOKEN >given", passes_if="grep -q session given")
     assert verdict(lab.run_task(made, **PRICED, secrets={"AWS_SESSION_TOKEN": "a-session-0123456789"})) == (1, None)

@@ -51,10 +51,6 @@ class Provider(Value):
     env: dict[str, str] = Field(default_factory=dict)
 
     @property
-    def relayed(self) -> bool:
-        return self.base_url is not None
-
-    @property
     def credential_variables(self) -> list[str]:
         return [*self.key_variables, *self.signing_variables]
 

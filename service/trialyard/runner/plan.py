@@ -188,17 +188,17 @@ class Plan:
     @property
     def exposes_key(self) -> bool:
         """Whether the agent can read the model's real key, as it can if the task itself asks for it."""
-        key = self._assignment.secrets.get(MODEL_KEY)
+        parts = self._assignment.secrets.get(MODEL_KEY, "").splitlines()
         handed = [*self._agent_env().values(), *self._resolve(self.task.environment.env).values()]
         handed += [server.model_dump_json() for server in self.launch.servers()]
-        return bool(key) and any(str(key) in text for text in handed)
+        return any(part in text for part in parts for text in handed)
 
     @property
     def credentials(self) -> list[str]:
         """What no agent should be able to find."""
-        given, key = self._assignment.secrets, self._assignment.secrets.get(MODEL_KEY, "")
+        given, key = self._assignment.secrets, self._assignment.secrets.get(MODEL_KEY, "").splitlines()
         workers = [value for value in self._rules.credentials if value not in given.values()]
-        return [each for each in (*workers, *self._rules.outbound.passwords, key) if len(each) >= _MIN_CREDENTIAL]
+        return [each for each in (*workers, *self._rules.outbound.passwords, *key) if len(each) >= _MIN_CREDENTIAL]
 
     @property
     def agent_output(self) -> str | None:

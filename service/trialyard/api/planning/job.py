@@ -145,8 +145,6 @@ async def _check_limits(request: JobRequest, pin: Pin, setup: Setup) -> None:
     if setup.provider is None or not (request.max_cost_usd or request.max_trial_cost_usd):
         return
     field = "max_cost_usd" if request.max_cost_usd else "max_trial_cost_usd"
-    if not setup.provider.relayed:
-        raise refusal(field, f"calls to {setup.provider.name} are not relayed, so no limit can be enforced")
     if not await anyio.to_thread.run_sync(Prices(pin.model, setup).rates):
         raise refusal(field, f"the price of {pin.model} is not known; give it in model_prices")
 
@@ -157,8 +155,6 @@ def _warnings(new: NewJob, *, restricted: bool) -> Iterator[Finding]:
     for name, value in new.request.all_secrets.items():
         if 0 < len(value.strip()) < MIN_SECRET_LENGTH:
             yield Finding(field=name, message=f"has under {MIN_SECRET_LENGTH} characters, so it is not redacted")
-    if provider and not provider.relayed:
-        yield Finding(field="model", message=f"calls to {provider.name} are not relayed, so the agent holds the key")
     asked = (new.request.model or "").rpartition("/")[0]
     if provider and provider.name == profile.fallback_provider and not asked.startswith(provider.name):
         yield Finding(field="model", message=f"its own provider has no key, so the model is {pin.model}")
