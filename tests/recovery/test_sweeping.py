@@ -60,13 +60,16 @@ def test_two_workers_that_create_the_shared_network_at_once_both_work_and_leave_
 
 @pytest.mark.heavy
 def test_built_images_past_the_budget_go_least_recently_used_first(engine_site, engine):
-    size_mb = int(engine.docker("image", "inspect", "--format={{.Size}}", BASE_IMAGE)) / 2**20
-    daemon = engine_site.serve(sweep_sec=0.2, image_budget_mb=int(2.5 * size_mb))
+    # As the engine lists it, which with the containerd store is more than it says on inspection.
+    size_mb = float(engine.docker("images", "--format={{.Size}}", BASE_IMAGE).removesuffix("MB")) * 1e6 / 2**20
+    settings = {"sweep_sec": 0.2, "image_budget_mb": int(2.5 * size_mb)}
     made = {name: task(dockerfile=f"RUN echo {uuid4()}") for name in ("first", "second", "third")}
-    images = {
-        name: daemon.run_task(made[name])["attempts"][0]["image"]["id"]
-        for name in ("first", "second", "first", "third")
-    }
+    images = {}
+    # Each use is by another worker, and the first image has been used before its last use too.
+    for names in (["first", "first"], ["second"], ["first"], ["third"]):
+        engine_site.stop_all()
+        daemon = engine_site.serve(**settings)
+        images |= {name: daemon.run_task(made[name])["attempts"][0]["image"]["id"] for name in names}
     daemon.process.await_event("image.evicted")
     present = engine.docker("images", "--quiet", "--no-trunc").split()
     assert {name: image in present for name, image in images.items()} == {"first": True, "second": False, "third": True}

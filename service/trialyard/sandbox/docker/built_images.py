@@ -1,7 +1,8 @@
 """Keeps the images that an installation has built within a disk budget.
 
-Tagging an image again records the time on the engine itself, so all workers of an engine share one
-order of use, and it survives them.
+Giving an image a tag records the time on the engine itself, so all workers of an engine share one
+order of use, and it survives them. The containerd store records nothing for a tag that the image
+already has, so each use takes a second tag off and puts it on again.
 """
 
 import json
@@ -13,6 +14,8 @@ import structlog
 
 from trialyard.sandbox.docker.client import EngineClient, ignoring
 from trialyard.sandbox.labels import INSTALLATION_LABEL
+
+_USED = "-used"
 
 logger = structlog.get_logger()
 
@@ -30,8 +33,10 @@ class BuiltImages:
     async def mark_used(self, name: str) -> None:
         if anyio.current_time() >= self._marked.get(name, 0):
             self._marked[name] = anyio.current_time() + self._period
+            with ignoring(404, 409):
+                await self._client.json(f"untag {name}", f"images/{name}{_USED}", {}, "DELETE")
             async with self._client.call(f"tag {name}") as docker:
-                await docker.images.tag(name, self.repository, tag=name.rpartition(":")[2])
+                await docker.images.tag(name, self.repository, tag=name.rpartition(":")[2] + _USED)
 
     async def evict(self) -> None:
         self._marked = {name: until for name, until in self._marked.items() if until > anyio.current_time()}
@@ -48,10 +53,11 @@ class BuiltImages:
                 return
             # By tag and without force, so the engine keeps what a container or another tag still needs.
             with ignoring(404, 409):
-                for tag in images[index]["RepoTags"] or ():
+                for tag in sorted(images[index]["RepoTags"] or (), key=lambda tag: not tag.endswith(_USED)):
                     if tag.startswith(f"{self.repository}:"):
                         await self._client.json(f"remove {tag}", f"images/{tag}", {}, "DELETE")
-                        logger.info("image.evicted", image=tag)
+                        if not tag.endswith(_USED):
+                            logger.info("image.evicted", image=tag)
                 excess -= images[index]["Size"]
 
     async def _last_used(self, image_id: str, if_gone: datetime) -> datetime:

@@ -1,15 +1,18 @@
 """Runs a program in a container, and streams its output."""
 
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 
 import anyio
 from aiodocker.execs import Exec
 
-from trialyard.sandbox.docker.client import EngineClient, NoAnswerError
+from trialyard.sandbox.docker.client import EngineClient, EngineError, NoAnswerError
 from trialyard.sandbox.protocol import Sink
 
 _STDOUT = 1
+_CANNOT_START = 126
+_UNKNOWN_USER = re.compile(r"unable to find (user|group).*")
 _POLLS_AFTER_STREAM_END = 8
 
 
@@ -25,10 +28,17 @@ async def execute(
     before_start: Callable[[], Awaitable[None]] | None,
 ) -> int:
     async with AsyncExitStack() as stack:
-        async with client.call("create a command") as docker:
-            execution = await docker.containers.container(container).exec(
-                list(command), user=user, environment=dict(env), workdir="/"
-            )
+        try:
+            async with client.call("create a command") as docker:
+                execution = await docker.containers.container(container).exec(
+                    list(command), user=user, environment=dict(env), workdir="/"
+                )
+        except EngineError as error:
+            if not (unknown := _UNKNOWN_USER.search(str(error))):
+                raise
+            # Newer engines refuse here what older ones report as a command that could not start.
+            await stdout(f"{unknown[0]}\n".encode())
+            return _CANNOT_START
         if before_start:
             await before_start()
         async with client.call("start a command"):
