@@ -1,6 +1,6 @@
 """Servers that a sandbox or an engine talks to. Run as a script, inside a container on the engine's own network.
 
-    registry PASSWORD REFUSALS    an image registry that serves this container's own files as team/app:1
+    registry PASSWORD REFUSALS    an image registry that serves this container's own files as team/app
     proxy ADDRESS PASSWORD        an HTTP proxy that answers for every host itself, over TLS too
     downloads                     a host that answers /N/NAME with an install script, after N answers of 503
 
@@ -18,8 +18,12 @@ import ssl
 import subprocess
 import sys
 import tarfile
+import threading
 from collections import Counter
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from uuid import uuid4
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -42,40 +46,82 @@ def digest(data):
     return "sha256:" + hashlib.sha256(data).hexdigest()
 
 
-def small_image():
+def small_image(architecture, runs):
+    """Its programs are this machine's whatever it says, as if emulated. Without `runs` they are no machine's."""
     programs = [f"/usr/bin/{name}" for name in ("bash", "mkdir", "rm", "sleep")]
     libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *programs], text=True))
+    files = {path: Path(path).read_bytes() for path in {*programs, *libraries}}
+    if not runs:
+        files = {path: data[:18] + b"\xfe\xff" + data[20:] for path, data in files.items()}
+    files |= {"bin/bash": files["/usr/bin/bash"], "bin/sh": files["/usr/bin/bash"], "platform": architecture.encode()}
     layer = io.BytesIO()
-    with tarfile.open(fileobj=layer, mode="w", dereference=True) as tar:
-        for path in {*programs, *libraries}:
-            tar.add(path)
-        tar.add("/usr/bin/bash", "bin/bash")
-    architecture = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
+    with tarfile.open(fileobj=layer, mode="w") as tar:
+        for path, data in files.items():
+            member = tarfile.TarInfo(path.lstrip("/"))
+            member.size, member.mode = len(data), 0o755
+            tar.addfile(member, io.BytesIO(data))
     rootfs = {"type": "layers", "diff_ids": [digest(layer.getvalue())]}
-    config = json.dumps({"architecture": architecture, "os": "linux", "config": {}, "rootfs": rootfs}).encode()
+    # The label makes it an image that the engine has never seen.
+    settings = {"WorkingDir": f"/{architecture}", "Labels": {"made": str(uuid4())}}
+    config = json.dumps({"architecture": architecture, "os": "linux", "config": settings, "rootfs": rootfs}).encode()
     return config, gzip.compress(layer.getvalue(), 1)
 
 
 def registry(password, refusals):
-    config, layer = small_image()
-    kind = "application/vnd.docker.distribution.manifest.v2+json"
-    parts = [("container.image.v1+json", config), ("image.rootfs.diff.tar.gzip", layer)]
-    first, second = (
-        {"mediaType": f"application/vnd.docker.{t}", "size": len(b), "digest": digest(b)} for t, b in parts
-    )
-    manifest = json.dumps({"schemaVersion": 2, "mediaType": kind, "config": first, "layers": [second]}).encode()
-    served = {"manifests/1": manifest, f"manifests/{digest(manifest)}": manifest}
-    served |= {f"blobs/{digest(blob)}": blob for blob in (config, layer)}
-    left = [int(refusals)]
+    served = {}
+
+    def put(place, kind, body):
+        served[f"{place}/{digest(body)}"] = (kind := f"application/vnd.docker.{kind}"), body
+        return {"mediaType": kind, "size": len(body), "digest": digest(body)}
+
+    def put_manifest(kind, **fields):
+        document = {"schemaVersion": 2, "mediaType": f"application/vnd.docker.{kind}", **fields}
+        return put("manifests", kind, json.dumps(document).encode())
+
+    def image(architecture, runs=True):
+        config, layer = small_image(architecture, runs)
+        return put_manifest(
+            "distribution.manifest.v2+json",
+            config=put("blobs", "container.image.v1+json", config),
+            layers=[put("blobs", "image.rootfs.diff.tar.gzip", layer)],
+        ) | {"platform": {"os": "linux", "architecture": architecture}}
+
+    def index(*images):
+        return put_manifest("distribution.manifest.list.v2+json", manifests=images)
+
+    own, other = ("amd64", "arm64") if platform.machine() == "x86_64" else ("arm64", "amd64")
+    tags = {
+        "1": lambda: image(own),
+        "both": lambda: index(image(own), image(other)),
+        "other": lambda: index(image(other)),
+        "other-alone": lambda: image(other),
+        "not-emulated": lambda: index(image(other, runs=False)),
+        "rare": lambda: index(image("s390x")),
+    }
+
+    @cache
+    def find(path):
+        make = tags.get(path.removeprefix("manifests/"))
+        return served.get(f"manifests/{make()['digest']}" if make else path, (None, None))
+
+    left, making = [int(refusals)], threading.Lock()
 
     class Registry(Handler):
+        def handle(self):
+            # An engine tries TLS first, and falls back only if the answer is plainly HTTP.
+            if self.rfile.peek(1)[:1] == b"\x16":
+                self.wfile.write(b"HTTP/1.0 400 Bad Request\r\n\r\n")
+            else:
+                super().handle()
+
         def refuse(self, status, code, **headers):
             body = json.dumps({"errors": [{"code": code, "message": code.lower().replace("_", " ")}]}).encode()
             self.answer(status, body, Content_Type="application/json", **headers)
 
         def do_GET(self):
-            body = served.get(self.path.removeprefix("/v2/team/app/"))
-            if not self.knows("Authorization", password):
+            with making:
+                kind, body = find(self.path.removeprefix("/v2/team/app/"))
+            if password and not self.knows("Authorization", password):
                 self.refuse(401, "UNAUTHORIZED", WWW_Authenticate='Basic realm="tests"')
             elif self.path == "/v2/":
                 self.answer(200)

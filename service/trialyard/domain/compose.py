@@ -82,6 +82,7 @@ class Dependency(Value):
 class Service(Value):
     image: str | None = None
     build: Build | None = None
+    platform: str = ""
     command: list[str] | None = Field(default=None, repr=False)
     entrypoint: list[str] | None = Field(default=None, repr=False)
     env: dict[str, str] = Field(default_factory=dict, repr=False)

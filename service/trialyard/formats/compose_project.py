@@ -15,7 +15,7 @@ _MAX_NETWORKS = 8
 _READ = {
     *("image", "build", "command", "entrypoint", "environment", "user", "working_dir", "depends_on", "networks"),
     *("network_mode", "links", "container_name", "volumes", "secrets", "configs", "cpus", "mem_limit", "gpus"),
-    *("deploy", "healthcheck"),
+    *("deploy", "healthcheck", "platform"),
 }
 _PASSED_ON = {
     *("hostname", "domainname", "tty", "stdin_open", "init", "restart", "read_only", "tmpfs", "shm_size", "sysctls"),
@@ -32,7 +32,6 @@ _IGNORED = {
         "env_file",
         "logging",
         "pull_policy",
-        "platform",
         "profiles",
         "attach",
     ),
@@ -138,6 +137,7 @@ class _Reader:
         return Service(
             image=given.get("image"),
             build=build and Build(**build | {"args": _texts(build.get("args"))}),
+            platform=given.get("platform") or _only(as_table(build).get("platforms", [])),
             command=None if name == MAIN and _KEEPS_ALIVE.fullmatch(" ".join(command or ())) else command,
             entrypoint=given.get("entrypoint"),
             env=_texts(given.get("environment")),
@@ -233,6 +233,11 @@ def _restart(deploy: dict[str, Any]) -> dict[str, str]:
         return {}
     names = {"none": "no", "on-failure": f"on-failure:{policy.get('max_attempts', 0)}"}
     return {"restart": names.get(policy.get("condition"), "always")}
+
+
+def _only(platforms: list[str]) -> str:
+    """A build for several platforms leaves the choice to the engine."""
+    return platforms[0] if len(platforms) == 1 else ""
 
 
 def _texts(variables: object) -> dict[str, str]:

@@ -62,9 +62,10 @@ class Images(Part):
             try:
                 if service.build and not (name == MAIN and environment.image):
                     digest = self._digest(service.build, environment, folder)
-                    images[name] = made[service.image] = await self._get(step, service.build, digest)
+                    images[name] = made[service.image] = await self._get(step, service.build, digest, service.platform)
                 else:
-                    images[name] = made.get(service.image) or await self._get(step, service.image or "", "")
+                    source = service.image or ""
+                    images[name] = made.get(source) or await self._get(step, source, "", service.platform)
             except TaskError as error:
                 raise TaskError(f"the service {name}: {error}") from None
         return images
@@ -83,13 +84,13 @@ class Images(Part):
         recipe = build.model_dump_json(exclude={"context", "dockerfile"})
         return hashlib.sha256("\0".join([content, *places, recipe]).encode()).hexdigest()
 
-    async def _get(self, step: RunningStep, source: str | Build, digest: str) -> Image:
+    async def _get(self, step: RunningStep, source: str | Build, digest: str, platform: str = "") -> Image:
         def begin(*, is_tasks: bool = True) -> None:
             # A slow build is the task's fault, a slow pull the registry's.
             step.overrun_is_tasks = is_tasks and isinstance(source, Build)
             step.restart_clock()
 
-        spec = ImageSpec(source, digest, self._bench.assignment.job_id, step.record.budget_sec / 2)
+        spec = ImageSpec(source, digest, self._bench.assignment.job_id, step.record.budget_sec / 2, platform)
         return await self._bench.backend.image(spec, step.output.write, begin)
 
 

@@ -44,8 +44,10 @@ class Installer:
     async def fetch_proxy_image(self, step: RunningStep) -> None:
         self._assignment.record.proxy_image = await self._image(step, "the proxy_image", self._rules.proxy_image)
 
-    async def _image(self, step: RunningStep, what: str, source: str | Build, digest: str = "") -> Image:
-        spec = ImageSpec(source, digest, self._assignment.job_id, step.record.budget_sec / 2)
+    async def _image(
+        self, step: RunningStep, what: str, source: str | Build, digest: str = "", platform: str = ""
+    ) -> Image:
+        spec = ImageSpec(source, digest, self._assignment.job_id, step.record.budget_sec / 2, platform)
         try:
             return await self._backend.image(spec, step.output.write, lambda **_: step.restart_clock())
         except TaskError as error:
@@ -71,7 +73,8 @@ class Installer:
         with tempfile.TemporaryDirectory(dir=self._rules.scratch) as name:
             _write_context(Path(name), base, script)
             digest = hashlib.sha256(f"{base.id}\0{script}".encode()).hexdigest()
-            built = await self._image(step, "the agent's install script", Build(context=name), digest)
+            platform = base.architecture and f"linux/{base.architecture}"
+            built = await self._image(step, "the agent's install script", Build(context=name), digest, platform)
         # A Compose file may have changed the rest.
         return base.model_copy(update={"id": built.id, "name": built.name, "repo_digests": []})
 

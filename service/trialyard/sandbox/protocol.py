@@ -74,6 +74,8 @@ class ImageSpec:
     """How long to keep trying while a registry refuses for its rate limit."""
     platform: str = ""
     """Such as linux/amd64, if the task asks for one."""
+    prefers_native: bool = False
+    """It is not to be emulated for the sake of the worker's default platform."""
 
 
 class ResolvedImages(Protocol):

@@ -136,7 +136,7 @@ class DockerBackend:
             for item in await self._labelled(kind, ATTEMPT_LABEL):
                 with suppress(ValueError):
                     found.add(UUID(item["Labels"][ATTEMPT_LABEL]))
-        return found - {self.isolation.attempt_id}
+        return found - {self.isolation.attempt_id, self._images.attempt_id}
 
     async def sweep(self, attempt_id: UUID, *, alone: bool) -> None:
         # Two removals of one network at once can leave Docker 20.10 to 23 unable to start again.

@@ -19,6 +19,13 @@ from trialyard.formats.tar_writer import TarWriter
 from trialyard.sandbox import host
 from trialyard.sandbox.docker.address import EngineAddress
 from trialyard.sandbox.outbound import Outbound
+from trialyard.sandbox.platforms import (
+    NoSuchImageError,
+    NoSuchPlatformError,
+    architecture_of,
+    cannot_emulate,
+    stated_platform,
+)
 from trialyard.sandbox.protocol import Sink
 from trialyard.settings import Settings
 
@@ -34,15 +41,29 @@ _BAD_DOCKERFILE = re.compile(
     r"parse error|unknown instruction|unknown flag|failed to compute cache key|failed to calculate checksum"
     r"|failed to process|invalid reference format|failed to parse|no build stage|file with no instructions"
     r"|cannot be empty|base name .* should not be blank|unable to find user|forbidden path|circular dependency"
-    r"|no match for platform|invalid response status 4(?!29|08)|cannot copy to non-directory|requires at least"
+    r"|invalid response status 4(?!29|08)|cannot copy to non-directory|requires at least"
     r"|target stage .* could not be found",
     re.IGNORECASE,
 )
+NO_SUCH_PLATFORM = re.compile(
+    r"no match for platform|no matching manifest|does not (match|provide) the specified platform"
+)
+# The containerd store adds that the repository may not exist, but the registry has not said so.
+NO_LOGIN = re.compile(r"no basic auth credentials")
+# The runtime's own words, when it cannot start a step's shell.
+_NOT_EMULATED = re.compile(r"^(#\d+ )?[\d.]+ exec (/usr)?/bin/(ba)?sh: exec format error$", re.MULTILINE)
 NO_SUCH_IMAGE = re.compile(
-    r"manifest unknown|manifest for .* not found|repository does not exist|: not found|no matching manifest"
+    r"manifest unknown|manifest for .* not found|repository does not exist|: not found"
     r"|name unknown|invalid reference format",
     re.IGNORECASE,
 )
+_VERDICTS: list[tuple[re.Pattern[str], type[FaultError]]] = [
+    (_STEP_FAILED, TaskError),
+    (_BAD_DOCKERFILE, TaskError),
+    (NO_LOGIN, InfrastructureError),
+    (NO_SUCH_PLATFORM, NoSuchPlatformError),
+    (NO_SUCH_IMAGE, NoSuchImageError),
+]
 
 
 class Builder:
@@ -59,8 +80,8 @@ class Builder:
         self._command = self._command or await self._find()
         return self._command
 
-    async def build(self, build: Build, tag: str, labels: Mapping[str, str], output: Sink) -> None:
-        context, labelling = Path(build.context), [f"--label={name}={value}" for name, value in labels.items()]
+    async def build(self, build: Build, tag: str, labels: Mapping[str, str], output: Sink, platform: str = "") -> None:
+        context, common = Path(build.context), [f"--label={name}={value}" for name, value in labels.items()]
         options = [f"--build-arg={name}={value}" for name, value in build.args.items()]
         options += [f"--target={build.target}"] if build.target else []
         with tempfile.TemporaryDirectory(dir=self._scratch) as scratch:
@@ -69,11 +90,16 @@ class Builder:
                 await anyio.Path(dockerfile := Path(scratch, "inline")).write_text(build.dockerfile_inline)
             if not await anyio.Path(dockerfile).is_file():
                 raise TaskError(f"the image did not build: {context.name}/{build.dockerfile} is missing")
+            if platform:
+                # BuildKit would label the image with one platform, and fill it with the programs of the other.
+                text = (await anyio.Path(dockerfile).read_bytes()).decode("utf-8-sig", errors="replace")
+                platform = stated_platform(text, build.target) or platform
+                common.append(f"--platform={platform}")
             if self._outbound.ca_bundle:
-                ca_image = f"{tag.rpartition(':')[0]}:ca"
-                await self._run(*self._write_ca_context(Path(scratch, "ca")), ca_image, labelling, output)
+                ca_image = f"{tag.rpartition(':')[0]}:ca" + (platform and f"-{architecture_of(platform)}")
+                await self._run(*self._write_ca_context(Path(scratch, "ca")), ca_image, common, output)
                 dockerfile = self._write_trusting(dockerfile, Path(scratch), ca_image)
-            await self._run(context, dockerfile, tag, labelling + options, output)
+            await self._run(context, dockerfile, tag, common + options, output)
 
     def _write_ca_context(self, folder: Path) -> tuple[Path, Path]:
         """An image of its own carries the files, so that the task's `COPY . .` does not see them."""
@@ -151,7 +177,9 @@ def _blame(log: str) -> FaultError:
     # Only the last line is the builder's own: the rest may be whatever a RUN step printed.
     verdict = lines[-1] if lines else "the builder printed nothing"
     summary = "\n".join(lines[-_SUMMARY_LINES:])
-    is_tasks = any(pattern.search(verdict) for pattern in (_STEP_FAILED, _BAD_DOCKERFILE, NO_SUCH_IMAGE))
     if says_disk_is_full(summary):
         return InfrastructureError("the image did not build: no space left on device")
-    return (TaskError if is_tasks else InfrastructureError)(f"the image did not build: {verdict}")
+    if _NOT_EMULATED.search(log):
+        return InfrastructureError(cannot_emulate("the image did not build: its base is for another architecture"))
+    kind = next((kind for pattern, kind in _VERDICTS if pattern.search(verdict)), InfrastructureError)
+    return kind(f"the image did not build: {verdict}")

@@ -3,15 +3,18 @@
 import json
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import IO, Any
 
 import anyio
 
+from trialyard.domain.attempts import Image
+from trialyard.domain.faults import InfrastructureError
 from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring
 
 CHUNK = 256 * 1024
 _FRAME_HEADER = 8
+_CLEAN_UP_SECONDS = 10
 # What an agent can put at a path, and the engine answers with a 500.
 LEADS_NOWHERE = re.compile("not a directory|too many links|too many levels of symbolic links|file name too long")
 
@@ -23,16 +26,34 @@ async def inspect(client: EngineClient, name: str) -> dict[str, Any] | None:
     return None
 
 
+async def create(client: EngineClient, config: Mapping[str, Any], architecture: str, *, name: str = "") -> str:
+    """Create a container of the image's variant for `architecture`, and return its id."""
+    params = {"name": name} if name else {}
+    # Left to itself, the engine takes its own, at the best level that its processor has.
+    if architecture not in ("", client.architecture):
+        params["platform"] = f"linux/{architecture}"
+    created = await client.json("create the container", "containers/create", params, "POST", json.dumps(config))
+    return str(created["Id"])
+
+
+@asynccontextmanager
+async def temporary(client: EngineClient, config: Mapping[str, Any], architecture: str) -> AsyncIterator[str]:
+    """A container that is removed afterwards. If that fails, its labels leave it to the sweeper."""
+    container = await create(client, config, architecture)
+    try:
+        yield container
+    finally:
+        with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True), suppress(InfrastructureError):
+            await remove_container(client, container)
+
+
 async def create_for_files(
-    client: EngineClient, image: str, labels: Mapping[str, str], *, name: str = "", mounts: Sequence[object] = ()
+    client: EngineClient, image: Image, labels: Mapping[str, str], *, name: str = "", mounts: Sequence[object] = ()
 ) -> str:
     """Create a container that is never started, and only holds files. Returns its id."""
     host = {"NetworkMode": "none", "Mounts": mounts}
-    config = json.dumps({"Image": image, "Cmd": ["none"], "Labels": labels, "HostConfig": host})
-    created = await client.json(
-        "create a container", "containers/create", {"name": name} if name else {}, "POST", config
-    )
-    return str(created["Id"])
+    config = {"Image": image.id, "Cmd": ["none"], "Labels": labels, "HostConfig": host}
+    return await create(client, config, image.architecture, name=name)
 
 
 async def start(client: EngineClient, name: str) -> None:

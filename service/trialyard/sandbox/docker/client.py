@@ -41,6 +41,8 @@ class EngineClient:
         self.address = address
         self.budget = budget
         self.api_version = ""
+        self.architecture = ""
+        """The engine's own, such as amd64. Like `api_version`, it is known after the first call."""
         self._docker: aiodocker.Docker | None = None
         # No limit: every running step holds a connection, and a kill must never wait for one.
         scheme, _, rest = address.url.partition("://")
@@ -128,6 +130,7 @@ class EngineClient:
                 f"the engine at {self.address.url} is Podman, which Trialyard does not support, because it ignores the "
                 "options that isolate sandboxes; set DOCKER_HOST to a Docker engine"
             )
+        self.architecture = version["Arch"]
         newest = _parse(version["ApiVersion"])
         oldest = _parse(version.get("MinAPIVersion") or "1.24")
         self.api_version = "{}.{}".format(*max(min(_PREFERRED_API, newest), oldest))

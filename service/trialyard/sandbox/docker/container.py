@@ -99,8 +99,7 @@ class Container:
     ) -> None:
         network = self.proxy.network if self.proxy else bridge or "none"
         with ignoring(409):
-            async with self._client.call("create the container") as docker:
-                await docker.containers.create(self._config(image, network), name=self.handle)
+            await calls.create(self._client, self._config(image, network), image.architecture, name=self.handle)
         if self.proxy and bridge:
             await networks.connect(self._client, bridge, self.handle)
         if fill:
@@ -222,7 +221,7 @@ class Container:
         """From a container that never starts. One that an error leaves behind is the sweeper's."""
         name = f"{self.handle}-original"
         with ignoring(409):
-            await calls.create_for_files(self._client, image.id, self._labels, name=name)
+            await calls.create_for_files(self._client, image, self._labels, name=name)
         yield ServiceContainer(self._client, name)
         await calls.remove_container(self._client, name)
 

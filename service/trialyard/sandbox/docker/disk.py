@@ -7,6 +7,7 @@ from uuid import uuid4
 
 import anyio
 
+from trialyard.domain.attempts import Image
 from trialyard.formats.tar_writer import TarWriter
 from trialyard.sandbox.docker.built_images import BuiltImages
 from trialyard.sandbox.docker.calls import create_for_files, remove_container
@@ -36,7 +37,7 @@ async def check_disk(client: EngineClient, built: BuiltImages) -> None:
     importing = {"fromSrc": "-", "repo": name, "changes": changes}
     await client.json("store an image", "images/create", importing, "POST", ballast)
     try:
-        await remove_container(client, await create_for_files(client, name, labels))
+        await remove_container(client, await create_for_files(client, Image(id=name), labels))
     finally:
         with ignoring(404, 409):
             await client.json(f"remove {name}", f"images/{name}", {}, "DELETE")

@@ -75,6 +75,7 @@ class Firewall:
         self._client = client
         self._images = images
         self._settings = settings
+        self._scope = uuid4()
         self._labels = {INSTALLATION_LABEL: str(installation), FIREWALL_LABEL: "true"}
         # An operator's own rules for `br-*` then apply as well. The engine's names have no `t`.
         self._prefix = f"br-t{_letters(hashlib.sha256(installation.bytes).digest())}"
@@ -103,7 +104,8 @@ class Firewall:
             raise (error if error.status is None else FirewallError(str(error))) from None
 
     async def _run(self, args: Iterable[str]) -> str:
-        spec = ImageSpec(self._settings.proxy_image, "", uuid4(), self._client.budget / 2)
+        # QEMU does not pass netfilter's messages on.
+        spec = ImageSpec(self._settings.proxy_image, "", self._scope, self._client.budget / 2, prefers_native=True)
         image = await self._images.get(spec, Captured().write, lambda **_: None)
         config = {
             "Image": image.id,

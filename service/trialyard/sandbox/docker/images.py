@@ -2,20 +2,30 @@
 
 import hashlib
 import math
-from collections.abc import AsyncIterator
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any
+from uuid import UUID, uuid4
+from weakref import WeakValueDictionary
+
+import anyio
 
 from trialyard.domain.attempts import Image
 from trialyard.domain.errors import SetupError
-from trialyard.domain.faults import InfrastructureError, TaskError
+from trialyard.domain.faults import FaultError, InfrastructureError, TaskError
 from trialyard.sandbox.docker.address import qualify, registry_credentials
-from trialyard.sandbox.docker.builder import NO_SUCH_IMAGE, Builder
+from trialyard.sandbox.docker.builder import NO_LOGIN, NO_SUCH_IMAGE, NO_SUCH_PLATFORM, Builder
 from trialyard.sandbox.docker.built_images import BuiltImages
-from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring
-from trialyard.sandbox.fetching import Fetcher, describe_image
+from trialyard.sandbox.docker.client import EngineClient, EngineError
+from trialyard.sandbox.docker.local_images import COMMON_ARCHITECTURES, LocalImages
+from trialyard.sandbox.fetching import RATE_LIMITED, Fetcher, Recent
+from trialyard.sandbox.labels import ATTEMPT_LABEL
 from trialyard.sandbox.outbound import Outbound
+from trialyard.sandbox.platforms import NoSuchImageError, NoSuchPlatformError, architecture_of
 from trialyard.sandbox.protocol import Begin, ImageSpec, Sink
+
+_DEFAULT_PLATFORM = "DOCKER_DEFAULT_PLATFORM"
 
 
 class Images:
@@ -27,43 +37,121 @@ class Images:
         self._built = built
         self._ca_bundle = outbound.ca_bundle or b""
         self._fetcher = Fetcher(retry_delay)
+        self.attempt_id = uuid4()
+        """On the containers with which it examines an image, so that a sweeper removes any that are left."""
+        self._local = LocalImages(client, built.labels | {ATTEMPT_LABEL: str(self.attempt_id)})
+        self._default_platform = _default_platform()
+        self._pulled: Recent[tuple[UUID, str, str], Image] = Recent()
+        self._pulls: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
 
     async def get(self, spec: ImageSpec, output: Sink, begin: Begin) -> Image:
+        """For the spec's platform, else the default one, else the engine's own, else another that the image has."""
+        platform = spec.platform or ("" if spec.prefers_native else self._default_platform)
+        architecture = platform and architecture_of(platform)
+        fetch: Callable[[], Awaitable[object]]
         if isinstance(spec.source, str):
-            name, fetch = spec.source, partial(pull, self._client, spec.source, output)
+            name, key = spec.source, (spec.scope, spec.source, platform)
+            find = partial(self._find_pulled, key, architecture)
+            fetch = partial(self._pull, key, architecture, output)
         else:
-            name = self._tag(spec.digest)
-            fetch = partial(self._builder.build, spec.source, name, self._built.labels, output)
-        if image := await self._find(name):
-            if name != spec.source:
-                await self._built.mark_used(name)
-            return image
-        return await self._fetcher.get(spec, name, partial(self._find, name), fetch, output, begin)
+            name = self._tag(spec.digest, platform)
+            find = partial(self._local.find, name)
+            build = partial(self._builder.build, spec.source, name, self._built.labels, output)
+            fetch = partial(self._for_any, build, platform)
+        if (image := await find()) is None:
+            blaming = partial(_blaming, fetch, platform, is_tasks=bool(spec.platform))
+            image = await self._fetcher.get(spec, f"{name} {platform}".strip(), find, blaming, output, begin)
+        elif name != spec.source:
+            await self._built.mark_used(name)
+        if image.architecture != self._client.architecture:
+            await self._local.require_runnable(image)
+            await output(
+                f"{name} runs as linux/{image.architecture} on an {self._client.architecture} engine\n".encode()
+            )
+        return image
 
-    def _tag(self, digest: str) -> str:
+    def _tag(self, digest: str, platform: str) -> str:
         """Named by content alone, so that no task name has to fit the rules for image names."""
-        content = hashlib.sha256(digest.encode() + self._ca_bundle).hexdigest()
+        content = hashlib.sha256((digest + platform).encode() + self._ca_bundle).hexdigest()
         return f"{self._built.repository}:{content[:32]}"
 
-    async def _find(self, name: str) -> Image | None:
-        with ignoring(400, 404):
-            async with self._client.call(f"inspect the image {name}") as docker:
-                found = await docker.images.inspect(name)
-            architecture, digests = found.get("Architecture") or "", found.get("RepoDigests") or []
-            return describe_image(found["Id"], name, architecture, digests, found.get("Config") or {})
-        return None
+    async def _find_pulled(self, key: tuple[UUID, str, str], architecture: str) -> Image | None:
+        """What a job has pulled is found by its id too, because a pull for another platform can take its name."""
+        if not self._client.architecture:
+            await self._client.json("tell its version", "version", {})
+        if image := await self._local.find(key[1], architecture or self._client.architecture):
+            return image
+        pulled = self._pulled.get(key)
+        return pulled if pulled and await self._local.find(pulled.id, pulled.architecture) else None
+
+    async def _pull(self, key: tuple[UUID, str, str], architecture: str, output: Sink) -> None:
+        _, name, platform = key
+        async with self._pulls.setdefault(name, anyio.Lock()):
+            try:
+                pulled = await self._for_any(partial(pull, self._client, name, output), platform)
+            except FaultError as error:
+                # The engine may have it for another platform, with no registry to ask.
+                if (image := await self._local.find(name)) is None or RATE_LIMITED.search(str(error)):
+                    raise
+                if platform:
+                    raise NoSuchPlatformError(f"{name} is for linux/{image.architecture}, and {error}") from None
+            else:
+                image = await self._local.find(name, architecture_of(pulled) if pulled else None)
+                # An engine pulls an image that has a single platform, whichever was asked for.
+                if image is None and platform and await self._local.find(name):
+                    raise NoSuchPlatformError(f"{name} is for another platform")
+        if image:
+            self._pulled.put(key, image)
+
+    async def _for_any(self, fetch: Callable[[str], Awaitable[None]], platform: str) -> str:
+        """Fetch for `platform`, or with none for the first that the image exists for. Return the one that worked."""
+        others = [f"linux/{each}" for each in COMMON_ARCHITECTURES if each != self._client.architecture]
+        errors = []
+        for each in [platform] if platform else ["", *others]:
+            try:
+                await fetch(each)
+            except NoSuchImageError as error:
+                errors.append(error)
+            else:
+                return each
+        raise errors[0]
 
 
-async def pull(client: EngineClient, name: str, output: Sink) -> None:
+def _default_platform() -> str:
+    try:
+        if platform := os.environ.get(_DEFAULT_PLATFORM, ""):
+            architecture_of(platform)
+    except TaskError as error:
+        raise SetupError(f"{_DEFAULT_PLATFORM}: {error}") from None
+    return platform
+
+
+async def _blaming(fetch: Callable[[], Awaitable[object]], platform: str, *, is_tasks: bool) -> None:
+    """An image that lacks a platform is the task's fault only if the task asked for that platform."""
+    try:
+        await fetch()
+    except NoSuchPlatformError as error:
+        if is_tasks:
+            raise TaskError(f"there is no image for {platform}: {error}") from None
+        wanted = f"{platform}, the worker's {_DEFAULT_PLATFORM}" if platform else " or ".join(COMMON_ARCHITECTURES)
+        raise InfrastructureError(f"there is no image for {wanted}: {error}") from None
+
+
+async def pull(client: EngineClient, name: str, output: Sink, platform: str = "") -> None:
     """The caller sets the deadline."""
     repository, tag = qualify(name)
     credentials = await _credentials(repository)
     try:
         async with client.call(f"pull {name}", math.inf) as docker:
-            await _report(docker.images.pull(repository, tag=tag, auth=credentials, stream=True), name, output)
+            events = docker.images.pull(repository, tag=tag, auth=credentials, platform=platform or None, stream=True)
+            await _report(events, name, output)
     except EngineError as error:
-        if error.status in (400, 404) or (error.status is not None and NO_SUCH_IMAGE.search(str(error))):
-            raise TaskError(str(error)) from None
+        if error.status is None or NO_LOGIN.search(str(error)):
+            raise
+        if NO_SUCH_PLATFORM.search(str(error)):
+            raise NoSuchPlatformError(str(error)) from None
+        if error.status in (400, 404) or NO_SUCH_IMAGE.search(str(error)):
+            raise NoSuchImageError(str(error)) from None
         raise
 
 

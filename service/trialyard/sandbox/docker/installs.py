@@ -7,8 +7,8 @@ that points to it. The engine keeps the first marker, so nobody ever sees half a
 import hashlib
 import json
 import tempfile
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,6 @@ _DIGEST_LABEL = "trialyard.agent.digest"
 _KEPT_INSTALLS = 20
 # Longer than any install can take.
 _ABANDONED_AFTER = timedelta(hours=6)
-_CLEAN_UP_SECONDS = 10
 
 
 def mount(
@@ -49,14 +48,14 @@ class Installs:
         self._scratch = scratch
         self._labels = {INSTALLATION_LABEL: str(installation)}
         self._prefix = f"trialyard-{installation.hex[:12]}-agent-"
-        self._platforms: dict[tuple[str, bool], Platform] = {}
+        self._platforms: dict[tuple[str, str, bool], Platform] = {}
         self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
 
     async def platform(self, image: Image, attempt_id: UUID, *, with_python: bool) -> Platform:
         async with self._turns.setdefault(image.id, anyio.Lock()):
-            if (image.id, with_python) not in self._platforms:
-                self._platforms[image.id, with_python] = await self._examine(image, attempt_id, with_python)
-        return self._platforms[image.id, with_python]
+            if (key := (image.id, image.architecture, with_python)) not in self._platforms:
+                self._platforms[key] = await self._examine(image, attempt_id, with_python)
+        return self._platforms[key]
 
     async def _examine(self, image: Image, attempt_id: UUID, with_python: bool) -> Platform:
         machine = MACHINES.get(image.architecture, image.architecture)
@@ -124,10 +123,9 @@ class Installs:
                 await self._run(name)
         return digest
 
-    @asynccontextmanager
-    async def _helper(
+    def _helper(
         self, image: Image, attempt_id: UUID, command: list[str], mounts: Sequence[object] = ()
-    ) -> AsyncIterator[str]:
+    ) -> AbstractAsyncContextManager[str]:
         config = {
             "Image": image.id,
             "Entrypoint": command,
@@ -135,14 +133,7 @@ class Installs:
             "Labels": self._labels | {ATTEMPT_LABEL: str(attempt_id)},
             "HostConfig": {"NetworkMode": "none", "Mounts": mounts, "LogConfig": {"Type": "json-file"}},
         }
-        name = (await self._client.json("create a container", "containers/create", {}, "POST", json.dumps(config)))[
-            "Id"
-        ]
-        try:
-            yield name
-        finally:
-            with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True), suppress(InfrastructureError):
-                await calls.remove_container(self._client, name)
+        return calls.temporary(self._client, config, image.architecture)
 
     async def _run(self, name: str) -> str:
         await calls.start(self._client, name)

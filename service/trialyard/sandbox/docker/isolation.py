@@ -89,7 +89,7 @@ class IsolationCheck:
         run = await self._engine_run()
         try:
             with anyio.fail_after(_BUDGET):
-                spec = ImageSpec(self._settings.proxy_image, "", uuid4(), 0)
+                spec = ImageSpec(self._settings.proxy_image, "", uuid4(), 0, prefers_native=True)
                 image = await self._images.get(spec, Captured().write, lambda **_: None)
         except (FaultError, TimeoutError) as error:
             # This raises if it was the engine that failed.

@@ -154,11 +154,12 @@ class Services:
             joined = {self._network(network): {"Aliases": names} for network, names in service.networks.items()}
             config = configure(name, images[name], service)
             config["Labels"] = self._labels | ({_OUTWARD_LABEL: "true"} if reaches_out else {})
-            await self._create(
-                service_container(self._handle, name), service, config, joined | {each: {} for each in further}
-            )
+            joined |= {each: {} for each in further}
+            await self._create(service_container(self._handle, name), images[name], service, config, joined)
 
-    async def _create(self, container: str, service: Service, config: dict[str, Any], joined: dict[str, Any]) -> None:
+    async def _create(
+        self, container: str, image: Image, service: Service, config: dict[str, Any], joined: dict[str, Any]
+    ) -> None:
         mode = service.network_mode
         if mode and not (mode == "none" and joined):
             config["HostConfig"] |= {"NetworkMode": shared_with(mode, self._handle)}
@@ -172,8 +173,7 @@ class Services:
             config["NetworkingConfig"] = {"EndpointsConfig": {first: joined.pop(first)}}
         try:
             with ignoring(409):
-                async with self._client.call("create a service") as docker:
-                    await docker.containers.create(config, name=container)
+                await calls.create(self._client, config, image.architecture, name=container)
         except EngineError as error:
             raise (TaskError(str(error)) if error.status == 400 else error) from None
         for network, endpoint in joined.items():
@@ -190,7 +190,7 @@ class Services:
             return
         # Through a container that never starts, since a service may mount them read-only.
         mounts = [{"Type": "volume", "Source": f"{self._handle}-{name}", "Target": f"/{name}"} for name in folders]
-        filler = await calls.create_for_files(self._client, image.id, self._labels, mounts=mounts)
+        filler = await calls.create_for_files(self._client, image, self._labels, mounts=mounts)
         async with startup.packed([], folders) as tar:
             await calls.copy_in(self._client, filler, tar)
         await calls.remove_container(self._client, filler)

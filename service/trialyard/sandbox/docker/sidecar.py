@@ -63,9 +63,9 @@ class Sidecar:
 
     async def _create_and_start(self, bridge: str) -> None:
         client = self._client
+        assert self._spec.proxy is not None
         with ignoring(409):
-            async with client.call("create the proxy") as docker:
-                await docker.containers.create(self._config(bridge), name=self._name)
+            await calls.create(client, self._config(bridge), self._spec.proxy.image.architecture, name=self._name)
         await networks.connect(client, self.network, self._name, {"IPAMConfig": {"IPv4Address": self.address}})
         await calls.copy_in(client, self._name, io.BytesIO(proxy_files.packed(self._ca_bundle)))
         await self._spec.confirm_lease()
