@@ -1,6 +1,7 @@
 """Images, services, network policies and rights."""
 
 import json
+import re
 
 import pytest
 
@@ -42,6 +43,23 @@ def test_an_image_is_built_once_for_all_workers_and_runs_by_its_digest(engine_si
         True,
     )
     engine_site.await_nothing_left()
+
+
+def test_workers_fetch_a_manifest_once_between_them_and_later_jobs_only_ask_for_its_digest(
+    engine_site, engine, cluster
+):
+    name = f"{engine_site.namespace}:1"
+    engine.docker("tag", BASE_IMAGE, f"{REGISTRY}/library/{name}")
+    engine.docker("push", f"{REGISTRY}/library/{name}")
+    daemon = engine_site.serve(slots=1)
+    engine_site.worker(slots=1)
+    made = task(files={"task.toml": f'[environment]\ndocker_image = "{name}"\n'})
+    for _ in range(2):
+        trials = daemon.trials(daemon.finish(daemon.submit({"a": made}, rollouts=2)))
+        assert [verdict(trial) for trial in trials] == [(1, None)] * 2
+    log = cluster.kubeconfig.with_name("docker-registry.log").read_text()
+    asked = re.findall(rf'"(\w+) /v2/library/{engine_site.namespace}/manifests/.*"python-httpx', log)
+    assert (asked.count("GET"), 2 <= asked.count("HEAD") <= 4) == (1, True)
 
 
 def test_services_are_built_ordered_named_and_given_their_files(yard):

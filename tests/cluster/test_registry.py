@@ -1,19 +1,25 @@
 """What hosted registries do, and the test cluster's own does not. These need no cluster."""
 
+import asyncio
 import base64
 import hashlib
 import json
 import threading
 from contextlib import AsyncExitStack, contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from uuid import UUID
 
 import pytest
 
+from tests.support.tasks import task
 from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.sandbox.http_clients import Clients
 from trialyard.sandbox.kubernetes.registry import Registries
 from trialyard.sandbox.outbound import Outbound
 from trialyard.settings import Settings
+from trialyard.store.database import Database
+from trialyard.store.images import Images
 
 LOGIN = base64.b64encode(b"me:secret").decode()
 MANIFEST = json.dumps({"config": {"digest": "sha256:config"}}).encode()
@@ -28,15 +34,20 @@ def index(*architectures):
 
 
 @contextmanager
-def serving(answer):
+def serving(answer, calls=None):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             status, headers, body = answer(self.path, self.headers.get("Authorization"), self.headers["Host"])
+            if calls is not None:
+                calls.append(f"{self.command} {self.path.split('/')[-2]}")
             self.send_response(status)
             for name, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(body)
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        def do_HEAD(self):
+            self.do_GET()
 
         def log_message(self, *_):
             pass
@@ -55,10 +66,16 @@ def logins(tmp_path, monkeypatch):
     return tmp_path / "config.json"
 
 
-async def resolve(host, name):
+def digest(data):
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+async def resolve(host, name, job_id=None, *, known=None, lock=None):
+    """As a worker that has just started."""
     settings = Settings(registry_mirror=f"http://{host}/hub")
     async with AsyncExitStack() as stack:
-        return await Registries(Clients(Outbound.from_settings(settings), stack), settings).resolve(name)
+        registries = Registries(Clients(Outbound.from_settings(settings), stack), settings, known, lambda _: lock)
+        return await registries.resolve(name, job_id)
 
 
 async def test_a_login_buys_a_token_which_the_registrys_storage_never_sees(logins):
@@ -68,7 +85,8 @@ async def test_a_login_buys_a_token_which_the_registrys_storage_never_sees(login
         if authorization != "Bearer t":
             return 401, {"WWW-Authenticate": f'Bearer realm="http://{host}/token",service="it",scope="pull"'}, b""
         return {
-            "manifests/3": (200, {}, index("arm64", "amd64")),
+            "manifests/3": (200, {}, both := index("arm64", "amd64")),
+            f"manifests/{digest(both)}": (200, {}, both),
             "manifests/sha256:amd64": (200, {}, MANIFEST),
             "blobs/sha256:config": (307, {"Location": f"http://{storage}/config"}, b""),
         }[path.removeprefix("/v2/hub/library/python/")]
@@ -79,8 +97,38 @@ async def test_a_login_buys_a_token_which_the_registrys_storage_never_sees(login
     ):
         logins.write_text(json.dumps({"auths": {host: {"auth": LOGIN}}}))
         found = await resolve(host, "python:3")
-    assert found.reference == f"{host}/hub/library/python@sha256:{hashlib.sha256(MANIFEST).hexdigest()}"
+    assert found.reference == f"{host}/hub/library/python@{digest(MANIFEST)}"
     assert found.config == {"User": "worker"}
+
+
+async def test_a_manifest_is_fetched_once_for_all_workers_and_jobs_and_a_job_keeps_its_image(site):
+    daemon, calls, both = site.serve(slots=0), [], index("arm64", "amd64")
+    first, second, third = (UUID(daemon.submit({"a": task()})["id"]) for _ in range(3))
+    moved = MANIFEST + b" "
+    served = {"3": both, digest(both): both, "sha256:amd64": MANIFEST, digest(moved): moved, "sha256:config": CONFIG}
+
+    def registry(path, *_):
+        body = served[path.rpartition("/")[2]]
+        return 200, {"Docker-Content-Digest": digest(body)}, body
+
+    database = Database(site.database_url)
+    with serving(registry, calls) as host:
+        ask = partial(resolve, host, known=Images(database), lock=asyncio.Lock())
+        (found,) = {each.reference for each in await asyncio.gather(*(ask("python:3", first) for _ in range(4)))}
+        assert [call for call in calls if "HEAD" not in call] == ["GET manifests", "GET manifests", "GET blobs"]
+
+        calls.clear()
+        assert ((await ask("python:3", second)).reference, calls) == (found, ["HEAD manifests"])
+
+        calls.clear()
+        served["3"] = moved
+        later = [await ask("python:3", first), await ask(found)]
+        assert ([(each.reference, each.config) for each in later], calls) == ([(found, {"User": "worker"})] * 2, [])
+        assert (await ask("python:3", third)).digest == digest(moved)
+
+        nowhere = Images(Database(f"postgresql:///absent?host={site.folder}"))
+        assert (await ask("python:3", first, known=nowhere)).digest == digest(moved), "a trial outlives Postgres"
+    await database.aclose()
 
 
 @pytest.mark.parametrize(
@@ -88,7 +136,7 @@ async def test_a_login_buys_a_token_which_the_registrys_storage_never_sees(login
     [
         ("a", 404, b"", TaskError, "has no a"),
         ("a", 401, b"", TaskError, "does not show it"),
-        ("a", 200, index("arm64"), TaskError, "no image for linux/amd64"),
+        ("a", 200, index("arm64"), InfrastructureError, "no image for linux/amd64"),
         ("a/../b", 200, b"", TaskError, "not the name of an image"),
         ("a", 503, b"", InfrastructureError, "answered 503"),
         ("a", 200, b"<html>", InfrastructureError, "cannot be read"),

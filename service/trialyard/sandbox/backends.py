@@ -8,7 +8,7 @@ from uuid import UUID
 from trialyard.domain.errors import SetupError
 from trialyard.sandbox.docker import backend as docker
 from trialyard.sandbox.outbound import Outbound
-from trialyard.sandbox.protocol import Backend
+from trialyard.sandbox.protocol import Backend, ResolvedImages
 from trialyard.settings import Settings
 
 NEEDS = {
@@ -18,7 +18,7 @@ NEEDS = {
 
 
 def open_backend(
-    settings: Settings, installation: UUID, outbound: Outbound, scratch: Path
+    settings: Settings, installation: UUID, outbound: Outbound, scratch: Path, resolved: ResolvedImages | None = None
 ) -> AbstractAsyncContextManager[Backend]:
     if settings.backend == "docker":
         return docker.open_backend(settings, installation, outbound, scratch)
@@ -26,4 +26,4 @@ def open_backend(
         raise SetupError("The Kubernetes back end is an extra: install Trialyard with `pip install '.[kubernetes]'`")
     from trialyard.sandbox.kubernetes import backend as kubernetes
 
-    return kubernetes.open_backend(settings, installation, outbound, scratch)
+    return kubernetes.open_backend(settings, installation, outbound, scratch, resolved)

@@ -17,6 +17,7 @@ from trialyard.store.evaluations import Evaluations
 from trialyard.store.gateway.records import GatewayRecords
 from trialyard.store.harvest import Harvest
 from trialyard.store.home import MOVED_FILE, make_home
+from trialyard.store.images import Images
 from trialyard.store.imports import Imports
 from trialyard.store.job_control import JobControl
 from trialyard.store.jobs import Jobs
@@ -58,6 +59,7 @@ class Store:
         self.outputs = Outputs(database, self.blobs)
         self.evaluations = Evaluations(database)
         self.episodes = Episodes(database, self.blobs, self.outputs)
+        self.images = Images(database)
         self.imports = Imports(database, self.blobs)
         self.overviews = Overviews(database)
         self.rankings = Rankings(database)

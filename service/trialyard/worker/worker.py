@@ -51,7 +51,7 @@ async def open_worker(store: Store, settings: Settings) -> AsyncIterator["Worker
         rules = _rules(settings, worker_id, scratch.folder)
         for killed in scratch.killed_workers:
             await store.queue.release(killed, "crash")
-        async with open_backend(settings, store.installation, rules.outbound, scratch.folder) as backend:
+        async with open_backend(settings, store.installation, rules.outbound, scratch.folder, store.images) as backend:
             yield Worker(worker_id, store, backend, settings, rules, TaskCache(store.blobs, scratch.folder))
 
 

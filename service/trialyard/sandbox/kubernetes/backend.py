@@ -21,7 +21,16 @@ from trialyard.sandbox.kubernetes.registry import Registries
 from trialyard.sandbox.kubernetes.sandbox import PodSandbox
 from trialyard.sandbox.labels import ATTEMPT_LABEL, INSTALLATION_LABEL
 from trialyard.sandbox.outbound import Outbound
-from trialyard.sandbox.protocol import Begin, ImageSpec, InstallSpec, Platform, Sandbox, SandboxSpec, Sink
+from trialyard.sandbox.protocol import (
+    Begin,
+    ImageSpec,
+    InstallSpec,
+    Platform,
+    ResolvedImages,
+    Sandbox,
+    SandboxSpec,
+    Sink,
+)
 from trialyard.settings import Settings
 
 _DESCRIBE_BUDGET = 20
@@ -29,12 +38,12 @@ _DESCRIBE_BUDGET = 20
 
 @asynccontextmanager
 async def open_backend(
-    settings: Settings, installation: UUID, outbound: Outbound, scratch: Path
+    settings: Settings, installation: UUID, outbound: Outbound, scratch: Path, resolved: ResolvedImages | None
 ) -> AsyncIterator["KubernetesBackend"]:
     async with connect(settings) as client, AsyncExitStack() as stack:
-        yield KubernetesBackend(
-            client, Registries(Clients(outbound, stack), settings), settings, installation, outbound, scratch
-        )
+        locks = Locks(client, {INSTALLATION_LABEL: str(installation)}, settings.lease_sec)
+        registries = Registries(Clients(outbound, stack), settings, resolved, locks.holding)
+        yield KubernetesBackend(client, registries, locks, settings, installation, outbound, scratch)
 
 
 async def describe(client: ClusterClient) -> Engine:
@@ -59,6 +68,7 @@ class KubernetesBackend:
         self,
         client: ClusterClient,
         registries: Registries,
+        locks: Locks,
         settings: Settings,
         installation: UUID,
         outbound: Outbound,
@@ -70,7 +80,7 @@ class KubernetesBackend:
         self._ca_bundle = outbound.ca_bundle
         self._pods = Pods(client, settings)
         self._policies = Policies(client, settings, installation)
-        self._locks = Locks(client, {INSTALLATION_LABEL: str(installation)}, settings.lease_sec)
+        self._locks = locks
         self._images = Images(registries, self._locks, settings, outbound, scratch)
         self._installs = Installs(self._pods, self._images, installation, scratch)
 

@@ -17,8 +17,9 @@ from trialyard.sandbox.docker.builder import Builder
 from trialyard.sandbox.docker.images import push
 from trialyard.sandbox.fetching import Fetcher, Recent, describe_image
 from trialyard.sandbox.kubernetes.lock import Locks
-from trialyard.sandbox.kubernetes.registry import NoSuchImageError, Registries, Resolved, without_scheme
+from trialyard.sandbox.kubernetes.registry import Registries, Resolved, without_scheme
 from trialyard.sandbox.outbound import Outbound
+from trialyard.sandbox.platforms import NoSuchImageError, NoSuchPlatformError, architecture_of
 from trialyard.sandbox.protocol import Begin, ImageSpec, Sink, UnreachableError
 from trialyard.settings import Settings
 
@@ -45,6 +46,11 @@ class Images:
         prepare: Callable[[], Awaitable[None]] | None = None,
     ) -> Image:
         """A name is looked up once for a job. `prepare` fills a build's folder, if it comes to a build."""
+        if spec.platform and architecture_of(spec.platform) != self._settings.kubernetes_architecture:
+            raise InfrastructureError(
+                f"the task asks for {spec.platform}, and the workers' kubernetes_architecture is "
+                f"{self._settings.kubernetes_architecture}"
+            )
         name = spec.source if isinstance(spec.source, str) else self._tag(spec.digest)
 
         async def find() -> Image | None:
@@ -52,7 +58,7 @@ class Images:
 
         async def fetch() -> None:
             if isinstance(spec.source, str):
-                found = await self._registries.resolve(name)
+                found = await self._registries.resolve(name, spec.scope)
             else:
                 found = await self._pushed(name) or await self._build(spec.source, name, output, begin, prepare)
             self._configs.put(found.reference, found.config)
@@ -92,7 +98,7 @@ class Images:
         except NoSuchImageError:
             return None
         except TaskError as error:
-            raise InfrastructureError(f"the engine that builds does not suit the cluster: {error}") from None
+            raise InfrastructureError(f"the registry setting cannot be used: {error}") from None
 
     async def _build(
         self,
@@ -119,7 +125,12 @@ class Images:
     async def _build_and_push(self, build: Build, tag: str, output: Sink, begin: Begin) -> None:
         async with docker.connect(self._settings) as engine:
             await docker.describe(engine)
-            await Builder(engine.address, self._settings, self._outbound, self._scratch).build(build, tag, {}, output)
+            builder = Builder(engine.address, self._settings, self._outbound, self._scratch)
+            platform = f"linux/{self._settings.kubernetes_architecture}"
+            try:
+                await builder.build(build, tag, {}, output, platform)
+            except NoSuchPlatformError as error:
+                raise InfrastructureError(f"there is no image for {platform}, which the nodes need: {error}") from None
             begin(is_tasks=False)
             await push(engine, tag, output)
             # BuildKit's cache keeps its layers, within the engine's own limits.

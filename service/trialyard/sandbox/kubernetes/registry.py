@@ -1,10 +1,16 @@
-"""Asks a registry which image a name stands for. A cluster pulls images, but says nothing of what is in them."""
+"""Asks a registry which image a name stands for. A cluster pulls images, but says nothing of what is in them.
+
+Docker Hub counts each GET of a manifest against its limit, and no HEAD.
+"""
 
 import hashlib
 import json
 import re
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any
+from uuid import UUID
 
 import anyio
 import httpx
@@ -13,6 +19,8 @@ from trialyard.domain.errors import SetupError
 from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.sandbox.docker.address import qualify, registry_credentials
 from trialyard.sandbox.http_clients import Clients
+from trialyard.sandbox.platforms import NoSuchImageError
+from trialyard.sandbox.protocol import ResolvedImages
 from trialyard.settings import MIB, Settings
 
 _HUB, _HUB_API = "docker.io", "registry-1.docker.io"
@@ -26,14 +34,11 @@ _MANIFESTS = ", ".join(
     )
 )
 _REPOSITORY = re.compile(r"[A-Za-z0-9][A-Za-z0-9.-]*(:\d{1,5})?(/[a-z0-9]+([._-]+[a-z0-9]+)*)+")
-_VERSION = re.compile(r"\w[\w.-]{0,127}|sha256:[0-9a-f]{64}", re.ASCII)
+_TAG = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
+_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 _MAX_DOCUMENT = 8 * MIB
 _MAX_REDIRECTS = 5
 _BUDGET = 60
-
-
-class NoSuchImageError(TaskError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -52,17 +57,31 @@ def without_scheme(place: str) -> str:
     return place.rpartition("://")[2].rstrip("/")
 
 
+def _digest(data: bytes) -> str:
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
 class Registries:
-    def __init__(self, http: Clients, settings: Settings) -> None:
+    def __init__(
+        self,
+        http: Clients,
+        settings: Settings,
+        known: ResolvedImages | None,
+        lock: Callable[[str], AbstractAsyncContextManager[object]],
+    ) -> None:
+        """`lock` keeps other workers waiting while one fetches what they all need."""
         self._http = http
+        self._known = known
+        self._lock = lock
         self._mirror = without_scheme(settings.registry_mirror or _HUB)
         self._architecture = settings.kubernetes_architecture
         own = filter(None, [settings.registry, settings.registry_mirror])
         self._plain = {without_scheme(place).partition("/")[0] for place in own if place.startswith("http://")}
 
-    async def resolve(self, name: str) -> Resolved:
+    async def resolve(self, name: str, job_id: UUID | None = None) -> Resolved:
+        """Within a job, a name stands for the same image on every worker."""
         repository, version = qualify(name)
-        if not (_REPOSITORY.fullmatch(repository) and _VERSION.fullmatch(version)):
+        if not (_REPOSITORY.fullmatch(repository) and (_TAG.fullmatch(version) or _DIGEST.fullmatch(version))):
             raise TaskError(f"{name} is not the name of an image")
         if repository.startswith(f"{_HUB}/"):
             repository = self._mirror + repository.removeprefix(_HUB)
@@ -71,26 +90,50 @@ class Registries:
         try:
             with anyio.fail_after(_BUDGET):
                 session = _Session(self._http, root, name, await registry_credentials(repository))
-                return await self._resolve(session, repository, version)
+                is_digest = _DIGEST.fullmatch(version)
+                digest = version if is_digest else await self._digest_of(session, repository, version, job_id)
+                image = await self._contents_of(session, repository, digest)
+                return Resolved(repository, image["digest"], self._architecture, image["config"])
         except (httpx.HTTPError, httpx.InvalidURL, OSError, SetupError) as error:
             raise InfrastructureError(f"cannot ask {host} for {name}: {error or type(error).__name__}") from None
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InfrastructureError(f"{host} gave an answer for {name} that cannot be read: {error!r}") from None
 
-    async def _resolve(self, session: "_Session", repository: str, version: str) -> Resolved:
-        data = await session.get(f"manifests/{version}")
+    async def _digest_of(self, session: "_Session", repository: str, tag: str, job_id: UUID | None) -> str:
+        if not (self._known and job_id):
+            return await session.digest_of(tag)
+        name = f"{repository}:{tag}"
+        pinned = await self._known.pinned(job_id, name)
+        return pinned or await self._known.pin(job_id, name, await session.digest_of(tag))
+
+    async def _contents_of(self, session: "_Session", repository: str, digest: str) -> dict[str, Any]:
+        """A digest never changes its meaning, so its manifests are fetched once for the whole installation."""
+        if not self._known:
+            return await self._fetch(session, digest)
+        reference = f"{repository}@{digest}"
+        if image := await self._known.get(reference, self._architecture):
+            return image
+        async with self._lock(f"trialyard-resolve-{hashlib.sha256(reference.encode()).hexdigest()[:32]}"):
+            if image := await self._known.get(reference, self._architecture):
+                return image
+            image = await self._fetch(session, digest)
+            # A worker that adopts a pod knows only the digest of the one architecture.
+            for each in dict.fromkeys([image["digest"], digest]):
+                await self._known.put(f"{repository}@{each}", self._architecture, image)
+        return image
+
+    async def _fetch(self, session: "_Session", digest: str) -> dict[str, Any]:
+        nodes = f"linux/{self._architecture}, which is the workers' kubernetes_architecture"
+        data = await session.get(f"manifests/{digest}")
         if "manifests" in (manifest := json.loads(data)):
             fitting = [each for each in manifest["manifests"] if self._fits(each.get("platform", {}))]
             if not fitting:
-                raise TaskError(f"{session.name} has no image for linux/{self._architecture}")
+                raise InfrastructureError(f"{session.name} has no image for {nodes}")
             manifest = json.loads(data := await session.get(f"manifests/{fitting[0]['digest']}"))
         about = json.loads(await session.get(f"blobs/{manifest['config']['digest']}"))
         if not self._fits(about):
-            raise TaskError(
-                f"{session.name} is for {about['os']}/{about['architecture']}, not linux/{self._architecture}"
-            )
-        digest = f"sha256:{hashlib.sha256(data).hexdigest()}"
-        return Resolved(repository, digest, self._architecture, about.get("config") or {})
+            raise InfrastructureError(f"{session.name} is for {about['os']}/{about['architecture']}, not {nodes}")
+        return {"digest": _digest(data), "config": about.get("config") or {}}
 
     def _fits(self, platform: dict[str, Any]) -> bool:
         return (platform.get("os"), platform.get("architecture")) == ("linux", self._architecture)
@@ -106,18 +149,27 @@ class _Session:
         self._headers = {"Accept": _MANIFESTS}
         self.name = name
 
+    async def digest_of(self, tag: str) -> str:
+        answer, _ = await self._ask("HEAD", f"manifests/{tag}")
+        stated = answer.headers.get("Docker-Content-Digest", "")
+        # Older registries leave that header out.
+        return stated if _DIGEST.fullmatch(stated) else _digest(await self.get(f"manifests/{tag}"))
+
     async def get(self, path: str) -> bytes:
-        answer, data = await self._send("GET", f"{self._root}/{path}", headers=self._headers, auth=self._auth)
+        return (await self._ask("GET", path))[1]
+
+    async def _ask(self, method: str, path: str) -> tuple[httpx.Response, bytes]:
+        answer, data = await self._send(method, f"{self._root}/{path}", headers=self._headers, auth=self._auth)
         if answer.status_code == 401:
             await self._sign_in(answer.headers.get("WWW-Authenticate", ""))
-            answer, data = await self._send("GET", f"{self._root}/{path}", headers=self._headers, auth=self._auth)
+            answer, data = await self._send(method, f"{self._root}/{path}", headers=self._headers, auth=self._auth)
         # A registry's storage has its own address, and must not get the credentials.
         for _ in range(_MAX_REDIRECTS):
             if answer.next_request:
                 answer, data = await self._send(
-                    "GET", str(answer.next_request.url), headers=answer.next_request.headers
+                    method, str(answer.next_request.url), headers=answer.next_request.headers
                 )
-        return self._checked(answer, data)
+        return answer, self._checked(answer, data)
 
     async def _sign_in(self, challenge: str) -> None:
         if not challenge.lower().startswith("bearer "):
