@@ -54,6 +54,7 @@ def small_image(architecture, runs):
     if not runs:
         files = {path: data[:18] + b"\xfe\xff" + data[20:] for path, data in files.items()}
     files |= {"bin/bash": files["/usr/bin/bash"], "bin/sh": files["/usr/bin/bash"], "platform": architecture.encode()}
+    files |= {"etc/passwd": b"root:x:0:0::/:/bin/bash\n", "etc/group": b"root:x:0:\n"}
     layer = io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w") as tar:
         for path, data in files.items():
