@@ -10,12 +10,13 @@ import anyio
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response, Security
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
+from starlette.requests import ClientDisconnect
 
 from trialyard.api.access import Access
 from trialyard.api.etags import tagged
 from trialyard.api.meter import Meter
 from trialyard.api.problems import RESPONSES
-from trialyard.domain.errors import Finding, InvalidError, suggest
+from trialyard.domain.errors import Finding, InvalidError, TooLargeError, suggest
 from trialyard.domain.resources import Scope
 from trialyard.domain.values import shorten, storable
 from trialyard.settings import Settings
@@ -23,6 +24,8 @@ from trialyard.store.store import Store
 
 MAX_PAGE = 1000
 _UPLOADS_AT_ONCE = 2
+_MAX_JSON_VALUES = 100_000
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _TRACEPARENT = re.compile(r"(?!ff|00.{53}-)[0-9a-f]{2}-((?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2})(-.*)?")
 
 
@@ -33,7 +36,7 @@ class Context:
     meter: Meter = field(default_factory=Meter)
     unpacking: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_AT_ONCE))
     importing: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_AT_ONCE))
-    transcribing: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_AT_ONCE))
+    parsing: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_AT_ONCE))
     closing: bool = False
     """Tells requests that wait or follow to answer now."""
 
@@ -83,6 +86,16 @@ def needs(scope: Scope) -> Any:
     return Depends(check)
 
 
+async def _check_values(request: Request) -> None:
+    """Each value in a body can be a validation error, which takes hundreds of times its size."""
+    try:
+        body = await request.body()
+    except ClientDisconnect:
+        raise HTTPException(400, "The body was cut off") from None
+    if _JSON_STRING.sub(b"", body).count(b",") >= _MAX_JSON_VALUES:
+        raise TooLargeError(f"The request body is past the limit of {_MAX_JSON_VALUES:,} values")
+
+
 class _StrictRoute(APIRoute):
     """Refuses unknown query parameters: a misspelt `dry_run` must not start a job."""
 
@@ -97,6 +110,8 @@ class _StrictRoute(APIRoute):
                     for name in unknown
                 ]
                 raise InvalidError("The request is not valid", findings)
+            if self.body_field:
+                await _check_values(request)
             return tagged(request, await handle(request))
 
         return handle_strictly

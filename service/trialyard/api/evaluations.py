@@ -66,7 +66,7 @@ async def export_evaluation(
         places = Places(PurePosixPath(folder or f"jobs/{name}"), PurePosixPath(tasks or evaluation.pin.benchmark.name))
         if places.folder.name in ("", ".."):
             raise InvalidError("The request is not valid", [Finding(field="folder", message="must end in a name")])
-        chunks = export_job_folder(store, evaluation, places, context.transcribing)
+        chunks = export_job_folder(store, evaluation, places, context.parsing)
     elif form == "csv":
         chunks = export_table(store, evaluation, csv_heading(evaluation), csv_rows)
     else:

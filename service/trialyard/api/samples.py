@@ -59,7 +59,7 @@ async def get_sample_transcript(
         raise NotFoundError("The sample has no transcript")
     chunks = file.chunks()
     if episode.imported and file.stored.path in episode.imported.unchecked:
-        chunks = transcript_chunks(await context.store.evaluations.get(evaluation_id), file, context.transcribing)
+        chunks = transcript_chunks(await context.store.evaluations.get(evaluation_id), file, context.parsing)
     return await streamed(chunks, "application/json", INERT)
 
 

@@ -7,6 +7,7 @@ from trialyard.domain.evaluations import Evaluation, Sample
 from trialyard.domain.resources import Page
 from trialyard.store.database import LONG, Database, Record, Session, page
 from trialyard.store.measure import measure
+from trialyard.store.paging import excess, fitted_page, fitting
 
 SELECT_EVALUATIONS = """SELECT evaluations.id, evaluations.seq, evaluations.name, origin, evaluations.state, pin,
         metrics, error, evaluations.warnings, traceparent, evaluations.created_at, evaluations.finished_at,
@@ -41,16 +42,19 @@ class Evaluations:
 
     async def samples(self, evaluation_id: UUID, after: int | None, limit: int) -> Page[Sample]:
         rows = await self._database.all(
-            """SELECT position, task, rollout, reward, rewards, info FROM samples
-               WHERE evaluation_id = :id AND position > coalesce(CAST(:after AS bigint), -1)
-               ORDER BY position LIMIT :limit""",
+            fitting(
+                f"""SELECT position, task, rollout, reward, rewards, info,
+                        {excess("coalesce(pg_column_size(rewards), 0) + pg_column_size(info)")}
+                    FROM samples WHERE evaluation_id = :id AND position > coalesce(CAST(:after AS bigint), -1)
+                    ORDER BY position LIMIT :limit"""
+            ),
             id=evaluation_id,
             after=after,
             limit=limit + 1,
         )
         if not rows:
             await self.get(evaluation_id)
-        return page([Sample(**dict(row)) for row in rows], [row.position for row in rows], limit)
+        return fitted_page(rows, limit, lambda row: Sample(**dict(row)))
 
 
 async def to_evaluation(session: Session, row: Record) -> Evaluation:

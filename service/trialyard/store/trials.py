@@ -7,7 +7,8 @@ from trialyard.domain.attempts import AttemptRecord
 from trialyard.domain.errors import NotFoundError
 from trialyard.domain.policy import TrialState
 from trialyard.domain.resources import Attempt, Page, Trial
-from trialyard.store.database import Database, Record, Session, page
+from trialyard.store.database import Database, Record, Session
+from trialyard.store.paging import excess, fitted_page, fitting
 
 # One statement, so that a trial and its attempts are from the same moment.
 _SELECT = """SELECT trials.id, job_id, position, tasks.name AS task, tasks.digest AS task_digest, rollout, state,
@@ -17,6 +18,7 @@ _SELECT = """SELECT trials.id, job_id, position, tasks.name AS task, tasks.diges
             FROM attempts WHERE trial_id = coalesce(kept_from, trials.id)
          ) AS attempt) AS attempts
     FROM trials JOIN tasks ON tasks.id = task_id"""
+_RECORDS_SIZE = "(SELECT sum(pg_column_size(record)) FROM attempts WHERE trial_id = coalesce(kept_from, trials.id))"
 
 
 class Trials:
@@ -30,16 +32,22 @@ class Trials:
         raise NotFoundError(f"There is no trial {trial_id}")
 
     async def of_job(self, job_id: UUID, state: TrialState | None, after: int | None, limit: int) -> Page[Trial]:
-        rows = await self._database.all(
-            f"""{_SELECT} WHERE job_id = :job AND position > coalesce(CAST(:after AS bigint), -1)
+        chosen = fitting(
+            f"""SELECT id, position, {excess(_RECORDS_SIZE)} FROM trials
+                WHERE job_id = :job AND position > coalesce(CAST(:after AS bigint), -1)
                     AND state = coalesce(:state, state)
-                ORDER BY position LIMIT :limit""",
+                ORDER BY position LIMIT :limit"""
+        )
+        rows = await self._database.all(
+            f"""SELECT found.*, excess FROM ({chosen}) AS chosen,
+                    LATERAL ({_SELECT} WHERE trials.id = chosen.id LIMIT 1) AS found
+                ORDER BY chosen.position""",
             job=job_id,
             state=state,
             after=after,
             limit=limit + 1,
         )
-        return page([_trial(row) for row in rows], [row.position for row in rows], limit)
+        return fitted_page(rows, limit, _trial)
 
 
 async def read_trials(session: Session, trial_ids: Sequence[UUID]) -> list[tuple[int, Trial]]:

@@ -1,5 +1,6 @@
 """What the Gateway's requests have in common."""
 
+import codecs
 import json
 from typing import Annotated, Any, TypeVar
 from uuid import UUID
@@ -11,16 +12,23 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 from starlette.requests import ClientDisconnect
 
-from trialyard.api.context import needs
+from trialyard.api.context import Context, needs
 from trialyard.api.gate import GATEWAY
-from trialyard.domain.errors import NotFoundError
+from trialyard.api.receiving import spool
+from trialyard.domain.errors import NotFoundError, TooLargeError
 from trialyard.domain.jobs import BENCHMARK_NAME
 from trialyard.domain.resources import Scope
 from trialyard.domain.values import Text
+from trialyard.formats.transcripts.json_stream import JsonStream
+from trialyard.formats.transcripts.loose_json import encoding_of, pieces_of
+from trialyard.formats.tree import File
+from trialyard.settings import MIB
 
 CONTAINERS = f"{GATEWAY}/benchmark-containers"
 ENVIRONMENTS = f"{GATEWAY}/environments"
 SUBMIT = [needs(Scope.SUBMIT)]
+# What the largest body takes once it is parsed, if it is mostly text.
+_MAX_WEIGHT = 320 * MIB
 
 Answer = dict[str, Any]
 Slug = Annotated[str, Field(pattern=BENCHMARK_NAME)]
@@ -46,11 +54,25 @@ def validated(model: type[B], body: object) -> B:
 
 async def read_large(request: Request, model: type[B]) -> B:
     """Unlike a body parameter, it is read after the scope is checked, and parsed off the event loop."""
+    context: Context = request.app.state.context
     try:
-        data = await request.body()
-        return await anyio.to_thread.run_sync(lambda: validated(model, json.loads(data)))
+        with spool(context.settings) as body:
+            async for chunk in request.stream():
+                body.write(chunk)
+            file = File(body, 0, body.tell(), sha256="", executable=False)
+            return await anyio.to_thread.run_sync(lambda: validated(model, _parse(file)), limiter=context.parsing)
     except (ValueError, RecursionError, ClientDisconnect):
         raise HTTPException(400, "The body must be whole JSON in UTF-8, and not nested too deeply") from None
+
+
+def _parse(body: File) -> Any:
+    stream = JsonStream(codecs.iterdecode(pieces_of(body), encoding_of(body), "surrogatepass"), strict=json.loads)
+    value = stream.read(_MAX_WEIGHT)
+    if stream.lost_members:
+        raise TooLargeError("The body holds too many values; send it in smaller batches")
+    if stream.broken or stream.peek():
+        raise ValueError("is not whole JSON")
+    return value
 
 
 def as_uuid(text: str | None) -> UUID | None:

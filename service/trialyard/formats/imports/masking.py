@@ -44,6 +44,20 @@ def _without_keys(data: bytes) -> bytes:
     return data
 
 
+def _split(data: bytes) -> tuple[bytes, bytes]:
+    """Return what can be masked now, and a bounded end that may be the start of a key."""
+    end = len(data.rstrip(_WORD_CHARACTERS))
+    if len(data) - end <= _LONGEST_WORD:
+        return data[:end], data[end:]
+    end = len(data) - _LONGEST_WORD
+    for key in (match for pattern in (*_KEYS, *_ASSIGNMENTS) for match in pattern.finditer(data)):
+        if key.start() < end < key.end():
+            # Of a key that goes on, the start is enough for the rest to be masked with it.
+            rest = data[key.start() :]
+            return data[: key.start()], rest[:_LONGEST_WORD] if key.end() == len(data) else rest
+    return data[:end], data[end:]
+
+
 class Mask:
     def __init__(self, secrets: frozenset[str]) -> None:
         self._redactor = Redactor(secrets)
@@ -52,20 +66,11 @@ class Mask:
         return data if len(data) < _MIN_LENGTH else _without_keys(self._redactor.data(data))
 
     def chunks(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        """Mask a file of any size. A word at a chunk's end waits for the next, since it may be the start of a key."""
+        """Mask a file of any size."""
         redacted, held = RedactedStream(self._redactor), b""
         for chunk in chunks:
-            data = held + redacted.feed(chunk)
-            end = len(data.rstrip(_WORD_CHARACTERS))
-            if len(data) - end > _LONGEST_WORD:
-                end = len(data) - _LONGEST_WORD
-                found = (match for pattern in (*_KEYS, *_ASSIGNMENTS) for match in pattern.finditer(data))
-                end = min((match.start() for match in found if match.start() < end < match.end()), default=end)
-            yield _without_keys(data[:end])
-            held = data[end:]
-            if len(held) > 2 * _LONGEST_WORD + len(chunk):
-                # All of it is one key. Its start is enough for what follows to be masked with it.
-                held = held[:_LONGEST_WORD]
+            ready, held = _split(held + redacted.feed(chunk))
+            yield _without_keys(ready)
         yield _without_keys(held + redacted.end())
 
     def text(self, text: str) -> str:

@@ -9,10 +9,8 @@ import json
 import marshal
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
-
-from pydantic_core import from_json
 
 from trialyard.formats.transcripts.spool import Spool, SpooledList
 
@@ -84,13 +82,13 @@ class JsonStream:
         pieces: Iterator[str],
         on_disk: tuple[str, Spool] | None = None,
         *,
-        strict: bool = False,
+        strict: Callable[[str], Any] | None = None,
         ignored: str | None = None,
     ) -> None:
         """`on_disk` names a list of the root, and of its subagents, that is read as `Items` and may have any length.
 
-        With `strict`, a value that would have to be mended raises ValueError. A large value under the key `ignored` is
-        stepped over.
+        `strict` parses values in place of the decoder that mends them, and may raise ValueError. A large list under
+        the key `ignored` is stepped over.
         """
         self._pieces = pieces
         self._on_disk = on_disk
@@ -131,11 +129,7 @@ class JsonStream:
         return character
 
     def _loads(self, text: str, depth: int) -> Any:
-        if not self._strict:
-            return loads(text, depth)
-        if "\\u0000" in text:
-            raise ValueError("holds a NUL character")
-        return from_json(text, allow_inf_nan=False)
+        return self._strict(text) if self._strict else loads(text, depth)
 
     def _value(self, depth: int, limit: int, *, spools: bool = False) -> Any:
         """`limit` is what `_spent` may reach."""
@@ -147,6 +141,8 @@ class JsonStream:
             return _MISSING
         if opener == '"':
             return self._string(limit)
+        if depth >= _MAX_DEPTH and self._strict:
+            raise ValueError("is nested too deeply")
         if depth >= _MAX_DEPTH:
             return self._skip(opener, limit)
         self._spent += weight(opener)
@@ -239,7 +235,7 @@ class JsonStream:
             text = self._text[start : self._at]
             if not text and self._take('"') and (string := self._string(self._spent + room)) is not _MISSING:
                 text = json.dumps(string, ensure_ascii=False)
-            self.shortened |= len(text) > room or self._strict
+            self.shortened |= len(text) > room
             room -= kept.write(text[: max(room, 0)])
         self._spent += 2 * kept.tell()
         return _MISSING if self.broken else _ESCAPE.sub(_storable_escape, kept.getvalue())

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
+from pydantic_core import from_json
 
 from trialyard.domain.values import plural
 from trialyard.formats.transcripts import atif
@@ -44,12 +45,18 @@ def read(files: Mapping[str, Content], run: Run) -> Trajectory | None:
 
 def is_valid(content: Content) -> bool:
     """Whether a file is strict JSON and ATIF as it stands. This is much quicker than mending it."""
-    stream = JsonStream(codecs.iterdecode(pieces_of(content), "utf-8"), ("steps", Spool()), strict=True)
+    stream = JsonStream(codecs.iterdecode(pieces_of(content), "utf-8"), ("steps", Spool()), strict=_strict_json)
     try:
         _validate(stream.read(2 * MAX_WEIGHT))
         return not (stream.broken or stream.shortened or stream.peek())
     except ValueError:
         return False
+
+
+def _strict_json(text: str) -> Any:
+    if "\\u0000" in text:
+        raise ValueError("holds a NUL character")
+    return from_json(text, allow_inf_nan=False)
 
 
 def _validate(root: Any) -> Trajectory:
