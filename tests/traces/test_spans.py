@@ -262,3 +262,9 @@ def test_a_real_trial_adds_up_and_lies_within_its_agents_step(daemon, collector,
     start, end, _ = times(named(spans, "agent"))
     for span in [*of_kind(spans, "LLM"), *of_kind(spans, "TOOL")]:
         assert start <= times(span)[0] <= times(span)[1] <= end
+
+
+@pytest.mark.heavy
+def test_a_trace_holds_only_so_many_short_steps_in_memory(daemon, trace):
+    spans = trace(transcribed(*[{"source": "user"}] * 31_000))
+    assert "as many steps of agent/trajectory.json as a trace can hold" in notes(spans)["agent"]

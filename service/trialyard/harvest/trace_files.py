@@ -59,7 +59,9 @@ class TraceFiles:
             if path in self._files:
                 self._notes.append(f"No step could be read in {path}.")
             return None
-        trajectory = await anyio.to_thread.run_sync(self._in_memory, path, trajectory)
+        trajectory = await anyio.to_thread.run_sync(self._in_memory, trajectory)
+        if self._is_full:
+            self._notes.append(f"Read only as many steps of {path} as a trace can hold.")
         steps, subagents = trajectory.steps, list(trajectory.subagent_trajectories or ())
         embedded = {subagent.trajectory_id for subagent in subagents}
         refs = [ref for step in steps for result in step.results for ref in result.subagent_trajectory_ref or ()]
@@ -70,19 +72,24 @@ class TraceFiles:
             steps, subagents = [*steps, *rest.steps], [*subagents, *(rest.subagent_trajectories or ())]
         return trajectory.model_copy(update={"steps": steps, "subagent_trajectories": subagents})
 
-    def _in_memory(self, path: str, trajectory: Trajectory) -> Trajectory:
+    @property
+    def _is_full(self) -> bool:
+        return self._steps_left <= 0 or self._weight_left <= 0
+
+    def _in_memory(self, trajectory: Trajectory) -> Trajectory:
         """Return it with as many of its steps in a list as there is room for."""
         steps = []
         for data in steps_as_json(trajectory):
-            if self._steps_left <= 0 or self._weight_left <= 0:
+            if self._is_full:
                 break
             steps.append(Step.model_validate_json(data))
             self._steps_left -= 1
             self._weight_left -= weight(data.decode())
-        if (total := len(trajectory.steps)) > len(steps):
-            self._notes.append(f"Read only {len(steps):,} of the {total:,} steps of a conversation in {path}.")
-        subagents = [self._in_memory(path, each) for each in trajectory.subagent_trajectories or ()]
-        return trajectory.model_copy(update={"steps": steps, "subagent_trajectories": subagents})
+        subagents = [self._in_memory(each) for each in trajectory.subagent_trajectories or () if not self._is_full]
+        # No span shows these, and they can be large.
+        agent = trajectory.agent.model_copy(update={"extra": None, "tool_definitions": None})
+        unused = {"agent": agent, "extra": None, "final_metrics": None}
+        return trajectory.model_copy(update=unused | {"steps": steps, "subagent_trajectories": subagents})
 
     async def _follow(self, origin: str, name: str | None, read: Read) -> Trajectory | None:
         if not name:
