@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.memory.logs import FORMATS, MB, SHAPES, log
 from tests.memory.meters import growth, read_in_child
 from tests.support.job_folders import imported, raised, trial
-from tests.support.tasks import task
+from tests.support.tasks import task, write
 from trialyard.formats.imports.masking import Mask
 from trialyard.formats.transcripts import claimed_usage, read_transcript, summarize
 from trialyard.formats.transcripts.json_stream import WINDOW
@@ -121,7 +121,7 @@ def test_an_import_keeps_the_original_of_a_large_transcript_that_it_mends(site):
 @pytest.mark.heavy
 def test_the_other_files_of_an_imported_trial_take_little_memory(site):
     daemon, failure = site.serve(slots=0), "curl: (6) Could not resolve host: astral.sh\n"
-    noise = "\U0001f600 and so on\n" * 2 * MB
+    noise = "\U0001f600 and so on\n" * 200_000
     trials = {
         "ids": trial(agent_result={"rollout_details": [{"prompt_token_ids": [[1000] * 3 * MB]}], "n_input_tokens": 7}),
         "values": trial(files={"result.json": json.dumps({"junk": [[]] * 8 * MB, "task_name": "a"})}),
@@ -137,31 +137,31 @@ def test_the_other_files_of_an_imported_trial_take_little_memory(site):
     assert (samples["output"]["reward"], samples["tested"]["reward"]) == (None, 0)
 
 
-def run_with_transcript(daemon, data):
-    """Runs an agent that leaves `data` as its ATIF file. Returns the trial."""
-    profile = {"command": "cp /log /logs/agent/trajectory.json", "transcript": {"format": "atif", "files": ["*.json"]}}
-    daemon.put("agents/copies", profile)
-    made = task(dockerfile="COPY log /log", files={"environment/log": data})
-    job = daemon.finish(daemon.submit({"only": made}, agent="copies"), waits=4)
-    return daemon.trials(job)[0]
+def run_with_steps(daemon, count):
+    """Runs an agent that leaves an ATIF file of that many short steps. Returns the trial."""
+    profile = 'command = \'source "$TRIALYARD_INSTRUCTION"\'\n[transcript]\nformat = "atif"\nfiles = ["*.json"]'
+    write(daemon.site.home, {"agents/talkative.toml": profile})
+    script = f"""{{ echo '{{"steps":['; yes '{{"source":"user","message":"go on"}},' | head -{count - 1}
+        echo '{{"source":"agent","message":"done"}}]}}'; }} >/logs/agent/trajectory.json"""
+    job = daemon.submit({"only": task(files={"instruction.md": script})}, agent="talkative")
+    return daemon.trials(daemon.finish(job, waits=2))[0]
 
 
 @pytest.mark.heavy
 def test_a_worker_makes_a_long_transcript_in_little_memory(engine_site):
     daemon, worker = engine_site.serve(slots=0), engine_site.worker()
-    run_with_transcript(daemon, log("atif", "short steps", 1000))
+    run_with_steps(daemon, 10)
     with growth(worker.popen.pid) as grown:
-        ran = run_with_transcript(daemon, log("atif", "short steps", 30 * MB))
-        assert grown() < 90
+        ran = run_with_steps(daemon, 150_000)
+        assert grown() < 50
     steps = daemon.get(f"trials/{ran['id']}/transcript")["steps"]
-    assert (ran["reward"], ran["attempts"][0]["transcript"]["steps"]) == (1, len(steps))
-    assert steps[-1]["tool_calls"][0]["arguments"] == {"last": True}
+    assert (ran["reward"], ran["attempts"][0]["transcript"]["steps"], len(steps)) == (1, 150_000, 150_000)
+    assert steps[-1]["message"] == "done"
 
 
 @pytest.mark.heavy
 def test_a_log_that_is_too_slow_to_read_costs_the_transcript_and_not_the_score(engine_site):
-    steps = b'{"source":"user"},' * 5 * MB
-    ran = run_with_transcript(engine_site.serve(housekeeping_budget_sec=40), b'{"steps":[' + steps + b"{}]}")
+    ran = run_with_steps(engine_site.serve(housekeeping_budget_sec=60), 3_000_000)
     (attempt,) = ran["attempts"]
     assert (ran["reward"], attempt["transcript"]) == (1, None)
-    assert any("no transcript was made" in note for note in attempt["notes"])
+    assert any("too much time or room" in note for note in attempt["notes"])

@@ -118,11 +118,15 @@ class Collected:
 
     def add(self, path: str, data: bytes) -> None:
         """A file of Trialyard's own. What the agent left at that path is kept beside it."""
+        self.add_range(path, self.spool.tell(), len(data))
+        self.spool.write(data)
+
+    def add_range(self, path: str, offset: int, size: int) -> None:
+        """As `add`, for a file that is in the spool already."""
         for taken in [each for each in self.files if f"{each}/".startswith(f"{path}/")]:
             moved = f"{path}.original{taken.removeprefix(path)}"
             self.files[moved] = self.files.pop(taken).model_copy(update={"path": moved})
-        self.files[path] = StoredFile(path=path, blob="", offset=self.spool.tell(), size=len(data))
-        self.spool.write(data)
+        self.files[path] = StoredFile(path=path, blob="", offset=offset, size=size)
 
     def _claim(self, path: str) -> str | None:
         """The same name, or None if it is taken or cannot be used."""

@@ -98,7 +98,7 @@ class Results(Part):
             async with self._holding_still(step):
                 await collect_logs(self._bench.sandbox, collected, AGENT_LOGS, self._transcript_files)
             transcribed = await self._transcriber.read(self._bench.sandbox, collected)
-        return {TRANSCRIPT_FILE: transcribed.data} if transcribed else {}
+            return {TRANSCRIPT_FILE: transcribed.file.head(transcribed.file.size)} if transcribed else {}
 
     async def _put_logs_in_place(self, entries: list[artifacts.Entry]) -> None:
         """The agent's output and transcript are not under /logs/agent, where a task may declare them as artifacts."""
@@ -160,7 +160,7 @@ class Results(Part):
             await self._add_proxy_log(collected)
             await self._add_service_logs(collected)
             if transcribed := await self._transcriber.read(bench.sandbox, collected) if is_first else None:
-                collected.add(TRANSCRIPT_FILE, transcribed.data)
+                collected.add_range(TRANSCRIPT_FILE, transcribed.file.offset, transcribed.file.size)
             if verification:
                 record.files = [
                     file for file in record.files if not file.path.startswith(f"{self._plan.prefix}verifier/")

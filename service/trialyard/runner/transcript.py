@@ -31,7 +31,8 @@ _SMALL_BYTES = 2 * 1024 * 1024
 
 @dataclass(frozen=True)
 class Transcribed:
-    data: bytes
+    file: File
+    """In the spool of the files that it was made of."""
     summary: TranscriptSummary
     usage: Usage | None
 
@@ -94,8 +95,7 @@ class Transcriber:
             summary = _redacted(summarize(trajectory, [skill.name for skill in pin.skills]), redactor)
             usage = claimed_usage(trajectory)
             # Again, because joining a reply's fragments can bring a secret together.
-            (data := io.BytesIO()).writelines(_without_secrets(to_chunks(trajectory), redactor))
-            return Transcribed(data.getvalue(), summary, usage)
+            return Transcribed(spooled(_without_secrets(to_chunks(trajectory), redactor), spool), summary, usage)
 
 
 def _without_secrets(chunks: Iterable[bytes], redactor: Redactor) -> Iterator[bytes]:
