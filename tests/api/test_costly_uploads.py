@@ -15,6 +15,7 @@ from tests.support.daemon import ADMIN_KEY
 from tests.support.gateway import Gateway
 from tests.support.tasks import staged, tar, task, tree, write
 from tests.support.waiting import until
+from trialyard.domain.mcp import McpServer
 
 heavy = pytest.mark.heavy
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -67,7 +68,7 @@ def test_many_files_that_each_stay_under_the_limit_for_one_are_refused_too(api):
 @heavy
 def test_every_other_way_in_is_capped(api):
     assert refused_file(api.upload(tar({"pyproject.toml": DEEP_KEY}, "w:gz"))) == "pyproject.toml"
-    skill = tar({"s/SKILL.md": f"---\n{DOUBLING}---\n"})
+    skill = tar({"s/SKILL.md": f"---\ndescription:\n{LAUGHS}---\n"})
     assert refused_file(api.http.post("/v1/skills", content=skill)) == "s/SKILL.md"
     draft, archive = (gateway := Gateway(api)).announce("costly", task(files={"task.toml": DEEP_KEY}))
     assert gateway.keyless.put(draft["uploadUrl"], content=archive).json()["error"][0]["path"] == ["costly/task.toml"]
@@ -126,3 +127,7 @@ def test_more_than_100_000_entries_are_accepted_and_run_in_flat_memory(site):
             assert api.post("jobs", {"benchmark": "large", "agent": "nop"})["counts"]["total"] == count
         peaks += peak
     assert peaks[1] - peaks[0] < 60
+
+
+def test_unclosed_templates_in_a_servers_url_are_searched_in_linear_time():
+    assert McpServer(name="s", url="${HOST}/${B:-$1}/" + "${A:-" * 400_000).required_names == {"HOST"}

@@ -149,6 +149,8 @@ def test_broken_stages_and_artifacts_are_named(made, problem):
         ("services: {on: {env_file: /etc/x}, yes: {}}", {"outside-files"}),
         ("services: {a: {env_file: '${CONTEXT_DIR}/../../x'}}", {"outside-files"}),
         ("a: &a 1\t\nb: &a !!bool maybe\t# again\nservices: {a: {env_file: '${CONTEXT_DIR}/x'}}", {}),
+        ("a: &a {env_file: /x}\nb: &b {env_file: x}\nservices: {a: {<<: [*a, *b]}}", {"outside-files"}),
+        ("a: &a {env_file: /x}\nb: &b {<<: *a, env_file: x}\nservices: {a: {<<: [*b, *a]}}", {}),
         ("include: ['oci://example.test/c']", {"outside-files"}),
         ("include: [sub/more.yaml]", {"outside-files"}),
         ("include: [{path: sub/more.yaml, project_directory: sub/a/b}]", {}),

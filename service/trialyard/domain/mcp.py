@@ -14,7 +14,8 @@ from trialyard.domain.values import Text, Value
 from trialyard.domain.variables import describe_missing, looks_like_credential
 
 # Unlike in an env table, a template may sit inside other text: "Bearer ${TOKEN}".
-_TEMPLATE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
+# A default ends at the next template, or each unclosed one would be searched to the end of the text.
+_TEMPLATE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)(?::-((?:(?!\$\{)[^}])*+))?\}")
 
 
 class Transport(StrEnum):

@@ -22,7 +22,7 @@ from trialyard.domain.variables import is_secret, resolve
 from trialyard.formats import pre_artifacts, staging
 from trialyard.formats.tar_writer import TarWriter
 from trialyard.formats.task_folder import ARTIFACTS_LOG
-from trialyard.formats.task_md import read_task_md
+from trialyard.formats.task_md import read_instruction
 from trialyard.runner.assignment import Assignment, Rules
 from trialyard.runner.launch import RUN_FOLDER, Launch, Places, line_for
 from trialyard.runner.routes import Routes
@@ -129,7 +129,7 @@ class Plan:
 
     def instruction(self, folder: Path) -> str:
         data = (folder / self.task.layout.instruction).read_bytes()
-        return without_canary(read_task_md(data)[1] if self.task.layout.instruction == "task.md" else decode(data))
+        return without_canary(read_instruction(data) if self.task.layout.instruction == "task.md" else decode(data))
 
     @property
     def gathers_artifacts(self) -> bool:
