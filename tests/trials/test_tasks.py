@@ -224,6 +224,6 @@ def test_a_job_overrides_budgets_and_resources_and_gpus_are_asked_of_the_engine(
     assert [steps(trial)[name]["budget_sec"] for name in ("image", "agent", "verify")] == [1200, 30, 100]
     proxy.add(r"POST \S+/containers/\S+/start", answer=(500, "could not select device driver"))
     assert verdict(daemon.run_task(needy, cpus=1, max_attempts=1)) == (None, "infrastructure/start")
-    first, second = (json.loads(call.body)["HostConfig"] for call in proxy.seen("/containers/create"))
+    first, second = (json.loads(call.body)["HostConfig"] for call in proxy.seen("/containers/create(?!.*firewall)"))
     assert (first["NanoCpus"], first["Memory"], first["DeviceRequests"]) == (10**9, 512 * 2**20, [])
     assert second["DeviceRequests"] == [{"Driver": "nvidia", "Count": 2, "Capabilities": [["gpu"]]}]

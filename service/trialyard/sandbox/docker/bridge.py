@@ -117,8 +117,9 @@ class Bridges:
             self._maintained_at = anyio.current_time()
             wanted = (*lasting, *(key for key, at in self._asked_at.items() if at > since))
             kept = [each for each in await self._list() if self._is_of(each, wanted) or not await self._remove(each)]
-            if kept or self._has_rules:
-                await self._write(kept)
+        # Without the lock, so that no trial waits for it.
+        if kept or self._has_rules:
+            await self._write(kept)
         await self.firewall.remove_abandoned()
 
     async def remove_if_unused(self, unasked_for: float) -> None:
