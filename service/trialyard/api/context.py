@@ -1,31 +1,24 @@
 """What routes depend on."""
 
 import re
-from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any
 
 import anyio
-from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response, Security
-from fastapi.routing import APIRoute
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Security
 from fastapi.security import HTTPBearer
-from starlette.requests import ClientDisconnect
 
 from trialyard.api.access import Access
-from trialyard.api.etags import tagged
 from trialyard.api.meter import Meter
 from trialyard.api.problems import RESPONSES
-from trialyard.domain.errors import Finding, InvalidError, TooLargeError, suggest
+from trialyard.api.strict import StrictRoute
 from trialyard.domain.resources import Scope
-from trialyard.domain.values import shorten, storable
 from trialyard.settings import Settings
 from trialyard.store.store import Store
 
 MAX_PAGE = 1000
 _UPLOADS_AT_ONCE = 2
-_MAX_JSON_VALUES = 100_000
-_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _TRACEPARENT = re.compile(r"(?!ff|00.{53}-)[0-9a-f]{2}-((?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2})(-.*)?")
 
 
@@ -86,43 +79,12 @@ def needs(scope: Scope) -> Any:
     return Depends(check)
 
 
-async def _check_values(request: Request) -> None:
-    """Each value in a body can be a validation error, which takes hundreds of times its size."""
-    try:
-        body = await request.body()
-    except ClientDisconnect:
-        raise HTTPException(400, "The body was cut off") from None
-    if _JSON_STRING.sub(b"", body).count(b",") >= _MAX_JSON_VALUES:
-        raise TooLargeError(f"The request body is past the limit of {_MAX_JSON_VALUES:,} values")
-
-
-class _StrictRoute(APIRoute):
-    """Refuses unknown query parameters: a misspelt `dry_run` must not start a job."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-        known = {parameter.alias for parameter in self.dependant.query_params}
-
-        async def handle_strictly(request: Request) -> Response:
-            if unknown := sorted(request.query_params.keys() - known)[:20]:
-                findings = [
-                    Finding(field=shorten(storable(name), 100), message=f"unknown parameter{suggest(name, known)}")
-                    for name in unknown
-                ]
-                raise InvalidError("The request is not valid", findings)
-            if self.body_field:
-                await _check_values(request)
-            return tagged(request, await handle(request))
-
-        return handle_strictly
-
-
 def guarded_router(tag: str, prefix: str = "/v1") -> APIRouter:
     """The gate has checked the key already; the security scheme is here for the OpenAPI document."""
     return APIRouter(
         prefix=prefix,
         tags=[tag],
-        route_class=_StrictRoute,
+        route_class=StrictRoute,
         responses=RESPONSES,
         dependencies=[Security(HTTPBearer(auto_error=False))],
     )

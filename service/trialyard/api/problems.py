@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -135,5 +135,8 @@ def _finding(request: Request, item: Mapping[str, Any]) -> Finding:
     message = str(item["msg"]).removeprefix("Value error, ")
     if item["type"] == "extra_forbidden":
         body = request.scope["route"].body_field
-        message = "unknown field" + suggest(place[-1], body.field_info.annotation.model_fields if body else ())
+        annotation = body.field_info.annotation if body else None
+        # An optional body is a union with None.
+        known = [name for model in (annotation, *get_args(annotation)) for name in getattr(model, "model_fields", ())]
+        message = "unknown field" + suggest(place[-1], known)
     return Finding(field=shorten(storable(".".join(place)), 200), message=storable(message))

@@ -8,12 +8,13 @@ from pydantic import Field
 from trialyard.api.access import CSRF_HEADER, bearer_key
 from trialyard.api.context import Ctx
 from trialyard.api.problems import RESPONSES
+from trialyard.api.strict import StrictRoute
 from trialyard.domain.errors import ForbiddenError
 from trialyard.domain.resources import Scope
 from trialyard.domain.values import Value
 from trialyard.store.sessions import SESSION_LIFE
 
-router = APIRouter(tags=["session"], responses=RESPONSES)
+router = APIRouter(tags=["session"], route_class=StrictRoute, responses=RESPONSES)
 
 
 class Session(Value):
