@@ -72,7 +72,7 @@ def test_a_large_transcript_and_the_workdir_are_kept_whole_after_a_timeout(lab):
       printf '"usage":{"input_tokens":10,"output_tokens":2},"content":[{"type":"text","text":"%4000s"},' "$API_KEY"
       printf '{"type":"tool_use","id":"t%s","name":"Bash","input":{}}]}}\\n' $n
     done; mkdir src; echo "mine $API_KEY" >src/left; printf '{"type":"assis'; sleep 600"""
-    grades_it = "touch by-verifier; grep -c Bash /logs/agent/trajectory.json"
+    grades_it = "touch by-verifier; grep -c key-0123456789 /logs/agent/trajectory.json"
     given = scripted(turns, passes_if=grades_it, toml=agent_budget(5))
     trial = lab.run_task(given, agent="talkative", keep_workdir=True, secrets={"API_KEY": "key-0123456789"})
     (attempt,) = trial["attempts"]

@@ -83,10 +83,11 @@ def test_a_regrade_does_not_fail_a_trial_for_what_redaction_took_out(yard):
     tasks = {
         "content": task("echo https://files.invalid/a >out", "grep files.invalid out", toml=toml),
         "name": task("touch https:files.invalid.a", "test -e https:files.invalid.a", toml=toml),
+        "number": task("echo [123456] >out", "grep 123456 out", toml=toml),
         "passes": task("echo https://files.invalid/a >out", "test -e out", toml=toml),
     }
-    secrets = {"FEED": "https://files.invalid/a?token=0123", "OTHER": "https:files.invalid.b"}
+    secrets = {"FEED": "https://files.invalid/a?token=0123", "OTHER": "https:files.invalid.b", "PIN": "123456"}
     first = yard.finish(yard.submit(tasks, secrets=secrets))
-    assert list(map(verdict, yard.trials(first))) == [(1, None)] * 3
+    assert list(map(verdict, yard.trials(first))) == [(1, None)] * 4
     trials = yard.trials(yard.finish(yard.post(f"jobs/{first['id']}/regrade")))
-    assert list(map(verdict, trials)) == [(None, "task/restore"), (None, "task/restore"), (1, None)]
+    assert list(map(verdict, trials)) == [(None, "task/restore")] * 3 + [(1, None)]

@@ -136,6 +136,7 @@ class StoredFile(Value):
     size: int
     cut: bool = False
     executable: bool = False
+    redacted: bool = Field(default=False, exclude_if=lambda redacted: not redacted)
 
 
 class AttemptRecord(BaseModel):

@@ -47,7 +47,7 @@ class Collected:
         self.want(folders)
         self.spool = spool
         self._limits = limits
-        self._redactor = redactor
+        self.redactor = redactor
         self._reserved = reserved
         self._folders: set[str] = set()
         self._redacted_names: dict[str, str] = {}
@@ -154,7 +154,7 @@ class Collected:
     def _redacted(self, path: str) -> str:
         """Names that differ only in a secret are numbered, so that each file is kept."""
         top, slash, rest = path.partition("/")
-        if _is_reward(path) or (redacted := top + slash + self._redactor.text(rest)) == path:
+        if _is_reward(path) or (redacted := top + slash + self.redactor.text(rest)) == path:
             return path
         if path not in self._redacted_names:
             is_taken = redacted in self.files or redacted in self._folders
@@ -164,7 +164,7 @@ class Collected:
     def _keep(self, path: str, content: IO[bytes], member: tarfile.TarInfo, limit: int) -> None:
         name, is_reward, size = path.partition("/")[2], _is_reward(path), member.size
         wanted = min(size, MAX_REWARD_BYTES + 1 if is_reward else limit)
-        offset, redacted, left = self.spool.tell(), RedactedStream(self._redactor), wanted
+        offset, redacted, left = self.spool.tell(), RedactedStream(self.redactor), wanted
         # A reward file may also be a hard link to another of the verifier's files.
         original, needs_original = b"", is_reward or (path.startswith("verifier/") and size <= _MAX_LINKED_REWARD_BYTES)
         while left and (chunk := content.read(min(left, CHUNK))):
@@ -179,7 +179,13 @@ class Collected:
             self._small_originals[path] = original
         stored = self.spool.tell() - offset
         self.files[path] = StoredFile(
-            path=path, blob="", offset=offset, size=stored, cut=cut, executable=bool(member.mode & 0o100)
+            path=path,
+            blob="",
+            offset=offset,
+            size=stored,
+            cut=cut,
+            executable=bool(member.mode & 0o100),
+            redacted=redacted.changed,
         )
         if cut:
             self.cut = True
@@ -203,7 +209,7 @@ class Collected:
         return [*self._notes, *shown, *([f"{more:,} more files were cut or not kept"] if more > 0 else [])]
 
     def note(self, note: str) -> None:
-        self._notes.append(shorten(self._redactor.text(note), 300))
+        self._notes.append(shorten(self.redactor.text(note), 300))
 
     def note_cut(self, what: str) -> None:
         self.cut = True
@@ -211,7 +217,7 @@ class Collected:
 
     def _note_on_file(self, note: str) -> None:
         is_shown = len(self._notes_on_files) < _MAX_NOTES
-        self._notes_on_files.append(shorten(self._redactor.text(note), 300) if is_shown else "")
+        self._notes_on_files.append(shorten(self.redactor.text(note), 300) if is_shown else "")
 
 
 def _is_reward(path: str) -> bool:

@@ -25,6 +25,7 @@ class Item(BaseModel):
     link: str
     kept_as: str | None
     """For a regular file that was kept whole, its path among the trial's files."""
+    redacted: bool = False
 
     @property
     def is_file(self) -> bool:
@@ -59,6 +60,7 @@ class Inventory(BaseModel):
                 mtime=int(member.mtime),
                 link=_text(member.linkname),
                 kept_as=kept.path if kept and not kept.cut else None,
+                redacted=bool(kept and kept.redacted),
             )
         )
 

@@ -72,7 +72,8 @@ class _SavedFiles:
             link = item.path if item.type == tarfile.SYMTYPE.decode() else ""
             self._check(item)
             data = await self._saved.files[item.kept_as]() if item.kept_as else b""
-            if redaction.MARK in data:
+            # An earlier release left only the mark.
+            if item.redacted or redaction.MARK in data:
                 self.redacted.add(item.path)
             if not take(item.as_member(entry, len(data)), [data]):
                 return

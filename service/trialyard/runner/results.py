@@ -12,6 +12,7 @@ from trialyard.domain.attempts import TRANSCRIPT_FILE, StepName, StepOutcome
 from trialyard.domain.compose import MAIN
 from trialyard.domain.faults import Fault, FaultKind, InfrastructureError, TaskError
 from trialyard.domain.policy import Outcome
+from trialyard.domain.redaction import Redactor
 from trialyard.domain.rewards import NoHeadlineError, parse_rewards, redact_keys
 from trialyard.domain.usage import Usage
 from trialyard.domain.values import now, shorten
@@ -50,10 +51,10 @@ class Results(Part):
         return transcript.files if (transcript := self._plan.profile.transcript) else []
 
     @contextmanager
-    def _collecting(self, folders: Mapping[str, str]) -> Iterator[Collected]:
+    def _collecting(self, folders: Mapping[str, str], redactor: Redactor | None = None) -> Iterator[Collected]:
         reserved = {step.output_file.removeprefix(self._plan.prefix) for step in self._record.steps if step.output_file}
         with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES) as spool:
-            yield Collected(spool, self._bench.rules.files, self._plan.redactor, folders, reserved)
+            yield Collected(spool, self._bench.rules.files, redactor or self._plan.redactor, folders, reserved)
 
     @asynccontextmanager
     async def _holding_still(self, name: StepName) -> AsyncIterator[None]:
@@ -94,7 +95,9 @@ class Results(Part):
     async def _transcript(self, step: StepName) -> dict[str, bytes]:
         if not self._plan.profile.transcript:
             return {}
-        with self._collecting(AGENT_LOGS) as collected:
+        # It goes back to where its logs are, and redaction must not change a score. An agent on the host may have
+        # secrets that the sandbox does not.
+        with self._collecting(AGENT_LOGS, None if self._plan.profile.on_host else Redactor()) as collected:
             async with self._holding_still(step):
                 await collect_logs(self._bench.sandbox, collected, AGENT_LOGS, self._transcript_files)
             transcribed = await self._transcriber.read(self._bench.sandbox, collected)

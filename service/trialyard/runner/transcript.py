@@ -67,7 +67,7 @@ class Transcriber:
         return None
 
     def _convert(self, collected: Collected, paths: list[str], output: bytes, instruction: str) -> Transcribed | None:
-        pin, profile, redactor = self._assignment.pin, self._plan.profile, self._plan.redactor
+        pin, profile, redactor = self._assignment.pin, self._plan.profile, collected.redactor
         assert profile.transcript is not None
         spool, stored = collected.spool, {path: collected.files[path] for path in paths}
         files = {
