@@ -19,6 +19,7 @@ from trialyard.store.store import Store
 
 MAX_PAGE = 1000
 _UPLOADS_AT_ONCE = 2
+_SMALL_UPLOADS_AT_ONCE = 8
 _TRACEPARENT = re.compile(r"(?!ff|00.{53}-)[0-9a-f]{2}-((?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2})(-.*)?")
 
 
@@ -27,7 +28,8 @@ class Context:
     store: Store
     settings: Settings
     meter: Meter = field(default_factory=Meter)
-    unpacking: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_AT_ONCE))
+    reading_small: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_SMALL_UPLOADS_AT_ONCE))
+    reading_large: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_AT_ONCE))
     importing: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_AT_ONCE))
     parsing: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_AT_ONCE))
     closing: bool = False

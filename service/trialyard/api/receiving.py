@@ -19,8 +19,6 @@ from trialyard.settings import MIB, Settings
 
 T = TypeVar("T")
 
-_reading_small = anyio.CapacityLimiter(8)
-
 
 @contextmanager
 def spool(settings: Settings) -> Iterator[IO[bytes]]:
@@ -49,7 +47,7 @@ def upload_limits(settings: Settings) -> ArchiveLimits:
 async def read_in_turn(context: Context, archive: IO[bytes], read: Callable[[], T]) -> T:
     """Small archives have a queue of their own, so that they never wait for a large one."""
     size = archive.seek(0, io.SEEK_END)
-    async with _reading_small if size <= SMALL_BYTES else context.unpacking:
+    async with context.reading_small if size <= SMALL_BYTES else context.reading_large:
         return await read_capped(read, size, context.settings.home)
 
 
