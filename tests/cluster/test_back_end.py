@@ -58,7 +58,7 @@ def test_workers_fetch_a_manifest_once_between_them_and_later_jobs_only_ask_for_
         trials = daemon.trials(daemon.finish(daemon.submit({"a": made}, rollouts=2)))
         assert [verdict(trial) for trial in trials] == [(1, None)] * 2
     log = cluster.kubeconfig.with_name("docker-registry.log").read_text()
-    asked = re.findall(rf'"(\w+) /v2/library/{engine_site.namespace}/manifests/.*"python-httpx', log)
+    asked = re.findall(rf'"(\w+) /v2/library/{engine_site.namespace}/manifests/.*"trialyard/', log)
     assert (asked.count("GET"), 2 <= asked.count("HEAD") <= 4) == (1, True)
 
 

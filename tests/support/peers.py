@@ -127,7 +127,8 @@ def registry(password, refusals):
             elif self.path == "/v2/":
                 self.answer(200)
             elif left[0] > 0:
-                left[0] -= self.command == "GET"
+                # One pull is one GET for an older engine, and five HEADs for the containerd store.
+                left[0] -= 1 if self.command == "GET" else 0.2
                 self.refuse(429, "TOOMANYREQUESTS")
             elif body is None:
                 self.refuse(404, "MANIFEST_UNKNOWN")

@@ -83,9 +83,9 @@ def test_builds_and_images_of_one_platform_are_emulated_or_refused_alike(yard, a
 def test_an_image_that_the_engine_has_only_for_another_architecture_needs_no_registry(yard, engine):
     with engine.peer("registry", "", 0) as port:
         engine.docker("pull", f"--platform=linux/{OTHER}", name := f"127.0.0.1:{port}/team/app:both")
-    trial = yard.run_task(prebuilt(name))
+    trials = yard.run_tasks({"any": prebuilt(name), "own": asking_for(OWN, name)}, max_attempts=1)
     engine.docker("rmi", name)
-    assert ran_as(yard, trial) == OTHER
+    assert (ran_as(yard, trials["any"]), verdict(trials["own"])) == (OTHER, (None, "infrastructure/image"))
 
 
 @pytest.mark.heavy

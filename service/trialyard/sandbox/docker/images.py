@@ -77,8 +77,6 @@ class Images:
 
     async def _find_pulled(self, key: tuple[UUID, str, str], architecture: str) -> Image | None:
         """What a job has pulled is found by its id too, because a pull for another platform can take its name."""
-        if not self._client.architecture:
-            await self._client.json("tell its version", "version", {})
         if image := await self._local.find(key[1], architecture or self._client.architecture):
             return image
         pulled = self._pulled.get(key)
@@ -91,7 +89,9 @@ class Images:
                 pulled = await self._for_any(partial(pull, self._client, name, output), platform)
             except FaultError as error:
                 # The engine may have it for another platform, with no registry to ask.
-                if (image := await self._local.find(name)) is None or RATE_LIMITED.search(str(error)):
+                image = await self._local.find(name)
+                must_retry = isinstance(error, InfrastructureError) and (platform or RATE_LIMITED.search(str(error)))
+                if image is None or must_retry:
                     raise
                 if platform:
                     raise NoSuchPlatformError(f"{name} is for linux/{image.architecture}, and {error}") from None
@@ -171,6 +171,10 @@ async def _credentials(repository: str) -> dict[str, str] | None:
 
 
 async def _report(events: AsyncIterator[dict[str, Any]], name: str, output: Sink) -> None:
+    said: dict[str, str] = {}
     async for event in events:
-        if not event.get("progressDetail"):
-            await output(f"{event.get('id', name)}: {event.get('status', '')}\n".encode())
+        part, status = event.get("id", name), event.get("status", "")
+        # The containerd store repeats the status of each layer ten times a second.
+        if not event.get("progressDetail") and said.get(part) != status:
+            said[part] = status
+            await output(f"{part}: {status}\n".encode())
