@@ -255,3 +255,10 @@ def test_a_pod_and_its_proxy_reach_only_the_private_addresses_that_are_opened(en
     trial = daemon.run_task(scripted(f"{settled}; {both_ways(urls)}"), **WITH_MODEL, allowed_hosts=[at["ten"]])
     assert reached(daemon, trial, "agent/output.txt") == ["ten", "shared", "public", "and", "ten", "shared", "public"]
     until(lambda: not engine_site.leftovers(), "its policies to go")
+
+
+@pytest.mark.heavy
+def test_the_rules_of_a_bridge_that_someone_else_removed_do_not_pile_up(engine_site, lan):
+    lan.nft("add", "table", "inet", stale := f"trialyard-br-tgone{lan.port}")
+    engine_site.serve().run_task(task())
+    assert stale not in lan.nft("list", "tables")

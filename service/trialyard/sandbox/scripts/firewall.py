@@ -23,6 +23,7 @@ Rule = list[bytes]
 Opening = tuple[IPv4Network, int]
 
 TABLE_PREFIX = "trialyard-"
+BRIDGE_PREFIX = "br-t"
 DNS_PORT = 53
 
 # From linux/netlink.h, linux/netfilter.h, linux/netfilter/nfnetlink.h and linux/netfilter/nf_tables.h.
@@ -221,11 +222,14 @@ def look_up(hosts: set[str]) -> dict[str, list[IPv4Network] | None]:
     return answers
 
 
-def delete_unused(netfilter: Netfilter, prefix: str) -> None:
-    """Another worker may create a bridge and write its table meanwhile, which changes the generation."""
+def delete_unused(netfilter: Netfilter) -> None:
+    """Delete the tables whose bridges are gone. Those of other installations go too, since they may never run again.
+
+    Another worker may create a bridge and write its table meanwhile, which changes the generation.
+    """
     while True:
         generation = netfilter.generation()
-        unused = [name for name in netfilter.tables() if name.startswith(prefix) and not interfaces(name)]
+        unused = [name for name in netfilter.tables() if name.startswith(BRIDGE_PREFIX) and not interfaces(name)]
         if not unused:
             return
         try:
@@ -255,7 +259,7 @@ def main(args: list[str]) -> None:
         netfilter.replace(bridge, public_chains(bridge, closed, needed))
     for bridge in interfaces(plan["down"]):
         take_down(bridge)
-    delete_unused(netfilter, plan["prefix"])
+    delete_unused(netfilter)
     print(json.dumps({"bridges": present, "addresses": [str(each) for each in own]}))
 
 
