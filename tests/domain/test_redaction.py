@@ -251,3 +251,9 @@ def test_a_text_that_shares_a_host_with_a_secret_does_not_hold_that_secret():
 def test_a_secret_in_a_hosts_name_is_found_in_lower_case():
     secret = "Zq7Lm2Xv9Rt4Kp8Hw3Bn6"
     assert Redactor([secret]).text(f"{secret.lower()}.invalid") == "[REDACTED].invalid"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_a_secret_in_wide_characters_is_replaced_as_a_terminal_would_show_it_whole(encoding):
+    data = f"key={SECRETS[0]};".encode(encoding)
+    assert Redactor(SECRETS).data(data).replace(b"\0", b"").endswith(b"key=[REDACTED];")

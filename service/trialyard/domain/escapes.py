@@ -8,8 +8,8 @@ from functools import lru_cache
 MAX_ESCAPE = 48
 PADDING = b"\xff"
 """Fills the rest of an escape's place, after the bytes that it stands for. UTF-8 never has this byte."""
-IGNORED = b"\\'\"\r\n\t" + PADDING
-"""What quoting and line wrapping add to a text."""
+IGNORED = b"\\'\"\r\n\t\0" + PADDING
+"""What quoting, line wrapping and UTF-16 add to a text."""
 
 _COLOUR = rb"\[[0-9;]{0,32}[A-Za-z]"
 _ESCAPE = re.compile(
