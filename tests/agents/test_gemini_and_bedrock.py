@@ -383,6 +383,45 @@ async def test_a_fault_has_its_status_and_says_whether_it_lasts(name):
     assert ([fault.status, fault.limit, fault.is_rejection], len(seen)) == (expected, 1)
 
 
+WRONG_KEYS = [
+    (GENERATE, from_google(400, "API key not valid.", {"reason": "API_KEY_INVALID"})),
+    (COMPATIBLE, {"status": 400, "body": [google_error(400, "Please pass a valid API key")]}),
+    (CONVERSE, from_aws(403, "UnrecognizedClientException")),
+    (INVOKE, from_aws(403, "AccessDeniedException", "Authentication failed: Please make sure your API Key is valid.")),
+]
+
+
+@pytest.mark.parametrize(("path", "answer"), WRONG_KEYS)
+async def test_a_wrong_key_is_told_from_a_bad_request(path, answer):
+    bad = from_google(400)
+    faults = [await after(path, answer), await after(path, bad, answer, successes=1), await after(path, bad)]
+    assert [fault.key_refused for fault, _ in faults] == [True, True, False]
+    assert faults[0][0].status == answer["status"]
+
+
+@pytest.mark.parametrize(
+    ("path", "tools", "is_priced"),
+    [
+        (GENERATE, {"tools": {"googleMaps": {}}}, False),
+        (GENERATE, {"tools": [{"googleSearch": {}}, {"functionDeclarations": [{"name": "google_maps"}]}]}, True),
+        (CONVERSE, {"toolConfig": {"tools": [{"systemTool": {"name": "nova_grounding"}}]}}, False),
+        (INVOKE, {"anthropic_version": "1", "tools": [{"type": "code_execution_20250825"}]}, False),
+        ("/openai/v1/responses", {"tools": [{"type": "image_generation"}]}, False),
+        ("/openai/v1/responses", {"tools": [{"type": "shell", "environment": {"type": "container_auto"}}]}, False),
+        ("/openai/v1/responses", {"input": [{"tools": [{"type": "code_interpreter"}]}]}, False),
+        ("/openai/v1/responses", {"tools": [{"type": "function", "name": "code_interpreter"}]}, True),
+    ],
+)
+async def test_a_tool_with_no_price_is_refused_under_a_limit_and_else_makes_the_cost_a_lower_bound(
+    path, tools, is_priced
+):
+    async with relay_for(path, allowance=5) as bench:
+        assert (await post(bench, path, **tools)).status_code == (200 if is_priced else 400)
+    async with relay_for(path) as bench:
+        assert (await post(bench, path, **tools)).status_code == 200
+        assert (await bench.event("call"))["unmetered"] != is_priced
+
+
 @pytest.mark.parametrize(("path", "answer"), TOO_LONG)
 async def test_a_context_that_is_too_long_is_graded_with_no_trivial_call(path, answer):
     fault, seen = await after(path, answer, successes=1)

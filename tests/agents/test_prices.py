@@ -20,6 +20,7 @@ PLAIN = {"input_tokens": 1000, "output_tokens": 100}
 UNANSWERED = {"input_tokens": 1000, "output_tokens": 0}
 WRITES = {"cache_creation_input_tokens": 3000, "cache_creation": {"ephemeral_1h_input_tokens": 2000}}
 FOR_12_HOURS = {"cache_write_tokens": 1000, "cache_write_tokens_details": {"ttl_12h_tokens": 1000}}
+SEARCHES = {"server_tool_use": {"web_search_requests": 3, "web_fetch_requests": 5}}
 COMPACTION = {"type": "compaction", "input_tokens": 180_000, "output_tokens": 3000}
 
 
@@ -42,6 +43,17 @@ def fallen_back(category):
         {"type": "fallback_message", "model": "claude-sonnet-4-5"} | PLAIN,
     ]
     return whole(PLAIN | {"iterations": runs}, content=[{"type": "fallback", "trigger": {"category": category}}])
+
+
+def searched(*actions, **beside):
+    output = [{"type": "web_search_call", "action": {"type": action}} for action in actions]
+    response = {"output": [*output, {"type": "message"}], "usage": PLAIN} | beside
+    return {"events": [{"type": "response.completed", "response": response}]}
+
+
+def grounded(*queries):
+    grounding = {"candidates": [{"groundingMetadata": {"webSearchQueries": queries}}]}
+    return {"events": [grounding, grounding, generated()["body"]]}
 
 
 def generated(**usage):
@@ -70,6 +82,16 @@ CALLS = {
     "a regional profile's ARN": (PROFILE.format("us"), {"body": CONVERSED}, 4950, 1000),
     "converse's priority": (NOVA, {"body": CONVERSED | {"serviceTier": {"type": "priority"}}}, 1120 * 1.75, 1000),
     "flex in a header": (NOVA, {"body": CONVERSED, "headers": {"X-Amzn-Bedrock-Service-Tier": "flex"}}, 560, 1000),
+    "claude's searches": (SONNET, streamed(PLAIN, SEARCHES), 4500 + 30_000, 1000),
+    "searches in the US": (OPUS, whole(PLAIN | SEARCHES | {"inference_geo": "us"}), 8250 + 30_000, 1000),
+    "searches and compaction": (SONNET, whole(after(COMPACTION) | SEARCHES), 589_500 + 30_000, 181_000),
+    "searches but not pages": (GPT, searched("search", "open_page", "search"), 2250 + 20_000, 1000),
+    "openai's own count": (GPT, searched("search", tool_usage={"web_search": {"num_requests": 4}}), 42_250, 1000),
+    "a search at flex": (GPT, searched("search", service_tier="flex"), 1125 + 10_000, 1000),
+    "a search with no listed price": ("openai/gpt-5.1-codex-mini", searched("search"), 450 + 10_000, 1000),
+    "a search of files": (GPT, searched(output=[{"type": "file_search_call"}]), 2250 + 2500, 1000),
+    "a grounded prompt": (FLASH, grounded("a", "b"), 550 + 35_000, 1000),
+    "gemini 3's queries": ("gemini/gemini-3-flash-preview", grounded("a", "", "b"), 800 + 28_000, 1000),
     "audio": (
         "openai/gpt-audio",
         whole({"prompt_tokens": 1000, "completion_tokens": 0, "prompt_tokens_details": {"audio_tokens": 600}}),
@@ -95,7 +117,7 @@ async def charged(model, answer, **given):
 
 
 @pytest.mark.parametrize("name", CALLS)
-async def test_each_kind_of_token_has_its_listed_price(name):
+async def test_each_kind_of_token_and_search_has_its_listed_price(name):
     model, answer, cost, input_tokens = CALLS[name]
     usage, spent = await charged(model, answer)
     assert (usage.cost_usd * 1e6, usage.tokens.input_tokens) == (pytest.approx(cost), input_tokens)
@@ -105,3 +127,8 @@ async def test_each_kind_of_token_has_its_listed_price(name):
 async def test_with_a_jobs_own_prices_a_write_for_an_hour_costs_twice_the_input():
     usage, _ = await charged(SONNET, whole(PLAIN | WRITES), prices={"input": 4, "output": 0, "cache_write": 5})
     assert usage.cost_usd * 1e6 == pytest.approx(1000 * 4 + 1000 * 5 + 2000 * 8)
+
+
+async def test_a_search_is_charged_beside_a_jobs_own_prices():
+    usage, spent = await charged("anthropic/unlisted", whole(PLAIN | SEARCHES), prices={"input": 4, "output": 0})
+    assert (usage.cost_usd, spent) == pytest.approx((0.034, 0.034))

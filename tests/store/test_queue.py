@@ -225,6 +225,8 @@ async def test_a_rate_limit_halves_a_jobs_width_and_each_clean_trial_widens_it_a
         ({"status": 402, "limit": "temporary", "retry_after_sec": 120}, None, 2, 1),
         ({"status": 429, "limit": "request"}, None, 1, 1),
         ({"status": 429, "limit": "lasting"}, "provider", 1, 0),
+        ({"status": 400}, None, 1, 1),
+        ({"status": 400, "key_refused": True}, "provider", 1, 0),
     ],
 )
 async def test_a_providers_limit_is_waited_out_only_if_it_is_temporary(store, said, reason, queued, due):

@@ -1,4 +1,4 @@
-"""What a model's tokens cost: by the job's own prices, else by genai-prices."""
+"""What a model's tokens and searches cost: by the job's own prices, else by genai-prices."""
 
 from decimal import Decimal
 from functools import lru_cache
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 _LONG_CACHE_WRITES = {"cache_write_1h_tokens": 2.0, "cache_write_12h_tokens": 2.5}
 # What Google and AWS charge for a service tier, in multiples of the usual price. genai-prices lacks these.
 _SERVICE_TIERS = {"google": {"flex": 0.5, "priority": 1.8}, "aws": {"flex": 0.5, "priority": 1.75}}
+# USD for a thousand, where genai-prices has none for a model: what Anthropic and OpenAI charge, or Google.
+_SEARCHES = {"web_searches": 10.0, "storage_searches": 2.5}
+_GOOGLES_SEARCHES = {"web_searches": 14.0}
 
 
 class Prices:
@@ -26,9 +29,12 @@ class Prices:
 
     def rates(self, name: str | None = None, mode: str = "") -> list[Rates]:
         """Empty if the price is not known."""
+        rates = _listed(name or self._name, self._provider, mode) if self._provider else []
+        usual = _GOOGLES_SEARCHES if self._provider == "google" else _SEARCHES
+        searches = usual | (rates[0]["searches"] if rates else {})
         if (given := self._given) and name in (None, self._name):
-            return [_rates(0, given.input, given.cached, given.cache_write, given.output, {})]
-        return _listed(name or self._name, self._provider, mode) if self._provider else []
+            rates = [_rates(0, given.input, given.cached, given.cache_write, given.output, {})]
+        return [tier | {"searches": searches} for tier in rates]
 
     def rates_by_mode(self) -> dict[str, list[Rates]]:
         """Of the job's model, where they are not its usual ones."""
@@ -78,9 +84,12 @@ def _listed(name: str, provider: str, mode: str) -> list[Rates]:
             found = calc_price(Usage(input_tokens=1), reference[:200], provider_id=listed_by, price_context=context)
         except (LookupError, ValueError):
             continue
-        listed = {key: price for key, price in vars(found.model_price).items() if price and key.endswith("_mtok")}
+        prices = {key: price for key, price in vars(found.model_price).items() if price}
+        listed = {key: price for key, price in prices.items() if key.endswith("_mtok")}
+        searches = {kind: _at(prices[key], 0) for kind in _SEARCHES if (key := f"{kind}_kcount") in prices}
         starts = sorted({0} | {tier.start for price in listed.values() for tier in getattr(price, "tiers", ())})
-        return [_tier(start, {key: _at(price, start) * times for key, price in listed.items()}) for start in starts]
+        tiers = [_tier(start, {key: _at(price, start) * times for key, price in listed.items()}) for start in starts]
+        return [tier | {"searches": searches} for tier in tiers]
     return []
 
 

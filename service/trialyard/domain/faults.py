@@ -35,6 +35,11 @@ class Fault(Value):
     retry_after_sec: float | None = Field(
         default=None, exclude_if=lambda wait: wait is None, description="Only if a provider said how long to wait."
     )
+    key_refused: bool = Field(
+        default=False,
+        exclude_if=lambda refused: not refused,
+        description="Only if a provider refused the key with another status than 401, as Gemini and Bedrock do.",
+    )
 
     @staticmethod
     def passes(status: int | None) -> bool:

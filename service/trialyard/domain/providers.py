@@ -93,6 +93,7 @@ class Failure(Value):
     message: str
     limit: Limit | None = None
     retry_after_sec: float | None = None
+    key_refused: bool = False
 
 
 class Standing(Value):

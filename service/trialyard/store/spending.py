@@ -92,7 +92,7 @@ async def settle(session: Session, job_id: UUID, record: AttemptRecord, allowanc
 
 
 def _halts(fault: Fault, refusals: int) -> bool:
-    is_about_job = fault.limit == "lasting" or fault.status in _HALTS_AT_ONCE
+    is_about_job = fault.limit == "lasting" or fault.key_refused or fault.status in _HALTS_AT_ONCE
     return fault.is_rejection and (is_about_job or refusals >= _REJECTIONS_IN_A_ROW)
 
 

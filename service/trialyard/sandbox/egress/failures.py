@@ -26,6 +26,8 @@ class Cause(StrEnum):
     TEMPORARY_LIMIT = "temporary"
     REQUEST_LIMIT = "request"
     """This one request is larger than the account's whole rate limit."""
+    KEY = "key"
+    """The key is wrong, has expired or may not call the model. Google and AWS have no 401 for that."""
 
 
 # Matched with each code and type of an error. The first cause that matches holds.
@@ -37,6 +39,7 @@ _CODES = {
     r"|openrouter_(credits|key_limit|guardrail_budget|workspace_budget)|Generate\w*PerDay[\w-]*",
     Cause.TEMPORARY_LIMIT: r"openrouter_in_flight_budget|rate_limit_(error|exceeded)|slow_down|flex_unavailable"
     r"|(Throttling|ServiceQuotaExceeded)Exception",
+    Cause.KEY: r"API_KEY_\w+|(AccessDenied|UnrecognizedClient|InvalidSignature|ExpiredToken)Exception",
 }
 # How the messages begin of the errors that have no code of their own. These come before the codes.
 _WORDS = {
@@ -48,6 +51,7 @@ _WORDS = {
     r"|Rate limit exceeded: free-models-per-day|Too many tokens per day|Your prepayment credits are depleted"
     r"|Your [\w ]+ has exceeded its (monthly )?spending cap",
     Cause.REQUEST_LIMIT: r"Request too large for \S+ .*on tokens per",
+    Cause.KEY: r"Please pass a valid API key|Your API key was reported as leaked",
 }
 # Bedrock puts this before the words of the model's own API.
 _PASSED_ON = "The model returned the following errors: "
@@ -148,6 +152,7 @@ def _codes(envelope: dict[str, Any]) -> list[str]:
     is_bare = envelope.keys() == {"error", "metadata"}
     metadata = table(error.get("metadata")) or table(envelope["metadata"] if is_bare else None)
     codes = [metadata.get("limit_source"), table(error.get("details")).get("error_code")]
+    codes += [each.get("reason") for each in tables(error.get("details"))]
     codes += [quota.get("quotaId") for each in tables(error.get("details")) for quota in tables(each.get("violations"))]
     # OpenRouter's own type is exact, and the API's code beside it is only the nearest that there is.
     if exact := [holder["error_type"] for holder in (metadata, error, envelope) if holder.get("error_type")]:

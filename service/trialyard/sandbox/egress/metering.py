@@ -1,9 +1,9 @@
-"""Counts the tokens that a model's answer says it used, by how they are priced."""
+"""Counts the tokens and searches that a model's answer says it used, by how they are priced."""
 
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from .documents import amount, count, table, tables
 from .orders import Rates
@@ -40,6 +40,8 @@ class Charge(TypedDict):
     factor: float
     tokens: dict[str, int]
     """Each of KINDS, and those of SPECIAL that it has. The input includes cache reads and writes."""
+    searches: NotRequired[dict[str, int]]
+    """Those that the provider ran, if any: `web_searches`, and `storage_searches` of uploaded files."""
 
 
 class Meter:
@@ -47,6 +49,8 @@ class Meter:
         self._usage: dict[str, Any] = {}
         self._counted_by_bedrock: dict[str, Any] = {}
         self._refusals: set[str] = set()
+        self._searches: dict[str, int] = {}
+        self._google_queries: set[str] = set()
 
     def read(self, document: dict[str, Any]) -> None:
         """A whole answer, or one event of a stream."""
@@ -60,11 +64,15 @@ class Meter:
         for holder in (document, *(table(document.get(key)) for key in ("message", "response", "delta"))):
             said = {"service_tier": holder.get("service_tier")} | table(holder.get("usage"))
             self._usage |= {key: value for key, value in said.items() if value}
+            self._searches |= _searches(holder)
             if holder.get("stop_reason") == "refusal":
                 self._refusals.add(str(table(holder.get("stop_details")).get("category")))
         for block in (table(document.get("content_block")), *tables(document.get("content"))):
             if block.get("type") == "fallback":
                 self._refusals.add(str(table(block.get("trigger")).get("category")))
+        for candidate in tables(document.get("candidates")):
+            if isinstance(queries := table(candidate.get("groundingMetadata")).get("webSearchQueries"), list):
+                self._google_queries |= {str(query) for query in queries if query}
 
     def charges(self, model: str) -> list[Charge]:
         """Empty if the answer does not say. `model` is the one that was asked for."""
@@ -76,7 +84,12 @@ class Meter:
             runs.append(usage)
         elif len(attempts := [run for run in runs if run.get("type") in _ATTEMPTS]) == 1:
             attempts[0]["cache_creation"] = attempts[0].get("cache_creation") or usage.get("cache_creation")
-        return [self._charge(run, model) for run in runs]
+        charges = [self._charge(run, model) for run in runs]
+        # Google bills each distinct query, but before Gemini 3 each prompt that had any.
+        queries = min(len(self._google_queries), 1) if re.match(r"gemini-[12]\.", model) else len(self._google_queries)
+        if charges and (searches := {"web_searches": queries} if queries else self._searches):
+            charges[-1]["searches"] = searches
+        return charges
 
     @property
     def reported_cost(self) -> float | None:
@@ -105,9 +118,15 @@ def total_tokens(charges: list[Charge]) -> dict[str, int]:
 
 def total_cost(charges: list[Charge], rates_of: Callable[[Charge], list[Rates]]) -> float | None:
     """None if the price of any is not known."""
-    costs = [cost_at(rates_of(charge), charge["tokens"]) for charge in charges]
-    known = [cost * charge["factor"] for cost, charge in zip(costs, charges, strict=True) if cost is not None]
-    return math.fsum(known) if len(known) == len(charges) else None
+    costs = []
+    for charge in charges:
+        if (cost := cost_at(rates := rates_of(charge), charge["tokens"])) is None:
+            return None
+        fees = (
+            rates[0].get("searches", {}).get(kind, 0) * number for kind, number in charge.get("searches", {}).items()
+        )
+        costs.append(cost * charge["factor"] + sum(fees) / 1000)
+    return math.fsum(costs)
 
 
 def cost_at(rates: list[Rates], tokens: Mapping[str, int]) -> float | None:
@@ -129,6 +148,19 @@ def _has_counts(usage: dict[str, Any]) -> bool:
     return bool(
         usage.keys() & {"input_tokens", "prompt_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"}
     )
+
+
+def _searches(answer: dict[str, Any]) -> dict[str, int]:
+    """Return those that an answer of Messages or Responses reports. To open a page or to search within it is free."""
+    items = [item for item in tables(answer.get("output")) if item.get("status") != "failed"]
+    kinds = [item.get("type") for item in items if table(item.get("action")).get("type") in (None, "search")]
+    on_the_web = (
+        count(table(answer.get("usage")).get("server_tool_use"), "web_search_requests")
+        or count(table(answer.get("tool_usage")).get("web_search"), "num_requests")
+        or kinds.count("web_search_call")
+    )
+    found = {"web_searches": on_the_web, "storage_searches": kinds.count("file_search_call")}
+    return {kind: number for kind, number in found.items() if number}
 
 
 def _from_gemini(usage: dict[str, Any]) -> dict[str, Any]:

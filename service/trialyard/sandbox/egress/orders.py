@@ -45,6 +45,8 @@ class Rates(TypedDict):
     output_tokens: float
     special: NotRequired[dict[str, float]]
     """For the kinds of `metering.SPECIAL` that have a price of their own."""
+    searches: NotRequired[dict[str, float]]
+    """USD for a thousand of each kind in `Charge.searches`."""
 
 
 Api = Literal["standard", "gemini", "bedrock"]

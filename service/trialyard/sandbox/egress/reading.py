@@ -22,7 +22,15 @@ _BEDROCK_COUNTS = {
     "cacheReadInputTokenCount": b"cache-read-input-token-count",
     "cacheWriteInputTokenCount": b"cache-write-input-token-count",
 }
-_TELLING_KEYS = ("usage", "finish_reason", "fallback", "usageMetadata", "finishReason", "blockReason")
+_TELLING_KEYS = (
+    "usage",
+    "finish_reason",
+    "fallback",
+    "usageMetadata",
+    "groundingMetadata",
+    "finishReason",
+    "blockReason",
+)
 _WORTH_PARSING = re.compile('"({})"'.format("|".join((*_TELLING_KEYS, *_LAST_EVENTS, *_ERROR_EVENTS))).encode())
 _OUTPUT = re.compile(rb'"(content|delta|text|tool_calls)":\s*("[^"]|\[\s*\{)')
 # OpenRouter's finish reason is "error" also where the model itself wrote a bad call, or was stopped by a filter.

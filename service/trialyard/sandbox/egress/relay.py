@@ -275,7 +275,7 @@ class Relay:
             tokens=total_tokens(charges) if charges else None,
             charges=charges,
             cost_usd=cost,
-            unmetered=billed and (not charges or failure is not None),
+            unmetered=billed and (not charges or failure is not None or call.request.has_unpriced_tool),
         )
         return failure
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlencode
@@ -47,6 +48,10 @@ _NOT_SENT = re.compile(
 )
 # Agents take these off a model's name, and read them as options.
 _OPTIONS = re.compile(r"^(converse|invoke)/|(\[\w+\]|-(none|minimal|low|medium|high|xhigh))$")
+# Tools that a provider bills by the container, the image or the query, with no price in genai-prices.
+_UNPRICED_TOOLS = re.compile(
+    r"code_interpreter|container_(auto|reference)|image_generation|code_execution_\d+|google_?[mM]aps|nova_grounding"
+)
 _HELLO = [{"role": "user", "content": "Hi"}]
 _COMPACTION = b'"type":"compaction_trigger"'
 
@@ -66,6 +71,7 @@ class Request:
     body: bytes = field(repr=False)
     model: str | None = None
     """None for one that costs nothing."""
+    has_unpriced_tool: bool = False
 
     def control(self, failed: "Request") -> "Request":
         """Return the least that can be asked of the same model in the same API, with nothing of the agent's in it."""
@@ -121,11 +127,14 @@ async def read_request(client: Peer, head: h11.Request, url: SplitResult, api: A
     model, *others = (str(name).removeprefix("models/" * (api == "gemini")) for name in (model, *_models_in(document)))
     if only and (barred := [name for name in (model, *others) if name not in only]):
         raise RefusedError(400, f"under a spend limit only {max(only, key=len)} can be called, not {barred[0][:100]}")
+    unpriced = next(filter(_UNPRICED_TOOLS.fullmatch, _tools_in(document)), None)
+    if only and unpriced:
+        raise RefusedError(400, f"under a spend limit the tool {unpriced[:100]} cannot be used: its price is not known")
     if route.endswith("/chat/completions") and document.get("stream"):
         document["stream_options"] = table(document.get("stream_options")) | {"include_usage": True}
     # Written anew, so that the provider cannot read a repeated key otherwise than this did.
     body = json.dumps(document, separators=(",", ":")).encode()
-    return Request(head.method, route, query, headers, body, model)
+    return Request(head.method, route, query, headers, body, model, unpriced is not None)
 
 
 def _route(patterns: list[str], line: str) -> tuple[str, str | None] | None:
@@ -153,6 +162,16 @@ def _models_in(document: dict[str, Any]) -> list[object]:
         names += [tool["model"] for tool in tables(holder.get("tools")) if "model" in tool]
         names += filter(None, [holder.get("model"), holder.get("models")])
     return names
+
+
+def _tools_in(document: dict[str, Any]) -> Iterator[str]:
+    """Yield the kind of each tool, which is a key in Gemini's API. The names of the agent's own are left out."""
+    in_converse = [table(document.get(key)) for key in ("toolConfig", "additionalModelRequestFields")]
+    for holder in (document, *in_converse, *tables(document.get("input"))):
+        # Gemini also takes one tool in place of a list.
+        for tool in tables(holder.get("tools")) or [table(holder.get("tools"))]:
+            within = table(tool.get("environment")).get("type"), table(tool.get("systemTool")).get("name")
+            yield from map(str, (*tool, tool.get("type"), *within))
 
 
 async def _read_body(client: Peer) -> bytes:

@@ -39,7 +39,7 @@ class Standing:
     @staticmethod
     def checked(failure: Failure | None) -> dict[str, object]:
         """What the trivial call's ending changes in the report. Its failure counts if it says whether to retry."""
-        is_telling = failure and (failure.passes or failure.limit)
+        is_telling = failure and (failure.passes or failure.limit or failure.cause is Cause.KEY)
         return {"refuses_everything": failure is not None} | (
             {"last_failure": _describe(failure)} if failure and is_telling else {}
         )
@@ -51,4 +51,5 @@ def _describe(failure: Failure) -> dict[str, object]:
         "message": failure.message,
         "limit": failure.limit,
         "retry_after_sec": failure.retry_after,
+        "key_refused": failure.cause is Cause.KEY,
     }
