@@ -91,3 +91,9 @@ def test_a_regrade_does_not_fail_a_trial_for_what_redaction_took_out(yard):
     assert list(map(verdict, yard.trials(first))) == [(1, None)] * 4
     trials = yard.trials(yard.finish(yard.post(f"jobs/{first['id']}/regrade")))
     assert list(map(verdict, trials)) == [(None, "task/restore")] * 3 + [(1, None)]
+
+
+def test_an_agent_cannot_erase_its_zero_by_imitating_a_redaction(yard):
+    imitations = 'echo "[REDACTED]" >out; touch "[REDACTED]"; ln -s /nowhere "x with a secret redacted"'
+    first = yard.finish(yard.submit({"t": task(imitations, "false", toml=f'artifacts = ["/app"]\n{SEPARATE}')}))
+    assert list(map(verdict, yard.trials(yard.finish(yard.post(f"jobs/{first['id']}/regrade"))))) == [(0, None)]

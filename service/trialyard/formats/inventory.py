@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from trialyard.domain.attempts import StoredFile
 from trialyard.domain.compose import MAIN
+from trialyard.domain.redaction import MARK, Redactor
 from trialyard.formats.artifacts import Entry
 
 INVENTORY = "artifact_inventory.json"
@@ -25,11 +26,15 @@ class Item(BaseModel):
     link: str
     kept_as: str | None
     """For a regular file that was kept whole, its path among the trial's files."""
-    redacted: bool = False
+    redacted: bool | None = None
+    """Whether redaction changed its content. The first release did not record that."""
 
     @property
     def is_file(self) -> bool:
         return self.type == tarfile.REGTYPE.decode()
+
+    def was_redacted(self, content: bytes) -> bool:
+        return MARK in content if self.redacted is None else self.redacted
 
     def as_member(self, entry: Entry, size: int = 0) -> tarfile.TarInfo:
         """As it would be in the engine's tar of that artifact."""
@@ -46,6 +51,19 @@ class Inventory(BaseModel):
     agent_is_root: bool = False
     items: list[Item] = Field(default_factory=list)
     """Also what the artifacts' links lead to, and each name on the way there."""
+    has_redacted_names: bool = True
+    """The first release did not record it, so any mark in its names counts."""
+
+    def to_redacted_json(self, redactor: Redactor) -> bytes:
+        names = "\n".join(self._names())
+        self.has_redacted_names = redactor.text(names) != names
+        return redactor.data(self.model_dump_json().encode())
+
+    def redacted_names(self) -> set[str]:
+        return {name for name in self._names() if self.has_redacted_names and MARK.decode() in name}
+
+    def _names(self) -> list[str]:
+        return [self.workdir, *(name for item in self.items for name in (item.path, item.link))]
 
     def add(self, path: str, member: tarfile.TarInfo, kept: StoredFile | None, service: str = MAIN) -> None:
         kind = tarfile.REGTYPE if member.isreg() or member.islnk() else member.type

@@ -3,7 +3,6 @@
 import tarfile
 from pathlib import PurePosixPath
 
-from trialyard.domain import redaction
 from trialyard.domain.attempts import StepName
 from trialyard.domain.compose import MAIN
 from trialyard.domain.faults import Fault, FaultKind, TaskError
@@ -18,12 +17,13 @@ from trialyard.runner.hand_over import HandOver
 from trialyard.runner.steps import RunningStep
 from trialyard.sandbox import detached
 
-_REDACTED = "with a secret redacted"
+# It starts the note, because other notes end in a name that the agent chose.
+_REDACTED = "with a secret redacted, the verifier got"
 
 
 def unless_redacted(outcome: Outcome, notes: list[str]) -> Outcome:
     """A pass is a pass, but a regrade may fail for what redaction took out of the artifacts."""
-    note = next((note for note in notes if note.endswith(_REDACTED)), None)
+    note = next((note for note in notes if note.startswith(_REDACTED)), None)
     if note is None or outcome.reward is None or outcome.reward >= 1:
         return outcome
     message = f"{note}, which may be why the trial failed; run it again to get a score"
@@ -39,17 +39,14 @@ class _SavedFiles:
         self._saved = saved
         self.inventory = inventory
         self.entries = artifacts.entries(saved.artifacts, inventory.workdir)
-        self.redacted: set[str] = set()
+        # All of them, since a name that was redacted may no longer show which artifact it is in.
+        self.redacted = inventory.redacted_names()
         """The paths that the verifier gets otherwise than the agent left them."""
         self._items = {item.path: item for item in inventory.items if item.service == MAIN}
         self._parents = {str(parent) for path in self._items for parent in PurePosixPath(path).parents}
         for entry in self.entries:
             for item in inventory.of(entry):
                 self._check(item)
-        # A name that was redacted may no longer show which artifact it is in.
-        for name in (inventory.workdir, *(name for item in inventory.items for name in (item.path, item.link))):
-            if redaction.MARK.decode() in name:
-                self.redacted.add(name)
 
     def _check(self, item: Item) -> None:
         if item.is_file and item.kept_as not in self._saved.files:
@@ -72,8 +69,7 @@ class _SavedFiles:
             link = item.path if item.type == tarfile.SYMTYPE.decode() else ""
             self._check(item)
             data = await self._saved.files[item.kept_as]() if item.kept_as else b""
-            # An earlier release left only the mark.
-            if item.redacted or redaction.MARK in data:
+            if item.was_redacted(data):
                 self.redacted.add(item.path)
             if not take(item.as_member(entry, len(data)), [data]):
                 return
@@ -103,5 +99,5 @@ class Regrade(Part):
             notes = await HandOver(
                 transfer, files.entries, files, SandboxFiles(box.source), agent_is_root=files.inventory.agent_is_root
             ).run()
-        notes += [f"the verifier got {shorten(path, 200)} {_REDACTED}" for path in sorted(files.redacted)[:20]]
+        notes += [f"{_REDACTED} {shorten(path, 200)}" for path in sorted(files.redacted)[:20]]
         self._record.notes += notes

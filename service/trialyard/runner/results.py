@@ -141,7 +141,7 @@ class Results(Part):
     def _add_inventory(self, collected: Collected, inventory: Inventory) -> None:
         if self._plan.stage is None:
             inventory.workdir = self._plan.workdir
-            collected.add(INVENTORY, self._plan.redactor.data(inventory.model_dump_json().encode()))
+            collected.add(INVENTORY, inventory.to_redacted_json(self._plan.redactor))
 
     async def collect(self, step: RunningStep) -> None:
         """After a further run of the verifier, its files take the place of the earlier run's."""
