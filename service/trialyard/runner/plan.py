@@ -51,6 +51,14 @@ _OWN_TESTS = "if test -x /tests/test.sh; then /tests/test.sh; else bash /tests/t
 _MIN_CREDENTIAL = 8
 
 
+def redactor_for(assignment: Assignment, rules: Rules) -> Redactor:
+    passed = [value for name, value in rules.passed_env.items() if is_secret(name, value)]
+    if assignment.setup.profile.on_host:
+        passed += [value for name, value in rules.host.env.items() if is_secret(name, value)]
+    token = [assignment.token] if assignment.setup.provider else []
+    return Redactor([*assignment.secrets.values(), *passed, *rules.outbound.passwords], own=token)
+
+
 class Plan:
     """For one sandbox, during the stage at hand."""
 
@@ -82,11 +90,7 @@ class Plan:
         self.agent_budget = min(task.agent.budget, MAX_PROBE_BUDGET) if self.is_probe else task.agent.budget
         self.verifier_budget = task.verifier.budget
         self.script_budget = pin.overrides.budget(DEFAULT_BUDGET)
-        passed = [value for name, value in rules.passed_env.items() if is_secret(name, value)]
-        if self.profile.on_host:
-            passed += [value for name, value in rules.host.env.items() if is_secret(name, value)]
-        token = [assignment.token] if assignment.setup.provider else []
-        self.redactor = Redactor([*assignment.secrets.values(), *passed, *rules.outbound.passwords], own=token)
+        self.redactor = redactor_for(assignment, rules)
 
     def check(self) -> None:
         """Fail before anything is built or spent."""

@@ -1,5 +1,6 @@
 """Holds one claimed attempt from its claim to its finish."""
 
+import traceback
 from contextlib import suppress
 from functools import partial
 
@@ -8,8 +9,10 @@ import structlog
 
 from trialyard.agents.catalog import with_relay
 from trialyard.domain.policy import Outcome
+from trialyard.domain.redaction import Redactor
 from trialyard.runner.assignment import Assignment, Rules
 from trialyard.runner.attempt import Attempt
+from trialyard.runner.plan import redactor_for
 from trialyard.sandbox.protocol import Backend
 from trialyard.store.leases import Claim, LeaseLostError
 from trialyard.store.store import Store
@@ -75,6 +78,7 @@ class Holder:
         if claim.crashes_without_progress > _MAX_CRASHES:
             return claim.record.abandon("one worker after another died while it held this attempt", claim.log_size)
         task, earlier = claim.pin.overrides.applied_to(claim.task), claim.pin.regrade_of
+        assignment = None
         try:
             async with self._tasks.use(claim.location) as task_folder:
                 assignment = Assignment(
@@ -103,6 +107,7 @@ class Holder:
                 return await self._attempt.run()
         except Exception as error:
             # One trial's surprise must not end the worker, and with it every other trial.
-            logger.exception("attempt.crashed")
+            redactor = redactor_for(assignment, self._rules) if assignment else Redactor()
+            logger.error("attempt.crashed", exception=redactor.text(traceback.format_exc()))
             message = f"the worker failed with {type(error).__name__}; its log has the details"
         return claim.record.abandon(message, self._journal.log_size)

@@ -48,14 +48,14 @@ logger = structlog.get_logger()
 async def open_worker(store: Store, settings: Settings) -> AsyncIterator["Worker"]:
     worker_id = uuid4()
     with scratch_folder(settings.home, worker_id) as scratch:
-        rules = _rules(settings, worker_id, scratch.folder)
+        rules = rules_from(settings, worker_id, scratch.folder)
         for killed in scratch.killed_workers:
             await store.queue.release(killed, "crash")
         async with open_backend(settings, store.installation, rules.outbound, scratch.folder, store.images) as backend:
             yield Worker(worker_id, store, backend, settings, rules, TaskCache(store.blobs, scratch.folder))
 
 
-def _rules(settings: Settings, worker_id: UUID, scratch: Path) -> Rules:
+def rules_from(settings: Settings, worker_id: UUID, scratch: Path) -> Rules:
     return Rules(
         housekeeping_budget=settings.housekeeping_budget_sec,
         retry_delay=settings.retry_delay_sec,
