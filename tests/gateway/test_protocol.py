@@ -133,6 +133,18 @@ def test_an_upload_past_the_limit_is_refused_before_it_is_sent(gateway, slug):
     assert "2 MiB" in refusal["message"]
 
 
+def test_a_refused_push_leaves_no_benchmark_in_the_lists(api, gateway, slug):
+    def listed():
+        slugs = {each["slug"] for each in gateway.get("environments", limit=200)["environments"]}
+        return slug in slugs, slug in {each["name"] for each in api.items("benchmarks")}
+
+    draft, archive = gateway.announce(slug, {"notes.txt": "no bundle"})
+    assert "has no task" in gateway.keyless.put(draft["uploadUrl"], content=archive).text
+    assert listed() == (False, False)
+    gateway.push(slug, FILES)
+    assert listed() == (True, True)
+
+
 def test_trees_that_share_a_hash_are_different_versions(api, gateway, slug):
     rest = {"gateway-bundle.toml": "", "x/Thumbs.db": "3"}
     one, other = {"a.py": "1", "b.py": "2"} | rest, {"a.py": "1file:b.py2"} | rest

@@ -43,6 +43,7 @@ class Containers:
         raise NotFoundError(f"There is no benchmark {slug!r}")
 
     async def find(self, slug: str | None, limit: int, *, only_runnable: bool = False) -> list[Container]:
+        """A push makes its container before its upload is checked, so one with no version is found only by name."""
         rows = await self._database.all(
             """SELECT slug, coalesce(name, slug) AS name, description, coalesce(tags, '{}') AS tags, held.*,
                    (SELECT count(*) FROM evaluations WHERE benchmark = slug) AS evaluations
@@ -50,7 +51,8 @@ class Containers:
                LEFT JOIN gateway_containers ON benchmark = slug, LATERAL (
                    SELECT count(*) AS versions, bool_or(task_count > 0) IS TRUE AS runnable
                    FROM versions WHERE benchmark = slug) AS held
-               WHERE slug = coalesce(:slug, slug) AND (runnable OR NOT :only_runnable) ORDER BY slug LIMIT :limit""",
+               WHERE coalesce(slug = :slug, held.versions > 0) AND (runnable OR NOT :only_runnable)
+               ORDER BY slug LIMIT :limit""",
             slug=slug,
             only_runnable=only_runnable,
             limit=limit,
