@@ -131,3 +131,10 @@ def test_more_than_100_000_entries_are_accepted_and_run_in_flat_memory(site):
 
 def test_unclosed_templates_in_a_servers_url_are_searched_in_linear_time():
     assert McpServer(name="s", url="${HOST}/${B:-$1}/" + "${A:-" * 400_000).required_names == {"HOST"}
+
+
+def test_a_finding_does_not_repeat_a_huge_value(api):
+    quoted = task(files={"environment/docker-compose.yaml": f"include: [{'s' * 100_000}]\n"})
+    response = api.upload(tar(tree({"fine": task(), "broken": quoted}), "w:gz"), skip_invalid=True)
+    assert [each["task"] for each in response.json()["skipped"]] == ["broken"]
+    assert len(response.content) < 5000

@@ -9,6 +9,7 @@ from posixpath import commonpath
 from typing import TypeVar
 
 from trialyard.domain.errors import Finding
+from trialyard.domain.values import shorten
 from trialyard.domain.versions import Kind
 from trialyard.formats.kinds import is_python_package, marked_kind, python_kind
 from trialyard.formats.tree import File, Folder, LinkError, Parts
@@ -16,6 +17,7 @@ from trialyard.formats.tree import File, Folder, LinkError, Parts
 F = TypeVar("F", bound=Finding)
 
 FRONT_MATTER_START_BYTES = 128
+_MAX_FINDING_CHARACTERS = 2048
 _PARTS = {"environment", "tests", "solution", "verifier", "oracle"}
 
 
@@ -28,9 +30,11 @@ class TaskFolder:
     """Whether the upload has nothing outside this folder."""
 
     def place(self, finding: F) -> F:
-        """Gives a finding about this task its name, and a path from the root."""
+        """Gives a finding about this task its name, and a path from the root. What it quotes may be of any length."""
         file = "/".join((*self.path, finding.file)) if finding.file else None
-        return finding.model_copy(update={"task": self.name, "file": file})
+        texts = {"message": finding.message, "field": finding.field, "file": file}
+        shortened = {name: text and shorten(text, _MAX_FINDING_CHARACTERS) for name, text in texts.items()}
+        return finding.model_copy(update={"task": self.name, **shortened})
 
 
 @dataclass(frozen=True)
