@@ -46,7 +46,9 @@ def test_a_pod_has_the_tasks_size_the_operators_placement_a_deadline_and_no_toke
         kubernetes_tolerations=json.dumps([toleration]),
     )
     no_token = "! test -e /var/run/secrets/kubernetes.io"
-    made = task(WAIT, no_token, toml=agent_budget(7000), environment="cpus = 0.25\nmemory_mb = 128")
+    has_key = "[[ $GIVEN == sk-0123456789 ]]"
+    environment = 'cpus = 0.25\nmemory_mb = 128\nenv = {GIVEN = "${KEY}"}'
+    made = task(WAIT, f"{no_token} && {has_key}", toml=agent_budget(7000), environment=environment)
     job, trial = daemon.start_agent(made, secrets={"KEY": "sk-0123456789"})
     ((found, pod),) = engine_site.items("pods").items()
     spec, size = pod["spec"], {"cpu": "250m", "memory": str(128 * 2**20)}

@@ -60,16 +60,25 @@ def tool(name: str) -> list[str]:
 
 
 def call(function: str, *args: object, env: Mapping[str, str] | None = None) -> str:
+    """Return a script that calls a function of `pod.sh`. With `env`, it has those variables over the task's."""
+    variables = "" if env is None else f"pod_load_variables\n{_exports(env)}"
+    return f"{script_text('pod')}\n{variables}pod_{function} {shlex.join(map(str, args))}"
+
+
+def _exports(env: Mapping[str, str]) -> str:
     """bash refuses to export its own read-only names, as it would ignore them in its environment."""
-    exports = "".join(f"export {shlex.quote(f'{name}={value}')} 2>/dev/null\n" for name, value in (env or {}).items())
-    return f"{script_text('pod')}\n{exports}pod_{function} {shlex.join(map(str, args))}"
+    assignments = (f"{name}={value}" for name, value in env.items() if is_shell_name(name))
+    return "".join(f"export {shlex.quote(assignment)} 2>/dev/null\n" for assignment in assignments)
+
+
+def is_shell_name(name: str) -> bool:
+    return name.isascii() and name.isidentifier()
 
 
 def run_text(user: str, command: Sequence[str], env: Mapping[str, str]) -> str:
     """Only a variable whose name bash cannot hold is on a command line, for a moment."""
-    plain = {name: value for name, value in env.items() if name.isascii() and name.isidentifier()}
-    others = [f"{name}={value}" for name, value in env.items() if name not in plain]
-    return call("run", user, *([*tool("env"), "--", *others] if others else []), *command, env=plain)
+    others = [f"{name}={value}" for name, value in env.items() if not is_shell_name(name)]
+    return call("run", user, *([*tool("env"), "--", *others] if others else []), *command, env=env)
 
 
 class Container:
@@ -107,9 +116,14 @@ class Container:
             raise InfrastructureError(f"could not {what} (exit code {code}): {noise}".removesuffix(": "))
         return str(said)
 
+    async def set_variables(self, env: Mapping[str, str]) -> None:
+        """Give them to all that starts from now on, but for those whose names bash cannot hold."""
+        if exports := _exports(env):
+            await self.ask("set the container's variables", call("save_variables", exports))
+
     async def release(self, process: Process) -> None:
         """Once, however often it is asked."""
-        text = call("release", process.user, process.workdir or "/", process.restart, *process.command)
+        text = call("release", process.user, process.workdir or "/", process.restart, *process.command, env={})
         await self.ask("start the image (the task's own needs bash)", text, blames=_CANNOT_START)
 
     async def state(self) -> State:
@@ -120,7 +134,7 @@ class Container:
         """None if its process has ended. Past the budget, kills the command's group and raises TimeoutError."""
         verdict = Captured()
         with self._client.bounded("end a command", extra=budget):
-            code = await self.execute(call("bounded", user, f"{budget:.3f}", *command), output, verdict.write)
+            code = await self.execute(call("bounded", user, f"{budget:.3f}", *command, env={}), output, verdict.write)
         if str(verdict) == "expired":
             raise TimeoutError
         return None if str(verdict) == "ended" else code

@@ -9,7 +9,7 @@ from trialyard.domain.attempts import Image
 from trialyard.domain.compose import MAIN, Mount, Project, Service
 from trialyard.sandbox.kubernetes import manifests
 from trialyard.sandbox.kubernetes.client import Object
-from trialyard.sandbox.kubernetes.container import KEEPER, STATE, TOOLS, call, tool
+from trialyard.sandbox.kubernetes.container import KEEPER, STATE, TOOLS, call, is_shell_name, tool
 from trialyard.sandbox.protocol import AGENT_FOLDER, SandboxSpec
 from trialyard.sandbox.script_texts import script_text
 from trialyard.settings import MIB
@@ -27,6 +27,11 @@ def container_name(service: str, services: Collection[str]) -> str:
 
 def volume_name(project: Project, name: str) -> str:
     return f"volume-{list(project.volumes).index(name)}"
+
+
+def variables(spec: SandboxSpec, name: str, service: Service) -> dict[str, str]:
+    """Return what the task and the job add to the variables of a service's image."""
+    return {**service.env, **spec.env} if name == MAIN else {**spec.service_env, **service.env}
 
 
 class Layout:
@@ -81,7 +86,7 @@ class Layout:
         mounts = [self._mount(mount) for mount in (*service.mounts, *_in_memory(options)) if _needs_volume(mount)]
         if is_main and spec.installed:
             mounts.append(manifests.mount("agent", AGENT_FOLDER, read_only=True))
-        env = {**service.env, **spec.env} if is_main else {**spec.service_env, **service.env}
+        env = {key: value for key, value in variables(spec, name, service).items() if not is_shell_name(key)}
         container = self._kept(container_name(name, self._images), self._images[name], env, mounts)
         container["securityContext"] |= {
             "privileged": options.get("privileged", False),

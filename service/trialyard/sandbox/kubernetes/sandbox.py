@@ -70,6 +70,8 @@ class PodSandbox:
         address = await self.proxy.address() if self.proxy else None
         await self._start_pod(image, project, address)
         await self._main.ask("name the sandbox's hosts", call("name_hosts", *self._hosts(project, address)))
+        for name, service in project.services.items() if project else [(MAIN, Service())]:
+            await self._container(name).set_variables(layout.variables(self._spec, name, service))
         await self._confirm_network(public=self._spec.public)
         if project:
             await self._fill(project)

@@ -11,6 +11,13 @@ pod_own() (
   pod_tool "$@"
 )
 
+# The task's variables may hold secrets, so they are in a file and not in the pod's spec.
+pod_save_variables() { # EXPORTS
+  (umask 077 && printf %s "$1" >/.trialyard-pod/state/variables)
+}
+
+pod_load_variables() { [[ ! -f /.trialyard-pod/state/variables ]] || . /.trialyard-pod/state/variables; }
+
 # Prints the words that give a program the user USER[:GROUP], by the rules of container runtimes.
 pod_identify() {
   local user=${1%%:*} group= name id own members folder uid= gid=0 home=/ roots= login= groups=
@@ -68,7 +75,7 @@ pod_release() { # USER WORKDIR RESTART [COMMAND...]
     [[ $(pod_identify "$1") != 'exit 126' ]] && { [[ -d $2 ]] || pod_own mkdir -p -- "$2"; } && cd -- "$2" || exit
     type -P -- "${4:-bash}" >/dev/null || { echo "${4:-bash}: not found" >&2 && exit 1; }
     pod_own chmod 755 "$state" && echo "$1" >"$state/user" && echo "$2" >"$state/workdir" || exit
-    (umask 077 && { declare -f && printf 'pod_keep' && printf ' %q' "$@"; } >"$state/keep") || exit
+    (umask 077 && { declare -f && printf 'pod_load_variables; pod_keep' && printf ' %q' "$@"; } >"$state/keep") || exit
     echo go >"$state/go" || exit
   fi
   until [[ -e $state/started ]]; do read -rt 0.01 _ <> <(:); done
