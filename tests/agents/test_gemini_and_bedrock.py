@@ -422,6 +422,35 @@ async def test_a_tool_with_no_price_is_refused_under_a_limit_and_else_makes_the_
         assert (await bench.event("call"))["unmetered"] != is_priced
 
 
+def saying(*content):
+    return {"messages": [{"role": "user", "content": list(content)}]}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "reaches_web"),
+    [
+        (GENERATE, {"tools": [{"googleSearch": {}}]}, True),
+        (GENERATE, {"tools": [{"url_context": {}}]}, True),
+        (GENERATE, {"contents": [{"parts": [{"fileData": {"fileUri": "https://a.example/b"}}]}]}, True),
+        (INVOKE, {"tools": [{"type": "web_fetch_20250910"}]}, True),
+        (INVOKE, {"mcp_servers": [{"url": "https://a.example"}]}, True),
+        (INVOKE, saying({"type": "document", "source": {"type": "url", "url": "https://a.example/b"}}), True),
+        (INVOKE, saying({"type": "tool_use", "input": {"url": "https://a.example"}}, {"text": "https://a.b"}), False),
+        (INVOKE, saying({"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}), False),
+        ("/openai/v1/chat/completions", {"web_search_options": {}}, True),
+        ("/openai/v1/chat/completions", {"plugins": [{"id": "web"}]}, True),
+        ("/openai/v1/chat/completions", {"model": "other:online"}, True),
+        ("/openai/v1/responses", {"input": [{"content": [{"file_url": "https://a.example/b"}]}]}, True),
+        ("/openai/v1/responses", {"tools": [{"type": "mcp", "server_url": "https://a.example"}]}, True),
+        ("/openai/v1/responses", {"tools": [{"type": "function", "name": "web_search"}]}, False),
+    ],
+)
+async def test_the_provider_does_not_reach_the_web_for_an_agent_that_may_not(path, body, reaches_web):
+    async with relay_for(path, restricted=True) as bench:
+        answer = await post(bench, path, **body)
+        assert (answer.status_code, "restricted network" in answer.text) == (400 if reaches_web else 200, reaches_web)
+
+
 @pytest.mark.parametrize(("path", "answer"), TOO_LONG)
 async def test_a_context_that_is_too_long_is_graded_with_no_trivial_call(path, answer):
     fault, seen = await after(path, answer, successes=1)

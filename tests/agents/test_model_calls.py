@@ -305,3 +305,14 @@ def test_the_relay_is_no_way_out_of_a_compose_files_internal_network(lab, models
         name: lab.file(trial, "agent/output.txt").split()[-2:] for name, trial in lab.run_tasks(tasks, **PRICED).items()
     }
     assert said == {"walled": [b"status=200", b"outside=403"], "open": [b"status=200", b"outside=200"]}
+
+
+def test_only_an_agent_in_a_public_network_can_have_its_provider_search_the_web(engine_site, operator_env):
+    search = call().replace('"messages":', '"tools": [{"type": "web_search_20250305"}], "messages":')
+    script, passes_if = f"{call()}; {search} >answer", "grep status=200 answer"
+    tasks = {
+        "public": scripted(script, passes_if=passes_if),
+        "closed": scripted(script, passes_if=passes_if, environment='network_mode = "no-network"'),
+    }
+    trials = engine_site.serve(env=operator_env).run_tasks(tasks, **PRICED)
+    assert {name: verdict(trial) for name, trial in trials.items()} == {"public": (1, None), "closed": (0, None)}

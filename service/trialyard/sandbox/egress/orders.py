@@ -69,6 +69,8 @@ class Model(TypedDict):
     """For each of `metering.MODES` that the model has other rates in."""
     allowance: float | None
     may_ask_for_more: bool
+    restricted: NotRequired[bool]
+    """The agent's network is, so the provider must not reach the web for it."""
 
 
 class Order(TypedDict):

@@ -126,8 +126,8 @@ class Relay:
         try:
             self._authorize(offered_tokens(head, url))
             async with self._turns:
-                api, only = self._model.get("api", "standard"), self._names if self.purse.limited else None
-                await self._relay(await read_request(client, head, url, api, only), client)
+                request = await read_request(client, head, url, self._model, limited=self.purse.limited)
+                await self._relay(request, client)
         except RefusedError as refusal:
             self._own_refusal = self._scrub(str(refusal))
             await client.refuse(refusal.status, str(refusal))

@@ -10,8 +10,9 @@ from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlencode
 import h11
 
 from .documents import parse_table, table, tables
-from .orders import Api
+from .orders import Api, Model
 from .reading import MAX_DOCUMENT_BYTES
+from .web_access import web_access
 from .wire import Headers, Peer, end_to_end, header
 
 _GEMINI = r"/v1(?:beta|alpha)?"
@@ -110,8 +111,9 @@ def offered_tokens(head: h11.Request, url: SplitResult) -> list[str]:
     return [*(value.split(" ")[-1] for value in values), *re.findall(r"Credential=([^/]*)", values[0]), *in_query]
 
 
-async def read_request(client: Peer, head: h11.Request, url: SplitResult, api: Api, only: set[str] | None) -> Request:
-    """`only` has the names of the one model that may be called. Raises RefusedError."""
+async def read_request(client: Peer, head: h11.Request, url: SplitResult, own: Model, *, limited: bool) -> Request:
+    """Under a spend limit, only the job's `own` model may be called. Raises RefusedError."""
+    api, names = own.get("api", "standard"), names_of(own["name"])
     body, query = await _read_body(client), _query(url.query, api)
     headers = [pair for pair in end_to_end(head.headers) if not _NOT_SENT.fullmatch(pair[0])]
     line = f"{head.method.decode()} {unquote(url.path)}"
@@ -125,10 +127,13 @@ async def read_request(client: Peer, head: h11.Request, url: SplitResult, api: A
     if document.get("background"):
         raise RefusedError(400, "a background call cannot be metered")
     model, *others = (str(name).removeprefix("models/" * (api == "gemini")) for name in (model, *_models_in(document)))
-    if only and (barred := [name for name in (model, *others) if name not in only]):
-        raise RefusedError(400, f"under a spend limit only {max(only, key=len)} can be called, not {barred[0][:100]}")
+    foreign = [name for name in (model, *others) if name not in names]
+    if limited and foreign:
+        raise RefusedError(400, f"under a spend limit only {own['name']} can be called, not {foreign[0][:100]}")
+    if own.get("restricted") and (way := web_access(document, _tools_in(document), foreign)):
+        raise RefusedError(400, f"in a restricted network the provider may not reach the web, as by {way[:100]}")
     unpriced = next(filter(_UNPRICED_TOOLS.fullmatch, _tools_in(document)), None)
-    if only and unpriced:
+    if limited and unpriced:
         raise RefusedError(400, f"under a spend limit the tool {unpriced[:100]} cannot be used: its price is not known")
     if route.endswith("/chat/completions") and document.get("stream"):
         document["stream_options"] = table(document.get("stream_options")) | {"include_usage": True}
