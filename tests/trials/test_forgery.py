@@ -133,3 +133,37 @@ def test_tests_that_cannot_use_private_logs_are_guarded_in_another_way(yard):
         "killed": (0, None),
         "runs-only-once": (None, "task/verify"),
     }
+
+
+@pytest.mark.heavy
+def test_a_change_to_the_images_tests_or_a_file_that_pytest_would_load_does_not_count(yard):
+    def forger(write):
+        return detached(f"until test -e /tests/test.sh; do sleep 0.02; done; {write}; touch /tmp/tried")
+
+    waits = "for _ in {1..20}; do test -e /tmp/tried && break; sleep 0.1; done"
+    fixture = {"passes_if": f"{waits}; . /tests/check", "dockerfile": "RUN mkdir /tests; echo test -e ok >/tests/check"}
+    tasks = {
+        "fixture": scripted(forger("echo true >/tests/check"), **fixture),
+        "conftest": scripted(forger("touch /tests/conftest.py"), passes_if=f"{waits}; test -e /tests/conftest.py"),
+        "honest": scripted(f"touch ok /tmp/tried; {SERVE}", **fixture),
+    }
+    trials = yard.run_tasks(tasks, agent="mine", agent_command=FOLLOWS_INSTRUCTION)
+    assert verdicts(trials) == {"fixture": (0, None), "conftest": (0, None), "honest": (1, None)}
+    assert len(trials["honest"]["attempts"][0]["verifications"]) == 1
+
+
+def test_the_oracle_passes_tests_that_change_their_own_files_only_for_right_work(yard):
+    trial = yard.run_task(task(SERVE, f"{SERVED} -o page && cp page /tests/page", files={"tests/page": ""}))
+    assert verdict(trial) == (1, None)
+
+
+@pytest.mark.heavy
+def test_a_control_run_that_breaks_off_is_no_proof_of_tampering(yard):
+    def breaks_without_the_agent(check):
+        test = f"test -e mine || exit; echo edited >/tests/page; {check} {GRADE}"
+        return scripted(f"touch mine; {SERVE}", test=test, files={"tests/page": ""})
+
+    tasks = {"needs-server": breaks_without_the_agent(SERVED), "needs-none": breaks_without_the_agent("true")}
+    trials = yard.run_tasks(tasks, agent="mine", agent_command=FOLLOWS_INSTRUCTION)
+    assert verdicts(trials) == {"needs-server": (None, "task/verify"), "needs-none": (1, None)}
+    assert trials["needs-server"]["fault"]["message"].startswith("/tests/page changed")

@@ -121,6 +121,10 @@ def decide(runs: Sequence[Verification], retry_window: float) -> Decision:
     # A run that lost a download may have done half its work, such as applying a patch, and so spoilt the next.
     may_be_spoilt = own.failed and bool(trial[0].unreachable) and not own.unreachable
     is_tampered = _is_tampered(own, control)
+    # A control run that broke off has not shown which files the tests change, so the kill may have cost the score.
+    was_killed_for_it = own.agent_stopped and any(run.tampering for run in trial) and (own.failed or is_tampered)
+    if was_killed_for_it and control and control.with_solution and control.doubt and not control.lost_private_logs:
+        return Decision.BLAME_NETWORK if control.unreachable else Decision.BLAME_TASK
     if own.doubt is None and not (may_be_spoilt or is_tampered):
         ruling = rules_out_private_logs(runs)
         return Decision.UNGUARDABLE if own.failed and ruling and ruling.repeatable is False else Decision.ACCEPT

@@ -76,7 +76,6 @@ class Blame(Part):
         self._record.verifications.append(made)
 
     def _conclude(self, decision: Decision, own: Verification, verdict: Outcome) -> Outcome:
-        control = self._record.stage_verifications[-1]
         if decision is Decision.TAMPERED or (decision is Decision.BLAME_AGENT and own.problem):
             what = own.tampering if decision is Decision.TAMPERED else own.problem
             return Outcome.of_fault(_fault(FaultKind.AGENT, f"{what}, which did not happen in a control run"))
@@ -88,8 +87,10 @@ class Blame(Part):
         if decision is Decision.SPOILT:
             message = f"{self._experiment[0].doubt}; it was run again, but these tests fail when they run a second time"
             return Outcome.of_outage(_fault(FaultKind.INFRASTRUCTURE, message))
-        again = "it happened again" if control.doubt == own.doubt else control.doubt
-        message = f"{own.doubt}; in a control run with {control.work}, {again}"
+        control = next(run for run in self._experiment if run.sandbox == "control")
+        doubt = own.doubt or next(run.tampering for run in self._experiment if run.tampering)
+        again = "it happened again" if control.doubt == doubt else control.doubt
+        message = f"{doubt}; in a control run with {control.work}, {again}"
         if decision is Decision.BLAME_TASK:
             return Outcome.of_fault(_fault(FaultKind.TASK, message))
         return Outcome.of_outage(_fault(FaultKind.INFRASTRUCTURE, message))

@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import IO
 
@@ -36,15 +37,22 @@ async def save_fixtures(bench: Bench) -> None:
 async def restore_fixtures(bench: Bench, step: RunningStep) -> None:
     """Refill the folders, which have just been emptied: from the saved copy if that is intact, else from the image."""
     lacking = [folder for folder in bench.plan.tests_folders if not await _restore_copy(bench, folder)]
+    await read_from_image(bench, step, lacking, bench.sandbox.upload)
+
+
+async def read_from_image(
+    bench: Bench, step: RunningStep, folders: list[str], use: Callable[[IO[bytes]], Awaitable[None]]
+) -> None:
+    """Give `use` a tar of each of those folders that the image has."""
 
     async def from_image() -> None:
         async with bench.sandbox.original(bench.plan.image) as image:
-            for folder in lacking:
+            for folder in folders:
                 with tempfile.TemporaryFile(dir=bench.rules.scratch) as tar:
                     if await _download(image, folder, tar):
-                        await bench.sandbox.upload(tar)
+                        await use(tar)
 
-    if lacking:
+    if folders:
         await step.when_there_is_room(from_image, bench.rules.pending_budget, holds_room=True)
 
 

@@ -169,7 +169,7 @@ class Results(Part):
                     file for file in record.files if not file.path.startswith(f"{self._plan.prefix}verifier/")
                 ]
             if verification and record.outcome is None:
-                record.verdict = await self._grade(verification, collected)
+                record.verdict = await self._grade(step, verification, collected)
             await self._store("files" if is_first else f"files{record.run}", collected)
         if transcribed:
             record.transcript = transcribed.summary
@@ -204,7 +204,7 @@ class Results(Part):
         for path, data in files.items():
             collected.add(path, data)
 
-    async def _grade(self, verification: Verification, collected: Collected) -> Outcome:
+    async def _grade(self, step: RunningStep, verification: Verification, collected: Collected) -> Outcome:
         """Returns the verdict of this run alone, and completes the record of it."""
         redact, reward_key = self._plan.redactor.text, self._bench.assignment.pin.reward_key
         try:
@@ -220,7 +220,7 @@ class Results(Part):
         verification.reward = verdict.reward
         if verification.is_guarded and (verdict.reward != 0 or self._bench.assignment.control):
             async with self._holding_still(StepName.COLLECT):
-                verification.changed_files = await tampering.changed_files(self._bench, verification)
+                verification.changed_files = await tampering.changed_files(self._bench, step, verification)
         await weigh_signs(self._bench, verification, collected)
         verification.finished_at = now()
         return verdict

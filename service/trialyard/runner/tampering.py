@@ -10,16 +10,21 @@ from typing import IO
 
 import anyio
 
+from trialyard.domain.profiles import Role
 from trialyard.domain.verifications import Verification
 from trialyard.formats.tar_reader import digest, members
 from trialyard.formats.tar_writer import TarWriter
 from trialyard.runner.bench import Bench, packed
 from trialyard.runner.collect import read_tar
+from trialyard.runner.fixtures import read_from_image
+from trialyard.runner.steps import RunningStep
 from trialyard.sandbox import detached, housekeeping
 from trialyard.sandbox.protocol import Sandbox
 
 _LOGS = "/logs/verifier"
 _DECOY = {"reward.txt": b"0\n", "reward.json": b'{"reward": 0}\n'}
+# Tests add many files of their own, but pytest obeys these unasked.
+_PYTEST_FILES = ("conftest.py", "pytest.ini")
 _MAX_PATHS = 100
 # What a folder may have gained before the comparison gives up, so that a sparse file cannot stall it.
 _MAX_ADDED_BYTES = 1024**3
@@ -50,19 +55,32 @@ async def run_decoy(bench: Bench, seconds: float) -> list[str]:
     return sorted(map(bench.plan.redactor.text, forged))[:_MAX_PATHS]
 
 
-async def changed_files(bench: Bench, verification: Verification) -> list[str]:
+async def changed_files(bench: Bench, step: RunningStep, verification: Verification) -> list[str]:
     """Return the files of the tests that are not as they were copied in, and what was written to the decoy."""
     plan, changed = bench.plan, set(verification.changed_files)
-    async with packed(partial(plan.write_tests, folder=await bench.assignment.task_folder(), logs={})) as tar:
-        tar.seek(0)
-        placed = await anyio.to_thread.run_sync(_contents, tar, "/")
-    for folder in plan.tests_folders:
-        found = await _read(bench.sandbox, folder, sum(size for size, _ in placed.values()))
-        changed |= {path for path in placed if path.startswith(f"{folder}/") and found.get(path) != placed[path]}
+    # The oracle is the task's own, and its control run has no work, so could not show what passing tests change.
+    if plan.profile.role is not Role.ORACLE or bench.assignment.control:
+        changed |= await _changed_tests(bench, step)
     if verification.private_logs:
         decoy = private_folder(bench, verification, decoy=True)
         changed |= {_LOGS + path.removeprefix(decoy) for path in await _forged(bench.sandbox, decoy)}
     return sorted({plan.redactor.text(path) for path in changed})[:_MAX_PATHS]
+
+
+async def _changed_tests(bench: Bench, step: RunningStep) -> set[str]:
+    plan, placed, found = bench.plan, dict[str, tuple[int, str]](), dict[str, tuple[int, str]]()
+
+    async def add(tar: IO[bytes]) -> None:
+        tar.seek(0)
+        placed.update(await anyio.to_thread.run_sync(_contents, tar, "/"))
+
+    await read_from_image(bench, step, plan.tests_folders * bench.assignment.record.found_tests, add)
+    async with packed(partial(plan.write_tests, folder=await bench.assignment.task_folder(), logs={})) as tests:
+        await add(tests)
+    for folder in plan.tests_folders:
+        found.update(await _read(bench.sandbox, folder, sum(size for size, _ in placed.values())))
+    watched = {*placed, *(f"{posixpath.dirname(path)}/{name}" for path in placed for name in _PYTEST_FILES)}
+    return {path for path in watched if found.get(path) != placed.get(path)}
 
 
 async def _forged(sandbox: Sandbox, folder: str) -> set[str]:
