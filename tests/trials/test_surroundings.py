@@ -45,6 +45,31 @@ def test_the_agent_and_its_tests_reach_its_server_by_every_local_name(yard):
     assert failures(yard.run_tasks(tasks)) == {}
 
 
+def naming_itself(passes_if="true", name="shop.org", **how):
+    """A task under an allow-list, whose tests reach a server of their own by a name that they add to /etc/hosts."""
+    reaches = f'name={name}; echo "127.0.0.1 $name" >>/etc/hosts; {SERVE}; curl -sf -m 9 "$name:8000" >/dev/null'
+    listed = 'network_mode = "allowlist"\nallowed_hosts = ["files.org"]\n'
+    return task(passes_if=f"{reaches} && {passes_if}", environment=listed, **how)
+
+
+def test_tests_that_build_a_local_name_as_they_run_are_run_again(yard):
+    assert verdict(yard.run_task(naming_itself())) == (1, None)
+
+
+@pytest.mark.heavy
+def test_a_local_name_that_went_to_the_proxy_gives_a_0_only_to_wrong_work(yard):
+    tasks = {
+        "separate": naming_itself(toml='verifier.environment_mode = "separate"'),
+        "wrong": naming_itself("test -e solved", solve="touch solved"),
+        "runs-once": naming_itself(name="shop.org; mkdir once || name="),
+        "new-each-time": naming_itself(name="shop$RANDOM$RANDOM.org"),
+    }
+    trials = yard.run_tasks(tasks, agent="mine", agent_command="true")
+    ungraded = (None, "infrastructure/verify")
+    expected = {"separate": (1, None), "wrong": (0, None), "runs-once": ungraded, "new-each-time": ungraded}
+    assert {name: verdict(trial) for name, trial in trials.items()} == expected
+
+
 def test_the_tests_get_the_images_fixture_whatever_the_agent_did_to_it(yard):
     wrecks = {"instruction.md": f"{HAS_FIXTURE} && touch saw; rm -r /tests"}
     stage = {"passes_if": f"rm saw && {HAS_FIXTURE}", "files": wrecks}

@@ -135,6 +135,10 @@ class ControlRun(Part):
         elif twice and not first.doubt:
             second = await self._verify(phases, record, 1, Verification(**like.model_dump(include=_CONDITIONS)))
             first.repeatable = second.problem is None and (second.reward or 0) >= (first.reward or 0)
+        elif twice and first.unreachable and self.uses_solution and not like.unreachable:
+            # The agent's work has failed in just such a second run.
+            second = await self._verify(phases, record, 1, Verification(**like.model_dump(include=_CONDITIONS)))
+            first.repeatable = not second.failed or bool(second.unreachable)
         return first
 
     @staticmethod

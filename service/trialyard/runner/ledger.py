@@ -7,6 +7,7 @@ from trialyard.agents.prices import Prices
 from trialyard.domain.egress import Egress
 from trialyard.domain.redaction import Redactor
 from trialyard.domain.usage import Tokens, Usage
+from trialyard.sandbox.egress.dns import PORT as DNS_PORT
 
 _MAX_LISTED = 100
 _LISTS = {"allowed": "allowed", "denied": "denied", "error": "errors"}
@@ -20,6 +21,8 @@ class Ledger:
         self._cut = False
         self._lines = {"egress.jsonl": bytearray(), "model_calls.jsonl": bytearray()}
         self.count = 0
+        self.verifiers_hosts: set[str] = set()
+        """Those that a verifier asked to be connected to. They are not redacted."""
         self.usage = Usage(source="proxy", tokens=Tokens(), cost_usd=0)
 
     def add(self, event: dict[str, Any]) -> bool:
@@ -32,6 +35,8 @@ class Ledger:
                 if len(hosts := self._hosts[_LISTS[event["decision"]]]) < _MAX_LISTED:
                     hosts.add(self._redactor.text(event["host"]))
                 self._cut |= len(hosts) == _MAX_LISTED
+                if event["phase"] == "verify" and event["port"] != DNS_PORT:
+                    self.verifiers_hosts.add(event["host"])
                 self._keep("egress.jsonl", event)
             case "egress_cut":
                 self._cut = True

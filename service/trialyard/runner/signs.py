@@ -16,6 +16,7 @@ from trialyard.sandbox.egress.rules import matches
 
 _MAX_SCANNED_BYTES = 16 * 1024 * 1024
 _OVERLAP = 1000
+_MAX_NAMES = 20
 _DENIED = re.compile(rb"/logs/verifier.{0,300}ermission denied|ermission denied.{0,300}/logs/verifier")
 
 
@@ -51,19 +52,42 @@ async def weigh_signs(bench: Bench, verification: Verification, collected: Colle
     if verification.private_logs:
         tests = await bench.tests_text()
         verification.lost_private_logs |= minds_a_link(tests) or (verification.private_group and minds_its_group(tests))
+    downloads_lost = await _failed_downloads(bench, verification.unreachable)
+    verification.unreachable = [*downloads_lost, *await _misrouted_names(bench)]
+
+
+async def _failed_downloads(bench: Bench, hosts: list[str]) -> list[str]:
     access = bench.grader.plan.routes.verifier
-    if not verification.unreachable or not (access.public or access.hosts):
-        verification.unreachable = []
-        return
-    hosts = verification.unreachable
+    if not hosts or not (access.public or access.hosts):
+        return []
     if downloads.UNNAMED in hosts:
         hosts = [host for host in hosts if host] + await _likely_hosts(bench)
     local = await _local_names(bench)
-    verification.unreachable = [
+    return [
         host
         for host in dict.fromkeys(hosts)
         if host == downloads.UNNAMED or (host not in local and (access.public or matches(host, access.hosts)))
     ]
+
+
+async def _misrouted_names(bench: Bench) -> list[str]:
+    """Return the sandbox's own names that the tests sent to the proxy, having added them to /etc/hosts as they ran.
+
+    The next run has them in its `no_proxy`. The proxy's log covers all runs, so each name is a sign only once.
+    """
+    grader, record = bench.grader, bench.assignment.record
+    if grader.sandbox.proxy is None or not grader.plan.verifier().env.get("no_proxy"):
+        return []
+    if grader is bench.main and bench.watch:
+        watch, runs = bench.watch, record.verifications
+    else:
+        watch, runs = bench.watch_for(grader.sandbox.proxy), record.stage_verifications
+        await watch.read_once()
+    if not (asked := watch.ledger.verifiers_hosts):
+        return []
+    names = map(bench.plan.redactor.text, asked & {name.lower() for name in await detached.local_names(grader.sandbox)})
+    earlier = {name for run in runs if run.finished_at for name in run.unreachable}
+    return sorted({*names} - earlier)[:_MAX_NAMES]
 
 
 def _scan_files(scanner: SignScanner, collected: Collected) -> None:

@@ -80,12 +80,23 @@ class Watch:
         async with anyio.create_task_group() as group:
             group.start_soon(self._react, reactions)
             group.start_soon(self._save)
-            while True:
-                with suppress(InfrastructureError, ValueError, KeyError):
-                    await self._read()
-                self._failures += 1
-                self._wake()
-                await anyio.sleep(_RETRY_SECONDS)
+            await self._keep_reading()
+
+    async def read_once(self) -> None:
+        """Read all that has been logged by a proxy that is not followed."""
+        count = (await self._proxy.order({}))["events"]
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._keep_reading)
+            await self._catch_up(count)
+            group.cancel_scope.cancel()
+
+    async def _keep_reading(self) -> None:
+        while True:
+            with suppress(InfrastructureError, ValueError, KeyError):
+                await self._read()
+            self._failures += 1
+            self._wake()
+            await anyio.sleep(_RETRY_SECONDS)
 
     async def revoke(self) -> None:
         """Ends the token, and records how the calls went."""
