@@ -62,8 +62,8 @@ def compose(**services):
     return {"environment/docker-compose.yaml": json.dumps({"services": services})}
 
 
-def test_a_public_task_reaches_only_public_addresses_and_resolvers(yard, lan):
-    more = {"gateway": f"{GATEWAY}:{lan.host_port}", "resolver": f"{lan.addresses['ten']}:53"}
+def test_a_public_task_reaches_only_public_addresses(yard, lan):
+    more = {"gateway": f"{GATEWAY}:{lan.host_port}", "no-resolver": f"{lan.addresses['ten']}:53"}
     script = trying(everywhere(lan) | more)
     test = f"{script}; echo 1 >/logs/verifier/reward.txt"
     tasks = {
@@ -75,7 +75,7 @@ def test_a_public_task_reaches_only_public_addresses_and_resolvers(yard, lan):
         name: [reached(yard, trial, path) for path in ("agent/oracle.txt", "verifier/test-stdout.txt")]
         for name, trial in yard.run_tasks(tasks).items()
     }
-    public = ["public", "resolver"]
+    public = ["public"]
     assert seen == {"plain": [public, public], "separate": [public, public], "opens": [[], public]}
 
 
@@ -102,6 +102,15 @@ def test_a_public_task_reaches_what_its_job_allows_but_no_metadata_address_by_na
     trial = yard.run_task(scripted(script), **WITH_MODEL, allowed_hosts=[lan.addresses["ten"], *names.values()])
     seen = reached(yard, trial, "agent/output.txt")
     assert seen == ["ten", "shared", "public", "and", "ten", "public", "200", "403"]
+
+
+def test_the_oracle_and_a_separate_verifier_reach_what_their_job_allows(yard, lan):
+    script = trying(everywhere(lan))
+    made = task(
+        script, test=f"{script}; echo 1 >/logs/verifier/reward.txt", toml='verifier.environment_mode = "separate"'
+    )
+    trial = yard.run_task(made, allowed_hosts=[lan.addresses["ten"]])
+    assert [reached(yard, trial), reached(yard, trial, "verifier/test-stdout.txt")] == [["ten", "public"]] * 2
 
 
 def test_a_wildcard_leads_only_to_public_addresses_and_a_full_name_to_private_ones_too(yard, lan):

@@ -10,6 +10,7 @@ from trialyard.domain.profiles import Role
 from trialyard.domain.tasks import Phase, Work
 from trialyard.runner.assignment import Assignment, Rules
 from trialyard.sandbox.egress import orders
+from trialyard.sandbox.protocol import API_WITH_CLOSED_NETWORKS
 
 
 class Routes:
@@ -21,7 +22,7 @@ class Routes:
         self.baseline = Access.of(task.environment.network, task.environment.allowed_hosts)
         self.agent, self.verifier = _accesses(assignment, task, self.baseline)
         # A public phase needs no list, except to reach these at private addresses.
-        self.named_hosts = _jobs_hosts(assignment) if _has_agent(assignment) else []
+        self.named_hosts = _jobs_hosts(assignment)
         self._phases = {"start": self.baseline, "agent": self.agent, "verify": self.verifier}
         self._first_rank = len(self._phases) * assignment.stage_number
         self.relays = provider is not None and not profile.on_host
@@ -37,7 +38,9 @@ class Routes:
         probing = profile.role is Role.PROBE and not profile.on_host
         has_hosts = any(access.hosts for access in every)
         # Services need the engine's resolver, and only a proxy can keep that from answering for the outside at times.
-        filters_names = self.switches and task.environment.compose is not None
+        # On an older engine, it goes on answering even for a sandbox that has left every network.
+        is_older = (engine := assignment.record.engine) is not None and engine.api_version < API_WITH_CLOSED_NETWORKS
+        filters_names = self.switches and (task.environment.compose is not None or is_older)
         hides_password = self.any_public and bool(self._outbound.passwords)
         confirms = rules.restricts_by_proxy and not self.all_public
         imitates = assignment.control is not None and assignment.control.proxied

@@ -18,6 +18,8 @@ Fill = Callable[[], Awaitable[None]]
 ROOT = "0"
 AGENT_FOLDER = "/opt/trialyard/agent"
 MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
+# Docker 26. Before it, an internal network gives a default route, and its resolver can pass lookups on.
+API_WITH_CLOSED_NETWORKS = "1.45"
 
 _SCRIPT_VARIABLE = "TRIALYARD_SCRIPT"
 

@@ -19,13 +19,12 @@ from trialyard.sandbox.docker.firewall import INTERFACE_OPTION, Firewall, Firewa
 from trialyard.sandbox.docker.networks import NO_HOST_ADDRESS
 from trialyard.sandbox.labels import INSTALLATION_LABEL
 from trialyard.sandbox.openings import Openings, public_openings
+from trialyard.sandbox.protocol import API_WITH_CLOSED_NETWORKS
 from trialyard.settings import Settings
 
 _MTU = "com.docker.network.driver.mtu"
 _OPENINGS_LABEL = "trialyard.openings"
 _SWEEPS_FOR_A_REWRITE = 2
-# Docker 26. Before it, an internal network gives a default route, and its resolver can pass lookups on.
-_API_WITH_CLOSED_NETWORKS = "1.45"
 
 Network = dict[str, Any]
 
@@ -75,7 +74,7 @@ class Bridges:
     @property
     def closed(self) -> Bridge | None:
         """The bridge that gives a sandbox an address and no way out, if this engine can have one."""
-        return CLOSED if self.firewall.is_on and self._client.api_version >= _API_WITH_CLOSED_NETWORKS else None
+        return CLOSED if self.firewall.is_on and self._client.api_version >= API_WITH_CLOSED_NETWORKS else None
 
     def is_public(self, network_name: str) -> bool:
         """Whether a network that is not a sandbox's own leads out."""

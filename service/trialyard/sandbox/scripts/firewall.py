@@ -16,6 +16,7 @@ import socket
 import struct
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from ipaddress import IPv4Network
 from threading import Thread
 
@@ -106,8 +107,7 @@ def public_chains(bridge: str, closed: list[IPv4Network], openings: list[Opening
     first += [[*incoming, verdict(JUMP, "opened")]]
     destination = expression("payload", REGISTER, 1, 16, 4)
     return {
-        # The engine's resolver asks from inside the sandbox, and does not say whom.
-        "opened": [opening_rule(*each) for each in [(IPv4Network("0.0.0.0/0"), DNS_PORT), *openings]],
+        "opened": [opening_rule(*each) for each in openings],
         "refused": [
             [*meta(META_L4PROTO, bytes([socket.IPPROTO_TCP])), expression("reject", TCP_RESET)],
             [expression("reject", ICMP_UNREACHABLE, bytes([ADMIN_PROHIBITED]))],
@@ -195,6 +195,17 @@ def own_ranges() -> list[IPv4Network]:
     return sorted({IPv4Network(address + length) for address, length in found})
 
 
+def resolvers() -> list[Opening]:
+    """The engine gives this container the resolvers that it gives sandboxes, and may ask them from inside a sandbox."""
+    with open("/etc/resolv.conf", errors="replace") as file:  # noqa: PTH123
+        found = re.findall(r"^\s*nameserver\s+([^\s#;]+)", file.read(), re.MULTILINE)
+    openings = []
+    for address in found:
+        with suppress(ValueError):
+            openings.append((IPv4Network(address), DNS_PORT))
+    return openings
+
+
 def take_down(bridge: str) -> None:
     """A bridge that is down passes no frame, and the containers on it keep their addresses."""
     request = struct.Struct("=16sH22x")
@@ -252,6 +263,7 @@ def main(args: list[str]) -> None:
         if any(addresses[name] is None for name, _ in given["names"]) and bridge in netfilter.tables():
             continue
         openings = [(IPv4Network(network), port) for network, port in given["ranges"] if ":" not in network]
+        openings += resolvers()
         for name, port in given["names"]:
             # Whoever owns a name can point it at a metadata service.
             openings += [(each, port) for each in addresses[name] or () if not any(map(each.overlaps, metadata))]
