@@ -12,7 +12,6 @@ from tests.support.tasks import Link, task
 pytestmark = pytest.mark.contract
 
 PASS = "echo 1 >/logs/verifier/reward.txt"
-HAS_ROUTE = "grep -q '^[a-z0-9]*\\s00000000' /proc/net/route"
 
 
 def crlf(files):
@@ -184,8 +183,7 @@ def test_a_task_with_more_cpus_than_the_engine_still_runs(yard):
 )
 @pytest.mark.sampled(every=2)
 def test_each_phase_has_the_network_that_the_task_and_policy_give_it(yard, policy, toml, environment, expected):
-    is_online = HAS_ROUTE if yard.site.backend == "docker" else yard.site.is_public
-    show = f"getent hosts localhost >/dev/null && {{ {is_online} && echo online || echo offline; }}"
+    show = f"getent hosts localhost >/dev/null && {{ {yard.site.is_public} && echo online || echo offline; }}"
     trial = yard.run_task(task(show, test=f"{show}; {PASS}", toml=toml, environment=environment), policy=policy)
     seen = yard.file(trial, "agent/oracle.txt") + yard.file(trial, "verifier/test-stdout.txt")
     assert seen.decode().split() == expected.split()
