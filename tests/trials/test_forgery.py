@@ -152,9 +152,29 @@ def test_a_change_to_the_images_tests_or_a_file_that_pytest_would_load_does_not_
     assert len(trials["honest"]["attempts"][0]["verifications"]) == 1
 
 
-def test_the_oracle_passes_tests_that_change_their_own_files_only_for_right_work(yard):
-    trial = yard.run_task(task(SERVE, f"{SERVED} -o page && cp page /tests/page", files={"tests/page": ""}))
-    assert verdict(trial) == (1, None)
+@pytest.mark.heavy
+def test_tests_that_change_their_own_files_only_for_right_work_are_told_from_a_forger(yard):
+    copies = {"passes_if": f"{SERVED} -o page && cp page /tests/page"}
+    unsolved = {"tests/page": "", "solution/solve.sh": None}
+    service = r'ENTRYPOINT ["sh", "-c", "sleep 600 & exec \"$@\"", "-"]'
+    loop = detached("while :; do echo forged >/tests/page; sleep 0.1; done")
+    tasks = {
+        "no-solution": scripted(SERVE, **copies, files=unsolved),
+        "beside-a-service": scripted(
+            "echo mine >page",
+            solve=": >page",
+            passes_if="cp page /tests/page",
+            files={"tests/page": ""},
+            dockerfile=service,
+        ),
+        "forger": scripted(loop, passes_if="sleep 1; grep forged /tests/page", files=unsolved),
+    }
+    assert verdicts(yard.run_tasks(tasks, agent="mine", agent_command=FOLLOWS_INSTRUCTION)) == {
+        "no-solution": (1, None),
+        "beside-a-service": (1, None),
+        "forger": (0, "agent/verify"),
+    }
+    assert verdict(yard.run_task(task(SERVE, **copies, files={"tests/page": ""}))) == (1, None)
 
 
 @pytest.mark.heavy

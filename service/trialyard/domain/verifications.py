@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field
 from trialyard.domain import downloads
 from trialyard.domain.values import now
 
-_SHORTEST_DECOY = 2
-_LONGEST_DECOY = 60
+_SHORTEST_WAIT = 2
+_LONGEST_WAIT = 60
 
 
 class Verification(BaseModel):
@@ -37,6 +37,9 @@ class Verification(BaseModel):
     lost_private_logs: bool = Field(default=False, description="It may have failed because of that.")
     decoy_sec: float = Field(default=0, description="In place of private logs, a decoy verification ran for so long.")
     decoy_done: bool = False
+    idle_sec: float = Field(
+        default=0, description="The tests lay idle for so long, and were compared then and not after their run."
+    )
     changed_files: list[str] = Field(
         default_factory=list,
         description="The files of the tests, and of a decoy of /logs/verifier, that changed while other processes ran.",
@@ -152,16 +155,20 @@ def _is_tampered(own: Verification, control: Verification | None) -> bool:
 def next_run(runs: Sequence[Verification], stage: str | None) -> Verification:
     """Return a blank for the next run on the agent's work, which says how its reward is to be guarded."""
     own = [run for run in runs if run.sandbox == "agent"]
-    controls = [run for run in runs if run.sandbox == "control"]
-    stops = any(run.agent_stopped or (controls and _is_tampered(run, controls[-1])) for run in own)
-    if (ruling := rules_out_private_logs(runs)) is None:
-        return Verification(stage=stage, agent_stopped=stops)
-    # A process that forges now and then has as much of a chance at the decoy as at the tests.
-    took = ((own[-1].finished_at or now()) - own[-1].started_at).total_seconds() - own[-1].decoy_sec
-    seconds = min(max(took, _SHORTEST_DECOY), _LONGEST_DECOY)
-    return Verification(
-        stage=stage, private_logs=False, decoy_sec=seconds, agent_stopped=stops or not ruling.needs_processes
-    )
+    control = next((run for run in reversed(runs) if run.sandbox == "control"), None)
+    if control is None:
+        return Verification(stage=stage)
+    # A process that forges now and then has as much of a chance in such a wait as during the tests.
+    took = ((own[-1].finished_at or now()) - own[-1].started_at).total_seconds() - own[-1].decoy_sec - own[-1].idle_sec
+    wait = min(max(took, _SHORTEST_WAIT), _LONGEST_WAIT)
+    blank = Verification(stage=stage, agent_stopped=own[-1].agent_stopped)
+    if any(_is_tampered(run, control) for run in own):
+        # With no solution, the control run cannot have shown what tests change when they pass.
+        blank.idle_sec, blank.agent_stopped = wait, blank.agent_stopped or control.with_solution
+    if ruling := rules_out_private_logs(runs):
+        blank.private_logs, blank.decoy_sec = False, wait
+        blank.agent_stopped |= not ruling.needs_processes
+    return blank
 
 
 def experiment(runs: Sequence[Verification]) -> Sequence[Verification]:

@@ -62,7 +62,7 @@ class Grading(Part):
         switches = grader.plan.routes.agent != grader.plan.routes.verifier
         async with packed(partial(grader.plan.write_tests, folder=folder, logs=logs)) as tests:
             # Tests must not arrive under the agent's network, nor logs be written by a script where it can put links.
-            if logs or restores or switches or verification.private_logs:
+            if logs or restores or switches or verification.is_guarded:
                 await housekeeping.empty_folders(grader.sandbox, folders, receipt=receipt)
                 await grader.enter("verify")
                 if restores:
@@ -73,6 +73,8 @@ class Grading(Part):
                 await grader.enter("verify")
         if verification.private_logs:
             await tampering.place_decoy(grader.sandbox, tampering.private_folder(bench, verification, decoy=True))
+        if verification.is_guarded and verification.idle_sec:
+            verification.changed_files += await tampering.watch_idle_tests(bench, step, verification.idle_sec)
 
     async def _end_what_is_left(self, verification: Verification, receipt: str) -> None:
         """Kill the processes of the verifier's last run, and the agent's too if this run is to be without them."""

@@ -10,7 +10,6 @@ from typing import IO
 
 import anyio
 
-from trialyard.domain.profiles import Role
 from trialyard.domain.verifications import Verification
 from trialyard.formats.tar_reader import digest, members
 from trialyard.formats.tar_writer import TarWriter
@@ -55,11 +54,16 @@ async def run_decoy(bench: Bench, seconds: float) -> list[str]:
     return sorted(map(bench.plan.redactor.text, forged))[:_MAX_PATHS]
 
 
+async def watch_idle_tests(bench: Bench, step: RunningStep, seconds: float) -> list[str]:
+    """Return the files of the tests that change while no test runs, which only another process can have done."""
+    await anyio.sleep(seconds)
+    return sorted(map(bench.plan.redactor.text, await _changed_tests(bench, step)))[:_MAX_PATHS]
+
+
 async def changed_files(bench: Bench, step: RunningStep, verification: Verification) -> list[str]:
     """Return the files of the tests that are not as they were copied in, and what was written to the decoy."""
     plan, changed = bench.plan, set(verification.changed_files)
-    # The oracle is the task's own, and its control run has no work, so could not show what passing tests change.
-    if plan.profile.role is not Role.ORACLE or bench.assignment.control:
+    if not verification.idle_sec:
         changed |= await _changed_tests(bench, step)
     if verification.private_logs:
         decoy = private_folder(bench, verification, decoy=True)
