@@ -75,6 +75,14 @@ def test_no_trial_runs_where_sandboxes_reach_each_other(engine_site, engine, pro
     assert ("can reach each other" in refused.stderr, engine_site.containers()) == (True, [])
 
 
+def test_a_worker_does_not_sweep_away_the_sandboxes_that_another_is_trying(engine_site, proxy):
+    sweeper = engine_site.worker(sweep_sec=0.1)
+    proxy.add(MARKER, answer=(404, "no such volume"))
+    made = write(engine_site.folder / "task", task())
+    engine_site.run("run", "-p", made, "-a", "oracle", env={"DOCKER_HOST": proxy.url})
+    assert (len(proxy.seen(r"create\S+-listener")), sweeper.events("sandbox.swept")) == (1, [])
+
+
 def test_a_worker_that_cannot_try_sandboxes_says_so_and_runs_tasks_that_have_their_image(engine_site, proxy):
     proxy.add(MARKER, answer=(404, "no such volume"))
     proxy.add(r"POST \S+/images/create", answer=(500, "no route to the registry"))

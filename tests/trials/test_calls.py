@@ -137,9 +137,9 @@ def test_any_other_logs_are_downloaded(watched, leaves):
     assert (verdict(trial), archives(calls)) == ((1, None), ["GET"])
 
 
-def test_private_logs_take_a_download_of_their_own(watched):
+def test_private_logs_take_a_decoy_and_a_comparison_of_the_tests(watched):
     trial, calls = watched(task("sleep 600 &"))
-    assert (verdict(trial), archives(calls)) == ((1, None), ["GET", "GET"])
+    assert (verdict(trial), archives(calls)) == ((1, None), ["PUT"] * 2 + ["GET"] * 4)
 
 
 def test_logs_are_downloaded_if_the_verifier_leaves_a_process_that_could_still_write(watched):

@@ -24,13 +24,14 @@ from trialyard.sandbox.docker.images import Images
 from trialyard.sandbox.docker.installs import Installs
 from trialyard.sandbox.docker.isolation import IsolationCheck
 from trialyard.sandbox.docker.watchdog import Watchdog
-from trialyard.sandbox.labels import ATTEMPT_LABEL, INSTALLATION_LABEL
+from trialyard.sandbox.labels import ATTEMPT_LABEL, INSTALLATION_LABEL, is_check_id
 from trialyard.sandbox.outbound import Outbound
 from trialyard.sandbox.protocol import Begin, ImageSpec, InstallSpec, Platform, Sandbox, SandboxSpec, Sink
 from trialyard.settings import MIB, Settings
 
 _DESCRIBE_BUDGET = 20
 _CLOSING_BUDGET = 5
+_CHECK_SECONDS = 30
 # In this order, because a container holds the others.
 _SWEPT_KINDS = ("containers", "networks", "volumes")
 
@@ -86,6 +87,7 @@ class DockerBackend:
         self._installs = Installs(client, installation, scratch)
         self._ca_bundle = outbound.ca_bundle
         self._cpus = float("inf")
+        self._checks_seen_at: dict[UUID, float] = {}
         self.isolation = IsolationCheck(client, self._images, self.sandbox, settings)
 
     async def describe(self) -> Engine:
@@ -136,7 +138,11 @@ class DockerBackend:
             for item in await self._labelled(kind, ATTEMPT_LABEL):
                 with suppress(ValueError):
                     found.add(UUID(item["Labels"][ATTEMPT_LABEL]))
-        return found - {self.isolation.attempt_id, self._images.attempt_id}
+        # Another worker's check has no row that says it is running, so it counts only once it has been there too long.
+        now, seen = anyio.current_time(), self._checks_seen_at
+        self._checks_seen_at = {each: seen.get(each, now) for each in found if is_check_id(each)}
+        under_way = {each for each, at in self._checks_seen_at.items() if now < at + _CHECK_SECONDS}
+        return found - under_way - {self.isolation.attempt_id, self._images.attempt_id}
 
     async def sweep(self, attempt_id: UUID, *, alone: bool) -> None:
         # Two removals of one network at once can leave Docker 20.10 to 23 unable to start again.

@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Any
-from uuid import UUID, uuid4
+from uuid import UUID
 from weakref import WeakValueDictionary
 
 import anyio
@@ -20,7 +20,7 @@ from trialyard.sandbox.docker.built_images import BuiltImages
 from trialyard.sandbox.docker.client import EngineClient, EngineError
 from trialyard.sandbox.docker.local_images import COMMON_ARCHITECTURES, LocalImages
 from trialyard.sandbox.fetching import RATE_LIMITED, Fetcher, Recent
-from trialyard.sandbox.labels import ATTEMPT_LABEL
+from trialyard.sandbox.labels import ATTEMPT_LABEL, new_check_id
 from trialyard.sandbox.outbound import Outbound
 from trialyard.sandbox.platforms import NoSuchImageError, NoSuchPlatformError, architecture_of
 from trialyard.sandbox.protocol import Begin, ImageSpec, Sink
@@ -37,7 +37,7 @@ class Images:
         self._built = built
         self._ca_bundle = outbound.ca_bundle or b""
         self._fetcher = Fetcher(retry_delay)
-        self.attempt_id = uuid4()
+        self.attempt_id = new_check_id()
         """On the containers with which it examines an image, so that a sweeper removes any that are left."""
         self._local = LocalImages(client, built.labels | {ATTEMPT_LABEL: str(self.attempt_id)})
         self._default_platform = _default_platform()

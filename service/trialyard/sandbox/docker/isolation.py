@@ -6,7 +6,7 @@ An engine accepts the option for that even when it cannot enforce it: without br
 import json
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
-from uuid import UUID, uuid4
+from uuid import uuid4
 
 import anyio
 import structlog
@@ -16,6 +16,7 @@ from trialyard.domain.faults import FaultError, InfrastructureError, TaskError
 from trialyard.sandbox.docker.client import EngineClient, UnsuitableEngineError, ignoring
 from trialyard.sandbox.docker.images import Images
 from trialyard.sandbox.housekeeping import Captured, explain_failure, run_checked
+from trialyard.sandbox.labels import new_check_id
 from trialyard.sandbox.protocol import ImageSpec, Sandbox, SandboxSpec, Script
 from trialyard.settings import Settings
 
@@ -61,7 +62,7 @@ class IsolationCheck:
         self._settled_run: str | None = None
         self._refusal = ""
         self._refused_until = 0.0
-        self.attempt_id: UUID = uuid4()
+        self.attempt_id = new_check_id()
         """On its sandboxes, so that a sweeper removes them if this worker is killed."""
 
     async def require(self) -> None:
@@ -114,7 +115,7 @@ class IsolationCheck:
         await self._client.json("create a volume", "volumes/create", {}, "POST", marker)
 
     async def _is_isolated(self, image: Image) -> bool:
-        self.attempt_id = uuid4()
+        self.attempt_id = new_check_id()
         async with AsyncExitStack() as stack:
             listener, caller = sandboxes = [
                 self._sandbox(
