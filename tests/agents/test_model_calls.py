@@ -294,7 +294,8 @@ def test_each_stage_has_a_token_of_its_own_and_the_spend_limit_covers_them_all(l
 @pytest.mark.docker
 def test_the_relay_is_no_way_out_of_a_compose_files_internal_network(lab, models):
     tool("compose/bin/docker-compose")
-    script = f"{call()}; curl -s -o /dev/null -w 'outside=%{{http_code}}' -x $ANTHROPIC_BASE_URL {models.url}/seen"
+    outside = f"http://allowed.test:{models.port}/seen"
+    script = f"{call()}; curl -s -o /dev/null -w 'outside=%{{http_code}}' -x $ANTHROPIC_BASE_URL {outside}"
     tasks = {
         name: scripted(
             script, files={"environment/docker-compose.yaml": f"networks: {{default: {{internal: {inside}}}}}"}

@@ -30,7 +30,8 @@ def write_tasks(site):
 def await_second_agent(engine, installation):
     def look():
         sandboxes = engine.labelled("container", installation)
-        return [each for each in sandboxes if engine.docker("exec", each, "ls", "/started", check=False)]
+        # An engine also prints there why it could not start the command.
+        return [each for each in sandboxes if engine.docker("exec", each, "ls", "/started", check=False) == "/started"]
 
     return until(look, "the second task's agent")[0]
 

@@ -30,9 +30,9 @@ def test_it_has_what_a_worker_runs(inside):
 
 
 def test_its_libraries_are_the_locked_ones_and_none_is_for_development(inside):
-    locked = dict(re.findall(r"^(\S+)==(\S+)", (PROJECT / "requirements.lock").read_text(), re.MULTILINE))
+    locked = set(re.findall(r"^(\S+)==(\S+)", (PROJECT / "requirements.lock").read_text(), re.MULTILINE))
     listed = json.loads(inside("uv", "pip", "list", "--python=/opt/trialyard/bin/python", "--format=json"))
     installed = {each["name"]: each["version"] for each in listed}
     assert installed.pop("trialyard") == __version__
-    assert installed.items() <= locked.items()
+    assert installed.items() <= locked
     assert not installed.keys() & {"pytest", "mypy", "hatchling"}

@@ -15,7 +15,7 @@ import anyio
 from trialyard.domain.errors import ConflictError, SetupError, TrialyardError
 from trialyard.formats.backup import BLOBS, BackupReader
 from trialyard.settings import Settings
-from trialyard.shipped import known_revisions
+from trialyard.shipped import known_revisions, known_tables
 from trialyard.store.backups import home_files, tables
 from trialyard.store.backups.aftermath import Aftermath, settle
 from trialyard.store.blobs import Blobs
@@ -120,7 +120,8 @@ class Restore:
             # The blobs that are there may be the original's, which a copy must not share.
             if begun.take_over and not self.take_over:
                 raise ConflictError(f"{where} holds a restore that began with --take-over. Add that, or start afresh.")
-            await tables.drop(session, [*manifest.tables.keys() - {RESTORING}, *tables.BOOKKEEPING])
+            # It may have got as far as migrating the backup, which adds tables.
+            await tables.drop(session, {*manifest.tables, *known_tables(), *tables.BOOKKEEPING} - {RESTORING})
             found = set(await columns_by_table(session)) - {RESTORING}
         if found:
             what = "an installation" if "installation" in found else f"the table {min(found)}"
