@@ -157,7 +157,7 @@ def test_tests_that_change_their_own_files_only_for_right_work_are_told_from_a_f
     copies = {"passes_if": f"{SERVED} -o page && cp page /tests/page"}
     unsolved = {"tests/page": "", "solution/solve.sh": None}
     service = r'ENTRYPOINT ["sh", "-c", "sleep 600 & exec \"$@\"", "-"]'
-    loop = detached("while :; do echo forged >/tests/page; sleep 0.1; done")
+    loop = detached("while :; do echo forged >>/tests/page; sleep 0.1; done")
     tasks = {
         "no-solution": scripted(SERVE, **copies, files=unsolved),
         "beside-a-service": scripted(
