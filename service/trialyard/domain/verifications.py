@@ -148,12 +148,12 @@ def decide(runs: Sequence[Verification], retry_window: float) -> Decision:
 
 
 def _is_tampered(own: Verification, control: Verification | None) -> bool:
-    """Some tests change their own files, which a control run shows."""
+    """Whether files changed in the agent's sandbox that the tests did not also change in the control run."""
     return bool(own.tampering) and not (control and {*own.changed_files} <= {*control.changed_files})
 
 
 def next_run(runs: Sequence[Verification], stage: str | None) -> Verification:
-    """Return a blank for the next run on the agent's work, which says how its reward is to be guarded."""
+    """Return the record for the next run on the agent's work. It says how that run's reward is to be guarded."""
     own = [run for run in runs if run.sandbox == "agent"]
     control = next((run for run in reversed(runs) if run.sandbox == "control"), None)
     if control is None:

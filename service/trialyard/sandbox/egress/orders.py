@@ -70,7 +70,7 @@ class Model(TypedDict):
     allowance: float | None
     may_ask_for_more: bool
     restricted: NotRequired[bool]
-    """The agent's network is, so the provider must not reach the web for it."""
+    """The agent's network is restricted, so the provider must not reach the web for it."""
 
 
 class Order(TypedDict):
