@@ -44,7 +44,8 @@ class Index:
 
     def __init__(self, spool: IO[bytes]) -> None:
         self._spool = spool
-        self._database = sqlite3.connect("")
+        # The garbage collector closes it, in whichever thread it happens to run.
+        self._database = sqlite3.connect("", check_same_thread=False)
         finalize(self, self._database.close)
         self._database.execute("PRAGMA journal_mode = OFF")
         self._database.execute(
