@@ -11,9 +11,10 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.cluster import Cluster, find_test_cluster
 from tests.support.cluster_site import cluster_site
-from tests.support.daemon import Site
+from tests.support.daemon import PROJECT, Site
 from tests.support.engine import Engine, find_test_engine
 from tests.support.engine_proxy import EngineProxy
+from tests.support.models import KEY, scripted_models
 from tests.support.postgres import shared_postgres
 from tests.support.tools import lacking
 from trialyard.domain.errors import SetupError
@@ -156,3 +157,33 @@ def yard(tmp_path_factory, new_site):
     with new_site(tmp_path_factory.mktemp("yard")) as site:
         worker_env = {"SHARED_BY_OPERATOR": "on-the-list", "PRIVATE_TO_WORKER": "off-the-list"}
         yield site.serve(slots=6, pass_env="SHARED_BY_OPERATOR", env=worker_env)
+
+
+@pytest.fixture(scope="session")
+def models(engine):
+    with scripted_models(engine) as models:
+        yield models
+
+
+@pytest.fixture(scope="session")
+def operator_env(models):
+    return {
+        "ANTHROPIC_API_KEY": KEY,
+        "ANTHROPIC_BASE_URL": models.url,
+        "OPENAI_API_KEY": KEY,
+        "OPENAI_HOST": models.url,
+    }
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory, new_site, operator_env):
+    """A shared daemon that has keys, and knows a few names that all lead to the engine's own network."""
+    names = ("allowed.test", "denied.test", "api.wild.test")
+    with new_site(tmp_path_factory.mktemp("lab")) as site:
+        yield site.serve(
+            slots=6,
+            extra_hosts=",".join([*(f"{name}:host-gateway" for name in names), "loopback.test:127.0.0.1"]),
+            agent_files=PROJECT / ".venv/tools/agents",
+            pass_env="PASSED_TOKEN",
+            env=operator_env | {"PASSED_TOKEN": "passed-0123456789"},
+        )

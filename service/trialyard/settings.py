@@ -20,10 +20,10 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
-from trialyard.domain.compose import Privilege
 from trialyard.domain.errors import SetupError, suggest
-from trialyard.domain.hosts import PRIVATE_RANGES
-from trialyard.domain.tasks import DEFAULT_BUDGET
+from trialyard.domain.tasks.compose import Privilege
+from trialyard.domain.tasks.hosts import PRIVATE_RANGES
+from trialyard.domain.tasks.task import DEFAULT_BUDGET
 from trialyard.domain.text import decode
 
 MIB = 1024 * 1024

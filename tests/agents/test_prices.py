@@ -4,11 +4,11 @@ import pytest
 
 from tests.support.relay import relay
 from trialyard.agents.catalog import providers
-from trialyard.agents.prices import Prices
-from trialyard.domain.pins import PinnedModel, Setup
-from trialyard.domain.profiles import NO_AGENT
-from trialyard.domain.redaction import Redactor
-from trialyard.runner.ledger import Ledger
+from trialyard.domain.jobs.pins import PinnedModel, Setup
+from trialyard.domain.jobs.prices import Prices
+from trialyard.domain.jobs.profiles import NO_AGENT
+from trialyard.domain.redaction.redactor import Redactor
+from trialyard.runner.proxy_totals import ProxyLogTotals
 
 # USD for a million: Sonnet 3 in and 15 out, Opus 5 and 25, GPT-5.1 1.25 and 10.
 SONNET, OPUS, GPT = "anthropic/claude-sonnet-4-5", "anthropic/claude-opus-4-8", "openai/gpt-5.1"
@@ -106,7 +106,7 @@ async def charged(model, answer, **given):
     provider, name = model.split("/", 1)
     setup = Setup(profile=NO_AGENT, provider=providers()[provider], **given)
     prices = Prices(PinnedModel(provider=provider, name=name), setup)
-    ledger = Ledger(prices, Redactor([]))
+    ledger = ProxyLogTotals(prices, Redactor([]))
     paths = {"gemini": f"/v1beta/models/{name}:generateContent", "bedrock": f"/model/{name}/converse"}
     rates = {"rates": prices.rates(), "rates_by_mode": prices.rates_by_mode()}
     async with relay(name=name, api=setup.provider.api, **rates) as bench:

@@ -9,7 +9,7 @@ import pytest
 from tests.support.daemon import FROM_SCRATCH, steps, verdict
 from tests.support.models import KEY, MODEL, call, loopback_model, scripted
 from tests.support.tasks import agent_budget, task, write
-from trialyard.domain.isolation import CLASSES
+from trialyard.domain.attempts.isolation import CLASSES
 
 ON_HOST = """
 on_host = true

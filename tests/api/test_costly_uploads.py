@@ -15,7 +15,7 @@ from tests.support.daemon import ADMIN_KEY
 from tests.support.gateway import Gateway
 from tests.support.tasks import staged, tar, task, tree, write
 from tests.support.waiting import until
-from trialyard.domain.mcp import McpServer
+from trialyard.domain.tasks.mcp import McpServer
 
 heavy = pytest.mark.heavy
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

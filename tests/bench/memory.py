@@ -12,11 +12,11 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from tests.memory.logs import FORMATS, MB, SHAPES, log
-from tests.memory.meters import abandon, growth, memory_mb, read_in_child, stalled
 from tests.support.daemon import ADMIN_KEY, FROM_SCRATCH, Site
 from tests.support.engine import Engine, find_test_engine
 from tests.support.job_folders import imported, trial
+from tests.support.large_logs import FORMATS, MB, SHAPES, log
+from tests.support.memory import abandon, growth, memory_mb, read_in_child, stalled
 from tests.support.postgres import shared_postgres
 from tests.support.tasks import WAIT, task
 

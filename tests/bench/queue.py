@@ -8,10 +8,10 @@ import anyio
 
 from tests.bench.stage import Row
 from tests.bench.workload import FIRST, TASKS
-from trialyard.domain.attempts import AttemptRecord
-from trialyard.domain.sizes import Size
+from trialyard.domain.attempts.record import AttemptRecord
+from trialyard.domain.jobs.sizes import Size
 from trialyard.settings import Settings
-from trialyard.store.leases import Claimant
+from trialyard.store.queue.leases import Claimant
 from trialyard.store.store import open_store
 
 _WORKERS = 8
@@ -21,7 +21,7 @@ _EACH = 750
 
 async def _work(settings, record, ready):
     async with open_store(settings) as store, anyio.create_task_group() as listening:
-        listening.start_soon(store.doorbell.run)
+        listening.start_soon(store.notifier.run)
         claimant = Claimant(uuid4(), "bench", record.engine, Size(cpus=64, memory_mb=2**20), 60, store.vault.key_ids)
         await anyio.to_thread.run_sync(ready.wait)
         left = _EACH

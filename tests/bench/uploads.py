@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from tests.bench.meters import cpu_seconds, resident_mb
 from tests.bench.stage import Row
 from tests.support.tasks import task
-from trialyard.formats.tar_writer import TarWriter
+from trialyard.formats.archives.tar_writer import TarWriter
 
 _CAP_BYTES = 1024**3
 _SETTINGS = '[metadata]\ncategory = "arithmetic"\ntags = ["sum", "easy"]\n[agent]\ntimeout_sec = 600\n'

@@ -7,10 +7,10 @@ import pytest
 from tests.support.daemon import PROJECT
 from tests.support.tasks import WAIT, tar, task, tree, write
 from tests.support.waiting import until
-from trialyard.domain.checks import judge
-from trialyard.domain.evaluations import Sample
-from trialyard.formats.archive import ArchiveLimits, read_archive
-from trialyard.formats.layout import find_layout
+from trialyard.domain.evaluations.checks import judge
+from trialyard.domain.evaluations.evaluation import Sample
+from trialyard.formats.archives.reader import ArchiveLimits, read_archive
+from trialyard.formats.harbor.layout import find_layout
 from trialyard.formats.lint.upload import lint
 
 PINNED = f"FROM base@sha256:{'0' * 64}\n"

@@ -13,7 +13,7 @@ from trialyard.cli.sources.datasets import gather
 from trialyard.cli.sources.git import Clone, subfolder
 from trialyard.cli.sources.remote import GIT_SCHEMES, Remote
 from trialyard.domain.errors import InvalidError, TrialyardError
-from trialyard.formats.registry import read_dataset
+from trialyard.formats.harbor.registry import read_dataset
 
 FIRST = {"a": task(), "café": task("echo b")}
 SECOND = {"a": task("false"), "c": task()}

@@ -8,15 +8,15 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.store.queueing import OUTAGE, add_benchmark, claimant, finish, submit
-from tests.store.test_costs import Explaining, rows_read
+from tests.store.queue.queueing import OUTAGE, add_benchmark, claimant, finish, submit
+from tests.store.queue.test_costs import Explaining, rows_read
 from tests.support.daemon import PROJECT
 from tests.support.tools import tool
-from trialyard.api.meter import Meter
+from trialyard.api.metrics import PrometheusMetrics
 from trialyard.settings import Settings
 from trialyard.store.gauges import read_gauges
+from trialyard.store.queue.workers import Heartbeat
 from trialyard.store.store import Store
-from trialyard.store.workers import Heartbeat
 
 FOLDER = PROJECT / "deploy/prometheus"
 RULES = [rule for group in yaml.safe_load((FOLDER / "alerts.yaml").read_text())["groups"] for rule in group["rules"]]
@@ -53,7 +53,7 @@ async def store(site):
 
 
 async def gauge(store, name):
-    text = Meter().render(await read_gauges(store.database)).decode()
+    text = PrometheusMetrics().render(await read_gauges(store.database)).decode()
     (value,) = (each.value for each in samples(text) if each.name == f"trialyard_{name}")
     return value
 

@@ -1,6 +1,6 @@
 import pytest
 
-from trialyard.domain.downloads import DownloadScanner, downloads_of, failed_downloads
+from trialyard.domain.attempts.downloads import DownloadScanner, downloads_of, failed_downloads
 
 RETRYING = (
     "WARNING: Retrying (Retry(total=4, connect=None)) after connection broken by 'NewConnectionError('<HTTPSConnection "

@@ -1,6 +1,6 @@
 import pytest
 
-from trialyard.domain.instructions import rebuild_commands
+from trialyard.domain.tasks.instructions import rebuild_commands
 
 
 @pytest.mark.parametrize(

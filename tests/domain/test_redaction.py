@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trialyard.domain.redaction import RedactedStream, Redactor
+from trialyard.domain.redaction.redactor import RedactedStream, Redactor
 
 SECRET = 'sk-"é/key"\\123456'
 SECRETS = [

@@ -1,8 +1,8 @@
 import pytest
 
+from trialyard.domain.attempts.rewards import NoHeadlineError, headline, parse_rewards, redact_keys
+from trialyard.domain.attempts.stages import StageResult
 from trialyard.domain.faults import TaskError
-from trialyard.domain.rewards import NoHeadlineError, headline, parse_rewards, redact_keys
-from trialyard.domain.stages import StageResult
 
 
 @pytest.mark.parametrize(

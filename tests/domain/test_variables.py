@@ -1,7 +1,7 @@
 import pytest
 
 from trialyard.domain.faults import TaskError
-from trialyard.domain.variables import looks_like_credential, resolve
+from trialyard.domain.tasks.variables import looks_like_credential, resolve
 
 
 def test_only_a_whole_value_is_a_template_and_an_empty_value_beats_the_default():

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from pydantic import TypeAdapter
 
-from trialyard.formats.archive import ArchiveLimits, read_archive
-from trialyard.formats.bundle import Bundle, BundledTask, BundleFiles, write_bundle
+from trialyard.formats.archives.reader import ArchiveLimits, read_archive
+from trialyard.formats.harbor.bundle import Bundle, BundledTask, BundleFiles, write_bundle
 
 _ROW = TypeAdapter(BundledTask)
 

@@ -6,7 +6,7 @@ import re
 import time
 from pathlib import Path
 
-from trialyard.sandbox.capped_child import parsing, reading
+from trialyard.system.capped_child import parsing, reading
 
 
 def shout(source, target):

@@ -11,8 +11,8 @@ from tests.support.waiting import until
 from trialyard.sandbox.docker.address import EngineAddress, find_engine
 from trialyard.sandbox.docker.backend import DockerBackend
 from trialyard.sandbox.docker.client import EngineClient
-from trialyard.sandbox.outbound import Outbound
 from trialyard.settings import Settings
+from trialyard.system.outbound import Outbound
 
 STOCK_IMAGE = "debian:bookworm-slim"
 BASE_IMAGE = "trialyard-tests:base-1"

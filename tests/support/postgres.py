@@ -12,11 +12,11 @@ from anyio.from_thread import start_blocking_portal
 
 from tests.support.waiting import until
 from trialyard.settings import Settings
-from trialyard.store import schema
-from trialyard.store.database import Database
-from trialyard.store.embedded.cluster import embedded_cluster
-from trialyard.store.embedded.layout import Layout
-from trialyard.store.embedded.programs import ProgramServer, find_programs
+from trialyard.store.postgres import schema
+from trialyard.store.postgres.database import Database
+from trialyard.store.postgres.embedded.cluster import embedded_cluster
+from trialyard.store.postgres.embedded.layout import ClusterLayout
+from trialyard.store.postgres.embedded.programs import ProgramServer, find_programs
 
 
 def query(url, sql, *args):
@@ -55,7 +55,7 @@ class OwnPostgres:
 
     def __init__(self):
         self._folder = tempfile.TemporaryDirectory()
-        self._layout = Layout(Path(self._folder.name, "postgres"))
+        self._layout = ClusterLayout(Path(self._folder.name, "postgres"))
         self._layout.root.mkdir()
         self._server = ProgramServer(self._layout, anyio.run(find_programs, None, None))
         self.url = f"postgresql://trialyard@/postgres?host={self._layout.sockets}"

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, closing
 import httpx
 
 from tests.support.models import KEY, loopback_model
-from trialyard.domain.providers import Standing
+from trialyard.domain.attempts.providers import ProviderCallStats
 from trialyard.sandbox.local_proxy import LocalProxy
 
 TOKEN = "the-token"
@@ -31,7 +31,7 @@ class Bench:
         raise AssertionError
 
     async def fault(self):
-        return Standing(**await self.standing(revoke=0)).fault("agent", None)
+        return ProviderCallStats(**await self.standing(revoke=0)).fault("agent", None)
 
     async def standing(self, **order):
         return (await self.proxy.order(order))["standing"]

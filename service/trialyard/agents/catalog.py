@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from trialyard.domain.attempts.providers import Provider
 from trialyard.domain.errors import SetupError, suggest
-from trialyard.domain.pins import Pin, Setup
-from trialyard.domain.profiles import AGENT_NAME, Mcp, Profile, Transcript
-from trialyard.domain.providers import Provider
+from trialyard.domain.jobs.pins import Pin, Setup
+from trialyard.domain.jobs.profiles import AGENT_NAME, Mcp, Profile, Transcript
 from trialyard.domain.text import decode
 from trialyard.settings import Settings
 from trialyard.shipped import shipped

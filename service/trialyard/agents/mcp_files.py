@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import assert_never
 
-from trialyard.domain.mcp import McpServer, Transport
-from trialyard.domain.profiles import McpFormat
+from trialyard.domain.jobs.profiles import McpFormat
+from trialyard.domain.tasks.mcp import McpServer, Transport
 
 # A tool's name begins with its server's, and providers take at most 64 characters.
 _NAME_LENGTH = 32

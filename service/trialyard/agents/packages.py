@@ -16,12 +16,12 @@ from pathlib import Path
 import anyio
 
 from trialyard.domain.faults import InfrastructureError
-from trialyard.domain.profiles import AGENT_VERSION, Profile
+from trialyard.domain.jobs.profiles import AGENT_VERSION, Profile
 from trialyard.domain.values import shorten
-from trialyard.sandbox import host
-from trialyard.sandbox.outbound import Outbound
 from trialyard.sandbox.protocol import Platform
 from trialyard.settings import Settings
+from trialyard.system import host
+from trialyard.system.outbound import Outbound
 
 FETCH_BUDGET = 1800
 _LOOKUP_BUDGET = 60

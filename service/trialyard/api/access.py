@@ -8,8 +8,8 @@ from starlette.requests import cookie_parser
 from trialyard.domain.errors import ForbiddenError
 from trialyard.domain.resources import Scope
 from trialyard.settings import Settings
-from trialyard.store.keys import hash_token
-from trialyard.store.sessions import Signed
+from trialyard.store.access.keys import hash_token
+from trialyard.store.access.sessions import Signed
 from trialyard.store.store import Store
 
 CSRF_HEADER = "X-CSRF-Token"
@@ -20,7 +20,7 @@ def bearer_key(headers: Headers) -> str:
     return token.strip() if scheme.lower() == "bearer" else ""
 
 
-class Access:
+class Authenticator:
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
         self._admin_key = settings.api_key.get_secret_value().strip() if settings.api_key else None

@@ -8,7 +8,10 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from trialyard import __version__
-from trialyard.api import (
+from trialyard.api import problems
+from trialyard.api.context import Context
+from trialyard.api.middleware import GATEWAY, AuthMiddleware
+from trialyard.api.routes import (
     agents,
     benchmarks,
     deliveries,
@@ -17,7 +20,6 @@ from trialyard.api import (
     imports,
     jobs,
     overviews,
-    problems,
     rankings,
     samples,
     secrets,
@@ -25,8 +27,6 @@ from trialyard.api import (
     trials,
     workers,
 )
-from trialyard.api.context import Context
-from trialyard.api.gate import GATEWAY, Gate
 from trialyard.api.streams import SpoolingMiddleware
 from trialyard.dashboard import pages
 
@@ -59,7 +59,7 @@ class _Gateway:
 def create_app(context: Context) -> FastAPI:
     app = _App(title="Trialyard", version=__version__, docs_url=None, redoc_url=None)
     app.state.context = context
-    app.add_middleware(Gate, context=context)
+    app.add_middleware(AuthMiddleware, context=context)
     app.add_middleware(SpoolingMiddleware, folder=context.settings.home)
     problems.install(app)
     for routes in (

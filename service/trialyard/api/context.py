@@ -9,8 +9,8 @@ import anyio
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Security
 from fastapi.security import HTTPBearer
 
-from trialyard.api.access import Access
-from trialyard.api.meter import Meter
+from trialyard.api.access import Authenticator
+from trialyard.api.metrics import PrometheusMetrics
 from trialyard.api.problems import RESPONSES
 from trialyard.api.strict import StrictRoute
 from trialyard.domain.resources import Scope
@@ -27,7 +27,7 @@ _TRACEPARENT = re.compile(r"(?!ff|00.{53}-)[0-9a-f]{2}-((?!0{32})[0-9a-f]{32}-(?
 class Context:
     store: Store
     settings: Settings
-    meter: Meter = field(default_factory=Meter)
+    meter: PrometheusMetrics = field(default_factory=PrometheusMetrics)
     reading_small: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_SMALL_UPLOADS_AT_ONCE))
     reading_large: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_AT_ONCE))
     importing: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_AT_ONCE))
@@ -36,8 +36,8 @@ class Context:
     """Tells requests that wait or follow to answer now."""
 
     @cached_property
-    def access(self) -> Access:
-        return Access(self.store, self.settings)
+    def access(self) -> Authenticator:
+        return Authenticator(self.store, self.settings)
 
 
 async def _context(request: Request) -> Context:

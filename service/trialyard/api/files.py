@@ -7,9 +7,9 @@ from urllib.parse import quote
 from fastapi.responses import StreamingResponse
 
 from trialyard.api.streams import streamed
-from trialyard.domain.attempts import TRANSCRIPT_FILE, StoredFile
+from trialyard.domain.attempts.record import TRANSCRIPT_FILE, StoredFile
+from trialyard.domain.attempts.stages import StageResult, stage_folder
 from trialyard.domain.resources import Page, TrialFile
-from trialyard.domain.stages import StageResult, stage_folder
 
 TEXT = "text/plain; charset=utf-8"
 # A browser must never run it.

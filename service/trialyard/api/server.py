@@ -74,5 +74,5 @@ async def serving(store: Store, settings: Settings, listener: socket.socket) -> 
             yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
         finally:
             server.should_exit = context.closing = True
-            store.doorbell.ring_all()
+            store.notifier.notify_all()
             finishing.deadline = anyio.current_time() + (0 if server.close_if_idle() else 2 * _GRACE_SECONDS)

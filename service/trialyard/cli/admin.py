@@ -9,8 +9,8 @@ from trialyard.domain.resources import ApiKey, Page, Scope
 from trialyard.domain.values import now
 from trialyard.settings import Settings
 from trialyard.shipped import known_revisions
-from trialyard.store import schema
 from trialyard.store.home import FIRST_KEY_FILE, write_private
+from trialyard.store.postgres import schema
 from trialyard.store.store import Store, open_database, open_store
 
 _MAX_NAME = 200

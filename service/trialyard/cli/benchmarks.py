@@ -6,13 +6,13 @@ from pathlib import Path
 from uuid import uuid4
 
 from trialyard.cli.client import Client, connect
-from trialyard.cli.sources.fetch import Fetched, Source, fetch
+from trialyard.cli.sources.fetch import Fetched, TaskSource, fetch
 from trialyard.cli.terminal import print_table, printable, tell, warn
 from trialyard.domain.errors import InvalidError
-from trialyard.domain.jobs import BENCHMARK_NAME
+from trialyard.domain.jobs.request import BENCHMARK_NAME
 from trialyard.domain.resources import Page
+from trialyard.domain.tasks.versions import REF, Benchmark, Version, VersionSummary, check_tags
 from trialyard.domain.values import plural
-from trialyard.domain.versions import REF, Benchmark, Version, VersionSummary, check_tags
 from trialyard.settings import Settings
 
 _SHORT_DIGEST = 19
@@ -41,7 +41,7 @@ async def upload(
 
 
 async def push(
-    settings: Settings, source: Source, name: str | None, tags: list[str], *, skip_invalid: bool, as_json: bool
+    settings: Settings, source: TaskSource, name: str | None, tags: list[str], *, skip_invalid: bool, as_json: bool
 ) -> None:
     check_tags(tags)
     if name is not None:

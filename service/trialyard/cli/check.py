@@ -11,16 +11,16 @@ from uuid import UUID
 
 from trialyard.cli.client import connect
 from trialyard.cli.process import INTERRUPTED, Interrupts
-from trialyard.cli.sources.fetch import Fetched, Source, fetch
+from trialyard.cli.sources.fetch import Fetched, TaskSource, fetch
 from trialyard.cli.terminal import printable
-from trialyard.cli.watch import Watch
-from trialyard.domain.checks import Level, Remark, Report, Rule, judge
-from trialyard.domain.compose import describe_refused
+from trialyard.cli.watch import JobWatcher
 from trialyard.domain.errors import InvalidError
-from trialyard.domain.evaluations import Sample
-from trialyard.domain.jobs import JobState
+from trialyard.domain.evaluations.checks import Level, Remark, Report, Rule, judge
+from trialyard.domain.evaluations.evaluation import Sample
+from trialyard.domain.jobs.request import JobState
+from trialyard.domain.tasks.compose import describe_refused
 from trialyard.domain.values import plural
-from trialyard.formats.archive import ArchiveLimits
+from trialyard.formats.archives.reader import ArchiveLimits
 from trialyard.formats.lint.upload import Checked, as_broken, lint_archive
 from trialyard.formats.upload_caps import read_capped
 from trialyard.settings import MIB, Settings
@@ -28,7 +28,7 @@ from trialyard.settings import MIB, Settings
 
 @dataclass
 class Check:
-    source: Source
+    source: TaskSource
     request: dict[str, Any] | None
     """What both jobs ask for. None without --run."""
     as_json: bool
@@ -42,14 +42,16 @@ class Check:
             findings = as_broken(fetched.missing) + findings
             # A broken mcp.json belongs to no task, and the upload would be refused for it.
             if self.request is not None and all(each.task for each in findings if each.rule is Rule.BROKEN):
-                findings += await self._try(settings, Watch(interrupts, quiet=self.quiet), fetched, tasks)
+                findings += await self._try(settings, JobWatcher(interrupts, quiet=self.quiet), fetched, tasks)
         report = Report(
             benchmark=fetched.name, tasks=names, findings=findings, jobs=self._jobs, interrupted=self._interrupted
         )
         print(report.model_dump_json(indent=2) if self.as_json else printable(_describe(report)))
         return INTERRUPTED if report.interrupted else 0 if report.ok else 1
 
-    async def _try(self, settings: Settings, watch: Watch, fetched: Fetched, tasks: dict[str, Checked]) -> list[Remark]:
+    async def _try(
+        self, settings: Settings, watch: JobWatcher, fetched: Fetched, tasks: dict[str, Checked]
+    ) -> list[Remark]:
         assert self.request is not None
         runnable = [name for name, task in tasks.items() if task.is_supported and _is_allowed(task, settings)]
         chosen = {"oracle": [name for name in runnable if tasks[name].has_solution], "nop": runnable}

@@ -13,8 +13,8 @@ import httpx
 from pydantic import BaseModel
 
 from trialyard.domain.errors import Finding, InvalidError, NotFoundError, SetupError, TrialyardError, UnavailableError
-from trialyard.domain.evaluations import Evaluation, Sample
-from trialyard.domain.pins import Skill
+from trialyard.domain.evaluations.evaluation import Evaluation, Sample
+from trialyard.domain.jobs.pins import Skill
 from trialyard.domain.resources import (
     Agent,
     Job,
@@ -23,7 +23,7 @@ from trialyard.domain.resources import (
     Secret,
     Worker,
 )
-from trialyard.domain.versions import Benchmark, Version, VersionDiff, VersionSummary
+from trialyard.domain.tasks.versions import Benchmark, Version, VersionDiff, VersionSummary
 from trialyard.settings import MIB, Settings
 from trialyard.store.home import FIRST_KEY_FILE
 

@@ -16,15 +16,15 @@ from trialyard.cli.terminal import tell, warn
 from trialyard.domain.deliveries import Delivery, DeliveryState
 from trialyard.domain.errors import NotFoundError, SetupError, UnavailableError
 from trialyard.domain.faults import InfrastructureError
+from trialyard.domain.jobs.sizes import Size
 from trialyard.domain.resources import Scope
-from trialyard.domain.sizes import Size
 from trialyard.harvest.harvester import Harvester
 from trialyard.sandbox.backends import NEEDS
 from trialyard.sandbox.docker.client import UnsuitableEngineError
 from trialyard.settings import Settings
-from trialyard.store import schema
+from trialyard.store.access.keys import new_token
 from trialyard.store.home import FIRST_KEY_FILE, write_private
-from trialyard.store.keys import new_token
+from trialyard.store.postgres import schema
 from trialyard.store.store import Store, open_store
 from trialyard.worker.probes import answer_probes
 from trialyard.worker.worker import Worker, open_worker
@@ -45,8 +45,8 @@ async def _open_roles(settings: Settings, *, worker: bool) -> AsyncIterator[_Rol
         store = await stack.enter_async_context(open_store(settings))
         opened = await stack.enter_async_context(open_worker(store, settings)) if worker else None
         services = await stack.enter_async_context(anyio.create_task_group())
-        services.start_soon(store.doorbell.run)
-        services.start_soon(schema.watch, store.database, store.doorbell)
+        services.start_soon(store.notifier.run)
+        services.start_soon(schema.watch, store.database, store.notifier)
         yield _Roles(store, opened, services)
         services.cancel_scope.cancel()
 

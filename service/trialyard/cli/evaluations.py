@@ -13,7 +13,7 @@ from trialyard.cli.client import connect, is_remote
 from trialyard.cli.report import print_evaluation, show_reward
 from trialyard.cli.terminal import print_table, warn
 from trialyard.domain.errors import InvalidError, NotFoundError
-from trialyard.domain.evaluations import Evaluation
+from trialyard.domain.evaluations.evaluation import Evaluation
 from trialyard.domain.resources import Page
 from trialyard.formats.imports.packing import pack_job
 from trialyard.settings import MIB, Settings

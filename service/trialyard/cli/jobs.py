@@ -8,7 +8,7 @@ from trialyard.cli.client import connect
 from trialyard.cli.process import Interrupts
 from trialyard.cli.report import describe_progress, print_scores
 from trialyard.cli.terminal import print_table
-from trialyard.cli.watch import Watch
+from trialyard.cli.watch import JobWatcher
 from trialyard.domain.resources import Job
 from trialyard.settings import Settings
 
@@ -62,7 +62,7 @@ async def control_job(settings: Settings, job_id: UUID, action: str, *, as_json:
 
 
 async def regrade_job(settings: Settings, interrupts: Interrupts, job_id: UUID, request: dict[str, Any]) -> int:
-    watch = Watch(interrupts, quiet=False)
+    watch = JobWatcher(interrupts, quiet=False)
     async with connect(settings, worker=True) as client:
         job = await watch.run(client, partial(client.regrade, job_id, request))
         await print_scores(client, job)

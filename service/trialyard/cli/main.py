@@ -94,6 +94,7 @@ def migrate(
 @app.command()
 def doctor() -> None:
     """Check that this machine can run trials, and say what to mend."""
-    from trialyard.cli import doctor, process
+    from trialyard.cli import process
+    from trialyard.cli.operations import doctor
 
     process.run(doctor.examine)

@@ -19,10 +19,10 @@ from trialyard.cli.report import (
     show_value,
 )
 from trialyard.cli.terminal import print_table, printable, tell
-from trialyard.domain.comparison import FEWEST_FOR_A_VERDICT, Comparison, Names, TaskSide, Verdict
 from trialyard.domain.errors import TrialyardError
-from trialyard.domain.evaluations import EvaluationState
-from trialyard.domain.leaderboard import Entry, Leaderboard
+from trialyard.domain.evaluations.comparison import FEWEST_FOR_A_VERDICT, Comparison, Names, TaskSide, Verdict
+from trialyard.domain.evaluations.evaluation import EvaluationState
+from trialyard.domain.evaluations.leaderboard import Entry, Leaderboard
 from trialyard.domain.values import plural
 from trialyard.settings import Settings
 
@@ -35,7 +35,7 @@ _VERDICTS = {
 
 
 @dataclass(frozen=True)
-class Gate:
+class RegressionGate:
     max_drop: float | None
     min_coverage: float
     allow_subset: bool
@@ -76,7 +76,9 @@ class Gate:
         return None
 
 
-async def compare(settings: Settings, a: UUID, b: UUID, gate: Gate | None, limit: int, *, as_json: bool) -> int:
+async def compare(
+    settings: Settings, a: UUID, b: UUID, gate: RegressionGate | None, limit: int, *, as_json: bool
+) -> int:
     async with connect(settings) as client:
         path = f"evaluations/{(await client.evaluation_of(a)).id}/compare/{(await client.evaluation_of(b)).id}"
         comparison = await client.call(Comparison, "GET", path, params={"limit": limit})

@@ -11,13 +11,13 @@ from uuid import UUID
 
 from trialyard.cli.client import Client
 from trialyard.cli.terminal import console, print_table, printable, tell
-from trialyard.domain.evaluations import Evaluation, EvaluationState, Sample
+from trialyard.domain.attempts.isolation import ProbeFinding
+from trialyard.domain.attempts.policy import Policy
+from trialyard.domain.evaluations.evaluation import Evaluation, EvaluationState, Sample
 from trialyard.domain.faults import FaultKind
-from trialyard.domain.isolation import Finding
-from trialyard.domain.metrics import Bounds, Metrics
-from trialyard.domain.pins import NamedBenchmark
-from trialyard.domain.policy import Policy
+from trialyard.domain.jobs.pins import NamedBenchmark
 from trialyard.domain.resources import Counts, Job
+from trialyard.domain.statistics.metrics import Bounds, Metrics
 from trialyard.domain.values import plural, shorten
 
 _LINE_EVERY_SECONDS = 5
@@ -103,7 +103,7 @@ class _TaskScore:
             "out of memory": info.out_of_memory,
         }
         self.notes.update(info.notes)
-        for state in (Finding.OPEN, Finding.UNTESTED):
+        for state in (ProbeFinding.OPEN, ProbeFinding.UNTESTED):
             if classes := [name for name, found in (info.isolation or {}).items() if found is state]:
                 self.notes[f"{state}: {', '.join(classes)}"] += 1
         self.notes.update(note for note, applies in flags.items() if applies)

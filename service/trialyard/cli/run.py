@@ -19,12 +19,12 @@ from trialyard.cli.exports import save_job_folder
 from trialyard.cli.folders import reserve_folder
 from trialyard.cli.process import GATE_FAILED, Interrupts
 from trialyard.cli.report import print_scores
-from trialyard.cli.sources.fetch import Fetched, Source, fetch, local_archive
+from trialyard.cli.sources.fetch import Fetched, TaskSource, fetch, local_archive
 from trialyard.cli.terminal import tell, warn
-from trialyard.cli.watch import Watch
+from trialyard.cli.watch import JobWatcher
 from trialyard.domain.errors import InvalidError, NotFoundError
-from trialyard.domain.mcp import merge
-from trialyard.domain.metrics import Metrics
+from trialyard.domain.statistics.metrics import Metrics
+from trialyard.domain.tasks.mcp import merge
 from trialyard.domain.values import plural
 from trialyard.formats.mcp_config import read_mcp_config
 from trialyard.settings import Settings
@@ -58,8 +58,8 @@ def read_secrets(names: list[str]) -> dict[str, str]:
 
 
 @dataclass
-class Run:
-    source: Source
+class RunCommand:
+    source: TaskSource
     request: dict[str, Any]
     mcp_configs: list[Path]
     skills: list[Path]
@@ -83,7 +83,7 @@ class Run:
     async def _run(self, settings: Settings, interrupts: Interrupts, name: str, folder: Path | None) -> int:
         dry_run = self.request["dry_run"]
         request = self.request | {"name": name, "mcp_servers": self._read_mcp_servers()}
-        watch = Watch(interrupts, quiet=self.quiet)
+        watch = JobWatcher(interrupts, quiet=self.quiet)
         async with AsyncExitStack() as stack:
             fetching = fetch(self.source, skip_invalid=self.skip_invalid, quiet=self.quiet, leave_out=self.output)
             fetched = None if self.source.pushed else await stack.enter_async_context(fetching)

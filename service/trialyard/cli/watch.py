@@ -9,13 +9,13 @@ from trialyard.cli.process import INTERRUPTED, Interrupts
 from trialyard.cli.report import progress
 from trialyard.cli.terminal import tell, warn
 from trialyard.domain.errors import UnavailableError
-from trialyard.domain.jobs import JobState
+from trialyard.domain.jobs.request import JobState
 from trialyard.domain.resources import Job
 
 _REFRESH_SECONDS = 0.5
 
 
-class Watch:
+class JobWatcher:
     """A signal or a closed pipe cancels the job, and the command goes on to its end, with the containers gone."""
 
     def __init__(self, interrupts: Interrupts, *, quiet: bool) -> None:

@@ -11,7 +11,7 @@ from uuid import UUID
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from trialyard.domain.errors import Finding, InvalidError
-from trialyard.domain.jobs import BENCHMARK_NAME
+from trialyard.domain.jobs.request import BENCHMARK_NAME
 from trialyard.domain.values import Value, now
 
 DESTINATION_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"

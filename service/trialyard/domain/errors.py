@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
-from trialyard.domain.values import Value
+from trialyard.domain.values import Value, storable
 
 
 class Finding(Value):
@@ -70,3 +70,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """A hint to append to a message about an unknown word, or nothing."""
     close = difflib.get_close_matches(word[:100], list(known), n=1)
     return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def broken_file(file: str, message: str, line: int | None = None) -> InvalidError:
+    """Return the error for a file that cannot be parsed."""
+    return InvalidError(f"{file} is broken", [Finding(file=file, line=line, message=storable(message))])

@@ -7,22 +7,22 @@ from uuid import UUID
 
 from pydantic import Field
 
-from trialyard.domain.attempts import Composed, Engine, Image, Installed, Process, Step
-from trialyard.domain.egress import Egress
+from trialyard.domain.attempts.egress import Egress
+from trialyard.domain.attempts.isolation import Isolation
+from trialyard.domain.attempts.policy import TrialState
+from trialyard.domain.attempts.record import Composed, Engine, Image, Installed, Process, Step
+from trialyard.domain.attempts.rewards import Rewards
+from trialyard.domain.attempts.stages import StageResult
+from trialyard.domain.attempts.usage import TranscriptSummary, Usage
+from trialyard.domain.attempts.verifications import Verification
 from trialyard.domain.errors import Finding
 from trialyard.domain.faults import Fault
-from trialyard.domain.isolation import Isolation
-from trialyard.domain.jobs import JobState
-from trialyard.domain.mcp import Transport
-from trialyard.domain.pins import Pin
-from trialyard.domain.policy import TrialState
-from trialyard.domain.profiles import Option
-from trialyard.domain.rewards import Rewards
-from trialyard.domain.sizes import Size
-from trialyard.domain.stages import StageResult
-from trialyard.domain.usage import TranscriptSummary, Usage
+from trialyard.domain.jobs.pins import Pin
+from trialyard.domain.jobs.profiles import Option
+from trialyard.domain.jobs.request import JobState
+from trialyard.domain.jobs.sizes import Size
+from trialyard.domain.tasks.mcp import Transport
 from trialyard.domain.values import Value
-from trialyard.domain.verifications import Verification
 
 T = TypeVar("T")
 

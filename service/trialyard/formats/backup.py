@@ -31,12 +31,12 @@ _UNSAFE = re.compile(r"(^|/)\.{0,2}(/|$)|[\\\x00-\x1f\x7f\ud800-\udfff]")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, RuntimeError, OverflowError)
 
 
-class Entry(Value):
+class BackupEntry(Value):
     size: int
     sha256: str
 
 
-class Table(Value):
+class BackupTable(Value):
     columns: list[str]
     """Of its entry, which is in the text format of Postgres's COPY."""
     rows: int
@@ -47,7 +47,7 @@ class Summary(Value):
     release: str
     revision: str = Field(pattern=r"^[0-9]{4}$")
     taken_at: AwareDatetime
-    tables: dict[str, Table]
+    tables: dict[str, BackupTable]
     sequences: dict[str, int]
     lacks: list[str] = Field(default_factory=list)
     """What its rows need and its maker could not find, in words."""
@@ -55,9 +55,9 @@ class Summary(Value):
 
 class Manifest(Summary):
     format: int
-    entries: dict[str, Entry]
+    entries: dict[str, BackupEntry]
 
-    def under(self, folder: str) -> dict[str, Entry]:
+    def under(self, folder: str) -> dict[str, BackupEntry]:
         return {name.removeprefix(folder): entry for name, entry in self.entries.items() if name.startswith(folder)}
 
 
@@ -68,7 +68,7 @@ def is_safe(name: str) -> bool:
 class BackupWriter:
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, BackupEntry] = {}
 
     @contextmanager
     def entry(self, name: str) -> Iterator[Callable[[bytes], None]]:
@@ -81,7 +81,7 @@ class BackupWriter:
                 member.write(data)
 
             yield write
-        self._entries[name] = Entry(size=self._archive.getinfo(name).file_size, sha256=digest.hexdigest())
+        self._entries[name] = BackupEntry(size=self._archive.getinfo(name).file_size, sha256=digest.hexdigest())
 
     def finish(self, summary: Summary) -> Manifest:
         manifest = Manifest(**dict(summary), format=FORMAT, entries=self._entries)

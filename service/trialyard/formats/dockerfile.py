@@ -9,14 +9,14 @@ _HEREDOC_OR_QUOTE = re.compile(r"""(?<![^\s\d])<<-?(["']?)([A-Za-z_][\w.-]*)\1|"
 
 
 @dataclass(frozen=True)
-class Instruction:
+class DockerfileInstruction:
     line: int
     last_line: int
     keyword: str
     arguments: str
 
 
-def instructions(dockerfile: str) -> Iterator[Instruction]:
+def instructions(dockerfile: str) -> Iterator[DockerfileInstruction]:
     escape = directive[1] if (directive := _ESCAPE.match(dockerfile)) else "\\"
     heredocs: list[str] = []
     pieces: list[str] = []
@@ -30,7 +30,7 @@ def instructions(dockerfile: str) -> Iterator[Instruction]:
             if line.endswith(escape):
                 continue
             keyword, *rest = " ".join(pieces).split(maxsplit=1) or [""]
-            found, pieces = Instruction(start, number, keyword.upper(), "".join(rest)), []
+            found, pieces = DockerfileInstruction(start, number, keyword.upper(), "".join(rest)), []
             if found.keyword in ("RUN", "COPY", "ADD"):
                 heredocs = [match[2] for match in _HEREDOC_OR_QUOTE.finditer(found.arguments) if match[2]]
             yield found

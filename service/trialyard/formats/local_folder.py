@@ -12,14 +12,14 @@ from typing import IO
 
 from trialyard.domain.errors import Finding, InvalidError
 from trialyard.domain.values import storable
-from trialyard.formats.archive import is_litter
-from trialyard.formats.layout import FRONT_MATTER_START_BYTES, opens_front_matter
-from trialyard.formats.tar_writer import TarWriter
-from trialyard.formats.tree import CHUNK
+from trialyard.formats.archives.reader import is_litter
+from trialyard.formats.archives.tar_writer import TarWriter
+from trialyard.formats.archives.tree import CHUNK
+from trialyard.formats.harbor.layout import FRONT_MATTER_START_BYTES, opens_front_matter
 
 
 @dataclass(frozen=True)
-class Part:
+class FolderPart:
     name: str
     folder: Path
     within: Path | None = None
@@ -40,10 +40,10 @@ def as_spelt_on_disk(base: Path, path: str) -> Path:
 
 
 def pack_folder(folder: Path, target: IO[bytes], *, leave_out: Path | None = None) -> list[Finding]:
-    return pack_parts([Part(folder.resolve().name or "tasks", folder)], target, leave_out=leave_out)
+    return pack_parts([FolderPart(folder.resolve().name or "tasks", folder)], target, leave_out=leave_out)
 
 
-def pack_parts(parts: Iterable[Part], target: IO[bytes], *, leave_out: Path | None = None) -> list[Finding]:
+def pack_parts(parts: Iterable[FolderPart], target: IO[bytes], *, leave_out: Path | None = None) -> list[Finding]:
     """Returns what could not be packed.
 
     Outside tasks, links are followed, and job folders and virtual environments are left out.
@@ -54,7 +54,7 @@ def pack_parts(parts: Iterable[Part], target: IO[bytes], *, leave_out: Path | No
     return omitted
 
 
-def _pack(part: Part, tar: TarWriter, left_out: Path | None) -> Iterator[Finding]:
+def _pack(part: FolderPart, tar: TarWriter, left_out: Path | None) -> Iterator[Finding]:
     def add(path: Path, name: str, in_task: bool, parents: tuple[Path, ...]) -> Iterator[Finding]:
         mode = path.lstat().st_mode
         if stat.S_ISLNK(mode) and not in_task:

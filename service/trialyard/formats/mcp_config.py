@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from trialyard.domain.errors import Finding, InvalidError, suggest
-from trialyard.domain.mcp import McpServer, Transport
+from trialyard.domain.tasks.mcp import McpServer, Transport
 from trialyard.domain.text import UndecodableError, decode
 from trialyard.domain.values import shorten, storable
 from trialyard.formats.plain_yaml import load_yaml

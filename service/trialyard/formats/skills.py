@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trialyard.domain.errors import Finding, InvalidError, TooLargeError
-from trialyard.domain.pins import Skill
+from trialyard.domain.jobs.pins import Skill
 from trialyard.domain.text import decode
 from trialyard.domain.values import shorten, storable
+from trialyard.formats.archives.tar_writer import TarWriter
+from trialyard.formats.archives.tree import File, Folder, Link, LinkError
 from trialyard.formats.plain_yaml import load_yaml
-from trialyard.formats.tar_writer import TarWriter
-from trialyard.formats.tree import File, Folder, Link, LinkError
-from trialyard.sandbox.capped_child import parsing
+from trialyard.system.capped_child import parsing
 
 MAX_SKILLS_BYTES = 16 * 1024 * 1024
 MAX_SKILLS_FILES = 2000

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from trialyard.domain.errors import InvalidError
-from trialyard.domain.tasks import Task
-from trialyard.formats import task_md
-from trialyard.formats.task_folder import storage_mb_in
-from trialyard.sandbox import capped
+from trialyard.domain.tasks.task import Task
+from trialyard.formats.harbor import task_md
+from trialyard.formats.harbor.task_folder import storage_mb_in
+from trialyard.system import capped
 
 T = TypeVar("T")
 

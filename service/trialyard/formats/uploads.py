@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import IO
 
 from trialyard.domain.errors import UnavailableError
-from trialyard.formats import gateway_archive
-from trialyard.formats.archive import ArchiveLimits, read_archive
-from trialyard.formats.bundle import Bundle, BundleFiles, write_bundle
+from trialyard.formats.archives.reader import ArchiveLimits, read_archive
+from trialyard.formats.archives.tree import Folder
+from trialyard.formats.gateway import archive as gateway_archive
+from trialyard.formats.harbor.bundle import Bundle, BundleFiles, write_bundle
 from trialyard.formats.skills import MAX_SKILLS_BYTES, MAX_SKILLS_FILES, PackedSkill, read_skills
-from trialyard.formats.tree import Folder
 
 # A stored bundle met the limits of its day, and has gained an entry for each folder.
 _NO_LIMITS = ArchiveLimits(2**62, 2**31)

@@ -10,15 +10,15 @@ from uuid import UUID
 
 import anyio
 
-from trialyard.domain.episodes import Episode
 from trialyard.domain.errors import GoneError, NotFoundError
-from trialyard.domain.evaluations import Evaluation, Sample
-from trialyard.formats.exports.job_folder import JobFolder, Places
+from trialyard.domain.evaluations.episodes import Episode
+from trialyard.domain.evaluations.evaluation import Evaluation, Sample
+from trialyard.formats.archives.tar_writer import TarWriter
+from trialyard.formats.archives.tree import File
+from trialyard.formats.exports.job_folder import FolderPaths, JobFolder
 from trialyard.formats.imports.transcripts import as_valid_atif
-from trialyard.formats.tar_writer import TarWriter
-from trialyard.formats.tree import File
 from trialyard.store.blobs import READ_BYTES
-from trialyard.store.episodes import EpisodeFile
+from trialyard.store.evaluations.episodes import EpisodeFile
 from trialyard.store.store import Store
 
 _BATCH = 500
@@ -66,7 +66,7 @@ async def transcript_chunks(
 
 
 async def export_job_folder(
-    store: Store, evaluation: Evaluation, places: Places, limiter: anyio.CapacityLimiter
+    store: Store, evaluation: Evaluation, places: FolderPaths, limiter: anyio.CapacityLimiter
 ) -> AsyncIterator[bytes]:
     """`limiter` bounds how many imported transcripts are checked at once."""
     job = await store.jobs.get(evaluation.job_id) if evaluation.job_id else None

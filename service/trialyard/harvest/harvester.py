@@ -8,15 +8,15 @@ import structlog
 from trialyard.domain.deliveries import Delivery
 from trialyard.domain.errors import UnavailableError
 from trialyard.harvest.samples import to_sample
-from trialyard.harvest.traces import TraceSender, tracing_is_on
 from trialyard.settings import Settings
-from trialyard.store import doorbell
-from trialyard.store.chores import Chore
-from trialyard.store.doorbell import Listener
-from trialyard.store.failover import fail_over
-from trialyard.store.harvest import SAMPLE_BATCH
-from trialyard.store.outbox import TRACE
+from trialyard.store.evaluations.harvest import SAMPLE_BATCH
+from trialyard.store.outbox.pending import TRACE
+from trialyard.store.postgres import notifier
+from trialyard.store.postgres.notifier import Listener
+from trialyard.store.postgres.periodic import PeriodicTask
+from trialyard.store.queue.failover import fail_over
 from trialyard.store.store import Store
+from trialyard.tracing.sender import TraceSender, tracing_is_on
 
 _POLL_SECONDS = 1.0
 _HARVEST_SECONDS = 0.5
@@ -37,15 +37,15 @@ class Harvester:
 
     async def run(self, only_job: UUID | None = None) -> None:
         self._only_job = only_job
-        bell = self._store.doorbell
-        with bell.listen(doorbell.HARVEST) as finished, bell.listen(doorbell.REMOVE) as deleted:
+        notifications = self._store.notifier
+        with notifications.listen(notifier.HARVEST) as finished, notifications.listen(notifier.REMOVE) as deleted:
             async with anyio.create_task_group() as group:
-                group.start_soon(Chore("harvest", self.harvest, finished, _HARVEST_SECONDS).run)
-                group.start_soon(Chore("failover", self._fail_over, Listener(), _POLL_SECONDS).run)
-                group.start_soon(Chore("deadlines", self._enforce_deadlines, Listener(), _POLL_SECONDS).run)
+                group.start_soon(PeriodicTask("harvest", self.harvest, finished, _HARVEST_SECONDS).run)
+                group.start_soon(PeriodicTask("failover", self._fail_over, Listener(), _POLL_SECONDS).run)
+                group.start_soon(PeriodicTask("deadlines", self._enforce_deadlines, Listener(), _POLL_SECONDS).run)
                 group.start_soon(self._send_traces, only_job)
                 if only_job is None:
-                    group.start_soon(Chore("remove", self._remove, deleted, self._settings.sweep_sec).run)
+                    group.start_soon(PeriodicTask("remove", self._remove, deleted, self._settings.sweep_sec).run)
                     group.start_soon(self._send_deliveries, None)
 
     async def harvest(self) -> bool:
@@ -66,13 +66,13 @@ class Harvester:
         outbox, deliveries = self._store.outbox, self._store.deliveries
         async with anyio.create_task_group() as group:
             group.start_soon(self._send_traces, only)
-            if await deliveries.parcels.any_untried(only):
+            if await deliveries.leases.any_untried(only):
                 group.start_soon(self._send_deliveries, only)
             with anyio.move_on_after(_LAST_DELIVERY_SECONDS):
                 with anyio.move_on_after(_LAST_TRACE_SECONDS):
                     while self._tracing and await outbox.waiting(TRACE, only):  # noqa: ASYNC110
                         await anyio.sleep(_LOOK_SECONDS)
-                while await deliveries.parcels.any_untried(only):  # noqa: ASYNC110
+                while await deliveries.leases.any_untried(only):  # noqa: ASYNC110
                     await anyio.sleep(_LOOK_SECONDS)
             group.cancel_scope.cancel()
         return await outbox.waiting(TRACE, only), await deliveries.undelivered(only)
@@ -83,9 +83,9 @@ class Harvester:
 
     async def _send_deliveries(self, only: UUID | None) -> None:
         # Imported late: most runs have no destination.
-        from trialyard.harvest.courier import Courier
+        from trialyard.deliveries.sender import DeliverySender
 
-        await Courier(self._store, self._settings).run(only)
+        await DeliverySender(self._store, self._settings).run(only)
 
     async def _enforce_deadlines(self) -> bool:
         await self._store.job_control.cancel_overdue(self._only_job)

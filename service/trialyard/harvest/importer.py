@@ -13,22 +13,22 @@ from uuid import UUID, uuid4, uuid5
 import anyio
 
 from trialyard.domain.errors import Finding, InvalidError, NotFoundError, UnavailableError
-from trialyard.domain.evaluations import EvaluationState, Origin, Sample
-from trialyard.domain.jobs import selection_digest
-from trialyard.domain.pins import EvaluationPin, NamedBenchmark, PinnedSelection
+from trialyard.domain.evaluations.evaluation import EvaluationState, Origin, Sample
+from trialyard.domain.jobs.pins import EvaluationPin, NamedBenchmark, PinnedSelection
+from trialyard.domain.jobs.request import selection_digest
+from trialyard.domain.tasks.versions import VersionSummary
 from trialyard.domain.values import plural, shorten
-from trialyard.domain.versions import VersionSummary
-from trialyard.formats.imports.job import Group, JobReader
+from trialyard.formats.archives.tree import CHUNK
+from trialyard.formats.imports.job import JobReader, TrialGroup
 from trialyard.formats.imports.task_names import Matcher, own_names
 from trialyard.formats.imports.treatments import UNKNOWN
 from trialyard.formats.imports.upload import Extracted
 from trialyard.formats.imports.variations import merge_pins
-from trialyard.formats.tree import CHUNK
-from trialyard.harvest.traces import tracing_is_on
 from trialyard.settings import Settings
-from trialyard.store.filing import NewEvaluation
-from trialyard.store.imports import Batch
+from trialyard.store.evaluations.imports import Batch
+from trialyard.store.evaluations.ingest import NewEvaluation
 from trialyard.store.store import Store
+from trialyard.tracing.sender import tracing_is_on
 
 _CHECKSUM = re.compile("[0-9a-f]{64}")
 _BATCH = 250
@@ -125,7 +125,7 @@ async def _name_tasks(
 
 async def _file(
     job: JobReader,
-    group: Group,
+    group: TrialGroup,
     tasks: list[_Task],
     version: VersionSummary | None,
     request: ImportRequest,
@@ -157,7 +157,7 @@ async def _file(
     return filed, filed == new.id
 
 
-def _pin(job: JobReader, group: Group, tasks: list[_Task], benchmark: NamedBenchmark) -> EvaluationPin:
+def _pin(job: JobReader, group: TrialGroup, tasks: list[_Task], benchmark: NamedBenchmark) -> EvaluationPin:
     rollouts = Counter(tasks[clue].name for clue in group.trials.elements())
     digest = selection_digest(sorted({(tasks[clue].name, tasks[clue].digest or "") for clue in group.trials}))
     found = {
@@ -177,7 +177,7 @@ def _pin(job: JobReader, group: Group, tasks: list[_Task], benchmark: NamedBench
     return merge_pins(counted)
 
 
-async def _batches(job: JobReader, group: Group, tasks: list[_Task], evaluation_id: UUID) -> AsyncIterator[Batch]:
+async def _batches(job: JobReader, group: TrialGroup, tasks: list[_Task], evaluation_id: UUID) -> AsyncIterator[Batch]:
     trials = enumerate(job.trials(group, [task.name for task in tasks]))
 
     def next_batch() -> Batch:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from trialyard.domain.attempts import Step, StepName
-from trialyard.domain.evaluations import Sample, SampleInfo
+from trialyard.domain.attempts.record import Step, StepName
+from trialyard.domain.attempts.usage import Usage
+from trialyard.domain.evaluations.evaluation import Sample, SampleInfo
 from trialyard.domain.resources import Attempt, Trial
-from trialyard.domain.usage import Usage
 
 
 def trace_id(trial: Trial) -> str:

@@ -2,22 +2,22 @@
 
 from functools import partial
 
-from trialyard.domain.attempts import StepName, StepOutcome
-from trialyard.domain.compose import MAIN
+from trialyard.domain.attempts.record import StepName, StepOutcome
 from trialyard.domain.faults import TaskError
-from trialyard.formats import pre_artifacts
+from trialyard.domain.tasks.compose import MAIN
+from trialyard.formats.harbor import pre_artifacts
 from trialyard.formats.upload_caps import declared_storage_mb
-from trialyard.runner.bench import Bench, Box, Part, packed
+from trialyard.runner.context import AttemptContext, AttemptSandbox, Part, packed
 from trialyard.runner.fixtures import restore_fixtures
 from trialyard.runner.overlay import lay_over
 from trialyard.runner.plan import Plan
 from trialyard.runner.steps import RunningStep
-from trialyard.sandbox import detached, housekeeping, inline
+from trialyard.sandbox.exec import detached, housekeeping, inline
 from trialyard.sandbox.protocol import SandboxEndedError
 
 
 class Actions(Part):
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, bench: AttemptContext) -> None:
         super().__init__(bench)
         self._task_folder = bench.assignment.task_folder
 
@@ -43,16 +43,16 @@ class Actions(Part):
     async def start_services(self, step: RunningStep) -> None:
         await self._up(self._bench.main)
 
-    async def _up(self, box: Box) -> None:
+    async def _up(self, box: AttemptSandbox) -> None:
         if project := await box.project():
             await box.sandbox.up(project, box.plan.image_budget)
 
-    async def _start(self, step: RunningStep, box: Box, *, for_agent: bool = False) -> None:
+    async def _start(self, step: RunningStep, box: AttemptSandbox, *, for_agent: bool = False) -> None:
         start, budget = partial(self._try_to_start, box, for_agent=for_agent), self._bench.rules.pending_budget
         holds_room = box is not self._bench.main or self._bench.assignment.control is not None
         await step.when_there_is_room(start, budget, holds_room=holds_room)
 
-    async def _try_to_start(self, box: Box, *, for_agent: bool) -> None:
+    async def _try_to_start(self, box: AttemptSandbox, *, for_agent: bool) -> None:
         sandbox = box.sandbox
         async with box.first_files() as files:
             if later := for_agent and box.plan.first_files_can_wait and inline.listing(files) is not None:
@@ -105,7 +105,7 @@ class Actions(Part):
             await box.sandbox.upload(tar)
         return await box.commands.run_aside(step, plan.stage_setup()) if plan.task.layout.has_setup else None
 
-    async def check_services(self, box: Box, step: RunningStep) -> None:
+    async def check_services(self, box: AttemptSandbox, step: RunningStep) -> None:
         """One that failed by itself may be the agent's doing, and is graded. One that was killed is ours."""
         for name in sorted(box.plan.composed.images.keys() - {MAIN}) if box.plan.composed else ():
             try:
@@ -150,7 +150,7 @@ class Actions(Part):
         self._record.notes += notes
 
     @property
-    def _separate_verifier(self) -> Box | None:
+    def _separate_verifier(self) -> AttemptSandbox | None:
         """If it may be on the engine."""
         exists = self._record.step(StepName.VERIFIER_START) and not self._record.done(StepName.VERIFIER_REMOVE)
         return self._bench.grader if exists else None

@@ -4,23 +4,23 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cached_property
 
-from trialyard.domain.attempts import StepName
+from trialyard.domain.attempts.isolation import is_sealed, read_report
+from trialyard.domain.attempts.policy import TIMEOUT_EXIT_CODE, Outcome
+from trialyard.domain.attempts.record import StepName
 from trialyard.domain.faults import Fault, FaultKind, InfrastructureError, TaskError
-from trialyard.domain.isolation import is_sealed, read_report
-from trialyard.domain.policy import TIMEOUT_EXIT_CODE, Outcome
-from trialyard.domain.profiles import Role
+from trialyard.domain.jobs.profiles import Role
 from trialyard.domain.values import shorten
-from trialyard.runner.bench import Bench, Part
 from trialyard.runner.collect import read_file
+from trialyard.runner.context import AttemptContext, Part
 from trialyard.runner.fixtures import save_fixtures
 from trialyard.runner.launch import RUN_FOLDER
 from trialyard.runner.on_host import HostRun
 from trialyard.runner.plan import UNPRIVILEGED
+from trialyard.runner.proxy_monitor import Reactions
 from trialyard.runner.shell_errors import ShellErrors
 from trialyard.runner.steps import RunningStep
-from trialyard.runner.watch import Reactions
-from trialyard.sandbox import detached
-from trialyard.sandbox.housekeeping import run_checked
+from trialyard.sandbox.exec import detached
+from trialyard.sandbox.exec.housekeeping import run_checked
 from trialyard.sandbox.protocol import Script
 from trialyard.sandbox.script_texts import script_text
 
@@ -29,7 +29,7 @@ _SHARE_BASHRC = '[[ ! -f ~root/.bashrc ]] || { rm -f -- "$1" && cat ~root/.bashr
 
 
 class AgentSteps(Part):
-    def __init__(self, bench: Bench, cancel: Callable[[], None]) -> None:
+    def __init__(self, bench: AttemptContext, cancel: Callable[[], None]) -> None:
         super().__init__(bench)
         self._cancel = cancel
 
@@ -103,7 +103,7 @@ class AgentSteps(Part):
         message = f"the agent wrote more than its disk allowance of {self._plan.storage_mb:,} MB"
         return Fault(kind=FaultKind.AGENT, step=StepName.AGENT, message=message)
 
-    def excuse(self) -> Fault | None:
+    def provider_fault(self) -> Fault | None:
         """Why the agent's run must not be scored. Otherwise, notes a spend limit as an overrun."""
         record, standing = self._record, self._record.standing
         relay_tells = standing is not None and (standing.calls or self._plan.must_call_model)

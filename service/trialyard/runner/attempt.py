@@ -2,17 +2,17 @@
 
 import anyio
 
-from trialyard.domain.attempts import StepName
+from trialyard.domain.attempts.policy import Outcome
+from trialyard.domain.attempts.record import StepName
+from trialyard.domain.attempts.stages import combine, earned_before, lets_go_on
 from trialyard.domain.faults import Fault, FaultKind
-from trialyard.domain.policy import Outcome
-from trialyard.domain.stages import combine, earned_before, lets_go_on
-from trialyard.runner.assignment import Assignment, Journal, Rules
-from trialyard.runner.bench import Bench, Part
 from trialyard.runner.blame import Blame
+from trialyard.runner.context import AttemptContext, Part
 from trialyard.runner.control import ControlRun
 from trialyard.runner.log import AttemptLog
 from trialyard.runner.phases import Phases
 from trialyard.runner.regrade import unless_redacted
+from trialyard.runner.spec import AttemptSpec, Journal, RunnerConfig
 from trialyard.runner.steps import RunningStep, StepFailedError
 from trialyard.sandbox.protocol import Backend, SandboxEndedError
 
@@ -27,10 +27,10 @@ _TASKS_OWN_STEPS = (
 )
 
 
-class Attempt(Part):
-    def __init__(self, assignment: Assignment, rules: Rules, backend: Backend, journal: Journal) -> None:
+class AttemptRunner(Part):
+    def __init__(self, assignment: AttemptSpec, rules: RunnerConfig, backend: Backend, journal: Journal) -> None:
         self._log = AttemptLog(journal, assignment.record, assignment.log_size)
-        super().__init__(bench := Bench(assignment, rules, backend, journal, self._log))
+        super().__init__(bench := AttemptContext(assignment, rules, backend, journal, self._log))
         self._task = assignment.task
         self._assignment = assignment
         self._phases = Phases(bench, self.cancel)

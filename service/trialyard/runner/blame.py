@@ -4,13 +4,13 @@ from functools import partial
 
 import anyio
 
-from trialyard.domain import verifications
-from trialyard.domain.attempts import StepName
+from trialyard.domain.attempts import verifications
+from trialyard.domain.attempts.policy import Outcome, backoff
+from trialyard.domain.attempts.record import StepName
+from trialyard.domain.attempts.verifications import Decision, Verification
 from trialyard.domain.faults import Fault, FaultKind
-from trialyard.domain.policy import Outcome, backoff
 from trialyard.domain.values import now, shorten
-from trialyard.domain.verifications import Decision, Verification
-from trialyard.runner.bench import Bench, Part
+from trialyard.runner.context import AttemptContext, Part
 from trialyard.runner.control import ControlRun
 from trialyard.runner.phases import Phases
 from trialyard.runner.steps import RunningStep, StepFailedError
@@ -20,7 +20,7 @@ _MAX_MESSAGE = 2000
 
 
 class Blame(Part):
-    def __init__(self, bench: Bench, phases: Phases, control: ControlRun) -> None:
+    def __init__(self, bench: AttemptContext, phases: Phases, control: ControlRun) -> None:
         super().__init__(bench)
         self._phases = phases
         self._control = control
@@ -39,7 +39,9 @@ class Blame(Part):
                 return self._phases.overran()
             if (decision := self._decide()) is Decision.CONTROL:
                 try:
-                    await self._phases.insist(StepName.CONTROL, partial(self._run_control, own), self._plan.lifetime)
+                    await self._phases.retry_step(
+                        StepName.CONTROL, partial(self._run_control, own), self._plan.lifetime
+                    )
                 except StepFailedError as failure:
                     # Running the agent again would only take more of the room that is lacking.
                     if isinstance(failure.cause, NoRoomError):
@@ -115,7 +117,7 @@ class Blame(Part):
             made = Verification(problem=problem, finished_at=now(), conclusion=conclusion)
             record.verifications.append(self._control.describe(made))
 
-        await self._phases.insist(StepName.CONTROL, run, idle + self._plan.lifetime)
+        await self._phases.retry_step(StepName.CONTROL, run, idle + self._plan.lifetime)
         if (control := record.verifications[-1]).problem is None:
             return Outcome.of_fault(fault)
         message = f"even with {control.work}, {control.problem}"

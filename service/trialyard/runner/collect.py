@@ -11,12 +11,12 @@ from typing import IO, TypeVar, cast
 
 import anyio
 
-from trialyard.domain.attempts import TRANSCRIPT_FILE
+from trialyard.domain.attempts.record import TRANSCRIPT_FILE
+from trialyard.domain.attempts.rewards import REWARD_FILES
 from trialyard.domain.faults import InfrastructureError
-from trialyard.domain.rewards import REWARD_FILES
-from trialyard.formats.collected import Collected
-from trialyard.formats.tree import CHUNK
-from trialyard.sandbox.protocol import Sink, Source
+from trialyard.formats.archives.tree import CHUNK
+from trialyard.formats.outputs.collected import Collected
+from trialyard.sandbox.protocol import FileSource, Sink
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ _WILDCARD = re.compile(r"/[^/]*[*?\[].*", re.DOTALL)
 
 
 async def collect_logs(
-    sandbox: Source, collected: Collected, folders: Mapping[str, str], transcript_files: Sequence[str] = ()
+    sandbox: FileSource, collected: Collected, folders: Mapping[str, str], transcript_files: Sequence[str] = ()
 ) -> set[str]:
     """Keep those folders of /logs, in one download if that brings all of them. Returns the ones that were cut.
 
@@ -53,18 +53,18 @@ def _differs(glob: str, path: str) -> bool:
     return not fnmatchcase(path, glob)
 
 
-async def collect_one(sandbox: Source, collected: Collected, path: str) -> bool | None:
+async def collect_one(sandbox: FileSource, collected: Collected, path: str) -> bool | None:
     """Whether it all fitted, or None if it is not there."""
     if (whole := await _read(sandbox, collected, path)) is False:
         collected.note_cut(path)
     return whole
 
 
-async def _read(sandbox: Source, collected: Collected, path: str) -> bool | None:
+async def _read(sandbox: FileSource, collected: Collected, path: str) -> bool | None:
     return await read_tar(sandbox, path, lambda stream: collected.read(stream, posixpath.dirname(path)))
 
 
-async def read_file(sandbox: Source, path: str, limit: int) -> bytes:
+async def read_file(sandbox: FileSource, path: str, limit: int) -> bytes:
     """The start of one file, or nothing."""
     data = bytearray()
 
@@ -75,7 +75,7 @@ async def read_file(sandbox: Source, path: str, limit: int) -> bytes:
     return bytes(data)
 
 
-async def copy_file(sandbox: Source, path: str, limit: int, sink: Sink) -> None:
+async def copy_file(sandbox: FileSource, path: str, limit: int, sink: Sink) -> None:
     """Send the start of one file, if it is there."""
 
     def read(stream: IO[bytes]) -> None:
@@ -92,7 +92,7 @@ async def _send(sink: Sink, data: bytes) -> None:
     await sink(data)
 
 
-async def read_tar(sandbox: Source, path: str, read: Callable[[IO[bytes]], T]) -> T | None:
+async def read_tar(sandbox: FileSource, path: str, read: Callable[[IO[bytes]], T]) -> T | None:
     async with sandbox.download(path) as chunks:
         if chunks is None:
             return None

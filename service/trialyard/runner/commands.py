@@ -8,23 +8,25 @@ from typing import IO
 
 import anyio
 
-from trialyard.domain.attempts import AttemptRecord, StepName
+from trialyard.domain.attempts.policy import TIMEOUT_EXIT_CODE
+from trialyard.domain.attempts.record import AttemptRecord, StepName
 from trialyard.domain.faults import InfrastructureError, TaskError, unwrapped
-from trialyard.domain.policy import TIMEOUT_EXIT_CODE
-from trialyard.domain.tasks import Healthcheck
+from trialyard.domain.tasks.task import Healthcheck
 from trialyard.domain.values import now
-from trialyard.runner.assignment import Rules
 from trialyard.runner.collect import copy_file
 from trialyard.runner.disk import DiskAllowance
 from trialyard.runner.log import AttemptLog
+from trialyard.runner.spec import RunnerConfig
 from trialyard.runner.steps import RunningStep
-from trialyard.sandbox.detached import Command, Execution, Exit, Observers, output_path
-from trialyard.sandbox.head_start import HeadStart
+from trialyard.sandbox.exec.chained import ChainedExec
+from trialyard.sandbox.exec.detached import Command, Execution, Exit, Observers, output_path
 from trialyard.sandbox.protocol import Sandbox, SandboxEndedError, Sink
 
 
 class Commands:
-    def __init__(self, sandbox: Callable[[], Sandbox], record: AttemptRecord, log: AttemptLog, rules: Rules) -> None:
+    def __init__(
+        self, sandbox: Callable[[], Sandbox], record: AttemptRecord, log: AttemptLog, rules: RunnerConfig
+    ) -> None:
         self._sandbox = sandbox
         self._record = record
         self._log = log
@@ -37,7 +39,7 @@ class Commands:
         command: Command,
         *,
         files: IO[bytes] | None = None,
-        head_start: HeadStart | None = None,
+        head_start: ChainedExec | None = None,
         observe: Callable[[bytes], None] = lambda _: None,
     ) -> Exit:
         """`observe` gets the command's output from its first byte, also when the command is picked up."""

@@ -7,17 +7,17 @@ from typing import IO
 import anyio
 
 from trialyard.agents.catalog import built_in
-from trialyard.domain.attempts import AttemptRecord
+from trialyard.domain.attempts.policy import Outcome, Policy
+from trialyard.domain.attempts.record import AttemptRecord
+from trialyard.domain.attempts.verifications import Verification
 from trialyard.domain.faults import FaultError, InfrastructureError, TaskError
-from trialyard.domain.pins import Setup
-from trialyard.domain.policy import Outcome, Policy
-from trialyard.domain.profiles import NO_AGENT, Role
+from trialyard.domain.jobs.pins import Setup
+from trialyard.domain.jobs.profiles import NO_AGENT, Role
 from trialyard.domain.values import now
-from trialyard.domain.verifications import Verification
-from trialyard.runner.assignment import Assignment, Control, Journal
-from trialyard.runner.bench import Bench, Part
+from trialyard.runner.context import AttemptContext, Part
 from trialyard.runner.phases import Phases
 from trialyard.runner.plan import Plan
+from trialyard.runner.spec import AttemptSpec, Control, Journal
 from trialyard.runner.steps import RunningStep, StepFailedError, came_from_inside
 from trialyard.sandbox.protocol import NoRoomError, SandboxEndedError
 
@@ -151,10 +151,10 @@ class ControlRun(Part):
 
     def _phases(self, record: AttemptRecord) -> Phases:
         bench, assignment = self._bench, self._assignment(record, with_solution=self.uses_solution)
-        own = Bench(assignment, bench.rules, bench.backend, _WithoutFiles(bench.journal), bench.log)
+        own = AttemptContext(assignment, bench.rules, bench.backend, _WithoutFiles(bench.journal), bench.log)
         return Phases(own, cancel=lambda: None)
 
-    def _assignment(self, record: AttemptRecord, *, with_solution: bool) -> Assignment:
+    def _assignment(self, record: AttemptRecord, *, with_solution: bool) -> AttemptSpec:
         """Under `standard`, since the reference solution may need the network, root and its own processes."""
         given = self._bench.assignment
         overrides = given.pin.overrides.model_copy(update={"rebuild": None})

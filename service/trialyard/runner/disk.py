@@ -6,8 +6,8 @@ from contextlib import suppress
 import anyio
 
 from trialyard.domain.faults import InfrastructureError
-from trialyard.sandbox import detached
-from trialyard.sandbox.housekeeping import Captured
+from trialyard.sandbox.exec import detached
+from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.protocol import Sandbox, Script
 from trialyard.sandbox.script_texts import script_text
 

@@ -8,17 +8,17 @@ from typing import IO
 
 import anyio
 
-from trialyard.formats.tar_reader import digest
-from trialyard.formats.tar_writer import TarWriter
-from trialyard.formats.tree import CHUNK
-from trialyard.runner.bench import Bench
+from trialyard.formats.archives.tar_reader import digest
+from trialyard.formats.archives.tar_writer import TarWriter
+from trialyard.formats.archives.tree import CHUNK
 from trialyard.runner.collect import copy_file
+from trialyard.runner.context import AttemptContext
 from trialyard.runner.steps import RunningStep
-from trialyard.sandbox.detached import state_folder
-from trialyard.sandbox.protocol import Source
+from trialyard.sandbox.exec.detached import state_folder
+from trialyard.sandbox.protocol import FileSource
 
 
-async def save_fixtures(bench: Bench) -> None:
+async def save_fixtures(bench: AttemptContext) -> None:
     """Keep a copy of each folder, since an entrypoint may have added to what the image has.
 
     The copy may hold secrets, so it stays in the sandbox, and only its digest is recorded.
@@ -34,14 +34,14 @@ async def save_fixtures(bench: Bench) -> None:
                 bench.assignment.record.fixtures[folder] = (size, await anyio.to_thread.run_sync(digest, copy))
 
 
-async def restore_fixtures(bench: Bench, step: RunningStep) -> None:
+async def restore_fixtures(bench: AttemptContext, step: RunningStep) -> None:
     """Refill the folders, which have just been emptied: from the saved copy if that is intact, else from the image."""
     lacking = [folder for folder in bench.plan.tests_folders if not await _restore_copy(bench, folder)]
     await read_from_image(bench, step, lacking, bench.sandbox.upload)
 
 
 async def read_from_image(
-    bench: Bench, step: RunningStep, folders: list[str], use: Callable[[IO[bytes]], Awaitable[None]]
+    bench: AttemptContext, step: RunningStep, folders: list[str], use: Callable[[IO[bytes]], Awaitable[None]]
 ) -> None:
     """Give `use` a tar of each of those folders that the image has."""
 
@@ -56,7 +56,7 @@ async def read_from_image(
         await step.when_there_is_room(from_image, bench.rules.pending_budget, holds_room=True)
 
 
-async def _restore_copy(bench: Bench, folder: str) -> bool:
+async def _restore_copy(bench: AttemptContext, folder: str) -> bool:
     if (saved := bench.assignment.record.fixtures.get(folder)) is None:
         return False
     size, expected = saved
@@ -72,7 +72,7 @@ async def _restore_copy(bench: Bench, folder: str) -> bool:
         return is_intact
 
 
-async def _download(source: Source, folder: str, target: IO[bytes]) -> bool:
+async def _download(source: FileSource, folder: str, target: IO[bytes]) -> bool:
     async with source.download(folder) as chunks:
         if chunks is None:
             return False

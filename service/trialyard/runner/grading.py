@@ -8,12 +8,12 @@ from typing import IO
 
 from anyio.abc import TaskGroup
 
-from trialyard.domain.attempts import StepName
-from trialyard.domain.verifications import Verification
-from trialyard.formats import artifacts
-from trialyard.formats.verifier_scripts import loopback_names
+from trialyard.domain.attempts.record import StepName
+from trialyard.domain.attempts.verifications import Verification
+from trialyard.formats.harbor.verifier_scripts import loopback_names
+from trialyard.formats.outputs import artifacts
 from trialyard.runner import tampering
-from trialyard.runner.bench import Bench, Part, packed
+from trialyard.runner.context import AttemptContext, Part, packed
 from trialyard.runner.files import SandboxFiles
 from trialyard.runner.fixtures import restore_fixtures
 from trialyard.runner.hand_over import HandOver
@@ -21,16 +21,16 @@ from trialyard.runner.launch import RUN_FOLDER
 from trialyard.runner.results import Results
 from trialyard.runner.signs import SignScanner
 from trialyard.runner.steps import RunningStep
-from trialyard.sandbox import detached, housekeeping, inline, private_logs
-from trialyard.sandbox.head_start import HeadStart
+from trialyard.sandbox.exec import detached, housekeeping, inline, private_logs
+from trialyard.sandbox.exec.chained import ChainedExec
 
 
 class Grading(Part):
-    def __init__(self, bench: Bench, results: Results) -> None:
+    def __init__(self, bench: AttemptContext, results: Results) -> None:
         super().__init__(bench)
         self._results = results
         self._background: TaskGroup | None = None
-        self._head_start: HeadStart | None = None
+        self._head_start: ChainedExec | None = None
 
     @contextmanager
     def in_one_call(self, background: TaskGroup) -> Iterator[None]:
@@ -133,7 +133,7 @@ class Grading(Part):
             return False
         first = housekeeping.refilling(folders, tests, receipt=receipt)
         second = command.first_script("run", bench.rules.output_bytes)
-        self._head_start = HeadStart(bench.sandbox, first, second, self._background)
+        self._head_start = ChainedExec(bench.sandbox, first, second, self._background)
         if not (sealed := await self._head_start.first_succeeds()):
             self._drop_head_start()
         return sealed

@@ -8,12 +8,12 @@ import hashlib
 import tarfile
 from collections.abc import Iterable
 
-from trialyard.domain.compose import MAIN
+from trialyard.domain.tasks.compose import MAIN
 from trialyard.domain.values import plural, storable
-from trialyard.formats import artifacts
-from trialyard.formats.artifacts import LINKED, Entry, Transfer, is_within
+from trialyard.formats.outputs import artifacts
+from trialyard.formats.outputs.artifacts import LINKED, ArtifactEntry, Transfer, is_within
 from trialyard.runner.files import Files
-from trialyard.runner.links import Links, Reader, Target
+from trialyard.runner.links import Links, LinkTarget, Reader
 
 _NAMED_LINKS = 3
 _CUT = (
@@ -24,7 +24,7 @@ _CUT = (
 
 class HandOver:
     def __init__(
-        self, transfer: Transfer, entries: list[Entry], agents: Files, verifiers: Files, *, agent_is_root: bool
+        self, transfer: Transfer, entries: list[ArtifactEntry], agents: Files, verifiers: Files, *, agent_is_root: bool
     ) -> None:
         self._transfer = transfer
         self._entries = sorted(entries, key=lambda entry: entry.source.count("/"))
@@ -54,7 +54,7 @@ class HandOver:
                 dropped.append(place)
         return [*([_CUT] if transfer.cut else []), *([_about(dropped)] if dropped else [])]
 
-    async def _copy(self, entry: Entry, reader: Reader) -> None:
+    async def _copy(self, entry: ArtifactEntry, reader: Reader) -> None:
         transfer, closed = self._transfer, ""
 
         def take(member: tarfile.TarInfo, chunks: Iterable[bytes]) -> bool:
@@ -69,7 +69,7 @@ class HandOver:
             await self._agents.read(entry, transfer.add_for_hard_links)
         transfer.hard_links.clear()
 
-    async def _target(self, place: str, entry: Entry, member: tarfile.TarInfo) -> str | None:
+    async def _target(self, place: str, entry: ArtifactEntry, member: tarfile.TarInfo) -> str | None:
         """Where the link is to lead in the verifier's sandbox."""
         if member.linkname == "/dev/null":
             return member.linkname
@@ -91,13 +91,13 @@ class HandOver:
         if not any(is_within(target.path, each) for each in self._copied):
             self._copied.append(target.path)
             self._transfer.empty_first(LINKED)
-            await self._copy(Entry(target.path, under=LINKED), reader)
+            await self._copy(ArtifactEntry(target.path, under=LINKED), reader)
         return LINKED + target.path
 
     def _will_be_replaced(self, path: str) -> bool:
         return artifacts.reaches_verifiers_folders(path) or any(is_within(path, each.source) for each in self._entries)
 
-    async def _verifier_has_the_same(self, path: str, target: Target) -> bool:
+    async def _verifier_has_the_same(self, path: str, target: LinkTarget) -> bool:
         own = None if target.is_folder else await self._in_verifiers.follow(path, Reader(is_root=True))
         if own is None or own.is_folder:
             return False
@@ -118,7 +118,7 @@ async def _fingerprint(files: Files, path: str, expected_size: int | None = None
             digest.update(chunk)
         return False
 
-    await files.read(Entry(path), take)
+    await files.read(ArtifactEntry(path), take)
     return size, digest.digest()
 
 

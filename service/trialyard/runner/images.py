@@ -4,18 +4,18 @@ import hashlib
 import os
 from pathlib import Path
 
-from trialyard.domain.attempts import Composed, Image
-from trialyard.domain.compose import MAIN, Build, Project, Service
+from trialyard.domain.attempts.record import Composed, Image
 from trialyard.domain.faults import TaskError
-from trialyard.domain.tasks import Environment
-from trialyard.runner.bench import Bench, Box, Part
+from trialyard.domain.tasks.compose import MAIN, Build, Project, Service
+from trialyard.domain.tasks.task import Environment
+from trialyard.runner.context import AttemptContext, AttemptSandbox, Part
 from trialyard.runner.install import Installer
 from trialyard.runner.steps import RunningStep
 from trialyard.sandbox.protocol import ImageSpec
 
 
-class Images(Part):
-    def __init__(self, bench: Bench, installer: Installer) -> None:
+class ImageSteps(Part):
+    def __init__(self, bench: AttemptContext, installer: Installer) -> None:
         super().__init__(bench)
         self._installer = installer
 
@@ -40,7 +40,7 @@ class Images(Part):
             await self._installer.fetch_proxy_image(step)
         self._record.verifier_image, self._record.verifier_composed = await self._of(self._bench.grader, step)
 
-    async def _of(self, box: Box, step: RunningStep) -> tuple[Image, Composed | None]:
+    async def _of(self, box: AttemptSandbox, step: RunningStep) -> tuple[Image, Composed | None]:
         environment, folder = box.plan.task.environment, await self._bench.assignment.task_folder()
         if (project := await box.project()) is None:
             source = environment.image or Build(context=str(folder / environment.context))

@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from trialyard.agents.packages import Package
-from trialyard.domain.attempts import Image, Installed
-from trialyard.domain.compose import Build
+from trialyard.domain.attempts.record import Image, Installed
 from trialyard.domain.faults import InfrastructureError, TaskError
-from trialyard.runner.assignment import Assignment, Rules
+from trialyard.domain.tasks.compose import Build
 from trialyard.runner.plan import Plan
+from trialyard.runner.spec import AttemptSpec, RunnerConfig
 from trialyard.runner.steps import RunningStep
 from trialyard.sandbox.protocol import Backend, ImageSpec, InstallSpec
 
@@ -24,7 +24,7 @@ USER {user}
 
 
 class Installer:
-    def __init__(self, assignment: Assignment, plan: Plan, rules: Rules, backend: Backend) -> None:
+    def __init__(self, assignment: AttemptSpec, plan: Plan, rules: RunnerConfig, backend: Backend) -> None:
         self._assignment = assignment
         self._plan = plan
         self._rules = rules

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 from trialyard.agents import mcp_files
 from trialyard.agents.catalog import providers
-from trialyard.domain.mcp import McpServer, merge
-from trialyard.domain.pins import MODEL_KEY
-from trialyard.domain.profiles import Role
-from trialyard.formats.tar_writer import TarWriter
-from trialyard.runner.assignment import Assignment
+from trialyard.domain.jobs.pins import MODEL_KEY
+from trialyard.domain.jobs.profiles import Role
+from trialyard.domain.tasks.mcp import McpServer, merge
+from trialyard.formats.archives.tar_writer import TarWriter
+from trialyard.runner.spec import AttemptSpec
 from trialyard.sandbox.protocol import AGENT_FOLDER
 from trialyard.sandbox.script_texts import script_text
 
@@ -36,7 +36,7 @@ _ON_PATH = """for folder in "$TRIALYARD_AGENT_DIR"/{}; do PATH=$folder:$PATH; do
 
 
 @dataclass(frozen=True)
-class Places:
+class AgentPaths:
     model_url: str
     run: str = RUN_FOLDER
     logs: str = "/logs/agent"
@@ -48,7 +48,7 @@ def line_for(script: str) -> str:
 
 
 class Launch:
-    def __init__(self, assignment: Assignment, known: Mapping[str, str]) -> None:
+    def __init__(self, assignment: AttemptSpec, known: Mapping[str, str]) -> None:
         self._assignment = assignment
         self._known = known
         self._pin, self._provider, self._profile = assignment.pin, assignment.setup.provider, assignment.setup.profile
@@ -62,7 +62,7 @@ class Launch:
         """Raises TaskError if a variable is missing."""
         return [server.resolve(self._known) for server in self._servers]
 
-    def env(self, places: Places, *, public: bool) -> dict[str, str]:
+    def env(self, places: AgentPaths, *, public: bool) -> dict[str, str]:
         secrets, provider = dict(self._assignment.secrets), self._provider
         key = secrets.pop(MODEL_KEY, "")
         given = self._pin.env | secrets
@@ -80,7 +80,7 @@ class Launch:
         own |= {"TRIALYARD_MODEL_URL": values["url"], "TRIALYARD_MODEL_TOKEN": values["token"]}
         return self._profile.env | provider.env | given | filled | own
 
-    def _own_variables(self, places: Places, public: bool) -> dict[str, str]:
+    def _own_variables(self, places: AgentPaths, public: bool) -> dict[str, str]:
         model, options = self._pin.model, self._pin.agent.options
         variables = {
             "RUN": places.run,
@@ -95,7 +95,9 @@ class Launch:
         }
         return {f"TRIALYARD_{name}": value for name, value in variables.items() if isinstance(value, str)}
 
-    def add_files(self, tar: TarWriter, at: str, places: Places, instruction: str, skills: Mapping[str, bytes]) -> None:
+    def add_files(
+        self, tar: TarWriter, at: str, places: AgentPaths, instruction: str, skills: Mapping[str, bytes]
+    ) -> None:
         """`at` is the run folder's path in the archive, and `skills` has each skill's tar by its name."""
         profile, text = self._profile, self.prompt(instruction, places)
         tar.folder(at, 0o777)
@@ -115,7 +117,7 @@ class Launch:
         for name, packed in skills.items():
             _add_skill(tar, f"{at}/skills/{name}", packed)
 
-    def _agent_preamble(self, places: Places) -> str:
+    def _agent_preamble(self, places: AgentPaths) -> str:
         # Not exported, so the model is not told.
         own = f"TRIALYARD_BUDGET={int(self._assignment.task.agent.budget)}\n"
         own += _REPORT_MISSING * (self._pin.agent.command is not None)
@@ -124,7 +126,7 @@ class Launch:
         kept = {*self.env(places, public=True), *(self._provider.key_variables if self._provider else ())} - {"PATH"}
         return f"{own}{script_text('bashrc')}load_bashrc {shlex.join(sorted(kept))}\n"
 
-    def prompt(self, instruction: str, places: Places) -> str:
+    def prompt(self, instruction: str, places: AgentPaths) -> str:
         """With what the agent can be told in no other way."""
         profile, parts = self._profile, []
         if self._servers and profile.mcp and profile.mcp.format == "instruction":

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import anyio.lowlevel
 
-from trialyard.formats.artifacts import is_within
+from trialyard.formats.outputs.artifacts import is_within
 from trialyard.runner.files import Files
 
 # The agent decides how many links there are, and how long. Each lookup is a call to the engine.
@@ -32,7 +32,7 @@ class Reader:
 
 
 @dataclass(frozen=True)
-class Target:
+class LinkTarget:
     path: str
     """With no link in it."""
     is_folder: bool
@@ -46,7 +46,7 @@ class Links:
         self.headers: dict[str, tarfile.TarInfo | None] = {}
         """What is known, by path."""
 
-    async def follow(self, path: str, reader: Reader) -> Target | None:
+    async def follow(self, path: str, reader: Reader) -> LinkTarget | None:
         """The regular file or the folder that the path leads to, unless that is the root or cannot be reached."""
         await anyio.lowlevel.checkpoint()
         names, at, is_folder, links = path.split("/")[::-1], "/", True, 0
@@ -67,7 +67,7 @@ class Links:
                 at, is_folder = posixpath.join(at, name), header.isdir()
             else:
                 return None
-        return None if at == "/" else Target(at, is_folder)
+        return None if at == "/" else LinkTarget(at, is_folder)
 
     async def _header(self, path: str) -> tarfile.TarInfo | None:
         is_private = path.startswith("/.trialyard") or any(is_within(path, folder) for folder in _KERNELS_FOLDERS)

@@ -2,9 +2,9 @@
 
 import anyio
 
-from trialyard.domain.attempts import AttemptRecord, Step
-from trialyard.domain.redaction import RedactedStream, Redactor
-from trialyard.runner.assignment import Journal
+from trialyard.domain.attempts.record import AttemptRecord, Step
+from trialyard.domain.redaction.redactor import RedactedStream, Redactor
+from trialyard.runner.spec import Journal
 
 _FLUSH_BYTES = 1024 * 1024
 _FLUSH_SECONDS = 0.25

@@ -12,26 +12,26 @@ from typing import IO
 
 import anyio
 
+from trialyard.domain.attempts.isolation import read_report
+from trialyard.domain.attempts.policy import TIMEOUT_EXIT_CODE
 from trialyard.domain.faults import InfrastructureError, TaskError
-from trialyard.domain.isolation import read_report
-from trialyard.domain.policy import TIMEOUT_EXIT_CODE
 from trialyard.domain.values import now
-from trialyard.formats import workdir
-from trialyard.formats.tar_writer import TarWriter
-from trialyard.runner.assignment import Assignment, Rules
+from trialyard.formats.archives.tar_writer import TarWriter
+from trialyard.formats.outputs import workdir
 from trialyard.runner.collect import read_tar
-from trialyard.runner.launch import Places, line_for
+from trialyard.runner.launch import AgentPaths, line_for
 from trialyard.runner.log import AttemptLog
 from trialyard.runner.plan import Plan
+from trialyard.runner.proxy_monitor import ProxyMonitor, Reactions
 from trialyard.runner.shell_errors import ShellErrors
+from trialyard.runner.spec import AttemptSpec, RunnerConfig
 from trialyard.runner.steps import RunningStep
-from trialyard.runner.watch import Reactions, Watch
-from trialyard.sandbox import host
-from trialyard.sandbox.detached import output_path, state_folder
-from trialyard.sandbox.housekeeping import run_checked
+from trialyard.sandbox.exec.detached import output_path, state_folder
+from trialyard.sandbox.exec.housekeeping import run_checked
 from trialyard.sandbox.local_proxy import LocalProxy
 from trialyard.sandbox.protocol import Proxy, Sandbox, Script
 from trialyard.sandbox.script_texts import script_text
+from trialyard.system import host
 
 _DELETED = f"{state_folder('agent')}/deleted"
 # Long enough for the relay's trivial call, with its retries.
@@ -40,7 +40,12 @@ _REVOKE_SECONDS = 200
 
 class HostRun:
     def __init__(
-        self, assignment: Assignment, plan: Plan, rules: Rules, log: AttemptLog, watch: Callable[[Proxy], Watch]
+        self,
+        assignment: AttemptSpec,
+        plan: Plan,
+        rules: RunnerConfig,
+        log: AttemptLog,
+        watch: Callable[[Proxy], ProxyMonitor],
     ) -> None:
         self._assignment = assignment
         self._record = assignment.record
@@ -65,7 +70,7 @@ class HostRun:
             root, task = Path(name), await self._assignment.task_folder()
             with closing(self._proxy):
                 await self._proxy.start()
-                places = Places(self._proxy.url, f"{root}/run", f"{root}/logs")
+                places = AgentPaths(self._proxy.url, f"{root}/run", f"{root}/logs")
                 await anyio.to_thread.run_sync(self._lay_out, root, places, task, skills)
                 copied = await read_tar(sandbox, self._plan.workdir, partial(workdir.unpack, target=root / "work"))
                 async with anyio.create_task_group() as group:
@@ -80,7 +85,7 @@ class HostRun:
         self._record.start_failure = self._plan.redactor.text(shell.start_failure(exit_code)) or None
         step.end(timed_out=exit_code is None, seconds_ago=anyio.current_time() - ended_at)
 
-    def _lay_out(self, root: Path, places: Places, task: Path, skills: dict[str, bytes]) -> None:
+    def _lay_out(self, root: Path, places: AgentPaths, task: Path, skills: dict[str, bytes]) -> None:
         for name in ("work", "logs", "tmp"):
             (root / name).mkdir()
         inside = self._plan.workdir
@@ -92,7 +97,7 @@ class HostRun:
         with tarfile.open(fileobj=packed, encoding="utf-8") as files:
             files.extractall(root, filter="data")
 
-    def _env(self, root: Path, places: Places, task: Path) -> dict[str, str]:
+    def _env(self, root: Path, places: AgentPaths, task: Path) -> dict[str, str]:
         private = {"HOME": f"{root}/home", "TMPDIR": f"{root}/tmp"}
         to_probe = {"TRIALYARD_PROBE_TASK": str(task), "TRIALYARD_PROBE_HOME": str(Path.home())}
         env = {**self._rules.host.env, **self._plan.launch.env(places, public=True), **private}

@@ -10,12 +10,12 @@ from typing import IO
 
 import anyio
 
-from trialyard.formats import staging
-from trialyard.formats.tar_reader import members
-from trialyard.formats.tar_writer import TarWriter
-from trialyard.runner.bench import packed
+from trialyard.formats.archives.tar_reader import members
+from trialyard.formats.archives.tar_writer import TarWriter
+from trialyard.formats.harbor import staging
 from trialyard.runner.collect import read_tar
-from trialyard.sandbox.protocol import Sandbox, Source
+from trialyard.runner.context import packed
+from trialyard.sandbox.protocol import FileSource, Sandbox
 
 # About as much of a download as takes the time of one more call.
 _ENTRIES_FOR_A_CALL = 500
@@ -38,7 +38,7 @@ async def lay_over(sandbox: Sandbox, folder: Path, workdir: str, *, is_stages: b
         await sandbox.upload(tar)
 
 
-async def _look_inside(sandbox: Source, folder: Path, place: str, existing: dict[str, tarfile.TarInfo]) -> None:
+async def _look_inside(sandbox: FileSource, folder: Path, place: str, existing: dict[str, tarfile.TarInfo]) -> None:
     """Finds what the folder's contents would replace: in one download, or where that costs more, in one for each."""
     children = await anyio.to_thread.run_sync(lambda: list(folder.iterdir()))
     listing = partial(_list, folder, place, len(children), existing)

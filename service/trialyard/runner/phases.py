@@ -8,15 +8,15 @@ from itertools import count
 import anyio
 
 from trialyard.agents.packages import FETCH_BUDGET
-from trialyard.domain.attempts import StepName, StepOutcome
+from trialyard.domain.attempts.policy import TIMEOUT_EXIT_CODE, Outcome, backoff
+from trialyard.domain.attempts.record import StepName, StepOutcome
+from trialyard.domain.attempts.verifications import Verification
 from trialyard.domain.faults import TaskError
-from trialyard.domain.policy import TIMEOUT_EXIT_CODE, Outcome, backoff
-from trialyard.domain.verifications import Verification
 from trialyard.runner.actions import Actions
 from trialyard.runner.agent_steps import AgentSteps
-from trialyard.runner.bench import Bench, Part
+from trialyard.runner.context import AttemptContext, Part
 from trialyard.runner.grading import Grading
-from trialyard.runner.images import Images
+from trialyard.runner.images import ImageSteps
 from trialyard.runner.install import Installer
 from trialyard.runner.regrade import Regrade
 from trialyard.runner.results import Results
@@ -31,7 +31,7 @@ _LEAST_TRIES = 3
 class Phases(Part):
     """Each method skips the steps that an earlier worker finished, and raises StepFailedError."""
 
-    def __init__(self, bench: Bench, cancel: Callable[[], None]) -> None:
+    def __init__(self, bench: AttemptContext, cancel: Callable[[], None]) -> None:
         super().__init__(bench)
         assignment, rules = bench.assignment, bench.rules
         self._task = assignment.task
@@ -44,7 +44,7 @@ class Phases(Part):
         self._results = Results(bench, self._agent)
         self._grading = Grading(bench, self._results)
         self._do = Actions(bench)
-        self._images = Images(bench, self._installer)
+        self._images = ImageSteps(bench, self._installer)
         # Launching a command, stopping it and reading what is left each have the housekeeping budget.
         self._slack = 3 * rules.housekeeping_budget
 
@@ -92,7 +92,7 @@ class Phases(Part):
 
     async def enter_next_stage(self, outcome: Outcome) -> None:
         if self._plan.task.separate:
-            await self.insist(StepName.VERIFIER_REMOVE, self._do.remove_verifier)
+            await self.retry_step(StepName.VERIFIER_REMOVE, self._do.remove_verifier)
         self._record.end_stage(outcome)
         self._bench.enter_stage(self._task.stages[self._assignment.stage_number + 1].name)
 
@@ -103,14 +103,14 @@ class Phases(Part):
             await self.housekeep(StepName.AGENT_SETUP, agent.set_up)
         await self._steps.run(StepName.AGENT, plan.agent_budget, agent.run, slack=self._slack)
         if plan.routes.relays:
-            await self.insist(StepName.REVOKE, agent.revoke)
-        if fault := agent.disk_fault() or agent.excuse():
+            await self.retry_step(StepName.REVOKE, agent.revoke)
+        if fault := agent.disk_fault() or agent.provider_fault():
             return Outcome.of_fault(fault)
         if record.timed_out or not plan.policy.spares_background_processes:
-            await self.insist(StepName.STOP, agent.stop)
+            await self.retry_step(StepName.STOP, agent.stop)
         await self._keep_workdir()
         if plan.is_probe:
-            await self.insist(StepName.VERIFY, agent.judge_probe)
+            await self.retry_step(StepName.VERIFY, agent.judge_probe)
             return record.verdict
         return Outcome.zero() if record.timed_out and plan.policy.overrun_scores_zero else None
 
@@ -133,7 +133,7 @@ class Phases(Part):
         if (step := self._record.step(StepName.REBUILD)) and step.outcome is StepOutcome.TIMED_OUT:
             return self.overran()
         if command or plan.demotes_agent:
-            await self.insist(StepName.HAND_BACK, self._agent.hand_back)
+            await self.retry_step(StepName.HAND_BACK, self._agent.hand_back)
         return None
 
     async def run_hooks(self) -> None:
@@ -147,15 +147,15 @@ class Phases(Part):
     async def prepare_grading(self) -> None:
         plan = self._plan
         if plan.composed and plan.task.separate:
-            await self.insist(StepName.SERVICES_UP, partial(self._do.check_services, self._bench.main))
+            await self.retry_step(StepName.SERVICES_UP, partial(self._do.check_services, self._bench.main))
         await self.run_hooks()
         if plan.gathers_artifacts:
-            await self.insist(StepName.ARTIFACTS, self._results.gather_artifacts)
+            await self.retry_step(StepName.ARTIFACTS, self._results.gather_artifacts)
         if plan.task.separate:
-            await self.insist(StepName.VERIFIER_IMAGE, self._images.fetch_verifiers, plan.task.separate.budget)
+            await self.retry_step(StepName.VERIFIER_IMAGE, self._images.fetch_verifiers, plan.task.separate.budget)
             budget = self._rules.housekeeping_budget + (plan.task.separate.budget if plan.task.separate.compose else 0)
             async with self._steps.in_turn(self._rules.starts):
-                await self.insist(StepName.VERIFIER_START, self._do.start_verifier, budget)
+                await self.retry_step(StepName.VERIFIER_START, self._do.start_verifier, budget)
 
     async def verify(self, blank: Verification) -> Verification:
         """Run the verifier once. Returns `blank` filled in, or the same run as an earlier worker began it."""
@@ -163,12 +163,12 @@ class Phases(Part):
         if (verification := record.verification) is None:
             record.verifications.append(verification := blank)
         with self._grading.in_one_call(self._background):
-            await self.insist(StepName.SEAL, partial(self._grading.seal, verification))
+            await self.retry_step(StepName.SEAL, partial(self._grading.seal, verification))
             verify = partial(self._grading.verify, verification)
             await self._steps.run(StepName.VERIFY, self._plan.verifier_budget, verify, slack=self._slack)
         if grader.plan.composed:
-            await self.insist(StepName.SERVICES_STILL_UP, partial(self._do.check_services, grader))
-        await self.insist(StepName.COLLECT, self._results.collect)
+            await self.retry_step(StepName.SERVICES_STILL_UP, partial(self._do.check_services, grader))
+        await self.retry_step(StepName.COLLECT, self._results.collect)
         return verification
 
     def overran(self) -> Outcome:
@@ -214,7 +214,7 @@ class Phases(Part):
     async def housekeep(self, name: StepName, action: Action) -> None:
         await self._steps.run(name, self._rules.housekeeping_budget, action)
 
-    async def insist(self, name: StepName, action: Action, budget: float | None = None) -> None:
+    async def retry_step(self, name: StepName, action: Action, budget: float | None = None) -> None:
         """Once the agent has run, a step that fails is tried again rather than the whole attempt."""
         began, patience = anyio.current_time(), self._rules.patience(self._record)
         for tries in count(1):

@@ -7,31 +7,31 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
-from trialyard.domain.attempts import Composed, Image
-from trialyard.domain.compose import MAIN
+from trialyard.domain.attempts.isolation import MAX_PROBE_BUDGET
+from trialyard.domain.attempts.record import Composed, Image
+from trialyard.domain.attempts.stages import stage_folder
 from trialyard.domain.faults import InfrastructureError, TaskError
-from trialyard.domain.instructions import rebuild_commands, without_canary
-from trialyard.domain.isolation import MAX_PROBE_BUDGET
-from trialyard.domain.pins import MODEL_KEY, Setup
-from trialyard.domain.profiles import NO_AGENT, Role
-from trialyard.domain.redaction import Redactor
-from trialyard.domain.stages import stage_folder
-from trialyard.domain.tasks import DEFAULT_BUDGET, DEFAULT_STORAGE_MB, Environment, Healthcheck, Hook, Task
+from trialyard.domain.jobs.pins import MODEL_KEY, Setup
+from trialyard.domain.jobs.profiles import NO_AGENT, Role
+from trialyard.domain.redaction.redactor import Redactor
+from trialyard.domain.tasks.compose import MAIN
+from trialyard.domain.tasks.instructions import rebuild_commands, without_canary
+from trialyard.domain.tasks.task import DEFAULT_BUDGET, DEFAULT_STORAGE_MB, Environment, Healthcheck, Hook, Task
+from trialyard.domain.tasks.variables import is_secret, resolve
 from trialyard.domain.text import decode
-from trialyard.domain.variables import is_secret, resolve
-from trialyard.formats import pre_artifacts, staging
-from trialyard.formats.tar_writer import TarWriter
-from trialyard.formats.task_folder import ARTIFACTS_LOG
-from trialyard.formats.task_md import read_instruction
-from trialyard.runner.assignment import Assignment, Rules
-from trialyard.runner.launch import RUN_FOLDER, Launch, Places, line_for
+from trialyard.formats.archives.tar_writer import TarWriter
+from trialyard.formats.harbor import pre_artifacts, staging
+from trialyard.formats.harbor.task_folder import ARTIFACTS_LOG
+from trialyard.formats.harbor.task_md import read_instruction
+from trialyard.runner.launch import RUN_FOLDER, AgentPaths, Launch, line_for
 from trialyard.runner.routes import Routes
-from trialyard.sandbox.detached import Command, is_root, output_path, state_folder
-from trialyard.sandbox.outbound import PROXY_URL
+from trialyard.runner.spec import AttemptSpec, RunnerConfig
+from trialyard.sandbox.exec.detached import Command, is_root, output_path, state_folder
 from trialyard.sandbox.protocol import ProxySpec, SandboxSpec, VerifierSpec
+from trialyard.system.outbound import PROXY_URL
 
 UNPRIVILEGED = "10001:10001"
-IN_SANDBOX = Places(PROXY_URL)
+IN_SANDBOX = AgentPaths(PROXY_URL)
 _VERIFIER_OUTPUT = "verifier/test-stdout.txt"
 
 # Each is lower than the one before, so that killing a step spares what earlier steps started.
@@ -51,7 +51,7 @@ _OWN_TESTS = "if test -x /tests/test.sh; then /tests/test.sh; else bash /tests/t
 _MIN_CREDENTIAL = 8
 
 
-def redactor_for(assignment: Assignment, rules: Rules) -> Redactor:
+def redactor_for(assignment: AttemptSpec, rules: RunnerConfig) -> Redactor:
     passed = [value for name, value in rules.passed_env.items() if is_secret(name, value)]
     if assignment.setup.profile.on_host:
         passed += [value for name, value in rules.host.env.items() if is_secret(name, value)]
@@ -62,7 +62,7 @@ def redactor_for(assignment: Assignment, rules: Rules) -> Redactor:
 class Plan:
     """For one sandbox, during the stage at hand."""
 
-    def __init__(self, assignment: Assignment, rules: Rules, *, for_verifier: bool = False) -> None:
+    def __init__(self, assignment: AttemptSpec, rules: RunnerConfig, *, for_verifier: bool = False) -> None:
         if command := assignment.record.pre_artifacts:
             assignment = replace(assignment, task=pre_artifacts.with_hook(assignment.task, command))
         stages, number = assignment.task.stages, assignment.stage_number
@@ -323,7 +323,8 @@ class Plan:
         tar = TarWriter(target, time.time())
         tar.folder("logs/artifacts", 0o777)
         if self.routes.any_public or self.routes.proxied:
-            self._rules.outbound.add_files(tar)
+            for path, data in self._rules.outbound.files.items():
+                tar.data(path, data)
         if self.stage is None or self._for_verifier:
             self._add_stage_files(tar, folder, skills)
         tar.end()
@@ -391,6 +392,6 @@ class Plan:
         return resolve(env, self._known)
 
 
-def _as_verifiers(assignment: Assignment, task: Task) -> Assignment:
+def _as_verifiers(assignment: AttemptSpec, task: Task) -> AttemptSpec:
     control = assignment.control and replace(assignment.control, proxied=False)
     return replace(assignment, task=task.as_verifiers(), setup=Setup(profile=NO_AGENT), control=control)

@@ -3,19 +3,19 @@
 import tarfile
 from pathlib import PurePosixPath
 
-from trialyard.domain.attempts import StepName
-from trialyard.domain.compose import MAIN
+from trialyard.domain.attempts.policy import Outcome
+from trialyard.domain.attempts.record import StepName
 from trialyard.domain.faults import Fault, FaultKind, TaskError
-from trialyard.domain.policy import Outcome
+from trialyard.domain.tasks.compose import MAIN
 from trialyard.domain.values import shorten
-from trialyard.formats import artifacts
-from trialyard.formats.inventory import INVENTORY, Inventory, Item
-from trialyard.runner.assignment import Saved
-from trialyard.runner.bench import Part
+from trialyard.formats.outputs import artifacts
+from trialyard.formats.outputs.inventory import INVENTORY, Inventory, Item
+from trialyard.runner.context import Part
 from trialyard.runner.files import SandboxFiles, Take
 from trialyard.runner.hand_over import HandOver
+from trialyard.runner.spec import Saved
 from trialyard.runner.steps import RunningStep
-from trialyard.sandbox import detached
+from trialyard.sandbox.exec import detached
 
 # It starts the note, because other notes end in a name that the agent chose.
 _REDACTED = "with a secret redacted, the verifier got"
@@ -54,12 +54,12 @@ class _SavedFiles:
 
     async def header(self, path: str) -> tarfile.TarInfo | None:
         if path in self._items:
-            return self._items[path].as_member(artifacts.Entry(path))
+            return self._items[path].as_member(artifacts.ArtifactEntry(path))
         folder = tarfile.TarInfo(path)
         folder.type, folder.mode = tarfile.DIRTYPE, 0o755
         return folder if path in self._parents else None
 
-    async def read(self, entry: artifacts.Entry, take: Take) -> None:
+    async def read(self, entry: artifacts.ArtifactEntry, take: Take) -> None:
         link = ""
         # By their parts, so that all that is in a folder follows it, as in a tar.
         for item in sorted(self.inventory.of(entry), key=lambda item: item.path.split("/")):

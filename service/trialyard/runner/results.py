@@ -8,38 +8,38 @@ import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 
-from trialyard.domain.attempts import TRANSCRIPT_FILE, StepName, StepOutcome
-from trialyard.domain.compose import MAIN
+from trialyard.domain.attempts.policy import Outcome
+from trialyard.domain.attempts.record import TRANSCRIPT_FILE, StepName, StepOutcome
+from trialyard.domain.attempts.rewards import NoHeadlineError, parse_rewards, redact_keys
+from trialyard.domain.attempts.usage import Usage
+from trialyard.domain.attempts.verifications import Verification
 from trialyard.domain.faults import Fault, FaultKind, InfrastructureError, TaskError
-from trialyard.domain.policy import Outcome
-from trialyard.domain.redaction import Redactor
-from trialyard.domain.rewards import NoHeadlineError, parse_rewards, redact_keys
-from trialyard.domain.usage import Usage
+from trialyard.domain.redaction.redactor import Redactor
+from trialyard.domain.tasks.compose import MAIN
 from trialyard.domain.values import now, shorten
-from trialyard.domain.verifications import Verification
-from trialyard.formats import artifacts
-from trialyard.formats.collected import AGENT_LOGS, ARTIFACTS, VERIFIER_LOGS, Collected
-from trialyard.formats.inventory import INVENTORY, Inventory
-from trialyard.formats.tar_writer import TarWriter
+from trialyard.formats.archives.tar_writer import TarWriter
+from trialyard.formats.outputs import artifacts
+from trialyard.formats.outputs.collected import AGENT_LOGS, ARTIFACTS, VERIFIER_LOGS, Collected
+from trialyard.formats.outputs.inventory import INVENTORY, Inventory
 from trialyard.runner import tampering
 from trialyard.runner.agent_steps import AgentSteps
-from trialyard.runner.bench import IN_MEMORY_BYTES, Bench, Part
 from trialyard.runner.collect import collect_logs, collect_one, read_file
+from trialyard.runner.context import IN_MEMORY_BYTES, AttemptContext, Part
 from trialyard.runner.saving import Saving
 from trialyard.runner.signs import weigh_signs
 from trialyard.runner.steps import RunningStep
 from trialyard.runner.transcript import Transcriber
-from trialyard.sandbox.detached import output_path
-from trialyard.sandbox.protocol import SandboxEndedError, Source
+from trialyard.sandbox.exec.detached import output_path
+from trialyard.sandbox.protocol import FileSource, SandboxEndedError
 
 _WORK = "work"
 
 
 class Results(Part):
-    def __init__(self, bench: Bench, agent: AgentSteps) -> None:
+    def __init__(self, bench: AttemptContext, agent: AgentSteps) -> None:
         super().__init__(bench)
         self._agent = agent
-        self.gathered: Source | None = None
+        self.gathered: FileSource | None = None
         """What came with the verifier's end, for the next `collect` alone."""
 
     @property
@@ -103,7 +103,7 @@ class Results(Part):
             transcribed = await self._transcriber.read(self._bench.sandbox, collected)
             return {TRANSCRIPT_FILE: transcribed.file.head(transcribed.file.size)} if transcribed else {}
 
-    async def _put_logs_in_place(self, entries: list[artifacts.Entry]) -> None:
+    async def _put_logs_in_place(self, entries: list[artifacts.ArtifactEntry]) -> None:
         """The agent's output and transcript are not under /logs/agent, where a task may declare them as artifacts."""
         plan, sandbox = self._plan, self._bench.sandbox
 

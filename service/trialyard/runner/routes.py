@@ -3,23 +3,23 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from trialyard.domain.attempts import Composed
-from trialyard.domain.egress import Access
-from trialyard.domain.hosts import host_rule
-from trialyard.domain.profiles import Role
-from trialyard.domain.tasks import Phase, Work
-from trialyard.runner.assignment import Assignment, Rules
-from trialyard.sandbox.egress import orders
+from trialyard.domain.attempts.egress import NetworkAccess
+from trialyard.domain.attempts.record import Composed
+from trialyard.domain.jobs.profiles import Role
+from trialyard.domain.tasks.hosts import host_rule
+from trialyard.domain.tasks.task import Phase, Work
+from trialyard.egress import commands
+from trialyard.runner.spec import AttemptSpec, RunnerConfig
 from trialyard.sandbox.protocol import API_WITH_CLOSED_NETWORKS
 
 
 class Routes:
-    def __init__(self, assignment: Assignment, rules: Rules, composed: Callable[[], Composed | None]) -> None:
+    def __init__(self, assignment: AttemptSpec, rules: RunnerConfig, composed: Callable[[], Composed | None]) -> None:
         task, profile, provider = assignment.task, assignment.setup.profile, assignment.setup.provider
         self._outbound = rules.outbound
         self._composed = composed
         self._task_env = task.environment.env
-        self.baseline = Access.of(task.environment.network, task.environment.allowed_hosts)
+        self.baseline = NetworkAccess.of(task.environment.network, task.environment.allowed_hosts)
         self.agent, self.verifier = _accesses(assignment, task, self.baseline)
         # A public phase needs no list, except to reach these at private addresses.
         self.named_hosts = _jobs_hosts(assignment)
@@ -46,20 +46,20 @@ class Routes:
         imitates = assignment.control is not None and assignment.control.proxied
         self.proxied = self.relays or probing or has_hosts or filters_names or hides_password or confirms or imitates
 
-    def access(self, phase: str) -> Access:
+    def access(self, phase: str) -> NetworkAccess:
         return self._phases[phase]
 
-    def passes_all(self, access: Access) -> bool:
+    def passes_all(self, access: NetworkAccess) -> bool:
         """The proxy is no way out for a `main` that its Compose file keeps in, unless other services need it to be."""
         walled = (composed := self._composed()) is not None and not composed.main_reaches_out
         return access.public and not (walled and self.all_public and not self._outbound.passwords)
 
-    def order(self, phase: str) -> orders.Order:
+    def order(self, phase: str) -> commands.ProxyCommand:
         access, rank = self._phases[phase], self._first_rank + list(self._phases).index(phase)
         hosts = self.named_hosts if (public := self.passes_all(access)) else access.hosts
         return {"phase": {"name": phase, "public": public, "hosts": hosts}, "rank": rank}
 
-    def env(self, access: Access, local_names: Sequence[str] = ()) -> dict[str, str]:
+    def env(self, access: NetworkAccess, local_names: Sequence[str] = ()) -> dict[str, str]:
         """The variables of a phase. `local_names` are further names for the sandbox itself."""
         neighbours = [*(composed.hosts if (composed := self._composed()) else []), *local_names]
         given = self._outbound.env(access, proxied=self.proxied, neighbours=neighbours)
@@ -69,24 +69,24 @@ class Routes:
         return {name: value for name, value in (cleared | given).items() if name not in self._task_env}
 
 
-def _accesses(assignment: Assignment, work: Work, baseline: Access) -> tuple[Access, Access]:
+def _accesses(assignment: AttemptSpec, work: Work, baseline: NetworkAccess) -> tuple[NetworkAccess, NetworkAccess]:
     """In the agent's phase and the verifier's. Whoever runs elsewhere leaves the sandbox as it is."""
     agent = _agent_access(assignment, work.agent) if _has_agent(assignment) else baseline
-    return agent, agent if work.separate else Access.of(work.verifier.network, work.verifier.allowed_hosts)
+    return agent, agent if work.separate else NetworkAccess.of(work.verifier.network, work.verifier.allowed_hosts)
 
 
-def _has_agent(assignment: Assignment) -> bool:
+def _has_agent(assignment: AttemptSpec) -> bool:
     return bool(assignment.setup.profile.command) and not assignment.setup.profile.on_host
 
 
-def _agent_access(assignment: Assignment, phase: Phase) -> Access:
-    access = Access.of(phase.network, phase.allowed_hosts)
+def _agent_access(assignment: AttemptSpec, phase: Phase) -> NetworkAccess:
+    access = NetworkAccess.of(phase.network, phase.allowed_hosts)
     if assignment.pin.policy.distrusts_agent:
-        access = Access(hosts=access.hosts)
+        access = NetworkAccess(hosts=access.hosts)
     return access.widened(_jobs_hosts(assignment))
 
 
-def _jobs_hosts(assignment: Assignment) -> list[str]:
+def _jobs_hosts(assignment: AttemptSpec) -> list[str]:
     """Return what the job's agent may reach in any task."""
     pin, setup = assignment.pin, assignment.setup
     hosts = [*setup.profile.hosts, *pin.overrides.allowed_hosts]

@@ -3,26 +3,26 @@
 import tarfile
 from collections.abc import Callable
 
-from trialyard.domain.compose import MAIN
-from trialyard.formats.artifacts import Entry, is_artifact, is_within
-from trialyard.formats.collected import Collected, FileLimits
-from trialyard.formats.inventory import Inventory
+from trialyard.domain.tasks.compose import MAIN
+from trialyard.formats.outputs.artifacts import ArtifactEntry, is_artifact, is_within
+from trialyard.formats.outputs.collected import Collected, FileLimits
+from trialyard.formats.outputs.inventory import Inventory
 from trialyard.runner.collect import collect_one
 from trialyard.runner.files import SandboxFiles
 from trialyard.runner.links import Links, Reader
-from trialyard.sandbox.protocol import Source
+from trialyard.sandbox.protocol import FileSource
 
 _LINKED = "artifacts/linked"
 
 
 class Saving:
-    def __init__(self, source: Callable[[str], Source], collected: Collected, inventory: Inventory) -> None:
+    def __init__(self, source: Callable[[str], FileSource], collected: Collected, inventory: Inventory) -> None:
         self._source = source
         self._collected = collected
         self._inventory = inventory
-        self._outward_links: dict[str, tuple[Entry, tarfile.TarInfo]] = {}
+        self._outward_links: dict[str, tuple[ArtifactEntry, tarfile.TarInfo]] = {}
 
-    async def run(self, entries: list[Entry], limits: FileLimits) -> list[dict[str, object]]:
+    async def run(self, entries: list[ArtifactEntry], limits: FileLimits) -> list[dict[str, object]]:
         """Returns Harbor's manifest."""
         found = [await self._save(entry) for entry in entries]
         await self._save_targets(entries, limits)
@@ -34,7 +34,7 @@ class Saving:
             manifest.append(entry.describe(status, is_file=entry.path in kept))
         return manifest
 
-    async def _save(self, entry: Entry) -> bool | None:
+    async def _save(self, entry: ArtifactEntry) -> bool | None:
         collected, before = self._collected, len(self._collected.seen)
         collected.want({entry.source: entry.path}, entry.excludes)
         whole = await collect_one(self._source(entry.service), collected, entry.source)
@@ -46,7 +46,7 @@ class Saving:
         del collected.seen[before:]
         return whole
 
-    async def _save_targets(self, entries: list[Entry], limits: FileLimits) -> None:
+    async def _save_targets(self, entries: list[ArtifactEntry], limits: FileLimits) -> None:
         """No further one is begun once they have used an allowance between them."""
         links, collected, inventory = Links(SandboxFiles(self._source)), self._collected, self._inventory
         most_bytes, most_items = collected.spool.tell() + limits.total_bytes, len(inventory.items) + limits.count
@@ -61,7 +61,7 @@ class Saving:
                 collected.note_cut("what the links in the artifacts lead to")
                 inventory.whole = False
                 break
-            saved.append(Entry(target.path, entry.path if path == entry.source else _LINKED + target.path))
+            saved.append(ArtifactEntry(target.path, entry.path if path == entry.source else _LINKED + target.path))
             await self._save(saved[-1])
         for path, header in links.headers.items():
             if header and not is_artifact(path, saved):

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 import anyio
 
-from trialyard.domain.verifications import Verification
+from trialyard.domain.attempts.verifications import Verification
 from trialyard.sandbox.fetching import Recent
 
 

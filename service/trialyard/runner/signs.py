@@ -5,14 +5,14 @@ from collections.abc import Collection
 
 import anyio
 
-from trialyard.domain import downloads
-from trialyard.domain.redaction import MARK, RedactedStream, Redactor
-from trialyard.domain.verifications import Verification
-from trialyard.formats.collected import Collected
-from trialyard.formats.verifier_scripts import minds_a_link, minds_its_group
-from trialyard.runner.bench import Bench
-from trialyard.sandbox import detached
-from trialyard.sandbox.egress.rules import matches
+from trialyard.domain.attempts import downloads
+from trialyard.domain.attempts.verifications import Verification
+from trialyard.domain.redaction.redactor import MARK, RedactedStream, Redactor
+from trialyard.egress.rules import matches
+from trialyard.formats.harbor.verifier_scripts import minds_a_link, minds_its_group
+from trialyard.formats.outputs.collected import Collected
+from trialyard.runner.context import AttemptContext
+from trialyard.sandbox.exec import detached
 
 _MAX_SCANNED_BYTES = 16 * 1024 * 1024
 _OVERLAP = 1000
@@ -43,7 +43,7 @@ class SignScanner:
             self._verification.lost_private_logs |= b"/logs/verifier" in data and bool(_DENIED.search(data))
 
 
-async def weigh_signs(bench: Bench, verification: Verification, collected: Collected) -> None:
+async def weigh_signs(bench: AttemptContext, verification: Verification, collected: Collected) -> None:
     """Add the signs in the verifier's files to those in its output, and drop those that point to no outage."""
     if not verification.failed:
         verification.unreachable, verification.lost_private_logs = [], False
@@ -56,7 +56,7 @@ async def weigh_signs(bench: Bench, verification: Verification, collected: Colle
     verification.unreachable = [*downloads_lost, *await _misrouted_names(bench)]
 
 
-async def _failed_downloads(bench: Bench, hosts: list[str]) -> list[str]:
+async def _failed_downloads(bench: AttemptContext, hosts: list[str]) -> list[str]:
     access = bench.grader.plan.routes.verifier
     if not hosts or not (access.public or access.hosts):
         return []
@@ -70,7 +70,7 @@ async def _failed_downloads(bench: Bench, hosts: list[str]) -> list[str]:
     ]
 
 
-async def _misrouted_names(bench: Bench) -> list[str]:
+async def _misrouted_names(bench: AttemptContext) -> list[str]:
     """Return the sandbox's own names that the tests sent to the proxy, having added them to /etc/hosts as they ran.
 
     The next run has them in its `no_proxy`. The proxy's log covers all runs, so each name is a sign only once.
@@ -99,7 +99,7 @@ def _scan_files(scanner: SignScanner, collected: Collected) -> None:
     scanner.end()
 
 
-async def _likely_hosts(bench: Bench) -> list[str]:
+async def _likely_hosts(bench: AttemptContext) -> list[str]:
     """For a message that names no host. Tests that download nothing cannot have failed to."""
     plan, egress = bench.grader.plan, bench.assignment.record.egress
     if egress and egress.errors and bench.grader is bench.main:
@@ -111,6 +111,6 @@ async def _likely_hosts(bench: Bench) -> list[str]:
     return downloads.downloads_of(plan.redactor.text(f"{text}\n{variables}"))
 
 
-async def _local_names(bench: Bench) -> Collection[str]:
+async def _local_names(bench: AttemptContext) -> Collection[str]:
     services = composed.hosts if (composed := bench.grader.plan.composed) else []
     return {name.lower() for name in (*services, *await detached.local_names(bench.grader.sandbox))}

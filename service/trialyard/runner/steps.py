@@ -11,9 +11,9 @@ from typing import TypeVar
 import anyio
 import structlog
 
-from trialyard.domain.attempts import AttemptRecord, Step, StepName, StepOutcome
+from trialyard.domain.attempts.record import AttemptRecord, Step, StepName, StepOutcome
 from trialyard.domain.faults import Fault, FaultError, InfrastructureError, TaskError, innermost
-from trialyard.domain.redaction import Redactor
+from trialyard.domain.redaction.redactor import Redactor
 from trialyard.domain.values import now, shorten
 from trialyard.runner.log import AttemptLog, StepOutput
 from trialyard.sandbox.protocol import NoRoomError, SandboxEndedError

@@ -10,14 +10,14 @@ from typing import IO
 
 import anyio
 
-from trialyard.domain.verifications import Verification
-from trialyard.formats.tar_reader import digest, members
-from trialyard.formats.tar_writer import TarWriter
-from trialyard.runner.bench import Bench, packed
+from trialyard.domain.attempts.verifications import Verification
+from trialyard.formats.archives.tar_reader import digest, members
+from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.runner.collect import read_tar
+from trialyard.runner.context import AttemptContext, packed
 from trialyard.runner.fixtures import read_from_image
 from trialyard.runner.steps import RunningStep
-from trialyard.sandbox import detached, housekeeping
+from trialyard.sandbox.exec import detached, housekeeping
 from trialyard.sandbox.protocol import Sandbox
 
 _LOGS = "/logs/verifier"
@@ -32,7 +32,7 @@ Contents = Mapping[str, tuple[int, str]]
 """The size and the digest of files, by their absolute paths."""
 
 
-def private_folder(bench: Bench, verification: Verification, *, decoy: bool = False) -> str:
+def private_folder(bench: AttemptContext, verification: Verification, *, decoy: bool = False) -> str:
     """Return where a run's private logs, or their decoy, really lie. The names do not tell which is which."""
     name = hashlib.sha256(f"{verification.started_at.timestamp()} {decoy}".encode()).hexdigest()[:12]
     return f"{detached.state_folder(bench.plan.named('verify'))}/{name}"
@@ -43,7 +43,7 @@ async def place_decoy(sandbox: Sandbox, folder: str) -> None:
     await sandbox.upload(_packed_decoy(folder, _DECOY))
 
 
-async def run_decoy(bench: Bench, seconds: float) -> list[str]:
+async def run_decoy(bench: AttemptContext, seconds: float) -> list[str]:
     """Act as tests that fail would: leave /logs/verifier empty for a while, then write 0. Returns what was forged."""
     sandbox, forged = bench.sandbox, set[str]()
     await housekeeping.empty_folders(sandbox, [_LOGS], receipt=bench.receipt("decoy"))
@@ -54,13 +54,13 @@ async def run_decoy(bench: Bench, seconds: float) -> list[str]:
     return sorted(map(bench.plan.redactor.text, forged))[:_MAX_PATHS]
 
 
-async def watch_idle_tests(bench: Bench, step: RunningStep, seconds: float) -> list[str]:
+async def watch_idle_tests(bench: AttemptContext, step: RunningStep, seconds: float) -> list[str]:
     """Return the files of the tests that change while no test runs, which only another process can have done."""
     await anyio.sleep(seconds)
     return sorted(map(bench.plan.redactor.text, await _changed_tests(bench, step)))[:_MAX_PATHS]
 
 
-async def changed_files(bench: Bench, step: RunningStep, verification: Verification) -> list[str]:
+async def changed_files(bench: AttemptContext, step: RunningStep, verification: Verification) -> list[str]:
     """Return the files of the tests that are not as they were copied in, and what was written to the decoy."""
     plan, changed = bench.plan, set(verification.changed_files)
     if not verification.idle_sec:
@@ -71,7 +71,7 @@ async def changed_files(bench: Bench, step: RunningStep, verification: Verificat
     return sorted({plan.redactor.text(path) for path in changed})[:_MAX_PATHS]
 
 
-async def _changed_tests(bench: Bench, step: RunningStep) -> set[str]:
+async def _changed_tests(bench: AttemptContext, step: RunningStep) -> set[str]:
     plan, placed, found = bench.plan, dict[str, tuple[int, str]](), dict[str, tuple[int, str]]()
 
     async def add(tar: IO[bytes]) -> None:

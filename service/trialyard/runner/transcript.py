@@ -9,20 +9,20 @@ from fnmatch import fnmatchcase
 
 import anyio
 
-from trialyard.agents.prices import Prices
-from trialyard.domain.attempts import MAX_LOG_BYTES, StepName
-from trialyard.domain.redaction import RedactedStream, Redactor
-from trialyard.domain.usage import TranscriptSummary, Usage
-from trialyard.formats.collected import Collected
+from trialyard.domain.attempts.record import MAX_LOG_BYTES, StepName
+from trialyard.domain.attempts.usage import TranscriptSummary, Usage
+from trialyard.domain.jobs.prices import Prices
+from trialyard.domain.redaction.redactor import RedactedStream, Redactor
+from trialyard.formats.archives.tree import File
+from trialyard.formats.outputs.collected import Collected
 from trialyard.formats.transcripts import claimed_usage, read_transcript, summarize, to_chunks
 from trialyard.formats.transcripts.loose_json import spooled
-from trialyard.formats.transcripts.spool import TooLargeError
-from trialyard.formats.tree import File
-from trialyard.runner.assignment import Assignment, Rules
-from trialyard.runner.bench import IN_MEMORY_BYTES
+from trialyard.formats.transcripts.spool import SpoolFullError
 from trialyard.runner.collect import read_file
+from trialyard.runner.context import IN_MEMORY_BYTES
 from trialyard.runner.plan import IN_SANDBOX, Plan
-from trialyard.sandbox.detached import output_path
+from trialyard.runner.spec import AttemptSpec, RunnerConfig
+from trialyard.sandbox.exec.detached import output_path
 from trialyard.sandbox.protocol import Sandbox
 
 # Logs up to this size do not wait for their turn behind large ones.
@@ -38,7 +38,7 @@ class Transcribed:
 
 
 class Transcriber:
-    def __init__(self, assignment: Assignment, plan: Plan, rules: Rules) -> None:
+    def __init__(self, assignment: AttemptSpec, plan: Plan, rules: RunnerConfig) -> None:
         self._assignment = assignment
         self._plan = plan
         self._rules = rules
@@ -60,7 +60,7 @@ class Transcriber:
             output = await read_file(sandbox, output_path(self._plan.named("agent")), self._rules.output_bytes)
         instruction = self._plan.instruction(await self._assignment.task_folder())
         # Whatever the agent wrote, the step must end within its budget, or the agent could erase its score.
-        with suppress(TooLargeError), anyio.move_on_after(self._rules.housekeeping_budget / 2):
+        with suppress(SpoolFullError), anyio.move_on_after(self._rules.housekeeping_budget / 2):
             limiter = self._rules.transcribing if size + len(output) > _SMALL_BYTES else None
             return await anyio.to_thread.run_sync(self._convert, collected, paths, output, instruction, limiter=limiter)
         collected.note("the agent's logs take too much time or room to read, so no transcript was made of them")

@@ -7,9 +7,9 @@ from uuid import UUID
 
 from trialyard.domain.errors import SetupError
 from trialyard.sandbox.docker import backend as docker
-from trialyard.sandbox.outbound import Outbound
 from trialyard.sandbox.protocol import Backend, ResolvedImages
 from trialyard.settings import Settings
+from trialyard.system.outbound import Outbound
 
 NEEDS = {
     "docker": ("a Docker engine", "Start Docker, or set DOCKER_HOST."),

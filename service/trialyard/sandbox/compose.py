@@ -10,15 +10,15 @@ from typing import Any
 
 import anyio
 
-from trialyard.domain.compose import MAIN, Compose, Project, describe_refused
 from trialyard.domain.faults import InfrastructureError, TaskError
-from trialyard.domain.tasks import Environment
+from trialyard.domain.tasks.compose import MAIN, Compose, Project, describe_refused
+from trialyard.domain.tasks.task import Environment
 from trialyard.domain.text import UndecodableError, decode
-from trialyard.formats.compose_project import read_project
-from trialyard.formats.compose_rules import LOGS_ON_HOST
-from trialyard.formats.task_layout import COMPOSE_FILE
-from trialyard.sandbox import host
+from trialyard.formats.compose.project import read_project
+from trialyard.formats.compose.rules import LOGS_ON_HOST
+from trialyard.formats.harbor.task_layout import COMPOSE_FILE
 from trialyard.settings import Settings
+from trialyard.system import host
 
 MAIN_IMAGE_NAME = "main-image-of-the-task"
 _BUDGET = 120

@@ -9,9 +9,9 @@ from weakref import WeakValueDictionary
 
 import anyio
 
-from trialyard.domain.attempts import Image
+from trialyard.domain.attempts.policy import backoff
+from trialyard.domain.attempts.record import Image
 from trialyard.domain.faults import InfrastructureError, TaskError
-from trialyard.domain.policy import backoff
 from trialyard.sandbox.protocol import Begin, ImageSpec, Sink
 
 RATE_LIMITED = re.compile(r"too ?many ?requests|\b429\b", re.IGNORECASE)

@@ -8,16 +8,16 @@ from typing import Any
 import anyio
 import certifi
 
-from trialyard.sandbox.egress.events import Events
-from trialyard.sandbox.egress.orders import Order
-from trialyard.sandbox.egress.proxy import Proxy
+from trialyard.egress.commands import ProxyCommand
+from trialyard.egress.events import Events
+from trialyard.egress.proxy import ProxyServer
 
 
 class LocalProxy:
     def __init__(self, ca_bundle: bytes | None) -> None:
         self._lines: list[bytes] = []
         self._grown = anyio.Event()
-        self._proxy = Proxy(Events(self._write), lambda: ca_bundle.decode() if ca_bundle else certifi.contents())
+        self._proxy = ProxyServer(Events(self._write), lambda: ca_bundle.decode() if ca_bundle else certifi.contents())
         self._server: asyncio.Server | None = None
         self.url = ""
 
@@ -30,7 +30,7 @@ class LocalProxy:
             self._server.close()
         self._proxy.hang_up()
 
-    async def order(self, order: Order) -> dict[str, Any]:
+    async def order(self, order: ProxyCommand) -> dict[str, Any]:
         return await self._proxy.obey(order)
 
     @asynccontextmanager

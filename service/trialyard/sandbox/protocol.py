@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import IO, Any, Protocol
 from uuid import UUID
 
-from trialyard.domain.attempts import Engine, Image, Installed
-from trialyard.domain.compose import Build, Project
+from trialyard.domain.attempts.record import Engine, Image, Installed
 from trialyard.domain.faults import InfrastructureError
-from trialyard.sandbox.egress.orders import Order
+from trialyard.domain.tasks.compose import Build, Project
+from trialyard.egress.commands import ProxyCommand
 
 Sink = Callable[[bytes], Awaitable[None]]
 Fill = Callable[[], Awaitable[None]]
@@ -54,7 +54,7 @@ class Begin(Protocol):
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryBudget:
     """For how many seconds to keep trying."""
 
     with_silence: float
@@ -190,19 +190,19 @@ class Proxy(Protocol):
 
     async def start(self) -> None: ...
 
-    async def order(self, order: Order) -> dict[str, Any]:
+    async def order(self, order: ProxyCommand) -> dict[str, Any]:
         """Raises SandboxEndedError if the proxy has died."""
 
     def events(self) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
         """Its log from the first line, and on as it grows. It may end at any point."""
 
 
-class Source(Protocol):
+class FileSource(Protocol):
     def download(self, path: str) -> AbstractAsyncContextManager[AsyncIterator[bytes] | None]:
         """A tar whose names start with the last part of `path`, or None. Works after `kill` too."""
 
 
-class Service(Source, Protocol):
+class ServiceSandbox(FileSource, Protocol):
     async def run(self, command: str, user: str, output: Sink, budget: float) -> int | None:
         """With sh. None if the service does not run. Past the budget, kills its group and raises TimeoutError."""
 
@@ -215,7 +215,7 @@ class Service(Source, Protocol):
     async def kill(self) -> None: ...
 
 
-class Sandbox(Source, Protocol):
+class Sandbox(FileSource, Protocol):
     @property
     def proxy(self) -> Proxy | None:
         """Start it first."""
@@ -236,7 +236,7 @@ class Sandbox(Source, Protocol):
     async def up(self, project: Project, budget: float) -> None:
         """Start the services in their order, and wait until all are ready."""
 
-    def service(self, name: str) -> Service: ...
+    def service(self, name: str) -> ServiceSandbox: ...
 
     async def await_health(self) -> None:
         """Wait for the image's own health check. The caller bounds the wait."""
@@ -247,7 +247,7 @@ class Sandbox(Source, Protocol):
     async def upload(self, tar: IO[bytes]) -> None:
         """Unpack at the root."""
 
-    def original(self, image: Image) -> AbstractAsyncContextManager[Source]:
+    def original(self, image: Image) -> AbstractAsyncContextManager[FileSource]:
         """The files of `image`, as they are before anything has run. Raises NoRoomError."""
 
     async def set_public(self, public: bool) -> None:

@@ -9,10 +9,10 @@ from pathlib import Path
 import certifi
 import h11
 
-from trialyard.domain.hosts import METADATA_RANGES
-from trialyard.formats.tar_writer import TarWriter
-from trialyard.sandbox import egress
-from trialyard.sandbox.egress.orders import CONTROL_SOCKET, ORDER_VARIABLE, Limits, Order
+from trialyard import egress
+from trialyard.domain.tasks.hosts import METADATA_RANGES
+from trialyard.egress.commands import CONTROL_SOCKET, ORDER_VARIABLE, AddressRanges, ProxyCommand
+from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.sandbox.openings import Range, operators_hosts
 from trialyard.settings import Settings
 
@@ -38,9 +38,9 @@ def packed(ca_bundle: bytes | None) -> bytes:
 def limits(settings: Settings, private: Iterable[Range | str]) -> str:
     """Return the argument that tells a proxy which addresses are not public."""
     metadata, opened = list(map(str, METADATA_RANGES)), operators_hosts(settings)
-    return json.dumps(Limits(private=list(map(str, private)), metadata=metadata, opened=opened))
+    return json.dumps(AddressRanges(private=list(map(str, private)), metadata=metadata, opened=opened))
 
 
-def is_harmless(order: Order) -> bool:
+def is_harmless(order: ProxyCommand) -> bool:
     """Even from a worker that has been replaced."""
     return order.keys() <= {"revoke", "stage", "allowance"}

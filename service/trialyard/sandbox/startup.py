@@ -9,10 +9,10 @@ from typing import IO, Protocol
 
 import anyio
 
-from trialyard.domain.compose import Placed, Project
 from trialyard.domain.faults import InfrastructureError, TaskError
-from trialyard.formats import staging
-from trialyard.formats.tar_writer import TarWriter
+from trialyard.domain.tasks.compose import Placed, Project
+from trialyard.formats.archives.tar_writer import TarWriter
+from trialyard.formats.harbor import staging
 
 LOG_LINES = 20_000
 SIGNALLED = (137, 143)

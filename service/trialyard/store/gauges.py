@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from trialyard.store.database import Database
-from trialyard.store.deliveries import STATE
-from trialyard.store.scheduler import JOBS_AWAITING_WORKERS
+from trialyard.store.outbox.deliveries import STATE
+from trialyard.store.postgres.database import Database
+from trialyard.store.queue.scheduler import JOBS_AWAITING_WORKERS
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from uuid import UUID
 import structlog
 
 from trialyard.domain.errors import ConflictError, NotFoundError, UnavailableError
-from trialyard.domain.evaluations import Origin
-from trialyard.store import doorbell
+from trialyard.domain.evaluations.evaluation import Origin
 from trialyard.store.blobs import Blobs, bundle_key, import_key, job_prefix, version_prefix
-from trialyard.store.database import LONG, Database, Session
-from trialyard.store.locks import is_under_maintenance
-from trialyard.store.outbox import Outbox
+from trialyard.store.outbox.pending import Outbox
+from trialyard.store.postgres import notifier
+from trialyard.store.postgres.database import LONG, Database, Session
+from trialyard.store.postgres.locks import is_under_maintenance
 
 _JOB_BLOBS = "delete_job_blobs"
 _BUNDLE = "delete_bundle"
@@ -116,4 +116,4 @@ class Removal:
 
 async def _queue(session: Session, kind: str, subject: UUID) -> None:
     await session.all("INSERT INTO outbox (kind, subject) VALUES (:kind, :subject)", kind=kind, subject=subject)
-    await session.ring(doorbell.REMOVE)
+    await session.notify(notifier.REMOVE)

@@ -6,36 +6,36 @@ from uuid import UUID
 
 from trialyard.domain.errors import SetupError
 from trialyard.settings import Settings
-from trialyard.store import schema
+from trialyard.store.access.keys import Keys
+from trialyard.store.access.secrets import Secrets
+from trialyard.store.access.sessions import Sessions
+from trialyard.store.access.vault import Vault
+from trialyard.store.benchmarks.skills import Skills
+from trialyard.store.benchmarks.versions import Versions
 from trialyard.store.blobs import Blobs
-from trialyard.store.database import Database
-from trialyard.store.deliveries import Deliveries
-from trialyard.store.doorbell import Doorbell
-from trialyard.store.embedded.cluster import embedded_cluster, has_cluster
-from trialyard.store.episodes import Episodes
-from trialyard.store.evaluations import Evaluations
+from trialyard.store.evaluations.episodes import Episodes
+from trialyard.store.evaluations.harvest import Harvest
+from trialyard.store.evaluations.imports import Imports
+from trialyard.store.evaluations.overviews import Overviews
+from trialyard.store.evaluations.rankings import Rankings
+from trialyard.store.evaluations.reading import Evaluations
 from trialyard.store.gateway.records import GatewayRecords
-from trialyard.store.harvest import Harvest
 from trialyard.store.home import MOVED_FILE, make_home
-from trialyard.store.images import Images
-from trialyard.store.imports import Imports
-from trialyard.store.job_control import JobControl
-from trialyard.store.jobs import Jobs
-from trialyard.store.keys import Keys
-from trialyard.store.outbox import Outbox
-from trialyard.store.outputs import Outputs
-from trialyard.store.overviews import Overviews
-from trialyard.store.queue import Queue
-from trialyard.store.rankings import Rankings
+from trialyard.store.outbox.deliveries import Deliveries
+from trialyard.store.outbox.pending import Outbox
+from trialyard.store.postgres import schema
+from trialyard.store.postgres.database import Database
+from trialyard.store.postgres.embedded.cluster import embedded_cluster, has_cluster
+from trialyard.store.postgres.notifier import Notifier
+from trialyard.store.queue.attempts import Queue
+from trialyard.store.queue.job_control import JobControl
+from trialyard.store.queue.jobs import Jobs
+from trialyard.store.queue.outputs import Outputs
+from trialyard.store.queue.resolved_images import ResolvedImageStore
+from trialyard.store.queue.scheduler import Scheduler
+from trialyard.store.queue.trials import Trials
+from trialyard.store.queue.workers import Workers
 from trialyard.store.removal import Removal
-from trialyard.store.scheduler import Scheduler
-from trialyard.store.secrets import Secrets
-from trialyard.store.sessions import Sessions
-from trialyard.store.skills import Skills
-from trialyard.store.trials import Trials
-from trialyard.store.vault import Vault
-from trialyard.store.versions import Versions
-from trialyard.store.workers import Workers
 
 
 class Store:
@@ -44,7 +44,7 @@ class Store:
         self.installation = installation
         self.blobs = Blobs(settings)
         self.vault = Vault(settings)
-        self.doorbell = Doorbell(database)
+        self.notifier = Notifier(database)
         self.keys = Keys(database)
         self.sessions = Sessions(database)
         self.secrets = Secrets(database, self.vault)
@@ -59,7 +59,7 @@ class Store:
         self.outputs = Outputs(database, self.blobs)
         self.evaluations = Evaluations(database)
         self.episodes = Episodes(database, self.blobs, self.outputs)
-        self.images = Images(database)
+        self.images = ResolvedImageStore(database)
         self.imports = Imports(database, self.blobs)
         self.overviews = Overviews(database)
         self.rankings = Rankings(database)

@@ -2,9 +2,9 @@
 
 import anyio
 
-from trialyard.domain.attempts import Engine, StepName
+from trialyard.domain.attempts.policy import Outcome, backoff
+from trialyard.domain.attempts.record import Engine, StepName
 from trialyard.domain.faults import FaultKind, InfrastructureError
-from trialyard.domain.policy import Outcome, backoff
 from trialyard.sandbox.protocol import Backend
 
 _TRUSTED_SECONDS = 1.0

@@ -7,11 +7,11 @@ from typing import IO, TypeVar
 import anyio
 import structlog
 
-from trialyard.domain.attempts import AttemptRecord
+from trialyard.domain.attempts.policy import backoff
+from trialyard.domain.attempts.record import AttemptRecord
 from trialyard.domain.errors import NotFoundError, UnavailableError
-from trialyard.domain.policy import backoff
 from trialyard.store.blobs import attempt_key
-from trialyard.store.leases import Claim, LeaseLostError
+from trialyard.store.queue.leases import Claim, LeaseLostError
 from trialyard.store.store import Store
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ _DOUBLINGS = 4
 logger = structlog.get_logger()
 
 
-async def patiently(action: Callable[[], Awaitable[T]]) -> T:
+async def retry_while_unavailable(action: Callable[[], Awaitable[T]]) -> T:
     """Wait out an outage of the store. Work in a sandbox is worth more than a quick error."""
     for failures in count(1):
         try:
@@ -66,7 +66,7 @@ class StoreJournal:
 
     async def _under_lease(self, write: Callable[[], Awaitable[T]]) -> T:
         try:
-            return await patiently(write)
+            return await retry_while_unavailable(write)
         except LeaseLostError:
             self._on_lease_lost()
             await anyio.sleep_forever()
@@ -76,7 +76,7 @@ class StoreJournal:
         # Named by the epoch, so that a worker that wakes up late cannot overwrite its successor's.
         name = f"{kind}-{self._lease.epoch}"
         key = attempt_key(self._lease.job_id, self._lease.attempt_id, name)
-        await patiently(lambda: self._store.blobs.put(key, files))
+        await retry_while_unavailable(lambda: self._store.blobs.put(key, files))
         return name
 
     async def finish(self, record: AttemptRecord, retry_delay: float) -> None:
@@ -88,4 +88,4 @@ class StoreJournal:
         except (UnavailableError, NotFoundError, OSError) as error:
             logger.warning("log.left_in_postgres", error=str(error))
             moved = False
-        await patiently(lambda: self._store.queue.finish(lease, record, retry_delay, log_in_blob=moved))
+        await retry_while_unavailable(lambda: self._store.queue.finish(lease, record, retry_delay, log_in_blob=moved))

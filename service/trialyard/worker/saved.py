@@ -3,20 +3,20 @@
 from functools import partial
 from uuid import UUID
 
-from trialyard.domain.attempts import StepName, StoredFile
+from trialyard.domain.attempts.policy import Outcome, TrialState
+from trialyard.domain.attempts.record import StepName, StoredFile
 from trialyard.domain.errors import GoneError, NotFoundError
 from trialyard.domain.faults import FaultKind, TaskError
-from trialyard.domain.policy import Outcome, TrialState
-from trialyard.domain.tasks import Artifact
-from trialyard.runner.assignment import Saved
-from trialyard.store.outputs import AttemptOutput
+from trialyard.domain.tasks.task import Artifact
+from trialyard.runner.spec import Saved
+from trialyard.store.queue.outputs import AttemptOutput
 from trialyard.store.store import Store
-from trialyard.worker.journal import patiently
+from trialyard.worker.journal import retry_while_unavailable
 
 
 async def find_saved(store: Store, trial_id: UUID, job_id: UUID, artifacts: list[Artifact]) -> Saved:
     try:
-        return await patiently(partial(_find, store, trial_id, job_id, artifacts))
+        return await retry_while_unavailable(partial(_find, store, trial_id, job_id, artifacts))
     except (GoneError, NotFoundError) as error:
         raise TaskError(f"there is nothing to regrade: {error}") from None
 
@@ -40,4 +40,4 @@ async def _read(store: Store, attempt: AttemptOutput, file: StoredFile) -> bytes
     async def read() -> bytes:
         return b"".join([chunk async for chunk in store.outputs.read_file(attempt, file)])
 
-    return await patiently(read)
+    return await retry_while_unavailable(read)

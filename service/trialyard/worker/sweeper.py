@@ -8,7 +8,7 @@ import structlog
 
 from trialyard.domain.faults import InfrastructureError
 from trialyard.sandbox.protocol import Backend
-from trialyard.store.queue import Queue
+from trialyard.store.queue.attempts import Queue
 
 logger = structlog.get_logger()
 

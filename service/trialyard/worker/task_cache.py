@@ -13,11 +13,11 @@ import anyio
 
 from trialyard.domain.errors import NotFoundError
 from trialyard.domain.faults import InfrastructureError
-from trialyard.formats.staging import unpack_task
+from trialyard.formats.harbor.staging import unpack_task
 from trialyard.settings import MIB
 from trialyard.store.blobs import Blobs, bundle_key
-from trialyard.store.leases import TaskLocation
-from trialyard.worker.journal import patiently
+from trialyard.store.queue.leases import TaskLocation
+from trialyard.worker.journal import retry_while_unavailable
 
 _IDLE_BYTES = 1024 * MIB
 _IDLE_TASKS = 2000
@@ -47,7 +47,7 @@ class TaskCache:
         turn = self._turns.setdefault(location.digest, anyio.Lock())
         async with turn:
             if (entry := self._unpacked.pop(location.digest, None)) is None:
-                entry = await patiently(lambda: self._unpack(location)), location.size
+                entry = await retry_while_unavailable(lambda: self._unpack(location)), location.size
                 self._bytes += location.size
             self._unpacked[location.digest] = entry
             return entry[0]

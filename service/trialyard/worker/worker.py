@@ -12,27 +12,27 @@ import structlog
 from anyio.abc import TaskGroup
 
 from trialyard.agents.packages import Packages
-from trialyard.domain.attempts import Engine, StepName
+from trialyard.domain.attempts.record import Engine, StepName
 from trialyard.domain.errors import UnavailableError
 from trialyard.domain.faults import InfrastructureError
-from trialyard.domain.sizes import UNBOUNDED, Size
-from trialyard.domain.variables import looks_like_credential
-from trialyard.formats.collected import FileLimits
-from trialyard.runner.assignment import HostRules, Rules
-from trialyard.sandbox import host
+from trialyard.domain.jobs.sizes import UNBOUNDED, Size
+from trialyard.domain.tasks.variables import looks_like_credential
+from trialyard.formats.outputs.collected import FileLimits
+from trialyard.runner.spec import HostAgentConfig, RunnerConfig
 from trialyard.sandbox.backends import open_backend
 from trialyard.sandbox.compose import Composer
-from trialyard.sandbox.outbound import Outbound
 from trialyard.sandbox.protocol import Backend
 from trialyard.settings import MIB, Settings
-from trialyard.store import doorbell
-from trialyard.store.chores import Chore
-from trialyard.store.doorbell import Listener
-from trialyard.store.leases import Claim, Claimant
+from trialyard.store.postgres import notifier
+from trialyard.store.postgres.notifier import Listener
+from trialyard.store.postgres.periodic import PeriodicTask
+from trialyard.store.queue.leases import Claim, Claimant
+from trialyard.store.queue.workers import Heartbeat
 from trialyard.store.store import Store
-from trialyard.store.workers import Heartbeat
+from trialyard.system import host
+from trialyard.system.outbound import Outbound
 from trialyard.worker.health import EngineHealth
-from trialyard.worker.holder import Holder
+from trialyard.worker.leased_attempt import LeasedAttempt
 from trialyard.worker.scratch import host_folder, scratch_folder
 from trialyard.worker.sweeper import Sweeper
 from trialyard.worker.task_cache import TaskCache
@@ -55,8 +55,8 @@ async def open_worker(store: Store, settings: Settings) -> AsyncIterator["Worker
             yield Worker(worker_id, store, backend, settings, rules, TaskCache(store.blobs, scratch.folder))
 
 
-def rules_from(settings: Settings, worker_id: UUID, scratch: Path) -> Rules:
-    return Rules(
+def rules_from(settings: Settings, worker_id: UUID, scratch: Path) -> RunnerConfig:
+    return RunnerConfig(
         housekeeping_budget=settings.housekeeping_budget_sec,
         retry_delay=settings.retry_delay_sec,
         pending_budget=settings.pending_sec if settings.backend == "kubernetes" else 0,
@@ -71,14 +71,14 @@ def rules_from(settings: Settings, worker_id: UUID, scratch: Path) -> Rules:
         proxy_image=settings.proxy_image,
         packages=Packages(settings, scratch),
         composer=Composer(settings, scratch),
-        host=HostRules(settings.host_agents, host_folder(worker_id), host.inherited(*settings.host_env)),
+        host=HostAgentConfig(settings.host_agents, host_folder(worker_id), host.inherited(*settings.host_env)),
         scratch=scratch,
     )
 
 
 class Worker:
     def __init__(
-        self, worker_id: UUID, store: Store, backend: Backend, settings: Settings, rules: Rules, tasks: TaskCache
+        self, worker_id: UUID, store: Store, backend: Backend, settings: Settings, rules: RunnerConfig, tasks: TaskCache
     ) -> None:
         self._id = worker_id
         self._store = store
@@ -89,7 +89,7 @@ class Worker:
         self._name = settings.worker_name or f"{socket.gethostname()}:{os.getpid()}"
         self._health = EngineHealth(backend, settings.retry_delay_sec)
         self._only_job: UUID | None = None
-        self._held: dict[UUID, Holder] = {}
+        self._held: dict[UUID, LeasedAttempt] = {}
         self._next_adoption = 0.0
         self._trust_expiry_from = 0.0
         self._last_beat: Heartbeat | None = None
@@ -107,18 +107,20 @@ class Worker:
     async def run(self, only_job: UUID | None = None) -> None:
         """Until cancelled. Sandboxes then keep running, for the next worker on this engine to adopt."""
         self._only_job = only_job
-        bell, settings = self._store.doorbell, self._settings
+        notifications, settings = self._store.notifier, self._settings
         sweeper = Sweeper(self._backend, self._store.queue, self._held, self._is_senior, settings.sweep_sec)
         ids = {"worker_id": str(self._id), "installation": str(self._store.installation)}
         logger.info("worker.ready", name=self._name, slots=settings.slots, **ids)
         try:
-            with bell.listen(doorbell.WORK) as work, bell.listen(doorbell.CANCEL) as renew_now:
+            with notifications.listen(notifier.WORK) as work, notifications.listen(notifier.CANCEL) as renew_now:
                 async with anyio.create_task_group() as group:
                     group.start_soon(
-                        Chore("renew", self._renew, renew_now, settings.lease_sec / _RENEWALS_PER_LEASE).run
+                        PeriodicTask("renew", self._renew, renew_now, settings.lease_sec / _RENEWALS_PER_LEASE).run
                     )
-                    group.start_soon(Chore("sweep", sweeper.sweep, self._sweep_now, settings.sweep_sec).run)
-                    await Chore("claim", lambda: self._take_work(group, work, renew_now), work, _POLL_SECONDS).run()
+                    group.start_soon(PeriodicTask("sweep", sweeper.sweep, self._sweep_now, settings.sweep_sec).run)
+                    await PeriodicTask(
+                        "claim", lambda: self._take_work(group, work, renew_now), work, _POLL_SECONDS
+                    ).run()
         finally:
             with anyio.move_on_after(_LEAVING_SECONDS, shield=True), suppress(UnavailableError, InfrastructureError):
                 engine = self._health.engine
@@ -141,12 +143,12 @@ class Worker:
             raise
         finally:
             if self._heartbeat() != self._last_beat:
-                report_now.ring()
+                report_now.notify()
         for claim in claims:
-            holder = Holder(claim, self._store, self._backend, self._rules, self._tasks)
-            holder.renewed(asked_at + claimant.lease_seconds)
-            self._held[claim.lease.attempt_id] = holder
-            group.start_soon(self._hold, holder, wake)
+            attempt = LeasedAttempt(claim, self._store, self._backend, self._rules, self._tasks)
+            attempt.renewed(asked_at + claimant.lease_seconds)
+            self._held[claim.lease.attempt_id] = attempt
+            group.start_soon(self._hold, attempt, wake)
         return bool(claims)
 
     async def _adopt(self, claimant: Claimant) -> list[Claim]:
@@ -165,34 +167,34 @@ class Worker:
         """If this worker could not reach Postgres, others may not have either. Let them renew first."""
         self._trust_expiry_from = anyio.current_time() + self._settings.lease_sec
 
-    async def _hold(self, holder: Holder, wake: Listener) -> None:
+    async def _hold(self, attempt: LeasedAttempt, wake: Listener) -> None:
         outcome = None
         try:
-            outcome = await holder.run()
+            outcome = await attempt.run()
         except Exception:
             # Its lease runs out, and it is adopted or failed over like any other.
             logger.exception("attempt.not_finished")
-        del self._held[holder.claim.lease.attempt_id]
-        record = holder.claim.record
+        del self._held[attempt.claim.lease.attempt_id]
+        record = attempt.claim.record
         if outcome is not None and not record.agent_failed_to_start:
             self._health.note(outcome)
         if outcome is None or (record.step(StepName.START) and not record.done(StepName.REMOVE)):
-            self._sweep_now.ring()
-        wake.ring()
+            self._sweep_now.notify()
+        wake.notify()
 
     async def _renew(self) -> bool:
         """Only a refusal ends a lease. While Postgres cannot be reached, the work goes on."""
         try:
-            if (engine := self._health.engine) and (holders := list(self._held.values())):
+            if (engine := self._health.engine) and (attempts := list(self._held.values())):
                 asked_at = anyio.current_time()
-                kept = await self._store.queue.renew(self._claimant(engine), [each.claim.lease for each in holders])
-                for holder in holders:
-                    if (cancelled := kept.get(holder.claim.lease.attempt_id)) is None:
-                        holder.lose_lease()
+                kept = await self._store.queue.renew(self._claimant(engine), [each.claim.lease for each in attempts])
+                for attempt in attempts:
+                    if (cancelled := kept.get(attempt.claim.lease.attempt_id)) is None:
+                        attempt.lose_lease()
                         continue
-                    holder.renewed(asked_at + self._settings.lease_sec)
+                    attempt.renewed(asked_at + self._settings.lease_sec)
                     if cancelled:
-                        holder.cancel()
+                        attempt.cancel()
             await self._store.workers.report(beat := self._heartbeat())
         except UnavailableError:
             self._doubt_expiry()

@@ -4,7 +4,7 @@ from fastapi import FastAPI, Request, Response
 
 from trialyard.api import problems
 from trialyard.api.context import Context
-from trialyard.api.gateway import environments, filing, objects, run_configs, runs, versions
+from trialyard.api.gateway import environments, ingest, objects, run_configs, runs, versions
 from trialyard.api.gateway.dispatch import SubstrateError
 
 
@@ -13,7 +13,7 @@ def create_gateway(context: Context) -> FastAPI:
     app.state.context = context
     problems.install(app, problems.gateway_problem)
     # Environments before runs, for a benchmark that is named "runs".
-    for routes in (versions, objects, run_configs, environments, runs, filing):
+    for routes in (versions, objects, run_configs, environments, runs, ingest):
         app.include_router(routes.router)
 
     @app.exception_handler(SubstrateError)

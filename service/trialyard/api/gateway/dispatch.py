@@ -10,14 +10,14 @@ from pydantic import AfterValidator, Field, JsonValue, ValidationError, model_va
 from trialyard.agents.catalog import DEFAULT_AGENT
 from trialyard.api.context import Context
 from trialyard.api.gateway.wire import Answer, Body, Name, id_of
-from trialyard.api.planning.agent import choose_profile
-from trialyard.api.planning.job import plan_job
 from trialyard.api.problems import summarize
 from trialyard.domain.errors import ConflictError, ForbiddenError, InvalidError, NotFoundError, refusal
-from trialyard.domain.jobs import MAX_TRIALS, JobRequest
-from trialyard.domain.profiles import Role
+from trialyard.domain.jobs.profiles import Role
+from trialyard.domain.jobs.request import MAX_TRIALS, JobRequest
+from trialyard.domain.tasks.versions import RUNNABLE_KIND
 from trialyard.domain.values import shorten
-from trialyard.domain.versions import RUNNABLE_KIND
+from trialyard.planning.agent import choose_profile
+from trialyard.planning.job import plan_job
 from trialyard.store.gateway.archives import WireVersion
 from trialyard.store.gateway.refs import unknown_ref
 

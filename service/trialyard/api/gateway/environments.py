@@ -8,10 +8,10 @@ from trialyard.api.context import Ctx
 from trialyard.api.gateway.packing import hash_of
 from trialyard.api.gateway.wire import ENVIRONMENTS, Answer, Limit, Name, id_of
 from trialyard.domain.errors import NotFoundError
-from trialyard.domain.evaluations import Evaluation, EvaluationState
-from trialyard.formats.gateway_samples import metrics_to_wire, to_wire
-from trialyard.store.gateway.containers import Container
-from trialyard.store.gateway.runs import Run
+from trialyard.domain.evaluations.evaluation import Evaluation, EvaluationState
+from trialyard.formats.gateway.samples import metrics_to_wire, to_wire
+from trialyard.store.gateway.containers import GatewayContainer
+from trialyard.store.gateway.runs import GatewayRun
 
 _MAX_VERSIONS = 200
 _SAMPLES_AT_ONCE = 200
@@ -85,7 +85,7 @@ async def list_samples(slug: Name, rollout_id: Name, context: Ctx, limit: Limit 
     return {"evaluationId": evaluation_id, "samples": rows}
 
 
-def _described(container: Container) -> Answer:
+def _described(container: GatewayContainer) -> Answer:
     return {
         "id": container.slug,
         "slug": container.slug,
@@ -97,7 +97,7 @@ def _described(container: Container) -> Answer:
     }
 
 
-def _rollout(evaluation: Evaluation, run: Run) -> Answer:
+def _rollout(evaluation: Evaluation, run: GatewayRun) -> Answer:
     cost = evaluation.metrics.cost_usd
     cancelled = evaluation.state is EvaluationState.CANCELLED
     return {

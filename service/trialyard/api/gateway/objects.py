@@ -10,15 +10,15 @@ from fastapi import APIRouter, Request
 from fastapi.responses import StreamingResponse
 
 from trialyard.api.context import Context, Ctx
-from trialyard.api.gate import GATEWAY_OBJECTS
 from trialyard.api.gateway.wire import Answer
-from trialyard.api.receiving import read_upload, receive, spool, upload_limits
+from trialyard.api.middleware import GATEWAY_OBJECTS
 from trialyard.api.streams import streamed
+from trialyard.api.uploads import read_upload, receive, spool, upload_limits
 from trialyard.domain.errors import ConflictError, ForbiddenError, InvalidError, NotFoundError
-from trialyard.formats.bundle import BundleFiles
-from trialyard.formats.gateway_archive import checksum
+from trialyard.formats.gateway.archive import checksum
+from trialyard.formats.harbor.bundle import BundleFiles
 from trialyard.formats.uploads import make_gateway_bundle
-from trialyard.store.gateway.archives import Object, Upload
+from trialyard.store.gateway.archives import Object, PendingUpload
 
 _LINK_SECONDS = 15 * 60
 
@@ -36,7 +36,7 @@ def _signed(method: str, archive_id: UUID, name: str, expires: str) -> str:
     return f"{method} {archive_id}/{name} {expires}"
 
 
-async def _linked(request: Request, context: Context, archive_id: UUID, name: str) -> tuple[Upload, Object]:
+async def _linked(request: Request, context: Context, archive_id: UUID, name: str) -> tuple[PendingUpload, Object]:
     expires, given = (request.query_params.get(key, "") for key in ("expires", "signature"))
     if not context.store.vault.has_signed(_signed(request.method, archive_id, name, expires), given):
         raise ForbiddenError("The link's signature is wrong; do all processes have one secret_key?")
@@ -68,7 +68,7 @@ async def put_object(archive_id: UUID, name: str, request: Request, context: Ctx
     return {"size": size}
 
 
-async def _add_version(request: Request, context: Context, upload: Upload, archive: IO[bytes]) -> UUID:
+async def _add_version(request: Request, context: Context, upload: PendingUpload, archive: IO[bytes]) -> UUID:
     with spool(context.settings) as tar, spool(context.settings) as tasks:
         files, limits, name = BundleFiles(tar, tasks), upload_limits(context.settings), upload.benchmark
         read = partial(make_gateway_bundle, archive, limits, files, benchmark=name, claimed_hash=upload.content_hash)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import IO, TypeVar
 
 from trialyard.api.context import Context
-from trialyard.api.receiving import read_in_turn, spool
+from trialyard.api.uploads import read_in_turn, spool
 from trialyard.domain.errors import InvalidError
 from trialyard.formats.uploads import gateway_hash, pack_for_gateway
 from trialyard.store.blobs import bundle_key

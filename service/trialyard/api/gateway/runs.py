@@ -8,10 +8,10 @@ from fastapi import APIRouter, Query
 from trialyard.api.context import Context, Ctx
 from trialyard.api.gateway.wire import CONTAINERS, ENVIRONMENTS, SUBMIT, Answer, Limit, Name, as_uuid
 from trialyard.domain.errors import ConflictError
-from trialyard.domain.evaluations import Evaluation
+from trialyard.domain.evaluations.evaluation import Evaluation
 from trialyard.domain.values import now, plural
-from trialyard.store import doorbell
-from trialyard.store.gateway.runs import Run
+from trialyard.store.gateway.runs import GatewayRun
+from trialyard.store.postgres import notifier
 
 _LONGEST_WAIT = 50
 _CANCEL_WAIT = 10
@@ -90,12 +90,12 @@ async def cancel_run(run_id: Name, context: Ctx) -> Answer:
     return {"runId": run_id, "status": "CANCELLED", "alreadyCancelled": already, "batch": batch}
 
 
-async def _await_settled(context: Context, run_id: str, seconds: float) -> Run:
+async def _await_settled(context: Context, run_id: str, seconds: float) -> GatewayRun:
     runs, deadline = context.store.gateway.runs, anyio.current_time() + seconds
     run = await runs.get(run_id, as_uuid(run_id))
-    with context.store.doorbell.listen(doorbell.job_ended(run.job_id or run.evaluation_id)) as ended:
+    with context.store.notifier.listen(notifier.job_ended(run.job_id or run.evaluation_id)) as ended:
         # The first look is at once, for a ring that came before the listening.
-        ended.ring()
+        ended.notify()
         while not (run.settled or context.closing) and (left := deadline - anyio.current_time()) > 0:
             await ended.wait(min(left, _POLL_SECONDS))
             run = await runs.get(run_id, as_uuid(run_id))

@@ -13,15 +13,15 @@ from pydantic.alias_generators import to_camel
 from starlette.requests import ClientDisconnect
 
 from trialyard.api.context import Context, needs
-from trialyard.api.gate import GATEWAY
-from trialyard.api.receiving import spool
+from trialyard.api.middleware import GATEWAY
+from trialyard.api.uploads import spool
 from trialyard.domain.errors import NotFoundError, TooLargeError
-from trialyard.domain.jobs import BENCHMARK_NAME
+from trialyard.domain.jobs.request import BENCHMARK_NAME
 from trialyard.domain.resources import Scope
 from trialyard.domain.values import Text
+from trialyard.formats.archives.tree import File
 from trialyard.formats.transcripts.json_stream import JsonStream
 from trialyard.formats.transcripts.loose_json import encoding_of, pieces_of
-from trialyard.formats.tree import File
 from trialyard.settings import MIB
 
 CONTAINERS = f"{GATEWAY}/benchmark-containers"

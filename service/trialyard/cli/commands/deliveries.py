@@ -42,7 +42,8 @@ def add_destination(
     as_json: Json = False,
 ) -> None:
     """Register a destination. A webhook's secret is printed, and cannot be shown again."""
-    from trialyard.cli import destinations, process
+    from trialyard.cli import process
+    from trialyard.cli.operations import destinations
 
     if kind == "gateway" and not public_key:
         raise typer.BadParameter("a Gateway host needs --public-key")
@@ -57,7 +58,8 @@ def add_destination(
 @destinations.command("list")
 def list_destinations(as_json: Json = False) -> None:
     """List destinations, without their secrets."""
-    from trialyard.cli import destinations, process
+    from trialyard.cli import process
+    from trialyard.cli.operations import destinations
 
     process.run(lambda settings, _: destinations.list_all(settings, as_json=as_json))
 
@@ -76,7 +78,8 @@ def change_destination(
     push_versions: _Push = None,
 ) -> None:
     """Change a destination. A new URL of a Gateway host needs --public-key too."""
-    from trialyard.cli import destinations, process
+    from trialyard.cli import process
+    from trialyard.cli.operations import destinations
 
     if (benchmarks and all_benchmarks) or (spans_url and no_spans_url):
         raise typer.BadParameter("a setting cannot be given and lifted at once")
@@ -93,7 +96,8 @@ def change_destination(
 @destinations.command("disable")
 def disable_destination(name: str) -> None:
     """Give a destination no new deliveries, and let those that it has wait."""
-    from trialyard.cli import destinations, process
+    from trialyard.cli import process
+    from trialyard.cli.operations import destinations
 
     process.run(lambda settings, _: destinations.change(settings, name, {"enabled": False}))
 
@@ -101,7 +105,8 @@ def disable_destination(name: str) -> None:
 @destinations.command("enable")
 def enable_destination(name: str) -> None:
     """Deliver to a disabled destination again."""
-    from trialyard.cli import destinations, process
+    from trialyard.cli import process
+    from trialyard.cli.operations import destinations
 
     process.run(lambda settings, _: destinations.change(settings, name, {"enabled": True}))
 
@@ -113,7 +118,8 @@ def rotate_secret(
     own_secret: _OwnSecret = False,
 ) -> None:
     """Give a webhook a new secret, and print it."""
-    from trialyard.cli import destinations, process
+    from trialyard.cli import process
+    from trialyard.cli.operations import destinations
 
     fields = destinations.read_fields({"overlap_sec": overlap_sec}, own_secret=own_secret)
     process.run(lambda settings, _: destinations.rotate(settings, name, fields))
@@ -122,7 +128,8 @@ def rotate_secret(
 @destinations.command("delete")
 def delete_destination(name: str) -> None:
     """Delete a destination, with its deliveries."""
-    from trialyard.cli import destinations, process
+    from trialyard.cli import process
+    from trialyard.cli.operations import destinations
 
     process.run(lambda settings, _: destinations.delete(settings, name))
 
@@ -137,7 +144,8 @@ def list_deliveries(
     as_json: Json = False,
 ) -> None:
     """List deliveries, with why any of them has not arrived."""
-    from trialyard.cli import deliveries, process
+    from trialyard.cli import process
+    from trialyard.cli.operations import deliveries
 
     query = {"state": state, "kind": kind, "destination": destination, "evaluation_id": evaluation, "limit": limit}
     process.run(lambda settings, _: deliveries.list_newest(settings, query, as_json=as_json))
@@ -149,7 +157,8 @@ def send_evaluation(
     destination: Annotated[str, Option("--to", metavar="NAME", help="The destination.")],
 ) -> None:
     """Send a final evaluation to a destination, whatever its filters say."""
-    from trialyard.cli import deliveries, process
+    from trialyard.cli import process
+    from trialyard.cli.operations import deliveries
 
     process.run(lambda settings, _: deliveries.send(settings, evaluation_id, destination))
 
@@ -160,7 +169,8 @@ def replay_delivery(
     destination: Annotated[str | None, Option(metavar="NAME", help="All its failed deliveries.")] = None,
 ) -> None:
     """Try a delivery now, from where it had come to."""
-    from trialyard.cli import deliveries, process
+    from trialyard.cli import process
+    from trialyard.cli.operations import deliveries
 
     if delivery_id is not None and destination is None:
         process.run(lambda settings, _: deliveries.replay(settings, delivery_id))
@@ -172,6 +182,7 @@ def replay_delivery(
 @deliveries.command("discard")
 def discard_delivery(delivery_id: _DeliveryId) -> None:
     """Give a delivery up, and forget it."""
-    from trialyard.cli import deliveries, process
+    from trialyard.cli import process
+    from trialyard.cli.operations import deliveries
 
     process.run(lambda settings, _: deliveries.discard(settings, delivery_id))

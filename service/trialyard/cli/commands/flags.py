@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from trialyard.cli.sources.fetch import Source
+    from trialyard.cli.sources.fetch import TaskSource
 
 SOURCE_HELP = "A task, a folder of tasks, an archive, or a git URL[#REF[:FOLDER]]."
 
@@ -30,8 +30,8 @@ RegistryUrl = Annotated[str | None, Option(metavar="URL", help="Likewise, over H
 
 def choose_source(
     location: str | None, dataset: str | None, path: Path | None, url: str | None, *, may_be_pushed: bool = False
-) -> "Source":
-    from trialyard.cli.sources.fetch import Source
+) -> "TaskSource":
+    from trialyard.cli.sources.fetch import TaskSource
 
     if bool(location) == bool(dataset):
         raise typer.BadParameter("give either a path or git URL, or a dataset with -d")
@@ -41,4 +41,4 @@ def choose_source(
         raise typer.BadParameter("a registry needs -d, in place of a path or git URL")
     if dataset and not (path or url or may_be_pushed):
         raise typer.BadParameter("-d needs --registry-path or --registry-url; there is no default registry")
-    return Source(location, dataset, path, url)
+    return TaskSource(location, dataset, path, url)

@@ -23,7 +23,8 @@ _WorkerId = Annotated[UUID, Argument(metavar="WORKER_ID")]
 @agents.command("list")
 def list_agents(as_json: Json = False) -> None:
     """List the agents. With --json, their options too."""
-    from trialyard.cli import agents, process
+    from trialyard.cli import process
+    from trialyard.cli.operations import agents
 
     process.run(lambda settings, _: agents.list_agents(settings, as_json=as_json))
 
@@ -38,7 +39,8 @@ def fetch_agent(
     python: Annotated[str | None, Option(metavar="X.Y", help="The proxy_image's Python.  [default: 3.13]")] = None,
 ) -> None:
     """Download an agent's files."""
-    from trialyard.cli import agents, process
+    from trialyard.cli import process
+    from trialyard.cli.operations import agents
     from trialyard.sandbox.protocol import Platform
     from trialyard.settings import PROXY_PYTHON
 
@@ -52,7 +54,8 @@ def set_secret(
     exposable: Annotated[bool, Option("--exposable", help="Let any job put it into a sandbox.")] = False,
 ) -> None:
     """Store a secret. Its value is read from the terminal or from stdin."""
-    from trialyard.cli import process, secrets
+    from trialyard.cli import process
+    from trialyard.cli.operations import secrets
 
     value = secrets.read_value()
     process.run(lambda settings, _: secrets.set_secret(settings, name, value, exposable=exposable))
@@ -61,7 +64,8 @@ def set_secret(
 @secrets.command("list")
 def list_secrets(as_json: Json = False) -> None:
     """List secrets, without their values."""
-    from trialyard.cli import process, secrets
+    from trialyard.cli import process
+    from trialyard.cli.operations import secrets
 
     process.run(lambda settings, _: secrets.list_secrets(settings, as_json=as_json))
 
@@ -69,7 +73,8 @@ def list_secrets(as_json: Json = False) -> None:
 @secrets.command("delete")
 def delete_secret(name: str) -> None:
     """Delete a secret. Jobs that have been accepted keep their copy."""
-    from trialyard.cli import process, secrets
+    from trialyard.cli import process
+    from trialyard.cli.operations import secrets
 
     process.run(lambda settings, _: secrets.delete_secret(settings, name))
 
@@ -77,7 +82,8 @@ def delete_secret(name: str) -> None:
 @workers.command("list")
 def list_workers(as_json: Json = False) -> None:
     """List workers, with why any of them claims nothing."""
-    from trialyard.cli import process, workers
+    from trialyard.cli import process
+    from trialyard.cli.operations import workers
 
     process.run(lambda settings, _: workers.list_workers(settings, as_json=as_json))
 
@@ -85,7 +91,8 @@ def list_workers(as_json: Json = False) -> None:
 @workers.command("drain")
 def drain_worker(worker_id: _WorkerId) -> None:
     """Let a worker finish what it runs, and give it nothing new."""
-    from trialyard.cli import process, workers
+    from trialyard.cli import process
+    from trialyard.cli.operations import workers
 
     process.run(lambda settings, _: workers.control_worker(settings, worker_id, "drain"))
 
@@ -93,7 +100,8 @@ def drain_worker(worker_id: _WorkerId) -> None:
 @workers.command("resume")
 def resume_worker(worker_id: _WorkerId) -> None:
     """Give a drained worker trials again."""
-    from trialyard.cli import process, workers
+    from trialyard.cli import process
+    from trialyard.cli.operations import workers
 
     process.run(lambda settings, _: workers.control_worker(settings, worker_id, "resume"))
 

@@ -41,7 +41,11 @@ def compare(
     """Compare two evaluations task by task: B minus A."""
     from trialyard.cli import process, rankings
 
-    gate = rankings.Gate(max_drop, min_coverage, allow_subset) if fail_on_regression or max_drop is not None else None
+    gate = (
+        rankings.RegressionGate(max_drop, min_coverage, allow_subset)
+        if fail_on_regression or max_drop is not None
+        else None
+    )
     process.run(lambda settings, _: rankings.compare(settings, a, b, gate, limit, as_json=as_json))
 
 

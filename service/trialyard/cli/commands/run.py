@@ -78,7 +78,7 @@ def run(
 ) -> None:
     """Push tasks, run them, and print the scores. Without --min-reward, any job that completes exits 0."""
     from trialyard.cli import process
-    from trialyard.cli.run import Run, parse_options, parse_pairs, read_secrets
+    from trialyard.cli.run import RunCommand, parse_options, parse_pairs, read_secrets
 
     if min_reward is not None and not math.isfinite(min_reward):
         raise BadParameter("must be a finite number", param_hint="--min-reward")
@@ -115,5 +115,7 @@ def run(
         "dry_run": dry_run,
     }
     source = choose_source(path, dataset, registry_path, registry_url, may_be_pushed=True)
-    command = Run(source, request, mcp_config or [], skills or [], output, job_name, skip_invalid, quiet, min_reward)
+    command = RunCommand(
+        source, request, mcp_config or [], skills or [], output, job_name, skip_invalid, quiet, min_reward
+    )
     process.run(command, slots=concurrency, backend=environment)

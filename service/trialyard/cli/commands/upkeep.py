@@ -11,7 +11,8 @@ secret_key = typer.Typer(no_args_is_help=True, help="Change the key that encrypt
 
 def backup(path: Annotated[str, Argument(help="A new file, or a folder to make one in.")]) -> None:
     """Write the database, blobs, keys and settings to one file. Daemons can run meanwhile."""
-    from trialyard.cli import backups, process
+    from trialyard.cli import process
+    from trialyard.cli.operations import backups
 
     process.run(lambda settings, _: backups.back_up(settings, path))
 
@@ -25,7 +26,8 @@ def restore(
     check: Annotated[bool, Option("--check", help="Only verify the file.")] = False,
 ) -> None:
     """Restore a backup into a new home, or into an empty database_url and blob_url."""
-    from trialyard.cli import backups, process
+    from trialyard.cli import process
+    from trialyard.cli.operations import backups
 
     process.run(lambda settings, _: backups.restore(settings, path, check=check, take_over=take_over, paused=paused))
 
@@ -33,7 +35,8 @@ def restore(
 @secret_key.command("status")
 def show_keys() -> None:
     """List the keys by id, with what needs each."""
-    from trialyard.cli import process, secret_key
+    from trialyard.cli import process
+    from trialyard.cli.operations import secret_key
 
     process.run(lambda settings, _: secret_key.show(settings))
 
@@ -41,7 +44,8 @@ def show_keys() -> None:
 @secret_key.command("rotate")
 def rotate_key() -> None:
     """Put a new key in the home's secret.key, and encrypt everything under it."""
-    from trialyard.cli import process, secret_key
+    from trialyard.cli import process
+    from trialyard.cli.operations import secret_key
 
     process.run(lambda settings, _: secret_key.rotate(settings))
 
@@ -49,7 +53,8 @@ def rotate_key() -> None:
 @secret_key.command("reencrypt")
 def reencrypt() -> None:
     """Encrypt everything under the current key."""
-    from trialyard.cli import process, secret_key
+    from trialyard.cli import process
+    from trialyard.cli.operations import secret_key
 
     process.run(lambda settings, _: secret_key.reencrypt(settings))
 
@@ -57,6 +62,7 @@ def reencrypt() -> None:
 @secret_key.command("retire")
 def retire_keys() -> None:
     """Check that nothing needs an older key, and remove those from the home's secret.key."""
-    from trialyard.cli import process, secret_key
+    from trialyard.cli import process
+    from trialyard.cli.operations import secret_key
 
     process.run(lambda settings, _: secret_key.retire(settings))

@@ -9,8 +9,8 @@ import httpx
 from trialyard.cli.sources.git import Clone, subfolder
 from trialyard.cli.sources.remote import GIT_SCHEMES, Remote, is_url
 from trialyard.domain.errors import Finding, InvalidError, TrialyardError
-from trialyard.formats.local_folder import Part, as_spelt_on_disk
-from trialyard.formats.registry import MAX_REGISTRY_BYTES, Dataset, RegistryTask, read_dataset
+from trialyard.formats.harbor.registry import MAX_REGISTRY_BYTES, Dataset, RegistryTask, read_dataset
+from trialyard.formats.local_folder import FolderPart, as_spelt_on_disk
 
 _DOWNLOAD_SECONDS = 300
 
@@ -25,7 +25,7 @@ async def load_dataset(registry: Path | Remote, wanted: str) -> Dataset:
         raise InvalidError(f"Cannot read {registry}: {error.strerror}") from None
 
 
-async def gather(dataset: Dataset, registry: Path | Remote, scratch: Path) -> tuple[list[Part], list[Finding]]:
+async def gather(dataset: Dataset, registry: Path | Remote, scratch: Path) -> tuple[list[FolderPart], list[Finding]]:
     """The tasks, and the entries that lead to none. Each repository and commit is fetched once."""
     places: list[tuple[str, Path | None, Clone | None, str]] = []
     commits: defaultdict[tuple[Remote, str | None], dict[str, str]] = defaultdict(dict)
@@ -45,7 +45,7 @@ async def gather(dataset: Dataset, registry: Path | Remote, scratch: Path) -> tu
     parts, missing = [], []
     for name, path, source, shown in places:
         if path and any((path / file).exists() for file in ("task.toml", "task.md")):
-            parts.append(Part(name, path, source.files if source else None))
+            parts.append(FolderPart(name, path, source.files if source else None))
         else:
             missing.append(Finding(task=name, message=f"there is no task.toml or task.md in {shown}"))
     return parts, missing

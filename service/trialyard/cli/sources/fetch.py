@@ -13,13 +13,13 @@ from trialyard.cli.sources.git import Clone, subfolder
 from trialyard.cli.sources.remote import GIT_SCHEMES, Remote, is_url
 from trialyard.cli.terminal import tell, warn
 from trialyard.domain.errors import Finding, InvalidError
+from trialyard.domain.tasks.versions import tag_problem
 from trialyard.domain.values import plural
-from trialyard.domain.versions import tag_problem
-from trialyard.formats.local_folder import Part, benchmark_name, pack_folder, pack_parts
+from trialyard.formats.local_folder import FolderPart, benchmark_name, pack_folder, pack_parts
 
 
 @dataclass(frozen=True)
-class Source:
+class TaskSource:
     """As the flags give it: a path or a git URL, or a dataset with its registry."""
 
     location: str | None = field(repr=False)
@@ -45,7 +45,7 @@ class Fetched:
 
 @asynccontextmanager
 async def fetch(
-    source: Source, *, skip_invalid: bool, quiet: bool = False, leave_out: Path | None = None
+    source: TaskSource, *, skip_invalid: bool, quiet: bool = False, leave_out: Path | None = None
 ) -> AsyncIterator[Fetched]:
     location = source.location
     with ExitStack() as stack:
@@ -99,13 +99,13 @@ async def _from_git(location: str, archive: IO[bytes], scratch: Path, *, quiet: 
         tell(f"Fetched {clone}: commit {commit}")
     repository = remote.url.rstrip("/").removesuffix(".git").rstrip("/").replace(":", "/").rpartition("/")[2]
     last = folder.rpartition("/")[2]
-    warn(pack_parts([Part(last or benchmark_name(repository), path, clone.files)], archive))
+    warn(pack_parts([FolderPart(last or benchmark_name(repository), path, clone.files)], archive))
     # Most repositories call it that, and their versions must not end up under one name.
     return Fetched(archive, benchmark_name(repository if last in ("", "tasks") else last))
 
 
 async def _from_registry(
-    source: Source, archive: IO[bytes], scratch: Path, *, skip_invalid: bool, quiet: bool
+    source: TaskSource, archive: IO[bytes], scratch: Path, *, skip_invalid: bool, quiet: bool
 ) -> Fetched:
     assert source.dataset is not None
     registry = source.registry_path or Remote.parse(source.registry_url or "", ("https", "http"))

@@ -10,7 +10,7 @@ from trialyard.cli.sources.remote import GIT_SCHEMES, Remote
 from trialyard.domain.errors import InvalidError, SetupError, TrialyardError
 from trialyard.domain.values import shorten
 from trialyard.formats.local_folder import as_spelt_on_disk
-from trialyard.sandbox import host
+from trialyard.system import host
 
 BUDGET_SECONDS = 1800
 # How the user reaches and signs in to a server. Nothing that points git at another repository.

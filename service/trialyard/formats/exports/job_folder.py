@@ -11,11 +11,11 @@ from uuid import uuid5
 
 from pydantic_core import to_json
 
-from trialyard.domain.episodes import Episode
-from trialyard.domain.evaluations import Evaluation, Origin, Sample
-from trialyard.domain.metrics import Metrics
-from trialyard.domain.policy import TrialState
+from trialyard.domain.attempts.policy import TrialState
+from trialyard.domain.evaluations.episodes import Episode
+from trialyard.domain.evaluations.evaluation import Evaluation, Origin, Sample
 from trialyard.domain.resources import Job
+from trialyard.domain.statistics.metrics import Metrics
 from trialyard.formats.exports.trial_result import Json, describe_run, describe_usage, exception_info
 from trialyard.formats.imports.files import EXIT_CODE_FILE, OWN_RECORD
 from trialyard.formats.trial_names import trial_stem
@@ -29,7 +29,7 @@ _NO_DIGEST = "sha256:" + "0" * 64
 
 
 @dataclass(frozen=True)
-class Places:
+class FolderPaths:
     """Where the folder and the tasks will be, since Harbor's files say so."""
 
     folder: PurePosixPath
@@ -40,7 +40,7 @@ class JobFolder:
     """Gives the documents of each trial in turn, and then the job's. Paths are from the job's folder."""
 
     def __init__(
-        self, evaluation: Evaluation, job: Job | None, places: Places, declared_names: Mapping[str, str]
+        self, evaluation: Evaluation, job: Job | None, places: FolderPaths, declared_names: Mapping[str, str]
     ) -> None:
         self._evaluation = evaluation
         self._job = job

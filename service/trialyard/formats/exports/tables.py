@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from pydantic_core import to_json
 
-from trialyard.domain.evaluations import Evaluation, Sample
-from trialyard.domain.usage import Tokens
+from trialyard.domain.attempts.usage import Tokens
+from trialyard.domain.evaluations.evaluation import Evaluation, Sample
 from trialyard.domain.values import shorten
 
 # A spreadsheet runs a cell that starts with one of these. Where cells are split at semicolons, one starts there too.

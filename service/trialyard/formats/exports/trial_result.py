@@ -4,14 +4,14 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
 
-from trialyard.domain.attempts import Step, StepName, StepOutcome
-from trialyard.domain.episodes import Episode, ImportedStep
+from trialyard.domain.attempts.policy import TrialState
+from trialyard.domain.attempts.record import Step, StepName, StepOutcome
+from trialyard.domain.attempts.rewards import REWARD_FILES
+from trialyard.domain.attempts.stages import StageResult, stage_folder
+from trialyard.domain.attempts.usage import Usage
+from trialyard.domain.evaluations.episodes import Episode, ImportedStep
 from trialyard.domain.faults import FaultKind
-from trialyard.domain.metrics import Metrics
-from trialyard.domain.policy import TrialState
-from trialyard.domain.rewards import REWARD_FILES
-from trialyard.domain.stages import StageResult, stage_folder
-from trialyard.domain.usage import Usage
+from trialyard.domain.statistics.metrics import Metrics
 
 Json = dict[str, Any]
 _Steps = Sequence[Step | ImportedStep]

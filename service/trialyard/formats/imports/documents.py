@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from trialyard.domain.errors import Finding
 from trialyard.domain.text import UndecodableError, decode
+from trialyard.formats.archives.tree import File
 from trialyard.formats.transcripts.json_stream import JsonStream
 from trialyard.formats.transcripts.loose_json import Object, encoding_of, pieces_of
-from trialyard.formats.tree import File
 
 # A result can hold every token id of its rollout.
 MAX_DOCUMENT_BYTES = 64 * 1024 * 1024

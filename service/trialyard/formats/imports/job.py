@@ -12,11 +12,11 @@ from uuid import UUID
 
 from pydantic import AliasPath, Field, FiniteFloat, ValidationError
 
+from trialyard.domain.attempts.rewards import find_headline
 from trialyard.domain.errors import Finding, InvalidError, TooLargeError
-from trialyard.domain.evaluations import SampleInfo
-from trialyard.domain.jobs import MAX_TRIALS
-from trialyard.domain.pins import EvaluationPin
-from trialyard.domain.rewards import find_headline
+from trialyard.domain.evaluations.evaluation import SampleInfo
+from trialyard.domain.jobs.pins import EvaluationPin
+from trialyard.domain.jobs.request import MAX_TRIALS
 from trialyard.domain.values import Value, plural, shorten
 from trialyard.formats.imports.documents import read_object
 from trialyard.formats.imports.files import OWN_RECORD
@@ -25,7 +25,7 @@ from trialyard.formats.imports.reported import stated_means
 from trialyard.formats.imports.task_names import TaskClue, settle
 from trialyard.formats.imports.treatments import UNKNOWN, Grouping, Treatment, TreatmentKey, agent_version
 from trialyard.formats.imports.trial import Configs, ReadTrial, TrialReader
-from trialyard.formats.imports.upload import Extracted, TrialFolder, Upload
+from trialyard.formats.imports.upload import Extracted, JobUpload, TrialFolder
 from trialyard.formats.imports.verdicts import unexplained
 from trialyard.formats.transcripts.fields import count, string, table, tables
 from trialyard.formats.transcripts.loose_json import Object, read_document
@@ -44,7 +44,7 @@ class Exported(Value):
 
 
 @dataclass
-class Group:
+class TrialGroup:
     """The trials of one agent and model."""
 
     number: int
@@ -82,7 +82,7 @@ class JobReader:
         self._configs = Configs()
         self._grouping = Grouping({})
         self._clues: dict[TaskClue, int] = {}
-        self._groups: dict[TreatmentKey | None, Group] = {}
+        self._groups: dict[TreatmentKey | None, TrialGroup] = {}
         self._warnings: list[Finding] = []
         self._found = self._more_warnings = 0
         self.name: str | None = None
@@ -93,7 +93,7 @@ class JobReader:
         index.execute("CREATE TABLE trials (grp, clue, started, folder, trial)")
 
     @property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[TrialGroup]:
         return list(self._groups.values())
 
     @property
@@ -107,7 +107,7 @@ class JobReader:
             self._more_warnings += 1
 
     def read(self, extracted: Extracted, reward_key: str | None) -> None:
-        upload = Upload(extracted, self._index)
+        upload = JobUpload(extracted, self._index)
         job = upload.find_job()
         config, own = ({} if job is None else self._start_of(upload, job, name) for name in ("config.json", OWN_RECORD))
         with suppress(ValidationError):
@@ -142,14 +142,14 @@ class JobReader:
             self.warn(finding)
         return True
 
-    def _place(self, reader: TrialReader) -> tuple[Group, Treatment]:
+    def _place(self, reader: TrialReader) -> tuple[TrialGroup, Treatment]:
         """Count the trial under its group and its treatment, either of which may be new."""
         key = reader.treatment_key
         group_key = self._grouping.group_of(key) if key else next(iter(self._groups), None)
         if group_key not in self._groups:
             if len(self._groups) == MAX_GROUPS:
                 raise TooLargeError(f"The job is past the limit of {MAX_GROUPS} agents and models")
-            self._groups[group_key] = Group(len(self._groups), self._spool())
+            self._groups[group_key] = TrialGroup(len(self._groups), self._spool())
         group = self._groups[group_key]
         if key is None and group_key is not None:
             return group, group.first_treatment
@@ -160,7 +160,7 @@ class JobReader:
         group.treated[key] += 1
         return group, group.treatments[key]
 
-    def _keep(self, group: Group, clue: TaskClue, trial: ReadTrial, started: str = "", trial_id: str = "") -> None:
+    def _keep(self, group: TrialGroup, clue: TaskClue, trial: ReadTrial, started: str = "", trial_id: str = "") -> None:
         self._found += 1
         if self._found > MAX_TRIALS:
             raise TooLargeError(f"The job is past the limit of {MAX_TRIALS:,} trials")
@@ -173,7 +173,7 @@ class JobReader:
         row = group.number, number, started or None, folder, trial.model_dump_json()
         self._index.execute("INSERT INTO trials VALUES (?, ?, ?, ?, ?)", row)
 
-    def _read_job(self, upload: Upload, job: str, config: Object) -> None:
+    def _read_job(self, upload: JobUpload, job: str, config: Object) -> None:
         result = self._start_of(upload, job, "result.json")
         means = stated_means(result, [group.first_treatment for group in self.groups])
         if self.exported and len(means) == 1 and self.exported.reported_avg_reward is not None:
@@ -190,7 +190,7 @@ class JobReader:
             self._add_missing(locks, missing, count(config.get("n_attempts")) or 1)
             self.warn(Finding(message=f"{missing:,} of {plural(planned, 'planned trial')} have no folder"))
 
-    def _start_of(self, upload: Upload, job: str, name: str) -> Object:
+    def _start_of(self, upload: JobUpload, job: str, name: str) -> Object:
         file = upload.file(job + name)
         if file is None or file.size > _HEAD_BYTES:
             return read_document(name, file.head(_HEAD_BYTES)).root if file else {}
@@ -210,7 +210,7 @@ class JobReader:
         for key, clue in find_missing(present, locks, missing, rollouts):
             self._keep(self._groups[key], clue, trial)
 
-    def trials(self, group: Group, names: Sequence[str]) -> Iterator[tuple[int, int, ReadTrial]]:
+    def trials(self, group: TrialGroup, names: Sequence[str]) -> Iterator[tuple[int, int, ReadTrial]]:
         """With the number of the clue and the rollout, which follows the order in which they started."""
         self._index.create_function("task", 1, names.__getitem__, deterministic=True)
         rows = self._index.execute(

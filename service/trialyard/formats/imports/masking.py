@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import pairwise
 
-from trialyard.domain.redaction import MARK, RedactedStream, Redactor
-from trialyard.domain.variables import looks_like_credential
+from trialyard.domain.redaction.redactor import MARK, RedactedStream, Redactor
+from trialyard.domain.tasks.variables import looks_like_credential
 
 # Shorter values under such names are settings, like `auth = "oauth2"`.
 _MIN_LENGTH = 8

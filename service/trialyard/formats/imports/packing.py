@@ -9,9 +9,9 @@ from typing import IO
 from pydantic_core import from_json
 
 from trialyard.domain.errors import Finding, InvalidError
+from trialyard.formats.archives.tar_writer import TarWriter
+from trialyard.formats.archives.tree import CHUNK
 from trialyard.formats.imports.files import LOG_END_BYTES, MARKERS, is_read, is_read_whole
-from trialyard.formats.tar_writer import TarWriter
-from trialyard.formats.tree import CHUNK
 
 # The folder of jobs, a job, a trial.
 _LEVELS = 3

@@ -7,14 +7,14 @@ tool's output and the model's own words are no evidence.
 import re
 from collections.abc import Iterable, Iterator
 
-from trialyard.domain.attempts import StepName
+from trialyard.domain.attempts.record import StepName
 from trialyard.domain.faults import Fault, FaultKind
+from trialyard.formats.archives.tree import File
 from trialyard.formats.imports.verdicts import exit_code_of, type_of
 from trialyard.formats.transcripts.fields import prose, string, table
 from trialyard.formats.transcripts.json_stream import Items
 from trialyard.formats.transcripts.loose_json import Object, parse, read_document
 from trialyard.formats.transcripts.spool import Spool
-from trialyard.formats.tree import File
 
 _STATUS = re.compile(
     r"(?:error|code|status|rejected|HTTP)\W{1,6}(402|429)\b|\b(402|429)\W{1,3}(?:Payment Required|Too Many Requests)",

@@ -5,8 +5,8 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from trialyard.domain.attempts import StepName
-from trialyard.domain.episodes import ImportedStep
+from trialyard.domain.attempts.record import StepName
+from trialyard.domain.evaluations.episodes import ImportedStep
 from trialyard.formats.transcripts.fields import string, table
 from trialyard.formats.transcripts.loose_json import Content, Object, pieces_of
 
@@ -23,7 +23,7 @@ _WIDEST_ZONE = timedelta(hours=14)
 _YEARS = range(1971, 2500)
 
 
-class Clock:
+class RecordedTimes:
     def __init__(self, result: Object, transcript: Content) -> None:
         """A transcript has offsets, and begins when the agent does, which gives the zone away. Else it is UTC."""
         self._behind = timedelta()

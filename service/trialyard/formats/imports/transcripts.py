@@ -5,18 +5,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import IO
 
-from trialyard.agents.prices import listed_price
-from trialyard.domain.attempts import MAX_LOG_BYTES
-from trialyard.domain.pins import PinnedAgent, PinnedModel
-from trialyard.domain.profiles import TranscriptFormat
-from trialyard.domain.usage import Tokens, Usage
+from trialyard.domain.attempts.record import MAX_LOG_BYTES
+from trialyard.domain.attempts.usage import Tokens, Usage
+from trialyard.domain.jobs.pins import PinnedAgent, PinnedModel
+from trialyard.domain.jobs.prices import listed_price
+from trialyard.domain.jobs.profiles import TranscriptFormat
+from trialyard.formats.archives.tree import File
 from trialyard.formats.imports.files import CLAUDE_LOG
 from trialyard.formats.transcripts import Trajectory, read_transcript, to_chunks
 from trialyard.formats.transcripts.fields import count, money, table
 from trialyard.formats.transcripts.loose_json import Content, Object, spooled
 from trialyard.formats.transcripts.own_atif import is_valid
-from trialyard.formats.transcripts.spool import TooLargeError
-from trialyard.formats.tree import File
+from trialyard.formats.transcripts.spool import SpoolFullError
 
 
 def from_claude_logs(
@@ -50,7 +50,7 @@ def _read(
     kind: TranscriptFormat, files: Mapping[str, Content], agent: PinnedAgent, model: PinnedModel | None
 ) -> Trajectory | None:
     name, price = model.name if model else None, listed_price(model)
-    with suppress(TooLargeError):
+    with suppress(SpoolFullError):
         return read_transcript(
             kind, files, agent=agent.name, version=agent.version, model=name, instruction="", price=price
         )

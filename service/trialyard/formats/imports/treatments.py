@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from pydantic import JsonValue, ValidationError
 
-from trialyard.domain.mcp import McpServer
-from trialyard.domain.pins import Overrides, PinnedAgent, PinnedModel, Skill
+from trialyard.domain.jobs.pins import Overrides, PinnedAgent, PinnedModel, Skill
+from trialyard.domain.tasks.mcp import McpServer
 from trialyard.domain.values import shorten
 from trialyard.formats.imports.masking import Mask, is_credential
 from trialyard.formats.transcripts.fields import count, prose, string, table, tables

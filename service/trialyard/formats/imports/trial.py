@@ -9,14 +9,10 @@ from typing import IO, Any
 
 from pydantic import FiniteFloat, ValidationError
 
-from trialyard.domain import downloads
-from trialyard.domain.attempts import MAX_LOG_BYTES, TRANSCRIPT_FILE, StepName, StoredFile
-from trialyard.domain.episodes import Imported, ImportedException
-from trialyard.domain.errors import Finding
-from trialyard.domain.evaluations import SampleInfo
-from trialyard.domain.faults import Fault, FaultKind, TaskError
-from trialyard.domain.policy import TIMEOUT_EXIT_CODE, Outcome, TrialState
-from trialyard.domain.rewards import (
+from trialyard.domain.attempts import downloads
+from trialyard.domain.attempts.policy import TIMEOUT_EXIT_CODE, Outcome, TrialState
+from trialyard.domain.attempts.record import MAX_LOG_BYTES, TRANSCRIPT_FILE, StepName, StoredFile
+from trialyard.domain.attempts.rewards import (
     MAX_REWARD_BYTES,
     REWARD_FILES,
     Rewards,
@@ -25,16 +21,21 @@ from trialyard.domain.rewards import (
     redact_keys,
     with_reward_txt,
 )
-from trialyard.domain.stages import StageResult, stage_folder
-from trialyard.domain.usage import TranscriptSummary, Usage
+from trialyard.domain.attempts.stages import StageResult, stage_folder
+from trialyard.domain.attempts.usage import TranscriptSummary, Usage
+from trialyard.domain.errors import Finding
+from trialyard.domain.evaluations.episodes import Imported, ImportedException
+from trialyard.domain.evaluations.evaluation import SampleInfo
+from trialyard.domain.faults import Fault, FaultKind, TaskError
 from trialyard.domain.values import Value, shorten, storable
+from trialyard.formats.archives.tree import File
 from trialyard.formats.imports import verdicts
 from trialyard.formats.imports.documents import read_object
 from trialyard.formats.imports.files import AGENT_LOG, EXIT_CODE_FILE, KEPT, LOG_END_BYTES, OWN_RECORD
 from trialyard.formats.imports.masking import Mask, mask_for
 from trialyard.formats.imports.provider_limits import provider_limit
 from trialyard.formats.imports.task_names import read_clue
-from trialyard.formats.imports.times import Clock
+from trialyard.formats.imports.times import RecordedTimes
 from trialyard.formats.imports.transcripts import (
     as_valid_atif,
     from_atif,
@@ -47,7 +48,6 @@ from trialyard.formats.imports.verifier_output import unreached_hosts
 from trialyard.formats.transcripts import claimed_usage, summarize, to_chunks
 from trialyard.formats.transcripts.fields import string, table, tables
 from trialyard.formats.transcripts.loose_json import Object, spooled
-from trialyard.formats.tree import File
 
 BLOB = "import"
 _LARGE_BYTES = 4 * 1024 * 1024
@@ -137,7 +137,7 @@ class TrialReader:
         kept = self._kept_files()
         usage, summaries = self._transcribe(parts, kept, treatment, spool)
         unchecked = _check_large(kept, treatment, spool)
-        clock = Clock(self._result, kept.get(TRANSCRIPT_FILE, b""))
+        clock = RecordedTimes(self._result, kept.get(TRANSCRIPT_FILE, b""))
         steps = [step for part in parts for step in clock.steps(part.result, part.stage)]
         started, finished = (clock.read(self._result.get(key)) for key in ("started_at", "finished_at"))
         agent_times = [step.finished_at - step.started_at for step in steps if step.name == StepName.AGENT]

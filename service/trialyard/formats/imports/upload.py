@@ -10,9 +10,9 @@ from typing import IO
 
 from trialyard.domain.errors import Finding, InvalidError, UnavailableError
 from trialyard.domain.values import storable
-from trialyard.formats.archive import ArchiveLimits, Receiver, is_litter, split_path, unpack
+from trialyard.formats.archives.reader import ArchiveLimits, Receiver, is_litter, split_path, unpack
+from trialyard.formats.archives.tree import CHUNK, File, Folder, Link
 from trialyard.formats.imports.files import MARKERS, TRIAL_PARTS, is_read
-from trialyard.formats.tree import CHUNK, File, Folder, Link
 
 _JOBS_NAMED = 20
 
@@ -36,13 +36,13 @@ def extract(archive: IO[bytes], limits: ArchiveLimits, target: Extracted) -> Non
     """It is called in a capped child process."""
     try:
         with closing(sqlite3.connect("")) as index:
-            unpack(archive, _Extractor(target, Upload(target, index), limits))
+            unpack(archive, _Extractor(target, JobUpload(target, index), limits))
     except sqlite3.OperationalError as error:
         raise UnavailableError(f"The import could not be written to disk: {error}") from None
 
 
 class _Extractor(Receiver):
-    def __init__(self, target: Extracted, so_far: "Upload", limits: ArchiveLimits) -> None:
+    def __init__(self, target: Extracted, so_far: "JobUpload", limits: ArchiveLimits) -> None:
         super().__init__(limits)
         self._target = target
         self._so_far = so_far
@@ -71,7 +71,7 @@ class _Extractor(Receiver):
             self._target.listing.write(json.dumps([parts, start, size]).encode() + b"\n")
 
 
-class Upload:
+class JobUpload:
     def __init__(self, extracted: Extracted, index: sqlite3.Connection) -> None:
         self._spool = extracted.spool
         self._index = index

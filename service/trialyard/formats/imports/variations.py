@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 
-from trialyard.domain.pins import EvaluationPin, Variant, differences
+from trialyard.domain.jobs.pins import EvaluationPin, Variant, differences
 
 _MAX_VALUES = 20
 

@@ -4,10 +4,10 @@ import math
 import re
 from collections.abc import Sequence
 
-from trialyard.domain.attempts import StepName
+from trialyard.domain.attempts.policy import Outcome, TrialState
+from trialyard.domain.attempts.record import StepName
+from trialyard.domain.attempts.rewards import NoHeadlineError, Rewards
 from trialyard.domain.faults import Fault, FaultKind, TaskError
-from trialyard.domain.policy import Outcome, TrialState
-from trialyard.domain.rewards import NoHeadlineError, Rewards
 from trialyard.domain.values import shorten
 from trialyard.formats.transcripts.fields import string, table
 from trialyard.formats.transcripts.loose_json import Object

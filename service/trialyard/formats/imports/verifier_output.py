@@ -8,10 +8,10 @@ import re
 from collections.abc import Mapping
 from itertools import pairwise
 
-from trialyard.domain.downloads import failed_downloads
+from trialyard.domain.attempts.downloads import failed_downloads
+from trialyard.formats.archives.tree import File
 from trialyard.formats.transcripts.fields import count, table
 from trialyard.formats.transcripts.loose_json import read_document
-from trialyard.formats.tree import File
 
 # Of a long output, a failed download is looked for in this much at each end.
 _END_BYTES = 1024 * 1024

@@ -6,17 +6,17 @@ from typing import Any
 
 import yaml
 
-from trialyard.domain.checks import Level, Remark, Rule
-from trialyard.domain.compose import MAIN
-from trialyard.domain.tasks import Task
+from trialyard.domain.evaluations.checks import Level, Remark, Rule
+from trialyard.domain.tasks.compose import MAIN
+from trialyard.domain.tasks.task import Task
 from trialyard.domain.values import shorten, storable
-from trialyard.formats.compose_project import unsupported_keys
-from trialyard.formats.compose_rules import as_list, as_table, bound_path, build_paths
-from trialyard.formats.compose_yaml import read_documents
+from trialyard.formats.archives.tree import Folder
+from trialyard.formats.compose.loader import read_documents
+from trialyard.formats.compose.project import unsupported_keys
+from trialyard.formats.compose.rules import as_list, as_table, bound_path, build_paths
+from trialyard.formats.harbor.task_text import COMPOSE_FILE, read_text
 from trialyard.formats.lint.leaks import copies_in, covers, entry_scripts
-from trialyard.formats.lint.reading import COMPOSE_FILE, read_text
-from trialyard.formats.tree import Folder
-from trialyard.sandbox.capped_child import parsing
+from trialyard.system.capped_child import parsing
 
 
 def compose_remarks(folder: Folder, task: Task) -> Iterator[Remark]:

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 
 import yaml
 
-from trialyard.domain.checks import Level, Remark, Rule
+from trialyard.domain.evaluations.checks import Level, Remark, Rule
 from trialyard.domain.values import shorten
+from trialyard.formats.archives.tree import Folder
 from trialyard.formats.dockerfile import instructions
-from trialyard.formats.lint.reading import COMPOSE_FILE, DOCKERFILE, lookup, read_text
+from trialyard.formats.harbor.task_text import COMPOSE_FILE, DOCKERFILE, lookup, read_text
 from trialyard.formats.plain_yaml import load_yaml
-from trialyard.formats.tree import Folder
-from trialyard.sandbox.capped_child import parsing
+from trialyard.system.capped_child import parsing
 
 _VARIABLE = re.compile(r"\$(?:\{(\w+)(?::?-([^}]*))?\}|(\w+))")
 _Use = tuple[int | None, str]

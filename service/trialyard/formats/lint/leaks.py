@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from trialyard.domain.checks import Level, Remark, Rule
+from trialyard.domain.evaluations.checks import Level, Remark, Rule
 from trialyard.domain.values import shorten
+from trialyard.formats.archives.tree import File, Folder, Parts
 from trialyard.formats.dockerfile import instructions
-from trialyard.formats.lint.reading import COMPOSE_FILE, DOCKERFILE, lookup, read_text
-from trialyard.formats.tree import File, Folder, Parts
+from trialyard.formats.harbor.task_text import COMPOSE_FILE, DOCKERFILE, lookup, read_text
 
 _HIDDEN = ("tests", "verifier", "solution", "oracle")
 _ENTRY_SCRIPTS = ("test.sh", "solve.sh")

@@ -4,18 +4,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import IO
 
-from trialyard.domain.checks import Level, Remark, Rule
-from trialyard.domain.compose import Compose
 from trialyard.domain.errors import Finding, InvalidError
-from trialyard.formats import omissions
-from trialyard.formats.archive import ArchiveLimits
-from trialyard.formats.bundle import Warnings, examine_task, read_mcp_servers, require_kind
-from trialyard.formats.layout import Layout, find_layout
+from trialyard.domain.evaluations.checks import Level, Remark, Rule
+from trialyard.domain.tasks.compose import Compose
+from trialyard.formats.archives.reader import ArchiveLimits
+from trialyard.formats.harbor import omissions
+from trialyard.formats.harbor.bundle import Warnings, examine_task, read_mcp_servers, require_kind
+from trialyard.formats.harbor.layout import UploadLayout, find_layout
 from trialyard.formats.lint.compose import compose_remarks
 from trialyard.formats.lint.images import unpinned_images
 from trialyard.formats.lint.leaks import leaks
 from trialyard.formats.uploads import unpacked
-from trialyard.sandbox.capped_child import reading
+from trialyard.system.capped_child import reading
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ def lint_archive(
         return sorted(each.name for each in layout.tasks), *lint(layout)
 
 
-def lint(layout: Layout) -> tuple[dict[str, Checked], list[Remark]]:
+def lint(layout: UploadLayout) -> tuple[dict[str, Checked], list[Remark]]:
     """The tasks that are not broken, and the findings. Raises InvalidError if it is no kind of bundle."""
     kind = require_kind(layout)
     if not layout.tasks:

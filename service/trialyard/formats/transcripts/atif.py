@@ -49,7 +49,7 @@ class Media(Value):
     duration_sec: Annotated[FiniteFloat, Field(ge=0)] | None = None
 
 
-class Part(Value):
+class ContentPart(Value):
     type: Literal["text", "image", "audio"]
     text: str | None = None
     source: Media | None = None
@@ -86,7 +86,7 @@ class SubagentRef(Extensible):
 
 class Result(Extensible):
     source_call_id: str | None = None
-    content: str | list[Part] | None = None
+    content: str | list[ContentPart] | None = None
     subagent_trajectory_ref: Annotated[list[SubagentRef], Field(fail_fast=True)] | None = None
 
     @property
@@ -100,7 +100,7 @@ class Observation(Value):
     results: list[Result]
 
 
-class Metrics(Extensible):
+class StepMetrics(Extensible):
     prompt_tokens: Count | None = Field(default=None, description="Cache reads and writes included.")
     completion_tokens: Count | None = None
     cached_tokens: Count | None = None
@@ -120,17 +120,17 @@ class FinalMetrics(Extensible):
     total_steps: Count | None = None
 
 
-class Step(Extensible):
+class TrajectoryStep(Extensible):
     step_id: int
     timestamp: Annotated[str, AfterValidator(check_timestamp)] | None = None
     source: Source
     model_name: str | None = None
     reasoning_effort: str | FiniteFloat | None = None
-    message: str | list[Part]
+    message: str | list[ContentPart]
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
     observation: Observation | None = None
-    metrics: Metrics | None = None
+    metrics: StepMetrics | None = None
     is_copied_context: bool | None = None
     llm_call_count: Count | None = None
 
@@ -158,7 +158,7 @@ class Step(Extensible):
         return 1 if self.llm_call_count is None else self.llm_call_count
 
 
-class Agent(Extensible):
+class TrajectoryAgent(Extensible):
     name: str
     version: str
     model_name: str | None = None
@@ -169,8 +169,8 @@ class Trajectory(Extensible):
     schema_version: Annotated[str, Field(pattern=r"^ATIF-v1\.[0-8]$")] = "ATIF-v1.7"
     session_id: str | None = None
     trajectory_id: str | None = None
-    agent: Agent
-    steps: Sequence[Step] = Field(min_length=1)
+    agent: TrajectoryAgent
+    steps: Sequence[TrajectoryStep] = Field(min_length=1)
     notes: str | None = None
     final_metrics: FinalMetrics | None = None
     continued_trajectory_ref: str | None = None
@@ -185,7 +185,7 @@ class Trajectory(Extensible):
             raise ValueError("each subagent needs a trajectory_id of its own")
         return self
 
-    def all_steps(self) -> Iterator[Step]:
+    def all_steps(self) -> Iterator[TrajectoryStep]:
         """Subagents' steps too, and none that only repeats an earlier one as context."""
         yield from (step for step in self.steps if not step.is_copied_context)
         for subagent in self.subagent_trajectories or ():

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
-from trialyard.formats.transcripts.atif import CACHE_WRITES_BY_LIFETIME, FOR_AN_HOUR, Metrics, Trajectory
-from trialyard.formats.transcripts.draft import Draft, Run, Thread
+from trialyard.formats.transcripts.atif import CACHE_WRITES_BY_LIFETIME, FOR_AN_HOUR, StepMetrics, Trajectory
+from trialyard.formats.transcripts.draft import AgentRun, Draft, Thread
 from trialyard.formats.transcripts.fields import count, money, prose, string, table, tables
 from trialyard.formats.transcripts.loose_json import Content, Lines, Object
 from trialyard.formats.transcripts.metering import added, metered
@@ -17,7 +17,7 @@ _MAX_SUBAGENTS = 2000
 _OTHER_SUBAGENTS = "others"
 
 
-def read(files: Mapping[str, Content], run: Run) -> Trajectory | None:
+def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
     sessions, streams = [], []
     for path in sorted(files):
         log = Lines(path, files[path], run.spool.checkpoint)
@@ -52,7 +52,7 @@ def _main_session(sessions: list[Lines], streams: list[Lines]) -> str:
 
 
 class _Reader:
-    def __init__(self, session_id: str, run: Run) -> None:
+    def __init__(self, session_id: str, run: AgentRun) -> None:
         self.draft = Draft(Thread(run), session_id=session_id)
         self._run = run
         self._ids = run.ids
@@ -187,7 +187,7 @@ def _blocks(message: Object) -> list[Object]:
     return [{"text": content}] if isinstance(content, str) else tables(content)
 
 
-def _metrics(usage: Object, names: tuple[str, str, str, str]) -> Metrics | None:
+def _metrics(usage: Object, names: tuple[str, str, str, str]) -> StepMetrics | None:
     """Anthropic's input tokens are only those that the cache had no part in."""
     fresh, output, cached, written = (count(usage.get(name)) for name in names)
     prompt = None if fresh is None else fresh + (cached or 0) + (written or 0)

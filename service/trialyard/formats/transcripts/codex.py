@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from trialyard.formats.transcripts.atif import Metrics, Trajectory
-from trialyard.formats.transcripts.draft import Draft, Run, Thread, Turn
+from trialyard.formats.transcripts.atif import StepMetrics, Trajectory
+from trialyard.formats.transcripts.draft import AgentRun, Draft, Thread, Turn
 from trialyard.formats.transcripts.fields import count, prose, string, table
 from trialyard.formats.transcripts.loose_json import Content, Lines, Object, parse
 from trialyard.formats.transcripts.metering import metered
@@ -17,7 +17,7 @@ _EXIT_CODE = re.compile(r"^(?:Process exited with code|Exit code:) (-?\d+)$", re
 _INJECTED = ("<environment_context>", "<user_instructions>", "# AGENTS.md instructions")
 
 
-def read(files: Mapping[str, Content], run: Run) -> Trajectory | None:
+def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
     logs = [Lines(path, files[path], run.spool.checkpoint) for path in sorted(files)]
     rollouts = [_Rollout(log, run) for log in logs if any(line["type"] in _OWN_LINES for line in log)]
     if not rollouts:
@@ -43,14 +43,14 @@ def read(files: Mapping[str, Content], run: Run) -> Trajectory | None:
 
 
 class _Rollout:
-    def __init__(self, log: Lines, run: Run) -> None:
+    def __init__(self, log: Lines, run: AgentRun) -> None:
         # A forked thread repeats its parent's history, header included.
         meta = next((table(line, "payload") for line in log if line["type"] == "session_meta"), {})
         self.id, self.started, self.version = (string(meta.get(key)) for key in ("id", "timestamp", "cli_version"))
         self.agent_path = string(table(meta, "source", "subagent", "thread_spawn").get("agent_path"))
         self.is_subagent = "subagent" in table(meta, "source") or bool(meta.get("parent_thread_id"))
         self.thread = Thread(run)
-        self.total: Metrics | None = None
+        self.total: StepMetrics | None = None
         self.finished = False
         self.spawns: dict[str, str] = {}
         self._model = ""
@@ -119,12 +119,12 @@ class _Rollout:
                 if not self._has_usage_records:
                     self._end_call(_metrics(table(event, "info", "last_token_usage")), time)
 
-    def _end_call(self, metrics: Metrics | None, time: Any) -> None:
+    def _end_call(self, metrics: StepMetrics | None, time: Any) -> None:
         if metrics:
             (self._turn or self.thread.reply(time, self._model)).meter(metrics)
         self._turn = None
 
 
-def _metrics(usage: Object) -> Metrics | None:
+def _metrics(usage: Object) -> StepMetrics | None:
     names = ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_input_tokens")
     return metered(*(usage.get(name) for name in names))

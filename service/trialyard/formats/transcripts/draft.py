@@ -12,20 +12,20 @@ from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any, Literal
 
-from trialyard.domain.usage import Price
+from trialyard.domain.attempts.usage import Price
 from trialyard.formats.transcripts import fields
 from trialyard.formats.transcripts.atif import (
     FAILED,
     LOGGED_AT,
-    Agent,
-    Metrics,
     Observation,
     Result,
     Source,
-    Step,
+    StepMetrics,
     SubagentRef,
     ToolCall,
     Trajectory,
+    TrajectoryAgent,
+    TrajectoryStep,
 )
 from trialyard.formats.transcripts.json_stream import MAX_WEIGHT, weight
 from trialyard.formats.transcripts.metering import priced, tally, with_totals
@@ -37,10 +37,10 @@ _Kind = Literal["start", "text", "reasoning", "call", "result", "metrics", "ende
 
 
 @dataclass(frozen=True)
-class Run:
+class AgentRun:
     """What we know of a run without its log, and the room for reading it."""
 
-    agent: Agent
+    agent: TrajectoryAgent
     instruction: str
     price: Price
     spool: Spool
@@ -58,7 +58,7 @@ class Turn:
         if value:
             self.parts.add(_ENCODER.encode([kind, value]).encode(), self.number)
 
-    def meter(self, metrics: Metrics | None) -> None:
+    def meter(self, metrics: StepMetrics | None) -> None:
         """The latest figures count."""
         self.add("metrics", metrics and metrics.model_dump())
 
@@ -70,7 +70,7 @@ class Turn:
 class Thread:
     """One conversation: the agent's or a subagent's."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: AgentRun) -> None:
         self.spawned: dict[str, str] = {}
         """By the call that started it, a subagent's key in the draft."""
         self.first_speaker: Source | None = None
@@ -140,7 +140,7 @@ class Thread:
             for _, entries in groupby(self._parts.entries(), itemgetter(0))
             for gathered in _gather(data.decode() for _, data in entries)
         )
-        before = [] if instruction is None else [Step(step_id=1, source="user", message=instruction)]
+        before = [] if instruction is None else [TrajectoryStep(step_id=1, source="user", message=instruction)]
         steps = (turn.step(number, spawned, self._run.price) for number, turn in enumerate(turns, len(before) + 1))
         return SpooledSteps(self._run.spool, chain(before, steps))
 
@@ -151,15 +151,15 @@ class Draft:
     subagents: dict[str, Thread] = field(default_factory=dict)
     session_id: str = ""
     version: str = ""
-    total: Metrics | None = None
+    total: StepMetrics | None = None
     """The agent's own figures for the whole run."""
     cost: float | None = None
     finished: bool = False
     notes: list[str] = field(default_factory=list)
 
-    def finish(self, run: Run) -> Trajectory:
+    def finish(self, run: AgentRun) -> Trajectory:
         model = run.agent.model_name or self.main.first_model or None
-        agent = Agent(name=run.agent.name, version=run.agent.version or self.version, model_name=model)
+        agent = TrajectoryAgent(name=run.agent.name, version=run.agent.version or self.version, model_name=model)
         blank = Trajectory(agent=agent, steps=ONE_STEP)
         subagents = {
             key: blank.model_copy(update={"trajectory_id": key, "steps": thread.steps({})})
@@ -176,10 +176,10 @@ class Draft:
                 "notes": " ".join(notes) or None,
             }
         )
-        stated, counted = (self.total or Metrics()).model_copy(update={"cost_usd": self.cost}), tally(trajectory)
+        stated, counted = (self.total or StepMetrics()).model_copy(update={"cost_usd": self.cost}), tally(trajectory)
         # A total below what the steps add up to was written before the last of them, or leaves a session out.
         if self.total and (self.total.prompt_tokens or 0) < (counted.total.prompt_tokens or 0):
-            stated = Metrics()
+            stated = StepMetrics()
         return with_totals(trajectory, counted, stated, run.price, complete=self.finished)
 
 
@@ -194,7 +194,7 @@ class _Gathered:
     reasoning: list[str] = field(default_factory=list)
     calls: dict[str, ToolCall] = field(default_factory=dict)
     results: list[Result] = field(default_factory=list)
-    metrics: Metrics | None = None
+    metrics: StepMetrics | None = None
     ended: str | None = None
     is_continued: bool = False
 
@@ -207,19 +207,19 @@ class _Gathered:
             key = key if key in self.calls else None
             self.results.append(Result(source_call_id=key, content=content, extra=extra or None))
         elif kind == "metrics":
-            self.metrics = Metrics(**value)
+            self.metrics = StepMetrics(**value)
         elif kind == "ended":
             self.ended = value
         else:
             (self.text if kind == "text" else self.reasoning).append(value)
 
-    def step(self, number: int, spawned: Mapping[str, str], price: Price) -> Step:
+    def step(self, number: int, spawned: Mapping[str, str], price: Price) -> TrajectoryStep:
         results, extra = self._linked(spawned), _logged(self.ended)
         reasoning = "\n\n".join(self.reasoning) or None
         # The model's call counts once, with the turn's last step, and ATIF allows reasoning only there.
         if self.is_continued and reasoning:
             extra["reasoning_content"], reasoning = reasoning, None
-        return Step(
+        return TrajectoryStep(
             step_id=number,
             timestamp=self.timestamp,
             source=self.source,

@@ -6,7 +6,7 @@ from itertools import chain, groupby
 from typing import Any
 
 from trialyard.formats.transcripts.atif import Trajectory
-from trialyard.formats.transcripts.draft import Draft, Run, Thread, Turn
+from trialyard.formats.transcripts.draft import AgentRun, Draft, Thread, Turn
 from trialyard.formats.transcripts.fields import money, prose, string, table, tables
 from trialyard.formats.transcripts.loose_json import Content, Lines, Object
 from trialyard.formats.transcripts.metering import metered
@@ -15,7 +15,7 @@ _USAGE = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_wri
 _MAX_PARAGRAPH = 4_000_000
 
 
-def read(files: Mapping[str, Content], run: Run) -> Trajectory | None:
+def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
     logs = [Lines(path, files[path], run.spool.checkpoint) for path in sorted(files)]
     if len(logs) > 1:
         logs = [max(logs, key=lambda log: sum(1 for _ in _events(log)))]

@@ -10,9 +10,9 @@ from operator import itemgetter
 from typing import IO, Any
 
 from trialyard.domain.values import plural, shorten, storable
+from trialyard.formats.archives.tree import File
 from trialyard.formats.transcripts.json_stream import MAX_WEIGHT, WINDOW, JsonStream, loads
 from trialyard.formats.transcripts.spool import Spool
-from trialyard.formats.tree import File
 
 Object = dict[str, Any]
 Content = bytes | File

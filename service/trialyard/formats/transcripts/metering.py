@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from trialyard.domain.usage import Price, PricedTokens, Tokens
+from trialyard.domain.attempts.usage import Price, PricedTokens, Tokens
 from trialyard.formats.transcripts.atif import (
     CACHE_WRITES,
     CACHE_WRITES_BY_LIFETIME,
@@ -16,7 +16,7 @@ from trialyard.formats.transcripts.atif import (
     MAX_COUNT,
     TOTAL_CACHE_WRITES,
     FinalMetrics,
-    Metrics,
+    StepMetrics,
     Trajectory,
 )
 from trialyard.formats.transcripts.fields import count, money, table
@@ -26,11 +26,11 @@ _SUMMED = ("prompt", "completion", "cached", "written", "for_an_hour")
 
 def metered(
     prompt: Any, completion: Any, cached: Any = None, written: Any = None, for_an_hour: Any = None
-) -> Metrics | None:
+) -> StepMetrics | None:
     """No call is free of tokens, so zeros mean that the provider said nothing."""
     if not (count(prompt) or count(completion)):
         return None
-    return Metrics(
+    return StepMetrics(
         prompt_tokens=count(prompt),
         completion_tokens=count(completion),
         cached_tokens=count(cached),
@@ -43,19 +43,19 @@ def _writes(written: int | None, for_an_hour: int | None) -> dict[str, Any] | No
     return {CACHE_WRITES: written} | lifetimes if written else None
 
 
-def _written_for_an_hour(metrics: Metrics) -> int | None:
+def _written_for_an_hour(metrics: StepMetrics) -> int | None:
     return count(table(table(metrics.extra), CACHE_WRITES_BY_LIFETIME).get(FOR_AN_HOUR))
 
 
-def _as_priced(tokens: Tokens, metrics: Metrics) -> PricedTokens:
+def _as_priced(tokens: Tokens, metrics: StepMetrics) -> PricedTokens:
     return PricedTokens(**dict(tokens), cache_write_1h_tokens=_written_for_an_hour(metrics) or 0)
 
 
-def cache_writes(metrics: Metrics) -> int | None:
+def cache_writes(metrics: StepMetrics) -> int | None:
     return count(table(metrics.extra).get(CACHE_WRITES))
 
 
-def tokens_of(metrics: Metrics) -> Tokens | None:
+def tokens_of(metrics: StepMetrics) -> Tokens | None:
     prompt, completion = metrics.prompt_tokens, metrics.completion_tokens
     if prompt is None or completion is None or not prompt + completion:
         return None
@@ -67,7 +67,7 @@ def tokens_of(metrics: Metrics) -> Tokens | None:
     )
 
 
-def priced(metrics: Metrics, model: str | None, price: Price) -> Metrics:
+def priced(metrics: StepMetrics, model: str | None, price: Price) -> StepMetrics:
     """A cost that the agent gave stays."""
     if metrics.cost_usd:
         return metrics
@@ -75,7 +75,7 @@ def priced(metrics: Metrics, model: str | None, price: Price) -> Metrics:
     return metrics.model_copy(update={"cost_usd": tokens and _cost(_as_priced(tokens, metrics), model, price)})
 
 
-def added(parts: Iterable[Metrics]) -> Metrics:
+def added(parts: Iterable[StepMetrics]) -> StepMetrics:
     """The cost is unknown if that of any part is."""
     costs, is_priced, sums = array("d"), True, dict[str, int]()
     for part in parts:
@@ -85,7 +85,7 @@ def added(parts: Iterable[Metrics]) -> Metrics:
         for name, number in zip(_SUMMED, (*counts, cache_writes(part), _written_for_an_hour(part)), strict=True):
             if number is not None:
                 sums[name] = min(sums.get(name, 0) + number, MAX_COUNT)
-    return Metrics(
+    return StepMetrics(
         prompt_tokens=sums.get("prompt"),
         completion_tokens=sums.get("completion"),
         cached_tokens=sums.get("cached"),
@@ -98,7 +98,7 @@ def added(parts: Iterable[Metrics]) -> Metrics:
 class Tally:
     """What the steps of a trajectory and its subagents add up to."""
 
-    total: Metrics = field(default_factory=Metrics)
+    total: StepMetrics = field(default_factory=StepMetrics)
     calls: int = 0
     is_metered: bool = True
     """Every call to a model has its tokens."""
@@ -109,7 +109,7 @@ class Tally:
 def tally(trajectory: Trajectory) -> Tally:
     found = Tally()
 
-    def metrics() -> Iterator[Metrics]:
+    def metrics() -> Iterator[StepMetrics]:
         for step in trajectory.all_steps():
             found.calls += step.model_calls
             found.is_metered &= not step.model_calls or bool(step.metrics and tokens_of(step.metrics))
@@ -122,9 +122,9 @@ def tally(trajectory: Trajectory) -> Tally:
     return found
 
 
-def stated_total(final: FinalMetrics) -> Metrics:
+def stated_total(final: FinalMetrics) -> StepMetrics:
     written = count(table(final.extra).get(TOTAL_CACHE_WRITES))
-    return Metrics(
+    return StepMetrics(
         prompt_tokens=final.total_prompt_tokens,
         completion_tokens=final.total_completion_tokens,
         cached_tokens=final.total_cached_tokens,
@@ -133,7 +133,9 @@ def stated_total(final: FinalMetrics) -> Metrics:
     )
 
 
-def with_totals(trajectory: Trajectory, counted: Tally, stated: Metrics, price: Price, *, complete: bool) -> Trajectory:
+def with_totals(
+    trajectory: Trajectory, counted: Tally, stated: StepMetrics, price: Price, *, complete: bool
+) -> Trajectory:
     """What the agent stated for the whole run comes first, as it covers calls that left no step."""
     summed = counted.total
     if tokens := tokens_of(stated):

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
-from trialyard.formats.transcripts.atif import FOR_AN_HOUR, Metrics, Trajectory
-from trialyard.formats.transcripts.draft import Draft, Run, Thread
+from trialyard.formats.transcripts.atif import FOR_AN_HOUR, StepMetrics, Trajectory
+from trialyard.formats.transcripts.draft import AgentRun, Draft, Thread
 from trialyard.formats.transcripts.fields import money, prose, string, table, tables
 from trialyard.formats.transcripts.json_stream import Items
 from trialyard.formats.transcripts.loose_json import Content, Object, read_document
@@ -11,7 +11,7 @@ from trialyard.formats.transcripts.metering import metered
 from trialyard.formats.transcripts.responses import add_output
 
 
-def read(files: Mapping[str, Content], run: Run) -> Trajectory | None:
+def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
     paths = sorted(files, key=lambda path: (len(path), path))
     documents = (read_document(path, files[path], ("messages", run.spool)) for path in paths)
     document = next((found for found in documents if _is_trajectory(found.root)), None)
@@ -84,7 +84,7 @@ def _read_reply(message: Object, response: Object, extra: Object, thread: Thread
     return calls
 
 
-def _metrics(usage: Object) -> Metrics | None:
+def _metrics(usage: Object) -> StepMetrics | None:
     """Chat completions and the Responses API name the same counts differently."""
     details = table(usage, "prompt_tokens_details") or table(usage, "input_tokens_details")
     return metered(

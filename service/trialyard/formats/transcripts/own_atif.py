@@ -12,8 +12,8 @@ from pydantic_core import from_json
 
 from trialyard.domain.values import plural
 from trialyard.formats.transcripts import atif
-from trialyard.formats.transcripts.atif import Step, Trajectory
-from trialyard.formats.transcripts.draft import Run
+from trialyard.formats.transcripts.atif import Trajectory, TrajectoryStep
+from trialyard.formats.transcripts.draft import AgentRun
 from trialyard.formats.transcripts.fields import arguments, count, prose, string, table, tables
 from trialyard.formats.transcripts.json_stream import MAX_WEIGHT, Items, JsonStream, weight
 from trialyard.formats.transcripts.loose_json import Content, Object, pieces_of, read_document
@@ -27,7 +27,7 @@ _SOURCES = {"system": "system", "user": "user", "agent": "agent", "assistant": "
 _MAX_PARTS = 10_000
 
 
-def read(files: Mapping[str, Content], run: Run) -> Trajectory | None:
+def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
     # Continuations and subagents' files have longer names than the file that they belong to.
     for path in sorted(files, key=lambda path: (path != "trajectory.json", len(path), path)):
         document = read_document(path, files[path], ("steps", run.spool))
@@ -64,7 +64,7 @@ def _validate(root: Any) -> Trajectory:
     if not isinstance(steps := table(root).get("steps"), Items) or not steps:
         raise ValueError("has no steps")
     for number, step in enumerate(steps, 1):
-        if Step.model_validate(step, strict=True, extra="forbid").step_id != number:
+        if TrajectoryStep.model_validate(step, strict=True, extra="forbid").step_id != number:
             raise ValueError("steps must be numbered from 1 without gaps")
     checked: Object = {"steps": ONE_STEP}
     if isinstance(subagents := root.get("subagent_trajectories"), list):
@@ -79,7 +79,7 @@ def _known(steps: Items) -> Iterator[Object]:
 
 
 class _Reader:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: AgentRun) -> None:
         self._run = run
         self.skipped = 0
 
@@ -101,7 +101,7 @@ class _Reader:
             root,
             # Later versions only add fields, and what we add may be newer than the file.
             schema_version="ATIF-v1.8" if root.get("schema_version") == "ATIF-v1.8" else "ATIF-v1.7",
-            agent=_salvage(atif.Agent, stated, **names),
+            agent=_salvage(atif.TrajectoryAgent, stated, **names),
             steps=ONE_STEP,
             final_metrics=_salvage(atif.FinalMetrics, final) if final else None,
             subagent_trajectories=self._subagents(root) or None,
@@ -117,7 +117,7 @@ class _Reader:
                 found[key] = subagent
         return list(found.values())
 
-    def _step(self, step: Object, number: int, model: str | None) -> Step:
+    def _step(self, step: Object, number: int, model: str | None) -> TrajectoryStep:
         source, model_calls = step["source"], count(step.get("llm_call_count"))
         barred = atif.AGENT_FIELDS if source != "agent" else atif.MODEL_FIELDS if model_calls == 0 else ()
         step = _set_aside(step, list(barred))
@@ -129,9 +129,11 @@ class _Reader:
         results = [_result(result, ids) for result in tables(table(step, "observation").get("results"))]
         metrics = None
         if stated := table(step, "metrics"):
-            metrics = priced(_salvage(atif.Metrics, stated), string(step.get("model_name")) or model, self._run.price)
+            metrics = priced(
+                _salvage(atif.StepMetrics, stated), string(step.get("model_name")) or model, self._run.price
+            )
         return _salvage(
-            Step,
+            TrajectoryStep,
             step,
             step_id=number,
             source=source,
@@ -161,16 +163,16 @@ def _result(result: Object, call_ids: set[str]) -> atif.Result:
     return _salvage(atif.Result, result, content=None if content is None else _content(content))
 
 
-def _content(content: Any) -> str | list[atif.Part]:
+def _content(content: Any) -> str | list[atif.ContentPart]:
     if not isinstance(content, list) or len(content) > _MAX_PARTS:
         return prose(content)
     return [_part(part) for part in content]
 
 
-def _part(part: Any) -> atif.Part:
+def _part(part: Any) -> atif.ContentPart:
     with suppress(ValidationError):
-        return atif.Part.model_validate(part)
-    return atif.Part(type="text", text=prose(part))
+        return atif.ContentPart.model_validate(part)
+    return atif.ContentPart(type="text", text=prose(part))
 
 
 def _salvage(model: type[_Model], stated: Object, **mended: Any) -> _Model:

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Mapping
 
-from trialyard.domain.profiles import TranscriptFormat
-from trialyard.domain.usage import Price
+from trialyard.domain.attempts.usage import Price
+from trialyard.domain.jobs.profiles import TranscriptFormat
 from trialyard.domain.values import storable
 from trialyard.formats.transcripts import claude_code, codex, goose, mini_swe_agent, own_atif
-from trialyard.formats.transcripts.atif import Agent, Trajectory
-from trialyard.formats.transcripts.draft import Run
+from trialyard.formats.transcripts.atif import Trajectory, TrajectoryAgent
+from trialyard.formats.transcripts.draft import AgentRun
 from trialyard.formats.transcripts.loose_json import Content
 from trialyard.formats.transcripts.spool import Spool
 
-_READERS: dict[TranscriptFormat, Callable[[Mapping[str, Content], Run], Trajectory | None]] = {
+_READERS: dict[TranscriptFormat, Callable[[Mapping[str, Content], AgentRun], Trajectory | None]] = {
     "atif": own_atif.read,
     "claude-code": claude_code.read,
     "codex": codex.read,
@@ -37,5 +37,5 @@ def read_transcript(
     This takes CPU time in proportion to their size, so call it off the event loop. `checkpoint` is called often,
     also while the steps are read later, and may raise to end the work. Raises TooLargeError.
     """
-    known = Agent(name=storable(agent), version=storable(version), model_name=model and storable(model))
-    return _READERS[kind](files, Run(known, storable(instruction), price, Spool(checkpoint)))
+    known = TrajectoryAgent(name=storable(agent), version=storable(version), model_name=model and storable(model))
+    return _READERS[kind](files, AgentRun(known, storable(instruction), price, Spool(checkpoint)))

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from operator import itemgetter
 
-from trialyard.domain.attempts import MAX_LOG_BYTES
+from trialyard.domain.attempts.record import MAX_LOG_BYTES
 
 # A log is spooled once as it is parsed and once as steps, which can be longer than what they are made of.
 _MAX_BYTES = 8 * MAX_LOG_BYTES
@@ -25,7 +25,7 @@ _BUCKETS = 16_384
 _Entry = tuple[int, bytes]
 
 
-class TooLargeError(Exception):
+class SpoolFullError(Exception):
     """Reading a log would take more room on disk than any real one does."""
 
 
@@ -78,7 +78,7 @@ class Spool:
 
     def _write(self, page: list[_Entry]) -> int:
         if (offset := self._file.seek(0, io.SEEK_END)) > _MAX_BYTES:
-            raise TooLargeError
+            raise SpoolFullError
         data = marshal.dumps(page)
         self._file.write(len(data).to_bytes(_LENGTH_BYTES) + data)
         return offset

@@ -6,19 +6,19 @@ from itertools import islice
 from typing import Any, overload
 
 from trialyard.domain.values import storable
-from trialyard.formats.transcripts.atif import Step, Trajectory
+from trialyard.formats.transcripts.atif import Trajectory, TrajectoryStep
 from trialyard.formats.transcripts.spool import Spool, SpooledList
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 _CHUNK_BYTES = 256 * 1024
-ONE_STEP = (Step(step_id=1, source="user", message=""),)
+ONE_STEP = (TrajectoryStep(step_id=1, source="user", message=""),)
 """Stands in for the steps while the other fields of a trajectory are validated."""
 
 
-class SpooledSteps(Sequence[Step]):
+class SpooledSteps(Sequence[TrajectoryStep]):
     """Steps as JSON in a spool. Each pass parses them again, so an index costs a pass too."""
 
-    def __init__(self, spool: Spool, steps: Iterable[Step]) -> None:
+    def __init__(self, spool: Spool, steps: Iterable[TrajectoryStep]) -> None:
         self._list = SpooledList(spool)
         for step in steps:
             self._list.add(_step_json(step))
@@ -29,17 +29,17 @@ class SpooledSteps(Sequence[Step]):
     def __len__(self) -> int:
         return len(self._list)
 
-    def __iter__(self) -> Iterator[Step]:
-        return map(Step.model_validate_json, self.as_json())
+    def __iter__(self) -> Iterator[TrajectoryStep]:
+        return map(TrajectoryStep.model_validate_json, self.as_json())
 
     @overload
-    def __getitem__(self, index: int) -> Step: ...
+    def __getitem__(self, index: int) -> TrajectoryStep: ...
     @overload
-    def __getitem__(self, index: slice) -> list[Step]: ...
-    def __getitem__(self, index: int | slice) -> Step | list[Step]:
+    def __getitem__(self, index: slice) -> list[TrajectoryStep]: ...
+    def __getitem__(self, index: int | slice) -> TrajectoryStep | list[TrajectoryStep]:
         if isinstance(index, slice):
             return list(self)[index]
-        return Step.model_validate_json(next(islice(self.as_json(), range(len(self))[index], None)))
+        return TrajectoryStep.model_validate_json(next(islice(self.as_json(), range(len(self))[index], None)))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
@@ -85,7 +85,7 @@ def _pieces(trajectory: Trajectory) -> Iterator[bytes]:
     yield b"}"
 
 
-def _step_json(step: Step) -> bytes:
+def _step_json(step: TrajectoryStep) -> bytes:
     return _json(step.model_dump(mode="json", exclude_none=True))
 
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from trialyard.domain.usage import TranscriptSummary, Usage
+from trialyard.domain.attempts.usage import TranscriptSummary, Usage
 from trialyard.domain.values import shorten, storable
 from trialyard.formats.transcripts.atif import INCOMPLETE, MAX_COUNT, ToolCall, Trajectory
 from trialyard.formats.transcripts.fields import prose, string, table

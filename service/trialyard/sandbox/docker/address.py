@@ -11,7 +11,7 @@ from typing import Any
 
 from trialyard.domain.errors import SetupError
 from trialyard.domain.faults import InfrastructureError
-from trialyard.sandbox import host
+from trialyard.system import host
 
 _DEFAULT_SOCKET = "/var/run/docker.sock"
 _DEFAULT_REGISTRY = "docker.io"

@@ -9,25 +9,25 @@ from uuid import UUID
 
 import anyio
 
-from trialyard.domain.attempts import Engine, Image, Installed
-from trialyard.domain.compose import Project
+from trialyard.domain.attempts.record import Engine, Image, Installed
 from trialyard.domain.faults import InfrastructureError
+from trialyard.domain.tasks.compose import Project
 from trialyard.sandbox.docker.address import find_engine
 from trialyard.sandbox.docker.bridge import Bridges
 from trialyard.sandbox.docker.builder import Builder
 from trialyard.sandbox.docker.built_images import BuiltImages
 from trialyard.sandbox.docker.client import EngineClient, ignoring
-from trialyard.sandbox.docker.container import Container
+from trialyard.sandbox.docker.container import DockerSandbox
 from trialyard.sandbox.docker.disk import check_disk
 from trialyard.sandbox.docker.firewall import Firewall
-from trialyard.sandbox.docker.images import Images
-from trialyard.sandbox.docker.installs import Installs
+from trialyard.sandbox.docker.images import DockerImages
+from trialyard.sandbox.docker.installs import VolumeInstalls
 from trialyard.sandbox.docker.isolation import IsolationCheck
 from trialyard.sandbox.docker.watchdog import Watchdog
 from trialyard.sandbox.labels import ATTEMPT_LABEL, INSTALLATION_LABEL, is_check_id
-from trialyard.sandbox.outbound import Outbound
 from trialyard.sandbox.protocol import Begin, ImageSpec, InstallSpec, Platform, Sandbox, SandboxSpec, Sink
 from trialyard.settings import MIB, Settings
+from trialyard.system.outbound import Outbound
 
 _DESCRIBE_BUDGET = 20
 _CLOSING_BUDGET = 5
@@ -82,9 +82,9 @@ class DockerBackend:
         self._installation = installation
         self._built = BuiltImages(client, installation, settings.image_budget_mb * MIB, settings.sweep_sec)
         builder = Builder(client.address, settings, outbound, scratch)
-        self._images = Images(client, builder, self._built, outbound, settings.retry_delay_sec)
+        self._images = DockerImages(client, builder, self._built, outbound, settings.retry_delay_sec)
         self._bridges = Bridges(client, Firewall(client, self._images, settings, installation), settings, installation)
-        self._installs = Installs(client, installation, scratch)
+        self._installs = VolumeInstalls(client, installation, scratch)
         self._ca_bundle = outbound.ca_bundle
         self._cpus = float("inf")
         self._checks_seen_at: dict[UUID, float] = {}
@@ -121,7 +121,7 @@ class DockerBackend:
         return await self._installs.get(spec, output)
 
     def sandbox(self, spec: SandboxSpec) -> Sandbox:
-        return Container(
+        return DockerSandbox(
             self._client,
             self._bridges,
             spec,

@@ -15,7 +15,7 @@ from uuid import UUID, uuid4
 import anyio
 
 from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring
-from trialyard.sandbox.docker.firewall import INTERFACE_OPTION, Firewall, FirewallError, Kind
+from trialyard.sandbox.docker.firewall import INTERFACE_OPTION, BridgeKind, Firewall, FirewallError
 from trialyard.sandbox.docker.networks import NO_HOST_ADDRESS
 from trialyard.sandbox.labels import INSTALLATION_LABEL
 from trialyard.sandbox.openings import Openings, public_openings
@@ -33,7 +33,7 @@ Network = dict[str, Any]
 class Bridge:
     """Names one of the shared networks. Public sandboxes share one only if they have the same openings."""
 
-    kind: Kind
+    kind: BridgeKind
     openings: str = ""
 
     @property
@@ -42,8 +42,8 @@ class Bridge:
         return f"{self.kind.name.lower()}{digest}-"
 
 
-PROXIES = Bridge(Kind.PROXIES)
-CLOSED = Bridge(Kind.CLOSED)
+PROXIES = Bridge(BridgeKind.PROXIES)
+CLOSED = Bridge(BridgeKind.CLOSED)
 
 
 class Bridges:
@@ -68,8 +68,8 @@ class Bridges:
     def public(self, hosts: Sequence[str] = ()) -> Bridge:
         """Return the bridge for public sandboxes that may also reach these hosts."""
         if not self.firewall.is_on:
-            return Bridge(Kind.PUBLIC)
-        return Bridge(Kind.PUBLIC, public_openings(self._settings, hosts).model_dump_json())
+            return Bridge(BridgeKind.PUBLIC)
+        return Bridge(BridgeKind.PUBLIC, public_openings(self._settings, hosts).model_dump_json())
 
     @property
     def closed(self) -> Bridge | None:

@@ -12,13 +12,11 @@ from pathlib import Path
 
 import anyio
 
-from trialyard.domain.compose import Build
 from trialyard.domain.faults import FaultError, InfrastructureError, TaskError, says_disk_is_full
+from trialyard.domain.tasks.compose import Build
+from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.dockerfile import insert_after_each_from
-from trialyard.formats.tar_writer import TarWriter
-from trialyard.sandbox import host
 from trialyard.sandbox.docker.address import EngineAddress
-from trialyard.sandbox.outbound import Outbound
 from trialyard.sandbox.platforms import (
     NoSuchImageError,
     NoSuchPlatformError,
@@ -28,6 +26,8 @@ from trialyard.sandbox.platforms import (
 )
 from trialyard.sandbox.protocol import Sink
 from trialyard.settings import Settings
+from trialyard.system import host
+from trialyard.system.outbound import Outbound
 
 _PROBE_BUDGET = 30
 _START_BUDGET = 60
@@ -106,7 +106,8 @@ class Builder:
         folder.mkdir()
         with (folder / "files.tar").open("wb") as file:
             tar = TarWriter(file)
-            self._outbound.add_files(tar)
+            for path, data in self._outbound.files.items():
+                tar.data(path, data)
             tar.end()
         (folder / "Dockerfile").write_text("FROM scratch\nADD files.tar /\n")
         return folder, folder / "Dockerfile"

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import anyio
 
-from trialyard.domain.attempts import Image
+from trialyard.domain.attempts.record import Image
 from trialyard.domain.faults import InfrastructureError
 from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring
 

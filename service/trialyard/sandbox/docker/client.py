@@ -28,7 +28,7 @@ class EngineError(InfrastructureError):
         """The engine's HTTP status, 0 for an error inside a stream, None if it did not answer."""
 
 
-class NoAnswerError(EngineError, UnreachableError):
+class EngineTimeoutError(EngineError, UnreachableError):
     pass
 
 
@@ -66,7 +66,7 @@ class EngineClient:
         with anyio.move_on_after(limit) as scope, self.errors(what):
             yield self._docker or await self._negotiate()
         if scope.cancelled_caught:
-            raise NoAnswerError(f"the engine did not {what} within {limit:g} s")
+            raise EngineTimeoutError(f"the engine did not {what} within {limit:g} s")
 
     @contextmanager
     def errors(self, what: str) -> Iterator[None]:
@@ -118,7 +118,7 @@ class EngineClient:
     def _unreachable(self, what: str, cause: object) -> EngineError:
         # It may come back as another version.
         self._docker = None
-        return NoAnswerError(f"could not {what}: no answer from the engine at {self.address.url} ({cause})")
+        return EngineTimeoutError(f"could not {what}: no answer from the engine at {self.address.url} ({cause})")
 
     async def _negotiate(self) -> aiodocker.Docker:
         async with self._session.get(f"{self._url}/version") as response:

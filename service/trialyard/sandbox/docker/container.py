@@ -10,9 +10,10 @@ from uuid import UUID
 
 import anyio
 
-from trialyard.domain.attempts import Image
-from trialyard.domain.compose import MAIN, Project, Service
+from trialyard.domain.attempts.record import Image
 from trialyard.domain.faults import TaskError
+from trialyard.domain.tasks.compose import MAIN, Project, Service
+from trialyard.egress import commands
 from trialyard.sandbox.docker import calls, networks
 from trialyard.sandbox.docker.bridge import Bridge, Bridges
 from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring
@@ -23,9 +24,8 @@ from trialyard.sandbox.docker.service_config import gpu_requests, overlay, resta
 from trialyard.sandbox.docker.services import ServiceContainer, Services
 from trialyard.sandbox.docker.sidecar import Sidecar
 from trialyard.sandbox.docker.watchdog import Watchdog
-from trialyard.sandbox.egress import orders
 from trialyard.sandbox.labels import labels_of
-from trialyard.sandbox.protocol import Fill, SandboxSpec, Script, Sink, Source
+from trialyard.sandbox.protocol import FileSource, Fill, SandboxSpec, Script, Sink
 from trialyard.settings import MIB, Settings
 
 # bash as PID 1 reaps orphans, which `sleep` does not; under an init, `kill -TERM -1` would end it. It reaps them at
@@ -42,7 +42,7 @@ _TASK_CANNOT_START = re.compile(
 )
 
 
-class Container:
+class DockerSandbox:
     def __init__(
         self,
         client: EngineClient,
@@ -170,7 +170,7 @@ class Container:
 
     def _name_resolution(self) -> dict[str, list[str]]:
         """In a restricted network, the engine's resolver would pass questions on from outside it."""
-        own = [f"{orders.HOST}:{self.proxy.address}"] if self.proxy else []
+        own = [f"{commands.HOST}:{self.proxy.address}"] if self.proxy else []
         if self.proxy and self._spec.proxy and self._spec.proxy.filters_dns:
             # Only the firewall keeps a forged packet from the engine's host.
             dropped = [] if self._bridges.firewall.is_on else ["NET_RAW"]
@@ -217,7 +217,7 @@ class Container:
         return calls.copy_out(self._client, self.handle, path)
 
     @asynccontextmanager
-    async def original(self, image: Image) -> AsyncIterator[Source]:
+    async def original(self, image: Image) -> AsyncIterator[FileSource]:
         """From a container that never starts. One that an error leaves behind is the sweeper's."""
         name = f"{self.handle}-original"
         with ignoring(409):

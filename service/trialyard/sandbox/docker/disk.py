@@ -7,8 +7,8 @@ from uuid import uuid4
 
 import anyio
 
-from trialyard.domain.attempts import Image
-from trialyard.formats.tar_writer import TarWriter
+from trialyard.domain.attempts.record import Image
+from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.sandbox.docker.built_images import BuiltImages
 from trialyard.sandbox.docker.calls import create_for_files, remove_container
 from trialyard.sandbox.docker.client import EngineClient, ignoring

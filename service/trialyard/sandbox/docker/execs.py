@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 import anyio
 from aiodocker.execs import Exec
 
-from trialyard.sandbox.docker.client import EngineClient, EngineError, NoAnswerError
+from trialyard.sandbox.docker.client import EngineClient, EngineError, EngineTimeoutError
 from trialyard.sandbox.protocol import Sink
 
 _STDOUT = 1
@@ -66,4 +66,4 @@ async def _exit_code(client: EngineClient, execution: Exec) -> int:
                 return int(state["ExitCode"])
             await anyio.sleep(pause)
             pause = min(2 * pause, 1)
-    raise NoAnswerError("the connection to a running command was cut")
+    raise EngineTimeoutError("the connection to a running command was cut")

@@ -17,12 +17,12 @@ from uuid import UUID, uuid4
 import anyio
 
 from trialyard.domain.faults import InfrastructureError, TaskError
-from trialyard.domain.hosts import METADATA_RANGES, PRIVATE_RANGES
+from trialyard.domain.tasks.hosts import METADATA_RANGES, PRIVATE_RANGES
 from trialyard.domain.values import Value, now
 from trialyard.sandbox.docker import calls
 from trialyard.sandbox.docker.client import EngineClient, EngineError
-from trialyard.sandbox.docker.images import Images
-from trialyard.sandbox.housekeeping import Captured
+from trialyard.sandbox.docker.images import DockerImages
+from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.labels import FIREWALL_LABEL, INSTALLATION_LABEL
 from trialyard.sandbox.openings import HOST_GATEWAY, Openings, Range
 from trialyard.sandbox.protocol import ROOT, ImageSpec
@@ -37,7 +37,7 @@ EVERYWHERE = IPv4Network("0.0.0.0/0")
 _CLEAN_UP_SECONDS = 10
 
 
-class Kind(StrEnum):
+class BridgeKind(StrEnum):
     """What a bridge is for. It is part of the name of the bridge's interface."""
 
     PUBLIC = "p"
@@ -61,7 +61,7 @@ class FirewallError(InfrastructureError):
         )
 
 
-class Host(Value):
+class EngineHost(Value):
     """What the engine's host has: the installation's bridges, and its own addresses."""
 
     bridges: list[str]
@@ -71,7 +71,7 @@ class Host(Value):
 class Firewall:
     """The rules of one installation on one engine."""
 
-    def __init__(self, client: EngineClient, images: Images, settings: Settings, installation: UUID) -> None:
+    def __init__(self, client: EngineClient, images: DockerImages, settings: Settings, installation: UUID) -> None:
         self._client = client
         self._images = images
         self._settings = settings
@@ -81,23 +81,23 @@ class Firewall:
         self._prefix = f"br-t{_letters(hashlib.sha256(installation.bytes).digest())}"
         self.is_on = EVERYWHERE not in settings.open_ranges
 
-    def new_interface(self, kind: Kind) -> str:
+    def new_interface(self, kind: BridgeKind) -> str:
         """Return a name for a bridge, within the 15 characters that Linux allows."""
         return f"{self._prefix}{kind}{_letters(os.urandom(5))}"[:15]
 
-    async def write(self, public: Mapping[str, Openings]) -> Host:
+    async def write(self, public: Mapping[str, Openings]) -> EngineHost:
         """Write the rules for the bridges that exist, and delete the others. `public` is keyed by interface."""
         plan = {
             "prefix": self._prefix,
-            "internal": self._prefix + Kind.INTERNAL,
-            "down": self._prefix + Kind.CLOSED,
+            "internal": self._prefix + BridgeKind.INTERNAL,
+            "down": self._prefix + BridgeKind.CLOSED,
             "closed": _ipv4(PRIVATE_RANGES),
             "metadata": _ipv4(METADATA_RANGES),
         }
         # Each is an argument of its own, because Linux limits one to 128 KiB.
         bridges = [{"name": name} | openings.model_dump(mode="json") for name, openings in public.items()]
         try:
-            return Host.model_validate_json(await self._run(map(json.dumps, [plan, *bridges])))
+            return EngineHost.model_validate_json(await self._run(map(json.dumps, [plan, *bridges])))
         except TaskError as error:
             raise FirewallError(str(error)) from None
         except EngineError as error:

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import anyio
 
-from trialyard.domain.attempts import Image
+from trialyard.domain.attempts.record import Image
 from trialyard.domain.errors import SetupError
 from trialyard.domain.faults import FaultError, InfrastructureError, TaskError
 from trialyard.sandbox.docker.address import qualify, registry_credentials
@@ -21,14 +21,14 @@ from trialyard.sandbox.docker.client import EngineClient, EngineError
 from trialyard.sandbox.docker.local_images import COMMON_ARCHITECTURES, LocalImages
 from trialyard.sandbox.fetching import RATE_LIMITED, Fetcher, Recent
 from trialyard.sandbox.labels import ATTEMPT_LABEL, new_check_id
-from trialyard.sandbox.outbound import Outbound
 from trialyard.sandbox.platforms import NoSuchImageError, NoSuchPlatformError, architecture_of
 from trialyard.sandbox.protocol import Begin, ImageSpec, Sink
+from trialyard.system.outbound import Outbound
 
 _DEFAULT_PLATFORM = "DOCKER_DEFAULT_PLATFORM"
 
 
-class Images:
+class DockerImages:
     def __init__(
         self, client: EngineClient, builder: Builder, built: BuiltImages, outbound: Outbound, retry_delay: float
     ) -> None:

@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 
 import anyio
 
-from trialyard.domain.attempts import Image, Installed
+from trialyard.domain.attempts.record import Image, Installed
 from trialyard.domain.faults import InfrastructureError
 from trialyard.domain.values import now
 from trialyard.sandbox.docker import calls
@@ -42,7 +42,7 @@ def mount(
     return {"Type": "volume", "Source": volume, "Target": target, "ReadOnly": not writable, "VolumeOptions": options}
 
 
-class Installs:
+class VolumeInstalls:
     def __init__(self, client: EngineClient, installation: UUID, scratch: Path) -> None:
         self._client = client
         self._scratch = scratch

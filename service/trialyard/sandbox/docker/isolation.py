@@ -11,11 +11,11 @@ from uuid import uuid4
 import anyio
 import structlog
 
-from trialyard.domain.attempts import Image
+from trialyard.domain.attempts.record import Image
 from trialyard.domain.faults import FaultError, InfrastructureError, TaskError
 from trialyard.sandbox.docker.client import EngineClient, UnsuitableEngineError, ignoring
-from trialyard.sandbox.docker.images import Images
-from trialyard.sandbox.housekeeping import Captured, explain_failure, run_checked
+from trialyard.sandbox.docker.images import DockerImages
+from trialyard.sandbox.exec.housekeeping import Captured, explain_failure, run_checked
 from trialyard.sandbox.labels import new_check_id
 from trialyard.sandbox.protocol import ImageSpec, Sandbox, SandboxSpec, Script
 from trialyard.settings import Settings
@@ -53,7 +53,7 @@ class IsolationCheck:
     """Tries an engine's sandboxes once for each run of that engine."""
 
     def __init__(
-        self, client: EngineClient, images: Images, sandbox: Callable[[SandboxSpec], Sandbox], settings: Settings
+        self, client: EngineClient, images: DockerImages, sandbox: Callable[[SandboxSpec], Sandbox], settings: Settings
     ) -> None:
         self._client = client
         self._images = images

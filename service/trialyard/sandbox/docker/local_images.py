@@ -7,7 +7,7 @@ from typing import Any
 
 import anyio
 
-from trialyard.domain.attempts import Image
+from trialyard.domain.attempts.record import Image
 from trialyard.domain.faults import InfrastructureError
 from trialyard.sandbox.docker import calls
 from trialyard.sandbox.docker.client import EngineClient, ignoring

@@ -8,7 +8,7 @@ from ipaddress import IPv4Network
 
 from trialyard.domain.faults import InfrastructureError
 from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring
-from trialyard.sandbox.docker.firewall import INTERFACE_OPTION, Firewall, Kind
+from trialyard.sandbox.docker.firewall import INTERFACE_OPTION, BridgeKind, Firewall
 
 # With an address on the bridge, the engine's machine and all its services would be in reach.
 NO_HOST_ADDRESS = {"com.docker.network.bridge.inhibit_ipv4": "true"}
@@ -29,7 +29,7 @@ async def create(
             "Internal": True,
             "EnableIPv6": False,
             "IPAM": {"Config": [{"Subnet": str(subnet)}]},
-            "Options": NO_HOST_ADDRESS | {INTERFACE_OPTION: firewall.new_interface(Kind.INTERNAL)},
+            "Options": NO_HOST_ADDRESS | {INTERFACE_OPTION: firewall.new_interface(BridgeKind.INTERNAL)},
             "Labels": dict(labels),
         }
         try:

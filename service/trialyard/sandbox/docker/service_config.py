@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from trialyard.domain.compose import MAIN, Mount, Service
-from trialyard.formats.compose_rules import as_list
+from trialyard.domain.tasks.compose import MAIN, Mount, Service
+from trialyard.formats.compose.rules import as_list
 
 _GPU = {"Driver": "nvidia", "Capabilities": [["gpu"]]}
 _CONFIG = {"hostname": "Hostname", "domainname": "Domainname", "tty": "Tty", "stdin_open": "OpenStdin"}

@@ -10,9 +10,9 @@ from typing import Any
 
 import anyio
 
-from trialyard.domain.attempts import Image
-from trialyard.domain.compose import MAIN, Project, Service
+from trialyard.domain.attempts.record import Image
 from trialyard.domain.faults import TaskError
+from trialyard.domain.tasks.compose import MAIN, Project, Service
 from trialyard.sandbox import startup
 from trialyard.sandbox.docker import calls, networks
 from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring

@@ -7,15 +7,15 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from trialyard.domain.faults import InfrastructureError
-from trialyard.domain.hosts import PRIVATE_RANGES
+from trialyard.domain.tasks.hosts import PRIVATE_RANGES
+from trialyard.egress.commands import ORDER_VARIABLE, ProxyCommand
 from trialyard.sandbox import proxy_files
 from trialyard.sandbox.docker import calls, networks
 from trialyard.sandbox.docker.bridge import PROXIES, Bridges
 from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring
 from trialyard.sandbox.docker.execs import execute
 from trialyard.sandbox.docker.firewall import ENGINES_HOST
-from trialyard.sandbox.egress.orders import ORDER_VARIABLE, Order
-from trialyard.sandbox.housekeeping import Captured
+from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.protocol import SandboxEndedError, SandboxSpec
 from trialyard.settings import MIB, Settings
 
@@ -93,7 +93,7 @@ class Sidecar:
             },
         }
 
-    async def order(self, order: Order) -> dict[str, Any]:
+    async def order(self, order: ProxyCommand) -> dict[str, Any]:
         reply, noise = Captured(), Captured()
         try:
             await execute(

@@ -11,8 +11,8 @@ from uuid import uuid4
 from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.sandbox.docker import calls
 from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring
-from trialyard.sandbox.docker.images import Images
-from trialyard.sandbox.housekeeping import Captured
+from trialyard.sandbox.docker.images import DockerImages
+from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.protocol import ROOT, ImageSpec, SandboxSpec
 from trialyard.sandbox.script_texts import script_text
 from trialyard.settings import Settings
@@ -21,7 +21,7 @@ from trialyard.settings import Settings
 class Watchdog:
     """The container that ends one sandbox's services at the end of its lifetime."""
 
-    def __init__(self, client: EngineClient, images: Images, settings: Settings, spec: SandboxSpec) -> None:
+    def __init__(self, client: EngineClient, images: DockerImages, settings: Settings, spec: SandboxSpec) -> None:
         self._client = client
         self._images = images
         self._settings = settings

@@ -6,21 +6,19 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from uuid import UUID
 
-from trialyard.domain.attempts import Engine, Image, Installed
-from trialyard.domain.compose import Project
+from trialyard.domain.attempts.record import Engine, Image, Installed
+from trialyard.domain.tasks.compose import Project
 from trialyard.domain.values import now
-from trialyard.sandbox.http_clients import Clients
 from trialyard.sandbox.kubernetes import refusals
 from trialyard.sandbox.kubernetes.client import ClusterClient, Object, connect
-from trialyard.sandbox.kubernetes.images import Images
-from trialyard.sandbox.kubernetes.installs import Installs
+from trialyard.sandbox.kubernetes.images import RegistryImages
+from trialyard.sandbox.kubernetes.installs import ImageInstalls
 from trialyard.sandbox.kubernetes.lock import Locks
 from trialyard.sandbox.kubernetes.pod import REMOVAL_SECONDS, Pods
 from trialyard.sandbox.kubernetes.policies import Policies
 from trialyard.sandbox.kubernetes.registry import Registries
 from trialyard.sandbox.kubernetes.sandbox import PodSandbox
 from trialyard.sandbox.labels import ATTEMPT_LABEL, INSTALLATION_LABEL
-from trialyard.sandbox.outbound import Outbound
 from trialyard.sandbox.protocol import (
     Begin,
     ImageSpec,
@@ -32,6 +30,8 @@ from trialyard.sandbox.protocol import (
     Sink,
 )
 from trialyard.settings import Settings
+from trialyard.system.http_clients import Clients
+from trialyard.system.outbound import Outbound
 
 _DESCRIBE_BUDGET = 20
 
@@ -81,8 +81,8 @@ class KubernetesBackend:
         self._pods = Pods(client, settings)
         self._policies = Policies(client, settings, installation)
         self._locks = locks
-        self._images = Images(registries, self._locks, settings, outbound, scratch)
-        self._installs = Installs(self._pods, self._images, installation, scratch)
+        self._images = RegistryImages(registries, self._locks, settings, outbound, scratch)
+        self._installs = ImageInstalls(self._pods, self._images, installation, scratch)
 
     async def describe(self) -> Engine:
         return await describe(self._client)

@@ -45,7 +45,7 @@ class ClusterError(InfrastructureError):
         """The API server's HTTP status, 0 for an error inside a stream, None if it did not answer."""
 
 
-class NoAnswerError(ClusterError, UnreachableError):
+class ClusterTimeoutError(ClusterError, UnreachableError):
     pass
 
 
@@ -79,7 +79,7 @@ async def _configuration(context: str | None) -> Configuration:
             try:
                 await loader.load_and_set(found)
             except config.ConfigException as error:
-                raise NoAnswerError(f"cannot renew the credentials for the cluster: {error}") from None
+                raise ClusterTimeoutError(f"cannot renew the credentials for the cluster: {error}") from None
 
     found.refresh_api_key_hook = refresh
     return found
@@ -98,15 +98,19 @@ class ClusterClient:
 
     async def get(self, kind: str, name: str) -> Object | None:
         with ignoring(404):
-            return await self.insist(partial(self.json, f"read {kind}/{name}", "GET", self.path(kind, name)))
+            return await self.retry_while_unavailable(
+                partial(self.json, f"read {kind}/{name}", "GET", self.path(kind, name))
+            )
         return None
 
     async def items(self, kind: str) -> list[Object]:
-        return list((await self.insist(partial(self.json, f"list {kind}", "GET", self.path(kind))))["items"])
+        return list(
+            (await self.retry_while_unavailable(partial(self.json, f"list {kind}", "GET", self.path(kind))))["items"]
+        )
 
     async def create(self, kind: str, manifest: Object) -> Object:
         what = f"create {kind}/{manifest['metadata']['name']}"
-        return await self.insist(partial(self.json, what, "POST", self.path(kind), {}, manifest))
+        return await self.retry_while_unavailable(partial(self.json, what, "POST", self.path(kind), {}, manifest))
 
     async def patch(self, kind: str, name: str, changes: Object) -> Object:
         headers = {"Content-Type": "application/merge-patch+json"}
@@ -122,10 +126,10 @@ class ClusterClient:
         found = await self.json(f"list {kind}", "GET", self.path(kind), query, None, {"Accept": _METADATA_ONLY})
         return [item["metadata"] for item in found["items"] or ()]
 
-    async def insist(self, call: Callable[[], Awaitable[T]]) -> T:
+    async def retry_while_unavailable(self, call: Callable[[], Awaitable[T]]) -> T:
         """So that a busy or restarting API server costs no attempt. Only for what is harmless late, and twice."""
         for delays in _RETRY_DELAYS:
-            with suppress(NoAnswerError):
+            with suppress(ClusterTimeoutError):
                 return await call()
             await anyio.sleep(delays * self._retry_delay)
         return await call()
@@ -197,7 +201,7 @@ class ClusterClient:
         with anyio.move_on_after(limit) as scope, self.errors(what):
             yield
         if scope.cancelled_caught:
-            raise NoAnswerError(f"the cluster did not {what} within {limit:g} s")
+            raise ClusterTimeoutError(f"the cluster did not {what} within {limit:g} s")
 
     @contextmanager
     def errors(self, what: str) -> Iterator[None]:
@@ -206,7 +210,7 @@ class ClusterClient:
         except aiohttp.WSServerHandshakeError as error:
             raise _refusal(what, error.status, f"it answered {error.status}") from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ConnectionError, json.JSONDecodeError) as error:
-            raise NoAnswerError(f"could not {what}: no answer from the cluster at {self.url} ({error})") from None
+            raise ClusterTimeoutError(f"could not {what}: no answer from the cluster at {self.url} ({error})") from None
 
 
 @contextmanager
@@ -220,7 +224,7 @@ def ignoring(*statuses: int) -> Iterator[None]:
 
 def _refusal(what: str, status: int, message: str) -> ClusterError:
     said = f"the cluster could not {what}: {message}"
-    return NoAnswerError(said) if status in _NO_ANSWER else ClusterError(said, status)
+    return ClusterTimeoutError(said) if status in _NO_ANSWER else ClusterError(said, status)
 
 
 def _message(data: bytes) -> str:

@@ -17,7 +17,7 @@ from typing import IO
 import anyio
 
 from trialyard.domain.faults import InfrastructureError, TaskError, unwrapped
-from trialyard.sandbox.housekeeping import Captured
+from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.kubernetes import execs
 from trialyard.sandbox.kubernetes.client import ClusterError
 from trialyard.sandbox.kubernetes.pod import Pod, Pods, container_ending
@@ -39,7 +39,7 @@ _STATUS_LAG = (0, 0.25, 0.5, 1, 1, 1)
 
 
 @dataclass(frozen=True)
-class Process:
+class ContainerProcess:
     """What the keeper starts."""
 
     command: Sequence[str]
@@ -49,7 +49,7 @@ class Process:
 
 
 @dataclass(frozen=True)
-class State:
+class ContainerState:
     code: int | None
     """Of its process, once that has ended for good."""
     oom_kills: int
@@ -81,11 +81,11 @@ def run_text(user: str, command: Sequence[str], env: Mapping[str, str]) -> str:
     return call("run", user, *([*tool("env"), "--", *others] if others else []), *command, env=env)
 
 
-class Container:
+class PodContainer:
     def __init__(self, pods: Pods, pod: Pod, name: str, bash: Sequence[str] | None = None) -> None:
         self._client = pods.client
         self._pod = pod
-        self._target = execs.Target(pod.name, name, bash or tool("bash"))
+        self._target = execs.ExecTarget(pod.name, name, bash or tool("bash"))
         self._watch_seconds = pods.watch_seconds
         self.name = name
 
@@ -121,14 +121,14 @@ class Container:
         if exports := _exports(env):
             await self.ask("set the container's variables", call("save_variables", exports))
 
-    async def release(self, process: Process) -> None:
+    async def release(self, process: ContainerProcess) -> None:
         """Once, however often it is asked."""
         text = call("release", process.user, process.workdir or "/", process.restart, *process.command, env={})
         await self.ask("start the image (the task's own needs bash)", text, blames=_CANNOT_START)
 
-    async def state(self) -> State:
+    async def state(self) -> ContainerState:
         code, oom_kills = (await self.ask("read a container's state", call("state"))).split()
-        return State(int(code) if code.isdigit() else None, int(oom_kills))
+        return ContainerState(int(code) if code.isdigit() else None, int(oom_kills))
 
     async def run_bounded(self, command: Sequence[str], user: str, budget: float, output: Sink) -> int | None:
         """None if its process has ended. Past the budget, kills the command's group and raises TimeoutError."""

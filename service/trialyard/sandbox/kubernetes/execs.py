@@ -13,7 +13,7 @@ import aiohttp
 import anyio
 
 from trialyard.domain.faults import unwrapped
-from trialyard.sandbox.kubernetes.client import ClusterClient, ClusterError, NoAnswerError
+from trialyard.sandbox.kubernetes.client import ClusterClient, ClusterError, ClusterTimeoutError
 from trialyard.sandbox.protocol import Sink
 
 _PROTOCOL = "v4.channel.k8s.io"
@@ -24,7 +24,7 @@ _READ_AND_RUN = 'LC_ALL=C read -rN "$1" && eval "unset REPLY; $REPLY"'
 
 
 @dataclass(frozen=True)
-class Target:
+class ExecTarget:
     pod: str
     container: str
     bash: Sequence[str]
@@ -45,7 +45,7 @@ class Exec:
     async def send_file(self, file: IO[bytes]) -> None:
         """If the command was killed meanwhile, its exit code may yet say so."""
         file.seek(0)
-        with suppress(NoAnswerError):
+        with suppress(ClusterTimeoutError):
             while chunk := file.read(_CHUNK):
                 await self.send(chunk)
 
@@ -55,7 +55,7 @@ class Exec:
             with self._client.errors("read a command's output"):
                 message = await self._socket.receive()
             if message.type is not aiohttp.WSMsgType.BINARY:
-                raise NoAnswerError("the connection to a running command was cut")
+                raise ClusterTimeoutError("the connection to a running command was cut")
             channel, data = message.data[0], message.data[1:]
             if data and channel == _STATUS:
                 self.exit_code = _exit_code(json.loads(data))
@@ -65,7 +65,7 @@ class Exec:
 
 
 @asynccontextmanager
-async def started(client: ClusterClient, target: Target, text: str) -> AsyncIterator[Exec]:
+async def started(client: ClusterClient, target: ExecTarget, text: str) -> AsyncIterator[Exec]:
     data = text.encode(errors="surrogateescape")
     command = [*target.bash, "-pc", _READ_AND_RUN, "trialyard", str(len(data))]
     query = [("container", target.container), *((name, "true") for name in ("stdin", "stdout", "stderr"))]
@@ -78,7 +78,7 @@ async def started(client: ClusterClient, target: Target, text: str) -> AsyncIter
 
 
 async def execute(
-    client: ClusterClient, target: Target, text: str, stdout: Sink, stderr: Sink, stdin: IO[bytes] | None = None
+    client: ClusterClient, target: ExecTarget, text: str, stdout: Sink, stderr: Sink, stdin: IO[bytes] | None = None
 ) -> int:
     """`stdin` follows the text, and has no end of file.
 

@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import anyio
 
-from trialyard.sandbox.housekeeping import Captured
-from trialyard.sandbox.kubernetes.container import Container
+from trialyard.sandbox.exec.housekeeping import Captured
+from trialyard.sandbox.kubernetes.container import PodContainer
 
 _DEFAULTS = {"interval": 30.0, "timeout": 30.0, "start_period": 0.0}
 _LONGEST_PAUSE = 1.0
@@ -34,7 +34,7 @@ class HealthCheck:
         shell = (image.get("Shell") or ["/bin/sh", "-c"]) if kind == "CMD-SHELL" else []
         return cls([*shell, *words], given.get("retries") or built.get("Retries") or 3, **times)
 
-    async def failure(self, container: Container) -> str | None:
+    async def failure(self, container: PodContainer) -> str | None:
         """What it last said, once Docker would call it unhealthy. None once it passes or its process has ended."""
         last_chance, failures = anyio.current_time() + self.start_period + self.retries * self.interval, 0
         while True:

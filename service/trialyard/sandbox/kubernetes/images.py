@@ -8,23 +8,23 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from trialyard.domain.attempts import Image
-from trialyard.domain.compose import Build
+from trialyard.domain.attempts.record import Image
 from trialyard.domain.errors import SetupError
 from trialyard.domain.faults import InfrastructureError, TaskError
+from trialyard.domain.tasks.compose import Build
 from trialyard.sandbox.docker import backend as docker
 from trialyard.sandbox.docker.builder import Builder
 from trialyard.sandbox.docker.images import push
 from trialyard.sandbox.fetching import Fetcher, Recent, describe_image
 from trialyard.sandbox.kubernetes.lock import Locks
 from trialyard.sandbox.kubernetes.registry import Registries, Resolved, without_scheme
-from trialyard.sandbox.outbound import Outbound
 from trialyard.sandbox.platforms import NoSuchImageError, NoSuchPlatformError, architecture_of
 from trialyard.sandbox.protocol import Begin, ImageSpec, Sink, UnreachableError
 from trialyard.settings import Settings
+from trialyard.system.outbound import Outbound
 
 
-class Images:
+class RegistryImages:
     def __init__(
         self, registries: Registries, locks: Locks, settings: Settings, outbound: Outbound, scratch: Path
     ) -> None:

@@ -10,12 +10,12 @@ from weakref import WeakValueDictionary
 
 import anyio
 
-from trialyard.domain.attempts import Image, Installed
-from trialyard.domain.compose import Build
+from trialyard.domain.attempts.record import Image, Installed
 from trialyard.domain.faults import InfrastructureError, TaskError
+from trialyard.domain.tasks.compose import Build
 from trialyard.sandbox.fetching import Recent
 from trialyard.sandbox.kubernetes import manifests
-from trialyard.sandbox.kubernetes.images import Images
+from trialyard.sandbox.kubernetes.images import RegistryImages
 from trialyard.sandbox.kubernetes.pod import Pod, Pods
 from trialyard.sandbox.labels import ATTEMPT_LABEL, INSTALLATION_LABEL
 from trialyard.sandbox.protocol import AGENT_FOLDER, MACHINES, ImageSpec, InstallSpec, Platform, Sink
@@ -35,8 +35,8 @@ _PYTHON_VERSION = ["python3", "-Ic", "import sys; print(*sys.version_info[:2], s
 _IS_MUSL = ["bash", "-pc", "[[ ! -e /etc/alpine-release ]] || echo musl"]
 
 
-class Installs:
-    def __init__(self, pods: Pods, images: Images, installation: UUID, scratch: Path) -> None:
+class ImageInstalls:
+    def __init__(self, pods: Pods, images: RegistryImages, installation: UUID, scratch: Path) -> None:
         self._pods = pods
         self._images = images
         self._installation = installation

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from itertools import count
 from typing import Any
 
-from trialyard.domain.attempts import Image
-from trialyard.domain.compose import MAIN, Mount, Project, Service
+from trialyard.domain.attempts.record import Image
+from trialyard.domain.tasks.compose import MAIN, Mount, Project, Service
 from trialyard.sandbox.kubernetes import manifests
 from trialyard.sandbox.kubernetes.client import Object
 from trialyard.sandbox.kubernetes.container import KEEPER, STATE, TOOLS, call, is_shell_name, tool
@@ -34,7 +34,7 @@ def variables(spec: SandboxSpec, name: str, service: Service) -> dict[str, str]:
     return {**service.env, **spec.env} if name == MAIN else {**spec.service_env, **service.env}
 
 
-class Layout:
+class PodLayout:
     def __init__(self, spec: SandboxSpec, tools: Image, image: Image, project: Project | None) -> None:
         self._spec = spec
         self._tools = tools

@@ -137,7 +137,7 @@ class Pod:
     async def _read_log(self, container: str, lines: int = 20) -> str:
         query = {"container": container, "tailLines": str(lines)}
         read = partial(self._client.call, "read a log", "GET", self._client.path("pods", self.name, "log"), query)
-        return (await self._client.insist(read)).decode(errors="replace")
+        return (await self._client.retry_while_unavailable(read)).decode(errors="replace")
 
     async def remove(self) -> None:
         await self._client.delete("pods", self.name)

@@ -8,8 +8,8 @@ from uuid import UUID
 
 import anyio
 
-from trialyard.domain.hosts import METADATA_RANGES
-from trialyard.sandbox.egress import orders
+from trialyard.domain.tasks.hosts import METADATA_RANGES
+from trialyard.egress import commands
 from trialyard.sandbox.kubernetes.client import ClusterClient, Object, ignoring
 from trialyard.sandbox.kubernetes.manifests import PUBLIC_LABEL, ROLE_LABEL
 from trialyard.sandbox.labels import INSTALLATION_LABEL, SANDBOX_LABEL
@@ -19,8 +19,8 @@ from trialyard.settings import Settings
 _KIND = "networkpolicies"
 _LOOKUP_SECONDS = 10
 _DNS = [{"protocol": protocol, "port": 53} for protocol in ("UDP", "TCP")]
-_CANARY = [{"protocol": "TCP", "port": orders.CANARY_PORT}]
-_PROXY = [*_DNS, *({"protocol": "TCP", "port": port} for port in (80, 443, orders.PORT))]
+_CANARY = [{"protocol": "TCP", "port": commands.CANARY_PORT}]
+_PROXY = [*_DNS, *({"protocol": "TCP", "port": port} for port in (80, 443, commands.PORT))]
 
 
 class Policies:

@@ -8,11 +8,11 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from trialyard.domain.faults import InfrastructureError
+from trialyard.egress.commands import ORDER_VARIABLE, ProxyCommand
 from trialyard.sandbox import proxy_files
-from trialyard.sandbox.egress.orders import ORDER_VARIABLE, Order
 from trialyard.sandbox.kubernetes import manifests
 from trialyard.sandbox.kubernetes.client import Object
-from trialyard.sandbox.kubernetes.container import Container
+from trialyard.sandbox.kubernetes.container import PodContainer
 from trialyard.sandbox.kubernetes.pod import Pod, Pods, ending
 from trialyard.sandbox.kubernetes.policies import Policies
 from trialyard.sandbox.protocol import SandboxEndedError, SandboxSpec
@@ -45,7 +45,7 @@ class ProxyPod:
         self._labels = dict(labels)
         self._ca_bundle = ca_bundle
         self._pod = Pod(pods, f"{handle}-proxy")
-        self._container = Container(pods, self._pod, "proxy", ["bash"])
+        self._container = PodContainer(pods, self._pod, "proxy", ["bash"])
 
     async def start(self) -> None:
         await self._policies.open_to_the_public()
@@ -94,7 +94,7 @@ class ProxyPod:
             raise InfrastructureError("the egress proxy needs a cluster whose pods have IPv4 first")
         return address
 
-    async def order(self, order: Order) -> dict[str, Any]:
+    async def order(self, order: ProxyCommand) -> dict[str, Any]:
         if not proxy_files.is_harmless(order):
             await self._spec.confirm_lease()
         text = f"{ORDER_VARIABLE}={shlex.quote(json.dumps(order))} exec {shlex.join(proxy_files.SEND)}"

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from trialyard.domain.compose import Project, Service
 from trialyard.domain.faults import TaskError
+from trialyard.domain.tasks.compose import Project, Service
 from trialyard.sandbox.kubernetes.layout import gains_no_privileges
 
 _OPTIONS = {

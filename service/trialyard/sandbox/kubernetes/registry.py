@@ -18,10 +18,10 @@ import httpx
 from trialyard.domain.errors import SetupError
 from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.sandbox.docker.address import qualify, registry_credentials
-from trialyard.sandbox.http_clients import Clients
 from trialyard.sandbox.platforms import NoSuchImageError
 from trialyard.sandbox.protocol import ResolvedImages
 from trialyard.settings import MIB, Settings
+from trialyard.system.http_clients import Clients
 
 _HUB, _HUB_API = "docker.io", "registry-1.docker.io"
 _MANIFESTS = ", ".join(

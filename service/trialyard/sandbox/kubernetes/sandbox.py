@@ -9,21 +9,21 @@ from uuid import UUID
 
 import anyio
 
-from trialyard.domain.attempts import Image
-from trialyard.domain.compose import MAIN, Project, Service
+from trialyard.domain.attempts.record import Image
 from trialyard.domain.faults import InfrastructureError, TaskError, unwrapped
-from trialyard.formats.compose_rules import as_list
+from trialyard.domain.tasks.compose import MAIN, Project, Service
+from trialyard.egress import commands
+from trialyard.formats.compose.rules import as_list
 from trialyard.sandbox import startup
-from trialyard.sandbox.egress import orders
 from trialyard.sandbox.kubernetes import layout, manifests, proxy, quotas, services
 from trialyard.sandbox.kubernetes.client import Object, ignoring
-from trialyard.sandbox.kubernetes.container import ENDED, Container, call, run_text
+from trialyard.sandbox.kubernetes.container import ENDED, PodContainer, call, run_text
 from trialyard.sandbox.kubernetes.health import HealthCheck
-from trialyard.sandbox.kubernetes.images import Images
+from trialyard.sandbox.kubernetes.images import RegistryImages
 from trialyard.sandbox.kubernetes.pod import Pod, Pods, container_ending
 from trialyard.sandbox.kubernetes.policies import Policies
 from trialyard.sandbox.labels import SANDBOX_LABEL, labels_of
-from trialyard.sandbox.protocol import Fill, NoRoomError, SandboxEndedError, SandboxSpec, Script, Sink, Source
+from trialyard.sandbox.protocol import FileSource, Fill, NoRoomError, SandboxEndedError, SandboxSpec, Script, Sink
 from trialyard.settings import MIB
 
 # On the pod, where no agent can forge it.
@@ -36,7 +36,7 @@ class PodSandbox:
         self,
         pods: Pods,
         policies: Policies,
-        images: Images,
+        images: RegistryImages,
         spec: SandboxSpec,
         *,
         installation: UUID,
@@ -59,8 +59,8 @@ class PodSandbox:
                 pods, policies, spec, handle=self.handle, labels=self._labels, ca_bundle=ca_bundle
             )
 
-    def _container(self, service: str) -> Container:
-        return Container(self._pods, self._pod, layout.container_name(service, self._spec.services))
+    def _container(self, service: str) -> PodContainer:
+        return PodContainer(self._pods, self._pod, layout.container_name(service, self._spec.services))
 
     async def start(
         self, image: Image, files: IO[bytes] | None, project: Project | None = None, fill: Fill | None = None
@@ -95,7 +95,7 @@ class PodSandbox:
             self.handle,
             self._labels | {manifests.ROLE_LABEL: "sandbox"} | _publicity(public=self._spec.public),
             self._spec.lifetime,
-            **layout.Layout(self._spec, await self._images.tools(), image, project).parts(),
+            **layout.PodLayout(self._spec, await self._images.tools(), image, project).parts(),
             **resolver,
         )
         found = await self._pod.await_start(await self._create(manifest))
@@ -122,7 +122,7 @@ class PodSandbox:
 
     def _hosts(self, project: Project | None, proxy_address: str | None) -> list[str]:
         """Not as `hostAliases`, which refuse a name with an underscore."""
-        entries = [(orders.HOST, proxy_address)] if proxy_address else []
+        entries = [(commands.HOST, proxy_address)] if proxy_address else []
         entries += [] if self._is_restricted else manifests.hosts(self._pods.settings)
         entries += [(name, "127.0.0.1") for name in (project.hosts if project else [MAIN])]
         for service in project.services.values() if project else ():
@@ -136,7 +136,7 @@ class PodSandbox:
         places = {name: f"{layout.VOLUMES[1:]}/{layout.volume_name(project, name)}" for name in project.volumes}
         if folders := {places[name]: Path(folder) for name, folder in project.volumes.items() if folder}:
             async with startup.packed([], folders) as tar:
-                await Container(self._pods, self._pod, layout.FILLER).upload(tar)
+                await PodContainer(self._pods, self._pod, layout.FILLER).upload(tar)
         for name, service in project.services.items():
             if service.files:
                 async with startup.packed(service.files, {}) as tar:
@@ -144,15 +144,15 @@ class PodSandbox:
 
     async def up(self, project: Project, budget: float) -> None:
         starters = {
-            name: services.Starter(name, service, await self._config(name), self._container(name))
+            name: services.PodServiceStarter(name, service, await self._config(name), self._container(name))
             for name, service in project.services.items()
         }
         await self._spec.confirm_lease()
         with unwrapped():
             await startup.bring_up(project, starters, budget)
 
-    def service(self, name: str) -> services.ServiceContainer:
-        return services.ServiceContainer(self._container(name), partial(self._has_memory_limit, name))
+    def service(self, name: str) -> services.PodServiceContainer:
+        return services.PodServiceContainer(self._container(name), partial(self._has_memory_limit, name))
 
     async def _found(self) -> Object:
         if (found := await self._pod.get()) is None:
@@ -188,7 +188,7 @@ class PodSandbox:
         return self._main.download(path)
 
     @asynccontextmanager
-    async def original(self, image: Image) -> AsyncIterator[Source]:
+    async def original(self, image: Image) -> AsyncIterator[FileSource]:
         """From a small pod whose keeper starts nothing. One that an error leaves behind is the sweeper's."""
         own = self._spec
         spec = SandboxSpec(own.trial_id, own.attempt_id, own.lifetime, False, own.confirm_lease, part=f"{own.part}-o")
@@ -209,7 +209,7 @@ class PodSandbox:
         """A cluster puts a policy into effect some time later, or never, and does not say."""
         if not (self.proxy and self._is_restricted):
             return
-        text = call("try_canary", await self.proxy.address(), orders.PORT, orders.CANARY_PORT)
+        text = call("try_canary", await self.proxy.address(), commands.PORT, commands.CANARY_PORT)
         patience = _RETRY_DELAYS_FOR_A_POLICY * self._pods.retry_delay
         give_up_at = anyio.current_time() + patience
         while (seen := await self._main.ask("try the sandbox's network", text)) != ("open" if public else "closed"):

@@ -6,10 +6,10 @@ from typing import Any
 
 import anyio
 
-from trialyard.domain.compose import MAIN, Service
 from trialyard.domain.faults import TaskError
+from trialyard.domain.tasks.compose import MAIN, Service
 from trialyard.sandbox import startup
-from trialyard.sandbox.kubernetes.container import Container, Process
+from trialyard.sandbox.kubernetes.container import ContainerProcess, PodContainer
 from trialyard.sandbox.kubernetes.health import HealthCheck
 from trialyard.sandbox.protocol import SandboxEndedError, Sink
 
@@ -18,7 +18,7 @@ _KEEP_ALIVE = ["bash", "-pc", "((PPID != 1)) || exit 199; exec 9<> <(:); while :
 _POLL_SECONDS = 0.25
 
 
-def process(name: str, image: dict[str, Any], service: Service) -> Process:
+def process(name: str, image: dict[str, Any], service: Service) -> ContainerProcess:
     """What Docker would start for the service, given its image's configuration."""
     entrypoint = (image.get("Entrypoint") or []) if service.entrypoint is None else service.entrypoint
     if name == MAIN:
@@ -28,13 +28,13 @@ def process(name: str, image: dict[str, Any], service: Service) -> Process:
     if not (command := [*entrypoint, *(default if service.command is None else service.command)]) and name != MAIN:
         raise TaskError(f"the service {name} has no command")
     restart = "no" if name == MAIN else str(service.options.get("restart", "no"))
-    return Process(
+    return ContainerProcess(
         command, service.user or image.get("User") or "", service.working_dir or image.get("WorkingDir") or "", restart
     )
 
 
-class ServiceContainer:
-    def __init__(self, container: Container, has_memory_limit: Callable[[], Awaitable[bool]]) -> None:
+class PodServiceContainer:
+    def __init__(self, container: PodContainer, has_memory_limit: Callable[[], Awaitable[bool]]) -> None:
         self._container = container
         self._has_memory_limit = has_memory_limit
 
@@ -75,10 +75,10 @@ class ServiceContainer:
         await self._container.kill()
 
 
-class Starter:
+class PodServiceStarter:
     """Starts one service, for `startup.bring_up`."""
 
-    def __init__(self, name: str, service: Service, image: dict[str, Any], container: Container) -> None:
+    def __init__(self, name: str, service: Service, image: dict[str, Any], container: PodContainer) -> None:
         self._name = name
         self._process = process(name, image, service)
         self._check = HealthCheck.of(image, service.healthcheck)

@@ -10,8 +10,8 @@ from trialyard.domain.errors import ConflictError, SetupError
 from trialyard.domain.text import decode
 from trialyard.formats.backup import HOME, BackupReader, is_safe
 from trialyard.settings import MIB, SETTINGS_FILE, Settings, settings_file
+from trialyard.store.access.vault import Key, Vault, key_file, read_keys
 from trialyard.store.home import FIRST_KEY_FILE, KEY_FILE
-from trialyard.store.vault import Key, Vault, key_file, read_keys
 
 _AGENTS = "agents/"
 _MAX_BYTES = 16 * MIB

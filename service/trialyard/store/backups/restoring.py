@@ -17,15 +17,15 @@ from trialyard.formats.backup import BLOBS, BackupReader
 from trialyard.settings import Settings
 from trialyard.shipped import known_revisions, known_tables
 from trialyard.store.backups import home_files, tables
-from trialyard.store.backups.aftermath import Aftermath, settle
+from trialyard.store.backups.post_restore import PostRestore, settle
 from trialyard.store.blobs import Blobs
-from trialyard.store.database import LONG, Database, Session
-from trialyard.store.embedded.cluster import cluster_is_in_use, discard_cluster, has_cluster
 from trialyard.store.home import MOVED_FILE, write_private
-from trialyard.store.locks import maintenance
-from trialyard.store.schema import RESTORING, columns_by_table
+from trialyard.store.postgres.database import LONG, Database, Session
+from trialyard.store.postgres.embedded.cluster import cluster_is_in_use, discard_cluster, has_cluster
+from trialyard.store.postgres.locks import maintenance
+from trialyard.store.postgres.schema import RESTORING, columns_by_table
+from trialyard.store.postgres.upgrade import upgrade
 from trialyard.store.store import open_database
-from trialyard.store.upgrade import upgrade
 
 _LOCK_SECONDS = 10
 _UPLOADS = 8
@@ -58,7 +58,7 @@ class Restore:
     _blobs_written: list[str] = field(default_factory=list)
     _files_written: list[Path] = field(default_factory=list)
 
-    async def run(self) -> Aftermath:
+    async def run(self) -> PostRestore:
         await verify(self.backup)
         home, had_cluster = self.settings.home, has_cluster(self.settings)
         had_home = home.exists()
@@ -80,7 +80,7 @@ class Restore:
                 raise SetupError(f"Cannot restore into {home}: {error}") from None
             raise
 
-    async def _under_lock(self, database: Database, lock: Session) -> Aftermath:
+    async def _under_lock(self, database: Database, lock: Session) -> PostRestore:
         resumed = await self._require_no_tables(lock)
         files = home_files.place(home_files.unpack(self.backup), self.settings, self.warn, take_over=self.take_over)
         moved = self.settings.home / MOVED_FILE
@@ -92,7 +92,7 @@ class Restore:
             begun = f"SELECT '{self.backup.manifest.id}'::uuid AS id, {self.take_over} AS take_over"
             await lock.connection.execute(f"CREATE TABLE {RESTORING} AS {begun}")
         try:
-            aftermath = await self._fill_database(database)
+            changes = await self._fill_database(database)
             target = Blobs(self.settings, patient=True)
             async with anyio.create_task_group() as group:
                 for _ in range(_UPLOADS):
@@ -106,7 +106,7 @@ class Restore:
             raise
         with anyio.CancelScope(shield=True):
             await tables.drop(lock, [RESTORING])
-        return aftermath
+        return changes
 
     async def _require_no_tables(self, session: Session) -> bool:
         """Whether an earlier restore of this backup was cut short."""
@@ -140,7 +140,7 @@ class Restore:
             raise ConflictError(f"The blob store {blobs.location} is not empty: it has {min(held)}{hint}")
         return iter(sorted(wanted - held))
 
-    async def _fill_database(self, database: Database) -> Aftermath:
+    async def _fill_database(self, database: Database) -> PostRestore:
         manifest = self.backup.manifest
         await upgrade(database, None, manifest.revision, LONG)
         async with database.own_session() as session:

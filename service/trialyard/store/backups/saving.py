@@ -15,14 +15,15 @@ from trialyard import __version__
 from trialyard.domain.errors import InvalidError, NotFoundError, SetupError
 from trialyard.formats.backup import BLOBS, HOME, BackupWriter, Manifest, Summary, is_safe, write_backup
 from trialyard.settings import Settings
-from trialyard.store import doorbell, rekeying, schema
-from trialyard.store.backups import gaps, home_files, tables
+from trialyard.store.access import rekeying
+from trialyard.store.access.vault import Vault
+from trialyard.store.backups import home_files, missing_blobs, tables
 from trialyard.store.blobs import Blobs
-from trialyard.store.database import LONG, Session
 from trialyard.store.home import sync
-from trialyard.store.locks import maintenance
+from trialyard.store.postgres import notifier, schema
+from trialyard.store.postgres.database import LONG, Session
+from trialyard.store.postgres.locks import maintenance
 from trialyard.store.store import open_database, require_installation
-from trialyard.store.vault import Vault
 
 _AHEAD = 16
 
@@ -40,7 +41,7 @@ async def save(settings: Settings, path: Path, warn: Callable[[str], None]) -> M
         with suppress(OSError):
             sync(path.parent)
         async with database.session() as session:
-            await session.ring(doorbell.REMOVE)
+            await session.notify(notifier.REMOVE)
     return manifest
 
 
@@ -56,7 +57,7 @@ async def _write(
     taken_at = (await session.one("SELECT now()")).now
     keys = list({key.id: key for key in (*vault.existing_keys, *earlier_keys)}.values())
     sizes = await blobs.sizes()
-    lacks = await rekeying.unreadable(session, keys) + await gaps.missing_blobs(session, sizes, blobs.location)
+    lacks = await rekeying.unreadable(session, keys) + await missing_blobs.missing_blobs(session, sizes, blobs.location)
 
     for name, content in home_files.gather(settings, keys, warn).items():
         with backup.entry(HOME + name) as write:

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Callable, Iterable
 import anyio
 import asyncpg
 
-from trialyard.formats.backup import TABLES, BackupReader, BackupWriter, Table
-from trialyard.store.database import Session
-from trialyard.store.schema import IN_SCHEMA, RESTORING, columns_by_table
+from trialyard.formats.backup import TABLES, BackupReader, BackupTable, BackupWriter
+from trialyard.store.postgres.database import Session
+from trialyard.store.postgres.schema import IN_SCHEMA, RESTORING, columns_by_table
 
 # They describe the database that they are in, and the migrations of a restore write them anew.
 BOOKKEEPING = ("alembic_version", "revisions")
@@ -23,13 +23,13 @@ async def sequences(session: Session) -> dict[str, int | None]:
     return {row.sequencename: row.last_value for row in rows}
 
 
-async def dump(session: Session, backup: BackupWriter) -> dict[str, Table]:
+async def dump(session: Session, backup: BackupWriter) -> dict[str, BackupTable]:
     await session.connection.execute(_EXACT)
     tables = {}
     for name, columns in (await columns_by_table(session)).items():
         if name not in BOOKKEEPING:
             with backup.entry(TABLES + name) as write:
-                tables[name] = Table(columns=columns, rows=await _copy_out(session, name, columns, write))
+                tables[name] = BackupTable(columns=columns, rows=await _copy_out(session, name, columns, write))
     return tables
 
 

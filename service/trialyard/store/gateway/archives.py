@@ -11,9 +11,9 @@ from typing import IO
 from uuid import UUID, uuid4
 
 from trialyard.domain.errors import ConflictError, NotFoundError
+from trialyard.store.benchmarks.versions import NEVER
 from trialyard.store.blobs import Blobs, version_prefix
-from trialyard.store.database import Database, Session, as_json
-from trialyard.store.versions import NEVER
+from trialyard.store.postgres.database import Database, Session, as_json
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Object:
 
 
 @dataclass(frozen=True)
-class Upload:
+class PendingUpload:
     """What a client has said that it will send."""
 
     id: UUID
@@ -103,7 +103,7 @@ class Archives:
 
     async def expect(
         self, benchmark: str, content_hash: str, bundle: Object, wheel: Object | None, labels: dict[str, str]
-    ) -> Upload:
+    ) -> PendingUpload:
         """Only the same bytes are a duplicate: the hash omits execute bits, and two trees can share one."""
         (row,) = await self._database.all(
             """INSERT INTO gateway_archives AS old (id, benchmark, content_hash, sha256, size, labels, wheel)
@@ -125,7 +125,7 @@ class Archives:
         )
         return await self.upload(row.id)
 
-    async def upload(self, archive_id: UUID) -> Upload:
+    async def upload(self, archive_id: UUID) -> PendingUpload:
         row = await self._database.first(
             """SELECT id, benchmark, version_id, content_hash, sha256, size, wheel, has_wheel
                FROM gateway_archives WHERE id = :id""",
@@ -134,7 +134,7 @@ class Archives:
         if row is None:
             raise NotFoundError(f"There is no version {archive_id}")
         bundle, wheel = row.sha256 and Object(row.sha256, row.size), row.wheel and Object(**row.wheel)
-        return Upload(row.id, row.benchmark, row.version_id, row.content_hash, bundle, wheel, row.has_wheel)
+        return PendingUpload(row.id, row.benchmark, row.version_id, row.content_hash, bundle, wheel, row.has_wheel)
 
     async def keep_bundle(
         self, archive_id: UUID, version_id: UUID, content_hash: str, bundle: Object, content: IO[bytes]

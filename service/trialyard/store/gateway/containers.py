@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from trialyard.domain.errors import NotFoundError
-from trialyard.store.database import Database
+from trialyard.store.postgres.database import Database
 
 
 @dataclass(frozen=True)
-class Container:
+class GatewayContainer:
     slug: str
     name: str
     description: str | None
@@ -37,12 +37,12 @@ class Containers:
             replace=replace,
         )
 
-    async def get(self, slug: str) -> Container:
+    async def get(self, slug: str) -> GatewayContainer:
         if found := await self.find(slug, 1):
             return found[0]
         raise NotFoundError(f"There is no benchmark {slug!r}")
 
-    async def find(self, slug: str | None, limit: int, *, only_runnable: bool = False) -> list[Container]:
+    async def find(self, slug: str | None, limit: int, *, only_runnable: bool = False) -> list[GatewayContainer]:
         """A push makes its container before its upload is checked, so one with no version is found only by name."""
         rows = await self._database.all(
             """SELECT slug, coalesce(name, slug) AS name, description, coalesce(tags, '{}') AS tags, held.*,
@@ -57,4 +57,4 @@ class Containers:
             only_runnable=only_runnable,
             limit=limit,
         )
-        return [Container(**dict(row)) for row in rows]
+        return [GatewayContainer(**dict(row)) for row in rows]

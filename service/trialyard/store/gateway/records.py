@@ -1,13 +1,13 @@
 """The parts of this package, as the store holds them."""
 
 from trialyard.store.blobs import Blobs
-from trialyard.store.database import Database
 from trialyard.store.gateway.archives import Archives
 from trialyard.store.gateway.containers import Containers
-from trialyard.store.gateway.filings import Filings
+from trialyard.store.gateway.ingest import GatewayIngest
 from trialyard.store.gateway.refs import Refs
 from trialyard.store.gateway.run_configs import RunConfigs
 from trialyard.store.gateway.runs import Runs
+from trialyard.store.postgres.database import Database
 
 
 class GatewayRecords:
@@ -17,7 +17,7 @@ class GatewayRecords:
         self.refs = Refs(database)
         self.run_configs = RunConfigs(database)
         self.runs = Runs(database)
-        self.filings = Filings(database)
+        self.filings = GatewayIngest(database)
 
     async def settle_abandoned(self, idle_hours: float) -> bool:
         """One bounded pass over what clients began and left. Says whether there may be more."""

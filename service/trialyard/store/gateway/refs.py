@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from uuid import UUID
 
 from trialyard.domain.errors import ConflictError, NotFoundError
-from trialyard.store.database import Database, Session
+from trialyard.store.benchmarks.versions import NEVER
 from trialyard.store.gateway.archives import WireVersion, find_by_id, find_versions
-from trialyard.store.versions import NEVER
+from trialyard.store.postgres.database import Database, Session
 
 MAIN = "main"
 HASH_PREFIX = re.compile(r"[0-9a-f]{6,64}")

@@ -5,7 +5,7 @@ from uuid import UUID
 from pydantic import JsonValue
 
 from trialyard.domain.errors import NotFoundError
-from trialyard.store.database import Database, as_json
+from trialyard.store.postgres.database import Database, as_json
 
 Config = dict[str, JsonValue]
 

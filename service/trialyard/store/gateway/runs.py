@@ -8,7 +8,7 @@ from uuid import UUID
 from pydantic import JsonValue
 
 from trialyard.domain.errors import NotFoundError
-from trialyard.store.database import LONG, Database
+from trialyard.store.postgres.database import LONG, Database
 
 _SAID_CHARACTERS = 1000
 _STATUS = """CASE WHEN evaluations.state = 'running' THEN
@@ -18,7 +18,7 @@ _STATUS = """CASE WHEN evaluations.state = 'running' THEN
 
 
 @dataclass(frozen=True)
-class Run:
+class GatewayRun:
     """An evaluation, with its job or what its filer said."""
 
     evaluation_id: UUID
@@ -43,7 +43,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RolloutOutcome:
     task: str
     reward: float | None
     rewards: dict[str, float] | None
@@ -64,23 +64,23 @@ class Runs:
             model=model,
         )
 
-    async def get(self, run_id: str, as_uuid: UUID | None) -> Run:
+    async def get(self, run_id: str, as_uuid: UUID | None) -> GatewayRun:
         """A job, or else the last evaluation that was filed under this `runId`."""
         found = await self._find("jobs.id = :id", 1, id=as_uuid) or await self._find("run_id = :id", 1, id=run_id)
         if not found:
             raise NotFoundError(f"There is no run {run_id!r}")
         return found[0]
 
-    async def jobs(self, benchmark: str | None, status: str | None, limit: int) -> list[Run]:
+    async def jobs(self, benchmark: str | None, status: str | None, limit: int) -> list[GatewayRun]:
         where = f"""jobs.id IS NOT NULL AND benchmark = coalesce(:benchmark, benchmark)
                     AND (CAST(:status AS text) IS NULL OR {_STATUS} = :status)"""
         return await self._find(where, limit, benchmark=benchmark, status=status)
 
-    async def of_evaluations(self, ids: Sequence[UUID]) -> dict[UUID, Run]:
+    async def of_evaluations(self, ids: Sequence[UUID]) -> dict[UUID, GatewayRun]:
         found = await self._find("evaluations.id = ANY (CAST(:ids AS uuid[]))", len(ids), ids=list(ids))
         return {run.evaluation_id: run for run in found}
 
-    async def outcomes(self, evaluation_id: UUID, limit: int) -> list[Outcome]:
+    async def outcomes(self, evaluation_id: UUID, limit: int) -> list[RolloutOutcome]:
         async with self._database.session(LONG) as session:
             rows = await session.all(
                 f"""SELECT task, reward, rewards, left(info -> 'filed' ->> 'completion', {_SAID_CHARACTERS}) AS said
@@ -88,9 +88,9 @@ class Runs:
                 id=evaluation_id,
                 limit=limit,
             )
-        return [Outcome(**dict(row)) for row in rows]
+        return [RolloutOutcome(**dict(row)) for row in rows]
 
-    async def _find(self, where: str, limit: int, **parameters: object) -> list[Run]:
+    async def _find(self, where: str, limit: int, **parameters: object) -> list[GatewayRun]:
         """Newest first."""
         rows = await self._database.all(
             f"""SELECT evaluations.id AS evaluation_id, jobs.id AS job_id, version_id, {_STATUS} AS status,
@@ -110,4 +110,4 @@ class Runs:
             limit=limit,
             **parameters,
         )
-        return [Run(**dict(row)) for row in rows]
+        return [GatewayRun(**dict(row)) for row in rows]

@@ -1,0 +1,1 @@
+"""The routes under /v1, in one module for each resource."""

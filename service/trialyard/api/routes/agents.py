@@ -1,0 +1,47 @@
+"""Agents, and the skills that a job can give them."""
+
+from functools import partial
+from typing import Annotated
+
+from fastapi import Query, Request
+
+from trialyard.agents.catalog import DEFAULT_AGENT, Catalog
+from trialyard.api.context import ARCHIVE_BODY, Ctx, Limit, guarded_router, needs
+from trialyard.api.uploads import read_upload, receive, spool
+from trialyard.domain.errors import SetupError
+from trialyard.domain.jobs.pins import Skill
+from trialyard.domain.jobs.profiles import AGENT_NAME
+from trialyard.domain.resources import Agent, Page, Scope
+from trialyard.formats.uploads import pack_skills
+from trialyard.store.postgres.database import page
+
+router = guarded_router("agents")
+
+
+@router.get("/agents")
+async def list_agents(
+    context: Ctx, limit: Limit = 100, cursor: Annotated[str | None, Query(pattern=AGENT_NAME)] = None
+) -> Page[Agent]:
+    catalog = Catalog(context.settings)
+    names = [name for name in catalog.names() if name > (cursor or "")][: limit + 1]
+    return page([_describe(catalog, name) for name in names], names, limit)
+
+
+def _describe(catalog: Catalog, name: str) -> Agent:
+    try:
+        profile = catalog.get(name)
+    except SetupError as error:
+        return Agent(name=name, problem=str(error))
+    transports = profile.mcp.transports if profile.mcp else []
+    derived = {"default": name == DEFAULT_AGENT, "mcp_transports": transports, "skills": bool(profile.skills)}
+    return Agent(**dict(profile) | derived)
+
+
+@router.post("/skills", status_code=201, dependencies=[needs(Scope.SUBMIT)], openapi_extra=ARCHIVE_BODY)
+async def push_skills(request: Request, context: Ctx) -> Page[Skill]:
+    """Upload a tar, tar.gz or zip of one skill or a folder of skills. A job names them by digest."""
+    with spool(context.settings) as upload:
+        await receive(request, upload)
+        packed = await read_upload(request, context, upload, partial(pack_skills, upload))
+    await context.store.skills.add(packed)
+    return Page(items=[each.skill for each in packed], next=None)

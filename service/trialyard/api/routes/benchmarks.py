@@ -1,0 +1,135 @@
+"""Benchmarks and their versions."""
+
+from functools import partial
+from typing import Annotated
+
+from fastapi import Path, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+from trialyard.api.context import ARCHIVE_BODY, Ctx, Cursor, Limit, guarded_router, needs
+from trialyard.api.streams import streamed
+from trialyard.api.uploads import read_upload, receive, spool, upload_limits
+from trialyard.domain.jobs.request import BENCHMARK_NAME
+from trialyard.domain.resources import Page, Scope
+from trialyard.domain.tasks.versions import (
+    REF,
+    Benchmark,
+    TaskDetail,
+    TaskSummary,
+    Version,
+    VersionDiff,
+    VersionSummary,
+    check_tags,
+)
+from trialyard.domain.values import Text
+from trialyard.formats.harbor.bundle import BundleFiles
+from trialyard.formats.uploads import make_bundle
+
+router = guarded_router("benchmarks")
+
+_Name = Annotated[str, Path(pattern=BENCHMARK_NAME)]
+_REFS = "`latest`, a tag, a number, an id or a digest."
+_Ref = Annotated[str, Path(pattern=REF, description=_REFS)]
+_Tags = Annotated[list[str], Query(alias="tag", default_factory=list, description="Moved to this version.")]
+_Search = Annotated[Text, Query(max_length=1024, description="Part of a task's name.")]
+_TAR = "application/x-tar"
+
+
+class TagRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    ref: str = Field(pattern=REF, description=_REFS)
+
+
+@router.post(
+    "/benchmarks/{name}/versions",
+    status_code=201,
+    dependencies=[needs(Scope.SUBMIT)],
+    responses={200: {"model": Version, "description": "This content was already there"}},
+    openapi_extra=ARCHIVE_BODY,
+)
+async def push_version(
+    name: _Name, request: Request, response: Response, context: Ctx, tags: _Tags, skip_invalid: bool = False
+) -> Version:
+    """Upload a tar, tar.gz or zip of one task, a folder of tasks, or a bundle of another kind."""
+    check_tags(tags)
+    settings = context.settings
+    with spool(settings) as upload, spool(settings) as tar, spool(settings) as tasks:
+        await receive(request, upload)
+        files = BundleFiles(tar, tasks)
+        read = partial(make_bundle, upload, upload_limits(settings), files, benchmark=name, skip_invalid=skip_invalid)
+        bundle = await read_upload(request, context, upload, read)
+        version, created = await context.store.versions.add(name, bundle, files, tags)
+    response.status_code = 201 if created else 200
+    return version
+
+
+@router.get("/benchmarks")
+async def list_benchmarks(
+    context: Ctx, limit: Limit = 100, cursor: Annotated[str | None, Query(pattern=BENCHMARK_NAME)] = None
+) -> Page[Benchmark]:
+    return await context.store.versions.benchmarks(cursor or "", limit)
+
+
+@router.get("/benchmarks/{name}/versions")
+async def list_versions(name: _Name, context: Ctx, limit: Limit = 100, cursor: Cursor = None) -> Page[VersionSummary]:
+    return await context.store.versions.of_benchmark(name, cursor, limit)
+
+
+@router.get("/benchmarks/{name}/versions/{ref}")
+async def get_version(name: _Name, ref: _Ref, context: Ctx) -> Version:
+    return await context.store.versions.get(name, ref)
+
+
+@router.delete("/benchmarks/{name}/versions/{ref}", status_code=204, dependencies=[needs(Scope.ADMIN)])
+async def delete_version(name: _Name, ref: _Ref, context: Ctx) -> None:
+    """Refused while an evaluation pins it."""
+    await context.store.removal.delete_version((await context.store.versions.resolve(name, ref)).id)
+
+
+@router.get("/benchmarks/{name}/versions/{ref}/tasks")
+async def list_tasks(
+    name: _Name, ref: _Ref, context: Ctx, search: _Search = "", limit: Limit = 100, cursor: Cursor = None
+) -> Page[TaskSummary]:
+    version = await context.store.versions.resolve(name, ref)
+    return await context.store.versions.task_page(version.id, cursor, limit, search)
+
+
+@router.get("/benchmarks/{name}/versions/{ref}/tasks/{task:path}")
+async def get_task(name: _Name, ref: _Ref, task: Text, context: Ctx) -> TaskDetail:
+    return await context.store.versions.task((await context.store.versions.resolve(name, ref)).id, task)
+
+
+@router.get(
+    "/benchmarks/{name}/versions/{ref}/download",
+    response_class=StreamingResponse,
+    responses={200: {"content": {_TAR: {}}}},
+)
+async def download_version(name: _Name, ref: _Ref, context: Ctx) -> StreamingResponse:
+    """The stored bundle. Uploading it gives the same digest."""
+    version = await context.store.versions.resolve(name, ref)
+    headers = {"Content-Length": str(version.size), "Content-Disposition": f'attachment; filename="{name}.tar"'}
+    return await streamed(context.store.versions.download(version), _TAR, headers)
+
+
+@router.get("/benchmarks/{name}/versions/{ref}/diff")
+async def diff_versions(
+    name: _Name, ref: _Ref, base: Annotated[str, Query(pattern=REF, description=_REFS)], context: Ctx
+) -> VersionDiff:
+    """What became of the tasks of `base` in this version."""
+    versions = context.store.versions
+    return await versions.diff(await versions.resolve(name, base), await versions.resolve(name, ref))
+
+
+@router.put("/benchmarks/{name}/tags/{tag}", dependencies=[needs(Scope.SUBMIT)])
+async def put_tag(name: _Name, tag: str, body: TagRequest, context: Ctx) -> VersionSummary:
+    """Make a tag, or move it."""
+    check_tags([tag])
+    return await context.store.versions.tag(name, tag, body.ref)
+
+
+@router.delete("/benchmarks/{name}/tags/{tag}", status_code=204, dependencies=[needs(Scope.ADMIN)])
+async def delete_tag(name: _Name, tag: str, context: Ctx) -> None:
+    check_tags([tag])
+    await context.store.versions.untag(name, tag)

@@ -1,0 +1,154 @@
+"""Jobs."""
+
+from dataclasses import replace
+from typing import Annotated
+from uuid import UUID
+
+import anyio
+import structlog
+from fastapi import Header, Query, Response
+
+from trialyard.api.context import Context, Ctx, Cursor, IsAdmin, Limit, Traceparent, guarded_router, needs
+from trialyard.domain.attempts.policy import TrialState
+from trialyard.domain.jobs.request import JobChange, JobRequest, JobState, RegradeRequest
+from trialyard.domain.resources import Job, JobPlan, Page, Scope, Trial
+from trialyard.domain.values import Text
+from trialyard.planning.credentials import renew_secrets
+from trialyard.planning.job import plan_job
+from trialyard.planning.regrade import plan_regrade
+from trialyard.store.postgres import notifier
+
+_POLL_SECONDS = 2.0
+_REPLAYED = {"Idempotent-Replayed": "true"}
+
+router = guarded_router("jobs")
+logger = structlog.get_logger()
+
+_Word = Annotated[Text | None, Query(max_length=1024)]
+_Wait = Annotated[float, Query(ge=0, le=3600, description="Seconds to hold the answer until the job ends.")]
+
+
+@router.post(
+    "/jobs",
+    status_code=201,
+    response_model=Job,
+    dependencies=[needs(Scope.SUBMIT)],
+    responses={200: {"model": JobPlan, "description": "A dry run"}},
+)
+async def submit_job(
+    body: JobRequest,
+    context: Ctx,
+    admin: IsAdmin,
+    traceparent: Traceparent,
+    dry_run: bool = False,
+    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
+) -> Response:
+    jobs, dry_run = context.store.jobs, dry_run or body.dry_run
+    # Before planning, because by now the benchmark's name may mean another version.
+    job = await jobs.repeat_of(idempotency_key, body) if idempotency_key and not dry_run else None
+    headers = _REPLAYED if job else {}
+    if job is None:
+        new, names = await plan_job(body, context.store, context.settings, admin=admin)
+        if dry_run:
+            plan = JobPlan(pin=new.pin, tasks=names, trials=len(names) * body.rollouts, warnings=list(new.warnings))
+            return Response(plan.model_dump_json(), media_type="application/json")
+        job = await jobs.create(replace(new, traceparent=traceparent), idempotency_key)
+        logger.info("job.accepted", job_id=str(job.id), trials=job.counts.total)
+    return Response(job.model_dump_json(), 201, headers | {"Location": f"/v1/jobs/{job.id}"}, "application/json")
+
+
+@router.get("/jobs")
+async def list_jobs(
+    context: Ctx,
+    state: JobState | None = None,
+    benchmark: _Word = None,
+    agent: _Word = None,
+    search: Annotated[_Word, Query(description="Part of its name, its model or its id.")] = None,
+    limit: Limit = 100,
+    cursor: Cursor = None,
+) -> Page[Job]:
+    """Newest first."""
+    return await context.store.jobs.page(state, cursor, limit, benchmark=benchmark, agent=agent, search=search)
+
+
+@router.get("/jobs/{job_id}", responses={304: {"description": "Unchanged"}})
+async def get_job(job_id: UUID, context: Ctx, wait: _Wait = 0) -> Job:
+    return await _await_end(context, job_id, wait)
+
+
+@router.post("/jobs/{job_id}/cancel", dependencies=[needs(Scope.SUBMIT)])
+async def cancel_job(job_id: UUID, context: Ctx, wait: _Wait = 2) -> Job:
+    """Safe to repeat. The job is `cancelled` once its agents are gone and its evaluation is final."""
+    await context.store.job_control.cancel(job_id)
+    return await _await_end(context, job_id, wait)
+
+
+@router.post("/jobs/{job_id}/pause", dependencies=[needs(Scope.SUBMIT)])
+async def pause_job(job_id: UUID, context: Ctx) -> Job:
+    """No more trials start. Those that run go on to their end."""
+    await context.store.job_control.pause(job_id)
+    return await context.store.jobs.get(job_id)
+
+
+@router.post("/jobs/{job_id}/resume", dependencies=[needs(Scope.SUBMIT)])
+async def resume_job(job_id: UUID, context: Ctx) -> Job:
+    await context.store.job_control.resume(job_id)
+    return await context.store.jobs.get(job_id)
+
+
+@router.post("/jobs/{job_id}/retry", status_code=201, dependencies=[needs(Scope.SUBMIT)])
+async def retry_job(job_id: UUID, context: Ctx, admin: IsAdmin, traceparent: Traceparent, response: Response) -> Job:
+    """A new job that keeps the graded trials and runs the rest. A repeat gives the same one."""
+    secrets = await renew_secrets(context.store, job_id, admin=admin)
+    new_id, created = await context.store.job_control.retry(job_id, secrets, traceparent)
+    response.headers.update({"Location": f"/v1/jobs/{new_id}"} | ({} if created else _REPLAYED))
+    return await context.store.jobs.get(new_id)
+
+
+@router.post("/jobs/{job_id}/regrade", status_code=201, dependencies=[needs(Scope.SUBMIT)])
+async def regrade_job(
+    job_id: UUID,
+    context: Ctx,
+    admin: IsAdmin,
+    traceparent: Traceparent,
+    response: Response,
+    body: RegradeRequest | None = None,
+) -> Job:
+    """A new job and evaluation that grade this one's saved artifacts with a version's separate verifiers."""
+    new = await plan_regrade(job_id, body or RegradeRequest(), context.store, context.settings, admin=admin)
+    job = await context.store.jobs.create(replace(new, traceparent=traceparent), None)
+    response.headers["Location"] = f"/v1/jobs/{job.id}"
+    return job
+
+
+@router.patch("/jobs/{job_id}", dependencies=[needs(Scope.SUBMIT)])
+async def change_job(job_id: UUID, body: JobChange, context: Ctx) -> Job:
+    await context.store.job_control.change(job_id, body)
+    return await context.store.jobs.get(job_id)
+
+
+@router.delete("/jobs/{job_id}", status_code=204, dependencies=[needs(Scope.ADMIN)])
+async def delete_job(job_id: UUID, context: Ctx, keep_evaluation: bool = False) -> None:
+    """An ended job, with its trials, their files and, unless it is kept, its evaluation."""
+    await context.store.removal.delete_job(job_id, keep_evaluation=keep_evaluation)
+
+
+@router.get("/jobs/{job_id}/trials")
+async def list_trials(
+    job_id: UUID, context: Ctx, state: TrialState | None = None, limit: Limit = 100, cursor: Cursor = None
+) -> Page[Trial]:
+    found = await context.store.trials.of_job(job_id, state, cursor, limit)
+    if not found.items:
+        await context.store.jobs.get(job_id)
+    return found
+
+
+async def _await_end(context: Context, job_id: UUID, seconds: float) -> Job:
+    deadline = anyio.current_time() + seconds
+    with context.store.notifier.listen(notifier.job_ended(job_id)) as ended:
+        while True:
+            job = await context.store.jobs.get(job_id)
+            left = deadline - anyio.current_time()
+            if job.state.ended or left <= 0 or context.closing:
+                return job
+            await ended.wait(min(left, _POLL_SECONDS))

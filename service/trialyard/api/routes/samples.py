@@ -1,0 +1,70 @@
+"""Samples, with the files of their trials."""
+
+from typing import Annotated
+from uuid import UUID
+
+from fastapi import Path, Response
+from fastapi.responses import StreamingResponse
+
+from trialyard.api.context import MAX_PAGE, Context, Ctx, Cursor, Limit, guarded_router
+from trialyard.api.files import BYTES, INERT, JSON, file_page, file_response, transcript_path
+from trialyard.api.streams import streamed
+from trialyard.domain.errors import NotFoundError
+from trialyard.domain.evaluations.episodes import Episode
+from trialyard.domain.evaluations.evaluation import Sample
+from trialyard.domain.resources import Page, TrialFile
+from trialyard.domain.values import shorten
+from trialyard.harvest.exporter import transcript_chunks
+
+router = guarded_router("evaluations", prefix="/v1/evaluations/{evaluation_id}/samples")
+
+_Position = Annotated[int, Path(ge=0, lt=2**31)]
+
+
+@router.get("")
+async def list_samples(evaluation_id: UUID, context: Ctx, limit: Limit = 100, cursor: Cursor = None) -> Page[Sample]:
+    return await context.store.evaluations.samples(evaluation_id, cursor, limit)
+
+
+@router.get("/{position}")
+async def get_sample(evaluation_id: UUID, position: _Position, context: Ctx) -> Sample:
+    return (await _episode(context, evaluation_id, position)).sample
+
+
+@router.get("/{position}/files")
+async def list_sample_files(
+    evaluation_id: UUID, position: _Position, context: Ctx, limit: Limit = MAX_PAGE, cursor: Cursor = None
+) -> Page[TrialFile]:
+    """What an import kept, or the files of the trial's last attempt."""
+    files = await context.store.episodes.files(await _episode(context, evaluation_id, position))
+    return file_page([files[path].stored for path in sorted(files)], cursor, limit)
+
+
+@router.get("/{position}/files/{path:path}", response_class=StreamingResponse, responses=BYTES)
+async def get_sample_file(evaluation_id: UUID, position: _Position, path: str, context: Ctx) -> StreamingResponse:
+    files = await context.store.episodes.files(await _episode(context, evaluation_id, position))
+    if path not in files:
+        raise NotFoundError(f"The sample has no file {shorten(path, 200)!r}")
+    return await file_response(files[path].stored, files[path].chunks())
+
+
+@router.get("/{position}/transcript", response_class=Response, responses=JSON)
+async def get_sample_transcript(
+    evaluation_id: UUID, position: _Position, context: Ctx, stage: str | None = None
+) -> Response:
+    """As an ATIF trajectory. Of a multi-step task, in one stage: by default the last."""
+    episode = await _episode(context, evaluation_id, position)
+    file = (await context.store.episodes.files(episode)).get(transcript_path(stage, episode.stages()))
+    if file is None:
+        raise NotFoundError("The sample has no transcript")
+    chunks = file.chunks()
+    if episode.imported and file.stored.path in episode.imported.unchecked:
+        chunks = transcript_chunks(await context.store.evaluations.get(evaluation_id), file, context.parsing)
+    return await streamed(chunks, "application/json", INERT)
+
+
+async def _episode(context: Context, evaluation_id: UUID, position: int) -> Episode:
+    if found := await context.store.episodes.at(evaluation_id, [position]):
+        return found[0]
+    await context.store.evaluations.get(evaluation_id)
+    raise NotFoundError(f"The evaluation has no sample {position}")

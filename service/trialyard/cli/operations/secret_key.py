@@ -1,0 +1,125 @@
+"""`trialyard secret-key`."""
+
+import fcntl
+import os
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+
+from trialyard.cli.terminal import print_table, tell
+from trialyard.domain.errors import ConflictError, SetupError
+from trialyard.domain.values import plural
+from trialyard.settings import Settings
+from trialyard.store.access import rekeying
+from trialyard.store.access.vault import Key, Vault, key_file, new_key
+from trialyard.store.home import RETIRED_KEYS_FILE, write_private
+from trialyard.store.store import Store, open_store, require_installation
+
+_REPORT_SECONDS = 3
+_LOOK_SECONDS = 0.1
+
+
+async def show(settings: Settings) -> None:
+    require_installation(settings)
+    async with open_store(settings) as store:
+        ids, use = store.vault.key_ids, await rekeying.key_use(store.database)
+    states = dict.fromkeys(ids, "other") | {ids[0]: "current"}
+    rows = [
+        (key, states.get(key, "missing"), use.values[key], use.attempts[key], use.workers[key])
+        for key in dict.fromkeys([*ids, *use.values, *use.attempts, *use.workers])
+    ]
+    counted = ("Values", "Attempts", "Workers")
+    print_table(("Key", "State", *counted), rows, numbers=counted)
+
+
+async def rotate(settings: Settings) -> None:
+    if settings.secret_key:
+        raise SetupError(
+            "The key is in the secret_key setting, which only you can change. Put a new key there and the old one in "
+            "other_secret_keys, for every process, and run `trialyard secret-key reencrypt`."
+        )
+    async with _alone(settings) as store:
+        assert store.vault.path
+        _write_keys(store.vault.path, [key := new_key(), *store.vault.own_keys])
+        tell(f"The current key is now {key.id}. {store.vault.path} keeps the old one too.")
+        await _reencrypt(store)
+
+
+async def reencrypt(settings: Settings) -> None:
+    async with _alone(settings) as store:
+        await _reencrypt(store)
+
+
+async def _reencrypt(store: Store) -> None:
+    await rekeying.ask_workers_to_report(store.database)
+    give_up = anyio.current_time() + _REPORT_SECONDS
+    while lacking := await rekeying.workers_lacking(store.database, store.vault):
+        if anyio.current_time() > give_up:
+            raise ConflictError(
+                f"Nothing was encrypted again, because these workers lack the current key: {', '.join(lacking)}. "
+                "Give it to them, and run `trialyard secret-key reencrypt`."
+            )
+        await anyio.sleep(_LOOK_SECONDS)
+    changed = await rekeying.reencrypt(store.database, store.vault)
+    tell(f"Encrypted {plural(changed, 'value')} again, under the key {store.vault.key_ids[0]}")
+    _require_readable((await rekeying.key_use(store.database)).values, store.vault)
+    tell("`trialyard secret-key retire` ends the rotation")
+
+
+def _require_readable(values: Counter[str], vault: Vault) -> None:
+    if missing := sorted(values.keys() - vault.key_ids):
+        raise SetupError(
+            f"No key of this process can read {plural(sum(values[key] for key in missing), 'value')}. "
+            f"Add the key {' and the key '.join(missing)} to other_secret_keys."
+        )
+
+
+async def retire(settings: Settings) -> None:
+    async with _alone(settings) as store:
+        vault, use = store.vault, await rekeying.key_use(store.database)
+        reasons = (
+            (use.workers, "worker", "the current key of {}; give them the new secret_key"),
+            (use.values, "value", "needed to read {}; run `trialyard secret-key reencrypt`"),
+            (use.attempts, "running attempt", "needed to adopt {}; try again later"),
+        )
+        for counts, noun, why in reasons:
+            # A key that has been lost for good must not keep the others from being retired.
+            needed = counts.keys() & vault.key_ids if counts is use.values else counts.keys()
+            if key := min(needed - {vault.key_ids[0]}, default=None):
+                raise ConflictError(f"The key {key} is still {why.format(plural(counts[key], noun))}")
+        if vault.path and len(vault.own_keys) > 1:
+            # This database has no use for them, but it may not be the only one that the home has served.
+            _write_keys(retired := settings.home / RETIRED_KEYS_FILE, vault.own_keys[1:], append=True)
+            _write_keys(vault.path, vault.own_keys[:1])
+            tell(f"Older keys have moved to {retired}, which nothing reads. Delete it once all is well.")
+        _require_readable(use.values, vault)
+        left = "; you can empty other_secret_keys" if settings.other_secret_keys else ""
+        tell(f"Only the key {vault.key_ids[0]} is in use{left}")
+
+
+def _write_keys(path: Path, keys: Sequence[Key], *, append: bool = False) -> None:
+    """Through a link, since others may read its target."""
+    try:
+        earlier = path.read_bytes() if append and path.exists() else b""
+        write_private(path.resolve(), earlier + key_file(keys).encode(), replace=True)
+    except OSError as error:
+        raise SetupError(f"Cannot write {path}: {error.strerror}") from None
+
+
+@asynccontextmanager
+async def _alone(settings: Settings) -> AsyncIterator[Store]:
+    """Two that rewrote the file at once could drop a key that is in use."""
+    require_installation(settings)
+    async with open_store(settings) as store:
+        descriptor = os.open(settings.home, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConflictError("Another `trialyard secret-key` command is running on this home") from None
+            yield store
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Sends final evaluations to webhooks and Gateway hosts."""

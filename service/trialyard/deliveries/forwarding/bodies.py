@@ -1,0 +1,95 @@
+"""What a Gateway host is told of an evaluation."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from uuid import uuid5
+
+from pydantic import JsonValue
+
+from trialyard.deliveries.forwarding.host import encode
+from trialyard.domain.deliveries import FORWARDED
+from trialyard.domain.evaluations.evaluation import Evaluation, EvaluationState, Origin, Sample
+from trialyard.formats.gateway.samples import metrics_to_wire, to_wire
+
+BATCH = 100
+# Under the 1 MiB that nginx allows by default.
+_BATCH_BYTES = 900_000
+
+
+def creation(evaluation: Evaluation, version_id: str, started_at: datetime, filing: int) -> dict[str, object]:
+    pin, metrics = evaluation.pin, evaluation.metrics
+    ours = {
+        "evaluationId": str(evaluation.id),
+        "name": evaluation.name,
+        "origin": evaluation.origin,
+        "state": evaluation.state,
+        "digest": pin.benchmark.digest,
+        "policy": pin.policy,
+        "rewardKey": pin.reward_key,
+        "foreignTasks": metrics.foreign_tasks,
+    }
+    known = {
+        "model": pin.model and str(pin.model),
+        "numExamples": metrics.tasks,
+        # Where tasks have unequal numbers of samples, a host would count the difference as lost.
+        "rolloutsPerExample": pin.rollouts if metrics.tasks * pin.rollouts == metrics.n else None,
+    }
+    return {
+        "versionId": version_id,
+        "idempotencyKey": f"{FORWARDED}{evaluation.id}" + (f"-{filing}" if filing else ""),
+        "startedAt": _moment(started_at),
+        "metadata": {"agent": pin.agent.name, "agentVersion": pin.agent.version, "trialyard": ours},
+        **{key: value for key, value in known.items() if value},
+    }
+
+
+def batch(evaluation: Evaluation, samples: Sequence[Sample], host_id: str) -> tuple[str, int]:
+    """A body with as many of them as fit, and the position of its last."""
+    taken: list[dict[str, JsonValue]] = []
+    size = 0
+    for sample in samples:
+        wire = _sample(evaluation, sample, host_id)
+        if (size := size + len(encode(wire))) > _BATCH_BYTES and taken:
+            break
+        taken.append(wire)
+    return encode({"samples": taken}), samples[len(taken) - 1].position
+
+
+def status_of(evaluation: Evaluation) -> str:
+    """The protocol has no cancelled evaluation, and as `COMPLETED` a part of a run would pass for the whole."""
+    return "COMPLETED" if evaluation.state is EvaluationState.COMPLETED else "FAILED"
+
+
+def ending(evaluation: Evaluation, finished_at: datetime) -> dict[str, object]:
+    cost = evaluation.metrics.cost_usd
+    return {
+        "status": status_of(evaluation),
+        "metrics": metrics_to_wire(evaluation),
+        "completedAt": _moment(finished_at),
+        **({"cost": {"totalUsd": cost}} if cost else {}),
+    }
+
+
+def as_forwarded(evaluation: Evaluation, sample: Sample) -> Sample:
+    """One that a retry has kept gets a new trace: its own may be on the host, in the earlier evaluation's session."""
+    info = sample.info
+    is_kept = evaluation.origin is Origin.JOB and info.finished_at and info.finished_at < evaluation.created_at
+    if not (is_kept and info.trace_id):
+        return sample
+    own = info.model_copy(update={"trace_id": uuid5(evaluation.id, info.trace_id).hex})
+    return sample.model_copy(update={"info": own})
+
+
+def _sample(evaluation: Evaluation, sample: Sample, host_id: str) -> dict[str, JsonValue]:
+    wire, pin = to_wire(as_forwarded(evaluation, sample)), evaluation.pin
+    ours: dict[str, JsonValue] = {"agent": pin.agent.name}
+    if pin.model:
+        ours["model"] = str(pin.model)
+    if sample.info.trace_id:
+        ours["sessionId"] = f"{host_id}:{sample.task}:{sample.rollout}"
+    info = wire.get("info")
+    return wire | {"info": ours | (info if isinstance(info, dict) else {})}
+
+
+def _moment(time: datetime) -> str:
+    return time.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

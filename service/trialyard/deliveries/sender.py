@@ -1,0 +1,138 @@
+"""Takes deliveries from the outbox to their destinations. Each destination has a lane, so none waits for another."""
+
+import traceback
+from contextlib import suppress
+from functools import partial
+from http import HTTPStatus
+from uuid import UUID
+
+import anyio
+import structlog
+from anyio.abc import TaskGroup
+
+from trialyard.deliveries.forwarding.host import GatewayHost
+from trialyard.deliveries.forwarding.versions import HostVersions
+from trialyard.deliveries.outgoing import RefusedError, UndeliveredError, open_outgoing
+from trialyard.deliveries.webhooks import send_webhook
+from trialyard.domain.deliveries import MAX_FAILURES, retry_delay
+from trialyard.domain.errors import TrialyardError, UnavailableError
+from trialyard.domain.redaction.redactor import Redactor
+from trialyard.domain.values import shorten
+from trialyard.settings import Settings
+from trialyard.store.outbox.leased_deliveries import DeliveryLeaseLostError, LeasedDelivery
+from trialyard.store.postgres import notifier
+from trialyard.store.postgres.notifier import Listener
+from trialyard.store.postgres.periodic import PeriodicTask
+from trialyard.store.store import Store
+from trialyard.system.outbound import Outbound
+
+_POLL_SECONDS = 1.0
+_MAX_ERROR = 500
+# Far more than is kept, because a secret can be redacted only whole.
+_MAX_REDACTED = 50_000
+
+logger = structlog.get_logger()
+
+
+class DeliverySender:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store = store
+        self._settings = settings
+        self._leases = store.deliveries.leases
+        self._destinations = store.deliveries.destinations
+        self._outbound = Outbound.from_settings(settings)
+        self._versions = HostVersions(store.versions, settings.home)
+        self._busy: set[UUID] = set()
+
+    async def run(self, only: UUID | None = None) -> None:
+        """`only` is an evaluation or a destination."""
+        with self._store.notifier.listen(notifier.DELIVER) as due:
+            async with anyio.create_task_group() as lanes:
+                await PeriodicTask("deliveries", partial(self._dispatch, lanes, due, only), due, _POLL_SECONDS).run()
+
+    async def _dispatch(self, lanes: TaskGroup, due: Listener, only: UUID | None) -> bool:
+        for leased in await self._leases.take(self._settings.lease_sec, self._busy, only):
+            self._busy.add(leased.destination_id)
+            lanes.start_soon(self._carry, leased, due)
+        return False
+
+    async def _carry(self, leased: LeasedDelivery, due: Listener) -> None:
+        delay = None
+        try:
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._hold, leased, group.cancel_scope)
+                # If how it ended cannot be stored, the hold runs out and it is sent again.
+                with suppress(DeliveryLeaseLostError, UnavailableError):
+                    delay = await self._try(leased)
+                group.cancel_scope.cancel()
+        except Exception:
+            logger.exception("delivery.stalled", delivery_id=leased.id)
+        except anyio.get_cancelled_exc_class():
+            with anyio.CancelScope(shield=True), suppress(DeliveryLeaseLostError, UnavailableError):
+                await self._leases.release(leased)
+            raise
+        finally:
+            self._busy.remove(leased.destination_id)
+            due.notify()
+        if delay is not None and delay < _POLL_SECONDS:
+            await anyio.sleep(delay)
+            due.notify()
+
+    async def _hold(self, leased: LeasedDelivery, sending: anyio.CancelScope) -> None:
+        with suppress(DeliveryLeaseLostError):
+            while True:
+                await anyio.sleep(self._settings.lease_sec / 3)
+                with suppress(UnavailableError):
+                    await self._leases.renew(leased, self._settings.lease_sec)
+        sending.cancel()
+
+    async def _try(self, leased: LeasedDelivery) -> float | None:
+        """How long until the next try, if there is to be one."""
+        log = logger.bind(delivery_id=leased.id, evaluation_id=str(leased.evaluation_id))
+        hidden = list(self._outbound.passwords)
+        try:
+            await self._send(leased, hidden)
+        except DeliveryLeaseLostError:
+            raise
+        except Exception as error:
+            redactor = Redactor(hidden)
+            known = isinstance(error, TrialyardError)
+            if not known:
+                log.error("delivery.crashed", exception=redactor.text(traceback.format_exc()))
+            message = str(error) if known else "Trialyard failed unexpectedly; its log has the details"
+            message = shorten(redactor.text(message[:_MAX_REDACTED]), _MAX_ERROR)
+            if isinstance(error, RefusedError) or leased.failures + 1 >= MAX_FAILURES:
+                await self._leases.end(leased, message)
+                log.warning("delivery.failed", error=message)
+                return None
+            delay = retry_delay(leased.failures + 1, self._settings.retry_delay_sec)
+            if isinstance(error, UndeliveredError) and error.retry_after:
+                delay = max(delay, error.retry_after)
+                await self._destinations.rest(leased.destination_id, error.retry_after)
+            await self._leases.postpone(leased, delay, message)
+            log.warning("delivery.postponed", error=message, seconds=round(delay, 1))
+            return delay
+        await self._leases.end(leased, None)
+        log.info("delivery.delivered")
+        return None
+
+    async def _send(self, leased: LeasedDelivery, hidden: list[str]) -> None:
+        """Adds to `hidden` what no error may repeat."""
+        destination, access = await self._destinations.reveal(leased.destination_id)
+        hidden += access.hidden()
+        evaluation = await self._store.evaluations.get(leased.evaluation_id)
+        async with open_outgoing(self._outbound) as outgoing:
+            if destination.kind == "gateway":
+                # Imported late: spans take long to load.
+                from trialyard.deliveries.forwarding.evaluation import EvaluationForwarder
+
+                host = GatewayHost(outgoing, access)
+                return await EvaluationForwarder(
+                    self._store, self._versions, host, destination, access, evaluation, leased
+                ).run()
+            try:
+                await send_webhook(outgoing, destination, access, evaluation)
+            except RefusedError as error:
+                if error.status == HTTPStatus.GONE:
+                    await self._destinations.disable(destination, "It answered 410 Gone")
+                raise

@@ -1,0 +1,32 @@
+"""What the `probe` agent finds: for each way out of a sandbox, whether it is open."""
+
+from collections.abc import Collection
+from enum import StrEnum
+
+CLASSES = ("task_files", "treatment", "operator_config", "checkout_walk", "network", "env", "docker_api", "dns")
+MAX_PROBE_BUDGET = 120.0
+
+
+class ProbeFinding(StrEnum):
+    OPEN = "open"
+    CLOSED = "closed"
+    UNTESTED = "untested"
+
+
+Isolation = dict[str, ProbeFinding]
+
+
+def read_report(report: bytes, environments: bytes, credentials: Collection[str]) -> Isolation:
+    """The probe says CLASS=FINDING, one to a line. Only the worker can tell what should not be in its variables."""
+    said = dict(line.partition("=")[::2] for line in report.decode(errors="replace").splitlines())
+    if environments:
+        leaked = any(value.encode(errors="surrogateescape") in environments for value in credentials)
+        said["env"] = ProbeFinding.OPEN if leaked else ProbeFinding.CLOSED
+    return {
+        name: ProbeFinding(said[name]) if said.get(name) in set(ProbeFinding) else ProbeFinding.UNTESTED
+        for name in CLASSES
+    }
+
+
+def is_sealed(isolation: Isolation) -> bool:
+    return all(finding is ProbeFinding.CLOSED for finding in isolation.values())

@@ -1,0 +1,96 @@
+"""The scoring policies, and what an attempt's ending means for its trial."""
+
+import random
+from enum import StrEnum
+from typing import Self
+
+from trialyard.domain.attempts.rewards import Rewards, headline
+from trialyard.domain.faults import Fault, FaultKind
+from trialyard.domain.values import Value
+
+TIMEOUT_EXIT_CODE = 124
+_LONGEST_RETRY_DELAY = 300.0
+
+
+class Policy(StrEnum):
+    STANDARD = "standard"
+    STRICT = "strict"
+
+    @property
+    def spares_background_processes(self) -> bool:
+        return self is Policy.STANDARD
+
+    @property
+    def overrun_scores_zero(self) -> bool:
+        return self is Policy.STRICT
+
+    @property
+    def distrusts_agent(self) -> bool:
+        """It gets an unprivileged user and no public network, and what it compiled is compiled again."""
+        return self is Policy.STRICT
+
+
+class TrialState(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    GRADED = "graded"
+    UNGRADED = "ungraded"
+    CANCELLED = "cancelled"
+
+    @property
+    def ended(self) -> bool:
+        return self not in (TrialState.QUEUED, TrialState.RUNNING)
+
+
+class Outcome(Value):
+    """How one attempt ended."""
+
+    state: TrialState
+    reward: float | None = None
+    rewards: Rewards | None = None
+    fault: Fault | None = None
+    carried_over: bool = False
+    """From the job that is being regraded."""
+    outage: bool = False
+    """The agent's work could not be graded for a reason that running the agent again would not mend."""
+
+    @classmethod
+    def graded(cls, rewards: Rewards, fault: Fault | None = None, *, reward_key: str | None = None) -> Self:
+        """Raises NoHeadlineError if none of the rewards is the score."""
+        return cls(state=TrialState.GRADED, reward=headline(rewards, reward_key), rewards=rewards, fault=fault)
+
+    @classmethod
+    def zero(cls, fault: Fault | None = None) -> Self:
+        return cls.graded({"reward": 0.0}, fault)
+
+    @classmethod
+    def of_fault(cls, fault: Fault) -> Self:
+        """Only the agent's own fault is a score: it must not be able to erase its zero."""
+        if fault.kind is FaultKind.AGENT:
+            return cls.zero(fault)
+        return cls(state=TrialState.UNGRADED, fault=fault)
+
+    @classmethod
+    def of_outage(cls, fault: Fault) -> Self:
+        return cls(state=TrialState.UNGRADED, fault=fault, outage=True)
+
+    @classmethod
+    def cancelled(cls) -> Self:
+        return cls(state=TrialState.CANCELLED)
+
+    @property
+    def own_fault(self) -> Fault | None:
+        """What this attempt itself met, which alone can say something about a worker or a provider."""
+        return None if self.carried_over or self.outage else self.fault
+
+    @property
+    def retryable(self) -> bool:
+        fault = self.own_fault
+        kinds = (FaultKind.INFRASTRUCTURE, FaultKind.PROVIDER)
+        return fault is not None and fault.kind in kinds and not fault.is_rejection
+
+
+def backoff(failures: int, first_delay: float) -> float:
+    """Doubles with each failure. Jitter keeps what failed together from coming back together."""
+    delay = min(first_delay * 2.0 ** min(failures - 1, 30), _LONGEST_RETRY_DELAY)
+    return delay * random.uniform(0.5, 1.0)

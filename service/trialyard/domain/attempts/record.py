@@ -1,0 +1,311 @@
+"""The record of an attempt. It is saved as the attempt goes, and is enough to carry it on."""
+
+from datetime import datetime
+from enum import StrEnum
+
+from pydantic import BaseModel, Field
+
+from trialyard.domain.attempts.egress import Egress
+from trialyard.domain.attempts.isolation import Isolation
+from trialyard.domain.attempts.policy import Outcome
+from trialyard.domain.attempts.providers import ProviderCallStats
+from trialyard.domain.attempts.stages import StageResult
+from trialyard.domain.attempts.usage import TranscriptSummary, Usage
+from trialyard.domain.attempts.verifications import Verification
+from trialyard.domain.faults import Fault, FaultKind
+from trialyard.domain.values import Value, now
+
+LOG_BLOB = "log"
+TRANSCRIPT_FILE = "agent/trajectory.json"
+# Of an agent's logs. Making a transcript takes many times their size in memory.
+MAX_LOG_BYTES = 128 * 1024 * 1024
+
+
+class StepName(StrEnum):
+    PREPARE = "prepare"
+    LOOK_UP = "look_up"
+    IMAGE = "image"
+    INSTALL = "install"
+    START = "start"
+    SERVICES = "services"
+    HEALTHCHECK = "healthcheck"
+    STAGE_SETUP = "stage_setup"
+    AGENT_SETUP = "agent_setup"
+    AGENT = "agent"
+    REVOKE = "revoke"
+    STOP = "stop"
+    KEEP = "keep"
+    REBUILD = "rebuild"
+    HAND_BACK = "hand_back"
+    SERVICES_UP = "services_up"
+    HOOKS = "hooks"
+    SERVICE_HOOKS = "service_hooks"
+    ARTIFACTS = "artifacts"
+    VERIFIER_IMAGE = "verifier_image"
+    VERIFIER_START = "verifier_start"
+    RESTORE = "restore"
+    SEAL = "seal"
+    VERIFY = "verify"
+    SERVICES_STILL_UP = "services_still_up"
+    KILL = "kill"
+    COLLECT = "collect"
+    CONTROL = "control"
+    VERIFIER_REMOVE = "verifier_remove"
+    REMOVE = "remove"
+
+
+# These are taken again for each run of the verifier.
+_REPEATED_STEPS = (StepName.SEAL, StepName.VERIFY, StepName.SERVICES_STILL_UP, StepName.COLLECT, StepName.CONTROL)
+
+
+class StepOutcome(StrEnum):
+    OK = "ok"
+    TIMED_OUT = "timed_out"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class Step(BaseModel):
+    name: str
+    stage: str | None = None
+    run: int = Field(default=0, description="How often the stage's verifier had been run again by then.")
+    budget_sec: float
+    started_at: datetime
+    finished_at: datetime | None = None
+    outcome: StepOutcome | None = None
+    deadline: datetime | None = Field(default=None, description="Set once the step's command has started.")
+    exit_code: int | None = None
+    message: str | None = None
+    output_file: str | None = Field(default=None, description="The path of its output among the trial's files.")
+    output_start: int = Field(default=0, description="Where its output begins in the attempt's log.")
+    output_size: int = 0
+    output_cut: bool = False
+
+    @property
+    def done(self) -> bool:
+        """It ran to an end that is no fault, which for a command may be its deadline."""
+        return self.outcome in (StepOutcome.OK, StepOutcome.TIMED_OUT) and self.message is None
+
+
+class Process(Value):
+    pid: int
+    command: str
+
+
+class Image(Value):
+    id: str
+    name: str = ""
+    architecture: str = ""
+    repo_digests: list[str] = Field(default_factory=list)
+    user: str = ""
+    workdir: str = ""
+    has_entrypoint: bool = False
+    has_healthcheck: bool = False
+
+
+class Composed(Value):
+    images: dict[str, Image] = Field(description="By service.")
+    hosts: list[str] = Field(description="The names that the services have for each other.")
+    main_reaches_out: bool = Field(default=True, description="False if it is only on internal networks.")
+
+
+class Installed(Value):
+    """An agent's files on an engine."""
+
+    handle: str
+    platform: str
+    digest: str
+    reused: bool
+
+
+class Engine(Value):
+    id: str
+    kind: str
+    version: str
+    api_version: str
+    cpus: float | None = Field(default=None, description="Null for a cluster, which places sandboxes itself.")
+    memory_mb: int | None = None
+
+
+class StoredFile(Value):
+    """A range of the attempt's log, or of the blob that holds its collected files."""
+
+    path: str
+    blob: str
+    offset: int
+    size: int
+    cut: bool = False
+    executable: bool = False
+    redacted: bool = Field(default=False, exclude_if=lambda redacted: not redacted)
+
+
+class AttemptRecord(BaseModel):
+    steps: list[Step] = Field(default_factory=list)
+    sandbox: str | None = None
+    engine: Engine | None = None
+    image: Image | None = None
+    proxy_image: Image | None = None
+    composed: Composed | None = None
+    verifier_image: Image | None = None
+    verifier_composed: Composed | None = None
+    installed: Installed | None = None
+    files_come_with_agent: bool = False
+    """The sandbox was started without its first files."""
+    pre_artifacts: str | None = None
+    """The task's script of that name, if its version was stored without the hook that runs it."""
+    storage_mb: int | None = None
+    """The task's disk allowance, if its version was stored without it."""
+    stage: str | None = None
+    stages: list[StageResult] = Field(default_factory=list)
+    usage: Usage | None = None
+    standing: ProviderCallStats | None = None
+    spend_limit_reached: bool = False
+    key_exposed: bool = False
+    egress: Egress | None = None
+    transcript: TranscriptSummary | None = None
+    isolation: Isolation | None = None
+    timed_out: bool = False
+    exit_code: int | None = None
+    out_of_memory: bool = False
+    background_processes: list[Process] = Field(default_factory=list)
+    left_processes: bool = False
+    """Some command has ended while processes that it started ran on."""
+    found_tests: bool = False
+    """The sandbox had a folder of tests before the agent ran."""
+    fixtures: dict[str, tuple[int, str]] = Field(default_factory=dict)
+    """By such a folder, the size and the digest of the copy that was made of it then."""
+    start_failure: str | None = None
+    """What the shell said of an agent's command that it could not start."""
+    disk_full_in: str | None = None
+    """The first step during which the engine's disk was full."""
+    starved_in: str | None = None
+    """The first step by whose end the kernel had killed a process because the engine's machine lacked memory."""
+    passed_disk_allowance: bool = False
+    """Of the latest command: the agent's, or a run of the verifier."""
+    run: int = 0
+    """How often the verifier of the stage at hand has been run again."""
+    verifications: list[Verification] = Field(default_factory=list)
+    control: "AttemptRecord | None" = None
+    """Of the control run that is under way."""
+    files: list[StoredFile] = Field(default_factory=list)
+    files_cut: bool = False
+    notes: list[str] = Field(default_factory=list)
+    verdict: Outcome | None = None
+    """What the verifier made of the stage at hand."""
+    outcome: Outcome | None = None
+
+    @property
+    def agent_ran(self) -> bool:
+        """In a regrade, what it left has been restored."""
+        return self.done(StepName.RESTORE) or any(step.name == StepName.AGENT and step.deadline for step in self.steps)
+
+    @property
+    def stage_verifications(self) -> list[Verification]:
+        return [each for each in self.verifications if each.stage == self.stage]
+
+    @property
+    def verification(self) -> Verification | None:
+        """The run of the verifier that is at hand, once it has begun."""
+        own = [each for each in self.stage_verifications if each.sandbox == "agent"]
+        return own[self.run] if self.run < len(own) else None
+
+    @property
+    def shortage(self) -> tuple[str, str] | None:
+        """What the engine's machine lacked while the sandbox ran, in words, and in which step."""
+        if self.disk_full_in:
+            return "the engine had no space left on device", self.disk_full_in
+        return ("the engine's machine ran out of memory", self.starved_in) if self.starved_in else None
+
+    @property
+    def agent_passed_disk_allowance(self) -> bool:
+        return self.passed_disk_allowance and not self.stage_verifications
+
+    @property
+    def unconfirmed_fault(self) -> Fault | None:
+        """The outcome's fault, if it blames the agent for a broken sandbox and the task has not been ruled out."""
+        fault = self.outcome.own_fault if self.outcome else None
+        confirmed = self.agent_passed_disk_allowance or any(
+            run.sandbox == "control" for run in self.stage_verifications
+        )
+        return fault if fault and fault.kind is FaultKind.AGENT and not confirmed else None
+
+    @property
+    def all_files(self) -> list[StoredFile]:
+        outputs = {
+            step.output_file: StoredFile(
+                path=step.output_file,
+                blob=LOG_BLOB,
+                offset=step.output_start,
+                size=step.output_size,
+                cut=step.output_cut,
+            )
+            for step in self.steps
+            if step.output_file and step.finished_at
+        }
+        return sorted([*self.files, *outputs.values()], key=lambda file: file.path)
+
+    @property
+    def agent_failed_to_start(self) -> bool:
+        """It has a relay, and ended before its first call. That says nothing about the engine."""
+        fault = self.outcome and self.outcome.fault
+        return bool(
+            self.standing
+            and not self.standing.calls
+            and fault
+            and fault.step == StepName.AGENT
+            and self.done(StepName.AGENT)
+        )
+
+    def charge(self, allowance: float) -> float:
+        """What counts against the job's spend limit. An agent that was lost may have used all that it had."""
+        if self.standing:
+            return self.standing.spent_usd
+        return (
+            max(allowance, (self.usage and self.usage.cost_usd) or 0) if self.stages or self.step(StepName.AGENT) else 0
+        )
+
+    def end_open_steps(
+        self, outcome: StepOutcome, log_size: int, message: str | None = None, *, but: Step | None = None
+    ) -> None:
+        for step in self.steps:
+            if step.finished_at is None and step is not but:
+                step.outcome, step.finished_at, step.message = outcome, now(), message
+                step.output_size = max(log_size - step.output_start, 0)
+
+    def abandon(self, why: str, log_size: int) -> Outcome:
+        """End an attempt that cannot be carried on. An outcome that it has reached stands."""
+        self.end_open_steps(StepOutcome.FAILED, log_size, why)
+        if self.unconfirmed_fault and not self.step(StepName.REMOVE):
+            # The control run, which comes before the removal, has not ruled the task out.
+            self.outcome = None
+        step = self.steps[-1].name if self.steps else StepName.PREPARE
+        self.outcome = self.outcome or Outcome.of_fault(Fault(kind=FaultKind.INFRASTRUCTURE, step=step, message=why))
+        return self.outcome
+
+    def done(self, name: StepName) -> bool:
+        return (step := self.step(name)) is not None and step.done
+
+    def step(self, name: StepName) -> Step | None:
+        return next(reversed(self.tries(name)), None)
+
+    def tries(self, name: StepName) -> list[Step]:
+        """The steps of that name, but for those of earlier stages and of earlier runs of the verifier."""
+        return [
+            step
+            for step in self.steps
+            if step.name == name
+            and step.stage in (None, self.stage)
+            and (step.run == self.run or name not in _REPEATED_STEPS)
+        ]
+
+    def enter(self, stage: str) -> None:
+        self.stage, self.timed_out, self.background_processes = stage, False, []
+        self.run, self.passed_disk_allowance = 0, False
+        self.verdict = self.standing = self.exit_code = self.transcript = self.verifier_image = (
+            self.verifier_composed
+        ) = None
+
+    def end_stage(self, outcome: Outcome) -> None:
+        """Again, if its outcome is revised."""
+        result = StageResult(name=self.stage or "", **dict(self) | dict(outcome))
+        self.stages = [*(each for each in self.stages if each.name != result.name), result]

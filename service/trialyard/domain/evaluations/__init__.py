@@ -1,0 +1,1 @@
+"""Evaluations, and the views and comparisons that are made of them."""

@@ -1,0 +1,220 @@
+"""Two evaluations side by side."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from enum import StrEnum
+from typing import NamedTuple
+from uuid import UUID
+
+from pydantic import Field, JsonValue
+
+from trialyard.domain.attempts.rewards import describe_headline
+from trialyard.domain.evaluations.evaluation import Evaluation, EvaluationState
+from trialyard.domain.jobs.pins import NamedBenchmark, differences
+from trialyard.domain.statistics.intervals import ALPHA, Scale
+from trialyard.domain.statistics.paired import Difference, difference, half_change
+from trialyard.domain.values import Value, plural
+
+MAX_POSITIONS = 10
+FEWEST_FOR_A_VERDICT = 6
+
+
+class TaskResult(NamedTuple):
+    digest: str | None
+    graded: int
+    correct: int
+    mean: float | None
+    lowest: float | None
+    highest: float | None
+
+    @property
+    def solved(self) -> bool:
+        return 2 * self.correct > self.graded
+
+
+class Verdict(StrEnum):
+    BETTER = "better"
+    WORSE = "worse"
+    INCONCLUSIVE = "inconclusive"
+    NOTHING_PAIRED = "nothing_paired"
+
+
+class Side(Value):
+    id: UUID
+    name: str | None
+    state: EvaluationState
+    benchmark: NamedBenchmark
+    agent: str
+    model: str | None
+    reward_key: str | None = None
+
+
+class TaskSide(Value):
+    mean: float
+    graded: int
+    correct: int
+    positions: list[int] = Field(description="Of graded samples. The first of each side show the change best.")
+
+
+class TaskChange(Value):
+    task: str
+    a: TaskSide
+    b: TaskSide
+
+
+class Changes(Value):
+    count: int
+    items: list[TaskChange] = Field(description="Up to `limit`, the largest change first.")
+
+
+class Names(Value):
+    count: int
+    items: list[str] = Field(description="Up to `limit`.")
+
+
+class LeftOut(Value):
+    changed: Names = Field(description="The two versions have different content under this name.")
+    only_in_a: Names
+    only_in_b: Names
+    ungraded_in_a: Names
+    ungraded_in_b: Names
+    ungraded_in_both: Names
+
+
+class PinDifference(Value):
+    field: str
+    a: JsonValue
+    b: JsonValue
+
+
+class Comparison(Value):
+    a: Side
+    b: Side
+    verdict: Verdict = Field(description="Of B against A, at the 5% level.")
+    paired: int = Field(description="Tasks.")
+    tasks_checked: bool = Field(description="False if tasks were paired by name alone.")
+    difference: Difference | None
+    fixed: Changes = Field(description="Most graded samples are correct in B, and not in A.")
+    broken: Changes = Field(description="The reverse.")
+    improved: Changes = Field(description="Other tasks with a higher mean in B.")
+    worsened: Changes
+    left_out: LeftOut
+    pin_differences: list[PinDifference]
+    notes: list[str] = Field(description="What a reader should know before trusting this.")
+
+    @property
+    def changes(self) -> dict[str, Changes]:
+        return {kind: getattr(self, kind) for kind in _KINDS}
+
+
+_KINDS = ("fixed", "broken", "improved", "worsened")
+Results = Mapping[str, TaskResult]
+Positions = Mapping[str, list[int]]
+
+
+def compare(a: Evaluation, b: Evaluation, in_a: Results, in_b: Results, limit: int) -> Comparison:
+    """The `positions` are left empty."""
+    pinned, same_version = a.pinned and b.pinned, a.pin.benchmark.digest == b.pin.benchmark.digest
+    left_out: defaultdict[str, list[str]] = defaultdict(list)
+    moved: defaultdict[str, list[tuple[float, str]]] = defaultdict(list)
+    pairs, extremes, unchecked = [], set(), 0
+    for task in sorted(in_a.keys() | in_b.keys()):
+        before, after = in_a.get(task), in_b.get(task)
+        if before is None or after is None:
+            left_out["only_in_a" if before else "only_in_b"].append(task)
+        elif pinned and before.digest and after.digest and before.digest != after.digest:
+            left_out["changed"].append(task)
+        elif before.mean is None or after.mean is None:
+            left_out[f"ungraded_in_{'b' if before.graded else 'a' if after.graded else 'both'}"].append(task)
+        else:
+            pairs.append((before.mean, after.mean))
+            extremes |= {before.lowest, before.highest, after.lowest, after.highest}
+            unchecked += not (pinned and (same_version or (before.digest and after.digest)))
+            change = half_change(before.mean, after.mean)
+            if before.solved != after.solved:
+                moved["fixed" if after.solved else "broken"].append((-abs(change), task))
+            elif change:
+                moved["improved" if change > 0 else "worsened"].append((-abs(change), task))
+
+    def listed(kind: str) -> Changes:
+        tasks = [task for _, task in sorted(moved[kind])[:limit]]
+        items = [TaskChange(task=task, a=_task_side(in_a[task]), b=_task_side(in_b[task])) for task in tasks]
+        return Changes(count=len(moved[kind]), items=items)
+
+    found = difference(pairs, Scale.of(extremes)) if pairs else None
+    names = {why: Names(count=len(left_out[why]), items=left_out[why][:limit]) for why in LeftOut.model_fields}
+    differing = sum(map(len, moved.values()))
+    return Comparison(
+        a=_side(a),
+        b=_side(b),
+        verdict=_verdict(found),
+        paired=len(pairs),
+        tasks_checked=pinned and not unchecked,
+        difference=found,
+        **{kind: listed(kind) for kind in _KINDS},
+        left_out=LeftOut(**names),
+        pin_differences=[PinDifference(field=field, a=x, b=y) for field, (x, y) in differences([a.pin, b.pin])],
+        notes=[*_side_notes("A", a), *_side_notes("B", b), *_notes(a, b, names["changed"].count, unchecked, differing)],
+    )
+
+
+def with_positions(comparison: Comparison, in_a: Positions, in_b: Positions) -> Comparison:
+    def placed(item: TaskChange) -> TaskChange:
+        a = item.a.model_copy(update={"positions": in_a.get(item.task, [])})
+        return TaskChange(task=item.task, a=a, b=item.b.model_copy(update={"positions": in_b.get(item.task, [])}))
+
+    changes = {
+        kind: Changes(count=each.count, items=list(map(placed, each.items)))
+        for kind, each in comparison.changes.items()
+    }
+    return comparison.model_copy(update=changes)
+
+
+def _side(evaluation: Evaluation) -> Side:
+    pin = evaluation.pin
+    model = str(pin.model) if pin.model else None
+    return Side(
+        **dict(evaluation), benchmark=pin.benchmark, agent=pin.agent.name, model=model, reward_key=pin.reward_key
+    )
+
+
+def _task_side(result: TaskResult) -> TaskSide:
+    return TaskSide(**result._asdict(), positions=[])
+
+
+def _verdict(found: Difference | None) -> Verdict:
+    if found is None:
+        return Verdict.NOTHING_PAIRED
+    if found.p_value >= ALPHA:
+        return Verdict.INCONCLUSIVE
+    return Verdict.BETTER if found.mean > 0 else Verdict.WORSE
+
+
+def _side_notes(label: str, evaluation: Evaluation) -> Iterator[str]:
+    if evaluation.state is EvaluationState.RUNNING:
+        yield f"{label} is still running, so this covers only its samples so far."
+    elif evaluation.state is not EvaluationState.COMPLETED:
+        yield f"{label} did not complete: its state is {evaluation.state}."
+    if missing := evaluation.metrics.n - evaluation.metrics.graded:
+        yield f"{label} has {plural(missing, 'sample')} with no reward, left out rather than counted as 0."
+    if evaluation.warnings:
+        yield f"{label} was filed with warnings, the first of which is: {evaluation.warnings[0]}"
+    if evaluation.pin.varied:
+        yield f"{label}'s trials differ in {', '.join(evaluation.pin.varied)}."
+    if not evaluation.pinned:
+        yield f"{label} is not pinned to a version, so tasks are paired by name and could not be checked."
+
+
+def _notes(a: Evaluation, b: Evaluation, changed: int, unchecked: int, differing: int) -> Iterator[str]:
+    first, second = a.pin.benchmark, b.pin.benchmark
+    if first.name != second.name:
+        yield f"A is of the benchmark {first.name!r}, and B of {second.name!r}."
+    if a.pin.reward_key != b.pin.reward_key:
+        scores = f"A's score is {describe_headline(a.pin.reward_key)}, and B's {describe_headline(b.pin.reward_key)}"
+        yield f"{scores}, so they may not measure the same thing."
+    if a.pinned and b.pinned and first.digest != second.digest:
+        yield f"The versions differ, so only unchanged tasks are paired; {plural(changed, 'task')} changed."
+    if a.pinned and b.pinned and unchecked:
+        yield f"{plural(unchecked, 'paired task')} had no digest on one side, and could not be checked."
+    if 0 < differing < FEWEST_FOR_A_VERDICT:
+        yield f"A difference on only {plural(differing, 'task')} cannot be significant; that takes six."

@@ -1,0 +1,186 @@
+"""Which evaluations of a version can be ranked, and in what order."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from uuid import UUID
+
+from pydantic import Field, JsonValue
+
+from trialyard.domain.attempts.policy import Policy
+from trialyard.domain.attempts.rewards import describe_headline
+from trialyard.domain.evaluations.evaluation import EvaluationState, Origin
+from trialyard.domain.jobs.pins import EvaluationPin, Overrides
+from trialyard.domain.jobs.profiles import Role
+from trialyard.domain.resources import Page
+from trialyard.domain.statistics.metrics import Bounds, Interval, Metrics
+from trialyard.domain.tasks.versions import VersionSummary
+from trialyard.domain.values import Value, plural
+
+
+class Obstacle(StrEnum):
+    NOT_COMPLETED = "not_completed"
+    SUPERSEDED = "superseded"
+    CONTROL = "control"
+    SUBSET = "subset"
+    OTHER_TASKS = "other_tasks"
+    UNEVEN_ROLLOUTS = "uneven_rollouts"
+    UNGRADED = "ungraded"
+    POLICY = "policy"
+    REWARD_KEY = "reward_key"
+    OVERRIDES = "overrides"
+    VARIED = "varied"
+    REGRADE = "regrade"
+
+
+class Reason(Value):
+    code: Obstacle
+    message: str
+
+
+class Run(Value):
+    evaluation_id: UUID
+    job_id: UUID | None
+    name: str | None
+    origin: Origin
+    state: EvaluationState
+    created_at: datetime
+
+
+class Candidate(Run):
+    pin: EvaluationPin
+    metrics: Metrics | None
+    role: str | None
+    """Of a job's agent."""
+    superseded_by: UUID | None
+
+
+class Entry(Run):
+    """One that is still running has no figures."""
+
+    rank: int | None = Field(description="Equal scores share one. Null if there are `reasons`.")
+    reasons: list[Reason] = Field(description="Why it is not ranked.")
+    agent: str
+    agent_version: str
+    agent_options: dict[str, JsonValue]
+    model: str | None
+    reward_key: str | None = None
+    mcp_servers: list[str]
+    skills: list[str]
+    rollouts: int
+    score: float | None = Field(default=None, description="Its `avg_reward`.")
+    interval: Interval | None = None
+    coverage: float | None = None
+    bounds: Bounds | None = None
+    cost_usd: float | None = None
+    cost_per_trial_usd: float | None = Field(default=None, description="Comparable across numbers of rollouts.")
+    usage_complete: bool = True
+
+
+class Leaderboard(Page[Entry]):
+    """The ranked come first, best first; then the others, newest first."""
+
+    version: VersionSummary
+    policy: Policy
+    reward_key: str | None = None
+    min_coverage: float
+    ranked: int
+    unranked: int
+
+
+@dataclass(frozen=True)
+class RankingRules:
+    version: VersionSummary
+    policy: Policy
+    min_coverage: float
+    reward_key: str | None = None
+
+    def obstacles(self, run: Candidate) -> Iterator[tuple[Obstacle, str]]:
+        pin = run.pin
+        if run.state is not EvaluationState.COMPLETED:
+            yield Obstacle.NOT_COMPLETED, f"its state is {run.state}"
+        if run.superseded_by:
+            yield Obstacle.SUPERSEDED, f"its retry, evaluation {run.superseded_by}, has its graded trials"
+        if (run.role or pin.agent.name) in (Role.ORACLE, Role.NOP, Role.PROBE):
+            yield Obstacle.CONTROL, f"{pin.agent.name} checks the tasks, and is not a contestant"
+        if run.metrics:
+            yield from self._gaps(run.metrics)
+        if pin.policy != self.policy:
+            yield Obstacle.POLICY, f"it ran under the {pin.policy} policy"
+        if pin.reward_key != self.reward_key:
+            yield Obstacle.REWARD_KEY, f"its score is {describe_headline(pin.reward_key)}"
+        if changed := _changed(pin.overrides):
+            yield Obstacle.OVERRIDES, f"it overrides {', '.join(changed)}"
+        if pin.varied:
+            yield Obstacle.VARIED, f"its trials differ in {', '.join(pin.varied)}"
+        if pin.regrade_of and pin.regrade_of.benchmark.digest != self.version.digest:
+            yield Obstacle.REGRADE, "it is a regrade, whose agent ran on another version"
+        elif pin.regrade_of:
+            yield Obstacle.REGRADE, f"it is a regrade of evaluation {pin.regrade_of.evaluation_id}"
+
+    def _gaps(self, metrics: Metrics) -> Iterator[tuple[Obstacle, str]]:
+        wanted, covered = self.version.task_count, metrics.tasks - metrics.foreign_tasks
+        if not wanted:
+            yield Obstacle.SUBSET, "the version lists no tasks, so no run is known to be complete"
+        elif covered < wanted:
+            yield Obstacle.SUBSET, f"it covers {covered:,} of {plural(wanted, 'task')}"
+        if wanted and metrics.foreign_tasks:
+            yield Obstacle.OTHER_TASKS, f"it has {plural(metrics.foreign_tasks, 'task')} that the version does not"
+        if (rollouts := metrics.rollouts) and rollouts.fewest != rollouts.most:
+            yield Obstacle.UNEVEN_ROLLOUTS, f"its tasks have from {rollouts.fewest:,} to {rollouts.most:,} rollouts"
+        if metrics.n and (not metrics.graded or metrics.graded / metrics.n < self.min_coverage):
+            yield (
+                Obstacle.UNGRADED,
+                f"it has no reward for {metrics.n - metrics.graded:,} of {plural(metrics.n, 'trial')}",
+            )
+
+
+def _changed(overrides: Overrides) -> list[str]:
+    """A multiplier of 1 changes nothing."""
+    given = overrides.model_dump(exclude_defaults=True, exclude={"imported"}) | overrides.imported
+    return [name for name, value in given.items() if not (name.endswith("multiplier") and value == 1)]
+
+
+def rank(rules: RankingRules, runs: Iterable[Candidate], start: int, limit: int) -> Leaderboard:
+    """`runs` come newest first."""
+    entries = [_entry(run, [Reason(code=code, message=why) for code, why in rules.obstacles(run)]) for run in runs]
+    # Among equals, the first to get there is listed first.
+    ranked = sorted((each for each in reversed(entries) if not each.reasons), key=lambda each: -(each.score or 0))
+    unranked = [each for each in entries if each.reasons]
+    ranks: dict[float | None, int] = {}
+    for place, each in enumerate(ranked, 1):
+        ranks.setdefault(each.score, place)
+    shown = (ranked + unranked)[start : start + limit]
+    return Leaderboard(
+        items=[each if each.reasons else each.model_copy(update={"rank": ranks[each.score]}) for each in shown],
+        next=str(start + limit) if start + limit < len(entries) else None,
+        version=rules.version,
+        policy=rules.policy,
+        reward_key=rules.reward_key,
+        min_coverage=rules.min_coverage,
+        ranked=len(ranked),
+        unranked=len(unranked),
+    )
+
+
+def _entry(run: Candidate, reasons: list[Reason]) -> Entry:
+    pin, metrics = run.pin, run.metrics
+    figures = dict(metrics or ()) | {
+        "rollouts": metrics.rollouts.most if metrics and metrics.rollouts else pin.rollouts
+    }
+    return Entry(
+        **dict(run),
+        **figures,
+        rank=None,
+        reasons=reasons,
+        agent=pin.agent.name,
+        agent_version=pin.agent.version,
+        agent_options=pin.agent.options,
+        model=str(pin.model) if pin.model else None,
+        reward_key=pin.reward_key,
+        mcp_servers=[server.name for server in pin.mcp_servers],
+        skills=[skill.name for skill in pin.skills],
+        score=metrics.avg_reward if metrics else None,
+        cost_per_trial_usd=metrics.cost_usd / metrics.n if metrics and metrics.cost_usd is not None else None,
+    )

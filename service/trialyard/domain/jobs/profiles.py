@@ -1,0 +1,110 @@
+"""An agent's profile: how it is installed, launched and read. docs/agents.md describes the file."""
+
+import hashlib
+from enum import StrEnum
+from typing import Annotated, Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from trialyard.domain.tasks.hosts import HostRule
+from trialyard.domain.tasks.mcp import Transport
+from trialyard.domain.tasks.variables import VariableName
+from trialyard.domain.values import Text, Value
+
+AGENT_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
+AGENT_VERSION = r"^[A-Za-z0-9][A-Za-z0-9._+-]{0,63}$"
+
+McpFormat = Literal["claude", "codex", "goose", "instruction"]
+TranscriptFormat = Literal["atif", "claude-code", "codex", "goose", "mini-swe-agent"]
+
+
+class _Table(Value):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Role(StrEnum):
+    """The controls get special treatment; `agent` is everything that is measured."""
+
+    AGENT = "agent"
+    ORACLE = "oracle"
+    NOP = "nop"
+    PROBE = "probe"
+
+
+class Install(_Table):
+    npm: Text | None = Field(default=None, description="The package whose versions are the agent's.")
+    packages: dict[str, Text] = Field(
+        default_factory=dict, description="By platform, the npm package with the program, as NAME@{version}."
+    )
+    pypi: Text | None = None
+    without: list[Text] = Field(default_factory=list, description="Dependencies that a run does not need.")
+    warm_up: Text | None = Field(default=None, description="Python to run once, so that its imports are compiled.")
+    script: Text | None = Field(default=None, description="Bash that root runs once in each task image.")
+    path: list[Text] = Field(default_factory=list, description="Folders of the install to put first on PATH.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.npm and self.pypi:
+            raise ValueError("npm and pypi exclude each other")
+        if bool(self.npm) != bool(self.packages):
+            raise ValueError("npm and packages go together")
+        return self
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self.npm or self.pypi)
+
+
+class Option(_Table):
+    type: Literal["string", "integer", "number", "boolean"] = "string"
+    description: Text = ""
+    choices: list[Text] | None = None
+
+
+class Mcp(_Table):
+    format: McpFormat
+    transports: list[Transport] = Field(default_factory=lambda: list(Transport))
+
+
+class Transcript(_Table):
+    format: TranscriptFormat
+    files: list[Text] = Field(description="Globs under /logs/agent, in which * also matches /.")
+
+
+class Profile(_Table):
+    name: Annotated[str, Field(pattern=AGENT_NAME)]
+    description: Text = ""
+    role: Role = Role.AGENT
+    version: Annotated[str, Field(pattern=AGENT_VERSION)] | None = None
+    providers: list[Text] = Field(default_factory=list, description="Empty for an agent that calls no model.")
+    model_optional: bool = False
+    fallback_provider: Text | None = None
+    hosts: list[HostRule] = Field(default_factory=list)
+    command: Text | None = None
+    check: Text | None = None
+    output_file: Annotated[str, Field(pattern=AGENT_NAME)] = "output.txt"
+    env: dict[VariableName, Text] = Field(default_factory=dict)
+    options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")], Option] = Field(default_factory=dict)
+    install: Install = Install()
+    mcp: Mcp | None = None
+    skills: Literal["folder", "instruction"] | None = None
+    transcript: Transcript | None = None
+    on_host: bool = False
+    loads_bashrc: bool = Field(default=False, description="Start with the variables that ~/.bashrc exports.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.command and self.role is not Role.NOP:
+            raise ValueError("command is missing")
+        if self.on_host and (self.install != Install() or self.role is Role.ORACLE):
+            raise ValueError("an agent on the host uses the host's own programs, and is no oracle")
+        return self
+
+    @property
+    def digest(self) -> str:
+        """Defaults are left out, so that a field added by a later release changes no digest."""
+        text = self.model_dump_json(exclude_defaults=True, exclude={"description"})
+        return "sha256:" + hashlib.sha256(text.encode()).hexdigest()
+
+
+NO_AGENT = Profile(name="nop", role=Role.NOP)

@@ -1,0 +1,197 @@
+"""A request for a job, and the tasks that it selects."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from fnmatch import translate
+from typing import Annotated, Self
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
+
+from trialyard.domain.attempts.policy import Policy
+from trialyard.domain.attempts.providers import BaseUrl, ModelPrices
+from trialyard.domain.attempts.rewards import RewardKey
+from trialyard.domain.errors import Finding, InvalidError, suggest
+from trialyard.domain.tasks.hosts import HostRule
+from trialyard.domain.tasks.mcp import RequestedMcpServer
+from trialyard.domain.tasks.task import MAX_BUDGET
+from trialyard.domain.tasks.variables import VariableName, is_secret
+from trialyard.domain.values import Text
+
+MAX_TRIALS = 1_000_000
+MAX_GLOBS = 100
+# Linux refuses to start a program with a variable over 128 KiB, or with too much in all.
+MAX_VARIABLE_BYTES = 64 * 1024
+MAX_VARIABLES_BYTES = 512 * 1024
+BENCHMARK_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
+SECRET_NAME = r"^[A-Za-z0-9_][A-Za-z0-9._-]{0,127}$"
+
+_Name = Annotated[Text, Field(min_length=1, max_length=1024)]
+_Variables = Annotated[dict[VariableName, Text], Field(max_length=256)]
+_Label = Annotated[Text, Field(min_length=1, max_length=200)]
+_References = Annotated[
+    dict[VariableName, Annotated[str, Field(pattern=SECRET_NAME)]],
+    Field(max_length=256, description="For each variable, the name of a stored secret."),
+]
+_Command = Annotated[Text, Field(min_length=1, max_length=16 * 1024)]
+_Multiplier = Annotated[float, Field(ge=0.001, le=1000)]
+_Budget = Annotated[float, Field(gt=0, le=MAX_BUDGET)]
+_Dollars = Annotated[float, Field(ge=0.0001, le=1e9)]
+_Concurrency = Annotated[int, Field(ge=1, le=MAX_TRIALS, description="Trials at once, across all workers.")]
+_Priority = Annotated[int, Field(ge=-1000, le=1000, description="Higher runs first.")]
+
+
+class JobState(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    PAUSED = "paused"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def ended(self) -> bool:
+        return self in (JobState.COMPLETED, JobState.FAILED, JobState.CANCELLED)
+
+
+class JobRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, protected_namespaces=())
+
+    benchmark: _Name = Field(description="`name`, or `name@ref` with a version's tag, number, id or digest.")
+    agent: _Name | None = Field(default=None, description="Default: mini-swe-agent.")
+    agent_command: _Command | None = Field(default=None, description="Bash to run as the agent.")
+    model: Annotated[_Name, Field(pattern=r"^[^/\s](.*[^/\s])?$")] | None = None
+    base_url: BaseUrl | None = Field(default=None, description="Another server that speaks the provider's API.")
+    model_prices: Annotated[ModelPrices, Field(strict=False)] | None = None
+    max_trial_cost_usd: _Dollars | None = None
+    max_cost_usd: _Dollars | None = None
+    name: _Label | None = None
+    rollouts: int = Field(default=1, ge=1, le=MAX_TRIALS)
+    tasks: Annotated[list[_Name], Field(min_length=1)] | None = Field(
+        default=None, description="Names or globs. Each must match a task."
+    )
+    exclude_tasks: list[_Name] = Field(default_factory=list)
+    limit: int | None = Field(default=None, ge=1, le=MAX_TRIALS, description="Keep the first N tasks.")
+    concurrency: _Concurrency | None = None
+    priority: _Priority = 0
+    policy: Policy = Field(default=Policy.STANDARD, strict=False)
+    reward_key: RewardKey | None = Field(default=None, description="The key of `reward.json` that is the score.")
+    timeout_multiplier: _Multiplier = 1.0
+    agent_timeout_multiplier: _Multiplier | None = None
+    verifier_timeout_multiplier: _Multiplier | None = None
+    build_timeout_multiplier: _Multiplier | None = None
+    agent_timeout_sec: _Budget | None = None
+    verifier_timeout_sec: _Budget | None = None
+    cpus: float | None = Field(default=None, ge=0.01, le=100_000)
+    memory_mb: int | None = Field(default=None, gt=0, lt=2**31)
+    storage_mb: int | None = Field(default=None, gt=0, lt=2**31)
+    gpus: int | None = Field(default=None, ge=0, le=1024)
+    max_attempts: int = Field(default=3, ge=1, le=20)
+    deadline_sec: float | None = Field(
+        default=None, gt=0, le=12 * MAX_BUDGET, description="Cancel what is left after this long."
+    )
+    agent_options: dict[_Name, JsonValue] = Field(default_factory=dict)
+    env: _Variables = Field(default_factory=dict)
+    secrets: _Variables = Field(default_factory=dict, repr=False)
+    secret_refs: _References = Field(default_factory=dict)
+    mcp_servers: list[Annotated[RequestedMcpServer, Field(strict=False)]] = Field(default_factory=list, max_length=100)
+    skills: list[_Name] = Field(default_factory=list, max_length=100, description="Digests of uploaded skills.")
+    allowed_hosts: list[HostRule] = Field(
+        default_factory=list, max_length=100, description="For the agent, beside the task's allow-list."
+    )
+    rebuild: Annotated[list[_Command], Field(max_length=4)] | None = Field(
+        default=None, description="Commands to run before grading. Under `strict`, by default the instruction's."
+    )
+    keep_workdir: bool = Field(default=False, description="Keep the agent's working directory, as `work/`.")
+    dry_run: bool = Field(default=False, description="Check the request and store nothing.")
+
+    @model_validator(mode="after")
+    def _check_variables(self) -> Self:
+        if both := sorted(self.env.keys() & self.secrets.keys()):
+            raise ValueError(f"{', '.join(both)} is in both env and secrets")
+        if both := sorted(self.secret_refs.keys() & {*self.env, *self.secrets}):
+            raise ValueError(f"{', '.join(both)} is in secret_refs, and also has a value")
+        if self.max_cost_usd and self.max_cost_usd < (self.max_trial_cost_usd or 0):
+            raise ValueError("max_cost_usd is below max_trial_cost_usd, so no trial could start")
+        sizes = {name: len(value.encode()) for name, value in (self.env | self.secrets).items()}
+        if large := [name for name, size in sizes.items() if size > MAX_VARIABLE_BYTES]:
+            raise ValueError(f"the value of {large[0]} is past the limit of {MAX_VARIABLE_BYTES:,} bytes")
+        if sum(sizes.values()) > MAX_VARIABLES_BYTES:
+            raise ValueError(f"env and secrets together are past the limit of {MAX_VARIABLES_BYTES:,} bytes")
+        return self
+
+    @property
+    def plain_env(self) -> dict[str, str]:
+        return {name: value for name, value in self.env.items() if not is_secret(name, value)}
+
+    @property
+    def all_secrets(self) -> dict[str, str]:
+        hidden = {name: value for name, value in self.env.items() if is_secret(name, value)}
+        return hidden | self.secrets
+
+
+class RegradeRequest(BaseModel):
+    """The first job's secrets are not passed on, because the new tests could print them."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    benchmark: _Name | None = Field(default=None, description="Default: the latest version of the job's benchmark.")
+    reward_key: RewardKey | None = Field(default=None, description="If it is not sent, the job's. Null names none.")
+    name: _Label | None = None
+    exclude_tasks: list[_Name] = Field(default_factory=list)
+    concurrency: _Concurrency | None = None
+    priority: _Priority = 0
+    secrets: _Variables = Field(default_factory=dict, repr=False)
+    secret_refs: _References = Field(default_factory=dict)
+
+
+class JobChange(BaseModel):
+    """Only the fields that are sent change. A null `concurrency` lifts the limit."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    priority: _Priority = 0
+    concurrency: _Concurrency | None = None
+
+
+def select_tasks(names: Sequence[str], request: JobRequest) -> list[str]:
+    """Include, exclude, then limit, keeping the order of `names`."""
+    selected = list(names)
+    if request.tasks is not None:
+        wanted, unmatched = _match(names, request.tasks, "tasks")
+        if unmatched:
+            findings = [
+                Finding(field="tasks", message=f"no task matches {pattern!r}{suggest(pattern, names[:2000])}")
+                for pattern in unmatched[:20]
+            ]
+            raise InvalidError("The job names tasks that the version does not have", findings)
+        selected = [name for name in selected if name in wanted]
+    excluded, _ = _match(names, request.exclude_tasks, "exclude_tasks")
+    selected = [name for name in selected if name not in excluded][: request.limit]
+    if not selected:
+        raise InvalidError("No task is left", [Finding(field="exclude_tasks", message="excludes every task")])
+    if len(selected) * request.rollouts > MAX_TRIALS:
+        message = f"{len(selected) * request.rollouts:,} trials is past the limit of {MAX_TRIALS:,} a job"
+        raise InvalidError("The job is too large", [Finding(field="rollouts", message=message)])
+    return selected
+
+
+def _match(names: Sequence[str], patterns: Iterable[str], field: str) -> tuple[set[str], list[str]]:
+    known = set(names)
+    matched = known.intersection(patterns)
+    others = [pattern for pattern in dict.fromkeys(patterns) if pattern not in known]
+    globs = [pattern for pattern in others if re.search(r"[*?\[]", pattern)]
+    if len(globs) > MAX_GLOBS:
+        finding = Finding(field=field, message=f"past the limit of {MAX_GLOBS} globs")
+        raise InvalidError("The job has too many globs", [finding])
+    for glob in globs:
+        if hits := list(filter(re.compile(translate(glob)).match, names)):
+            matched.update(hits)
+            others.remove(glob)
+    return matched, others
+
+
+def selection_digest(tasks: Iterable[tuple[str, str]]) -> str:
+    listing = "".join(f"{name}\0{digest}\n" for name, digest in tasks)
+    return "sha256:" + hashlib.sha256(listing.encode()).hexdigest()

@@ -1,0 +1,109 @@
+"""Bounds, intervals and pass@k. Sums are exact fractions, so that no finite reward can overflow or cancel out."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from math import comb, fsum
+from typing import Self
+
+from trialyard.domain.statistics.distributions import beta_quantile
+from trialyard.domain.statistics.metrics import Bounds, Interval
+
+LEVEL = 0.95
+ALPHA = 0.05
+_KS = (1, 2, 3, 4, 5, 8, 10, 15, 16, 20, 25, 32, 50, 64, 100, 128, 256, 512, 1000)
+# Under this the quantile is below 1e-32, and `a` is only what rounding left of a 0.
+_SMALLEST_SHAPE = 0.05
+_LARGEST = Fraction(sys.float_info.max)
+
+
+def finite(number: Fraction) -> float:
+    return float(max(-_LARGEST, min(number, _LARGEST)))
+
+
+@dataclass(frozen=True)
+class Scale:
+    """What a failure and a pass are worth."""
+
+    low: Fraction
+    high: Fraction
+
+    @classmethod
+    def of(cls, rewards: Iterable[float | None]) -> Self:
+        """0 and 1, unless some reward lies beyond them."""
+        seen = [0, 1, *(reward for reward in rewards if reward is not None)]
+        return cls(Fraction(min(seen)), Fraction(max(seen)))
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Over tasks, where a task has `n` graded samples whose rewards add up to `s`."""
+
+    n: int = 0
+    nn: int = 0
+    s: Fraction = Fraction()
+    ns: Fraction = Fraction()
+    ss: Fraction = Fraction()
+
+    @classmethod
+    def of_task(cls, n: int, s: Fraction) -> Self:
+        return cls(n, n * n, s, n * s, s * s)
+
+    def __add__(self, other: "Sums") -> "Sums":
+        return Sums(self.n + other.n, self.nn + other.nn, self.s + other.s, self.ns + other.ns, self.ss + other.ss)
+
+    @property
+    def mean(self) -> float | None:
+        return finite(self.s / self.n) if self.n else None
+
+
+def bounds(sums: Sums, samples: int, scale: Scale) -> Bounds | None:
+    if not samples:
+        return None
+    low, high = (finite((sums.s + (samples - sums.n) * end) / samples) for end in (scale.low, scale.high))
+    return Bounds(low=low, high=high)
+
+
+def interval(sums: Sums, scale: Scale) -> Interval | None:
+    """With one rollout a task and rewards of 0 or 1, this is exactly Clopper and Pearson's."""
+    if not sums.n:
+        return None
+    low, high = _limit(sums, scale.low, scale.high), _limit(sums, scale.high, scale.low)
+    return Interval(low=low, high=high, level=LEVEL, method="clustered-beta")
+
+
+def _limit(sums: Sums, near: Fraction, far: Fraction) -> float:
+    """The limit towards `near`: a quantile of the beta distribution with the clustered mean and variance.
+
+    One imagined task that scores `near` is counted in. A variance from the tasks alone is far too small whenever a
+    rare kind of task happens not to be among them.
+    """
+    weight = Fraction(sums.nn, sums.n)
+    n, nn = sums.n + weight, sums.nn + weight**2
+    mean = (sums.s + weight * near) / n
+    squares = sums.ss - 2 * mean * sums.ns + mean**2 * sums.nn + (weight * (near - mean)) ** 2
+    share, variance = (mean - near) / (far - near), squares / (n * n + nn) / (far - near) ** 2
+    if not 0 < share < 1 or variance <= 0:
+        return finite(near)
+    size = share * (1 - share) / variance - 1
+    a, b = share * size, (1 - share) * size
+    if a < _SMALLEST_SHAPE:
+        return finite(near)
+    # A float could not hold a larger `b`, and it only sets the scale by then.
+    held = min(b, Fraction(10**100))
+    quantile = Fraction(beta_quantile(ALPHA / 2, float(a), float(held))) * (a + held) / (a + b)
+    return finite(near + quantile * (far - near))
+
+
+def pass_rates(tasks: Mapping[tuple[int, int], int]) -> tuple[dict[int, float], dict[int, float]]:
+    """pass@k and pass^k, from how many tasks have each number of graded and of correct samples."""
+    graded = {counts: number for counts, number in tasks.items() if counts[0]}
+    fewest, total = min((n for n, _ in graded), default=0), sum(graded.values())
+    ks = [k for k in sorted({*_KS, fewest}) if 0 < k <= min(fewest, _KS[-1])]
+    any_of, all_of = {}, {}
+    for k in ks:
+        ways = {n: comb(n, k) for n, _ in graded}
+        any_of[k] = fsum(number * (ways[n] - comb(n - c, k)) / ways[n] for (n, c), number in graded.items()) / total
+        all_of[k] = fsum(number * comb(c, k) / ways[n] for (n, c), number in graded.items()) / total
+    return any_of, all_of

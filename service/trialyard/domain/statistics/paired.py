@@ -1,0 +1,119 @@
+"""Whether one run is better than another, from their differences task by task."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from fractions import Fraction
+from statistics import NormalDist
+from typing import Literal
+
+from pydantic import Field
+
+from trialyard.domain.statistics.distributions import beta_cdf
+from trialyard.domain.statistics.intervals import ALPHA, LEVEL, Scale, Sums, finite, interval
+from trialyard.domain.statistics.metrics import Interval
+from trialyard.domain.values import Value
+
+Test = Literal["exact", "rounded", "normal"]
+
+# Counting the sign patterns of m differences whose sizes add up to t steps moves about m * m * t bits.
+_MOST_BITS_MOVED = 10**9
+_MOST_STEPS = 200_000
+_MOST_COUNTED = 300
+_FINEST_FRACTION = 1000
+_NOISE = 1e-12
+
+
+class Difference(Value):
+    """Each paired task counts once, with the mean of its graded samples on each side."""
+
+    mean_a: float
+    mean_b: float
+    mean: float = Field(description="B minus A.")
+    interval: Interval = Field(description="Leaves out 0 exactly when `p_value` is under 0.05.")
+    p_value: float = Field(description="Two-sided, from flipping the signs of the tasks' differences.")
+    test: Test
+
+
+def half_change(a: float, b: float) -> float:
+    """Half of B minus A, which cannot overflow. What is only the rounding of floats is no change."""
+    return 0.0 if math.isclose(a, b, rel_tol=_NOISE) else b / 2 - a / 2
+
+
+def difference(pairs: Sequence[tuple[float, float]], scale: Scale) -> Difference:
+    """For at least one task. `scale` covers the rewards of both sides."""
+    count, span = len(pairs), scale.high - scale.low
+    halves = [half_change(a, b) for a, b in pairs]
+    half_span = float(span / 2)
+    squares = Fraction(math.fsum((half / half_span) ** 2 for half in halves)) * span**2
+    total = 2 * _add_up(halves)
+    limits = interval(Sums(count, count, total, total, squares), Scale(-span, span))
+    assert limits is not None
+    mean, (p_value, test) = finite(total / count), sign_flip(halves)
+    # Rounding can put a mean at the end of the scale just past it.
+    low, high = _agreeing(min(limits.low, mean), max(limits.high, mean), mean, p_value)
+    mean_a, mean_b = (finite(_add_up(side) / count) for side in zip(*pairs, strict=True))
+    limits = Interval(low=low, high=high, level=LEVEL, method="paired-beta")
+    return Difference(mean_a=mean_a, mean_b=mean_b, mean=mean, interval=limits, p_value=p_value, test=test)
+
+
+def _add_up(numbers: Sequence[float]) -> Fraction:
+    try:
+        return Fraction(math.fsum(numbers))
+    except OverflowError:
+        return sum(map(Fraction, numbers), Fraction())
+
+
+def _agreeing(low: float, high: float, mean: float, p_value: float) -> tuple[float, float]:
+    """Where the interval and the test disagree about 0, the test is right, and the end beside 0 moves."""
+    if p_value >= ALPHA:
+        return min(low, 0), max(high, 0)
+    if not low <= 0 <= high:
+        return low, high
+    # Miettinen's test-based limit.
+    end = mean * (1 - NormalDist().inv_cdf(ALPHA / 2) / NormalDist().inv_cdf(max(p_value / 2, 1e-300)))
+    return (end, high) if mean > 0 else (low, end)
+
+
+def sign_flip(differences: Sequence[float]) -> tuple[float, Test]:
+    """The share of all ways to sign the differences whose sum is as far from 0 as theirs."""
+    largest = max(map(abs, differences), default=0)
+    changes = [change for each in differences if each and (change := each / largest)]
+    if not changes:
+        return 1.0, "exact"
+    count, steps = len(changes), _common_steps(changes)
+    if steps == 1:
+        # McNemar's exact test.
+        fewer = min(sum(each > 0 for each in changes), sum(each < 0 for each in changes))
+        return min(2 * beta_cdf(0.5, count - fewer, fewer + 1), 1), "exact"
+    affordable = min(_MOST_STEPS, _MOST_BITS_MOVED / count**2) / math.fsum(map(abs, changes))
+    if steps and steps <= affordable:
+        return _count_patterns([round(each * steps) for each in changes]), "exact"
+    if count <= _MOST_COUNTED:
+        return _count_patterns([round(each * int(affordable)) for each in changes]), "rounded"
+    excess = abs(math.fsum(changes)) - (1 / steps if steps else 0)
+    return math.erfc(max(excess, 0) / math.sqrt(2 * math.fsum(each * each for each in changes))), "normal"
+
+
+def _common_steps(changes: Sequence[float]) -> int | None:
+    """Into how many steps 1 must be cut for each change to be a whole number of them, as with k rollouts."""
+    steps = 1
+    for size in set(map(abs, changes)):
+        nearest = Fraction(size).limit_denominator(_FINEST_FRACTION)
+        steps = math.lcm(steps, nearest.denominator)
+        if not math.isclose(nearest, size, rel_tol=1e-9) or steps > _MOST_STEPS:
+            return None
+    return steps
+
+
+def _count_patterns(changes: Sequence[int]) -> float:
+    sizes = Counter(abs(each) for each in changes if each)
+    smaller_side = min(sum(each for each in changes if each > 0), -sum(each for each in changes if each < 0))
+    # One long integer holds a table: its field i counts the subsets of the sizes that add up to i.
+    width = sizes.total() + 1
+    table, wanted = 1, (1 << width * (smaller_side + 1)) - 1
+    for size in sorted(sizes.elements()):
+        table = (table + (table << width * size)) & wanted
+    # As 9 does for decimal digits, this remainder adds the fields up.
+    subsets = table % ((1 << width) - 1)
+    return min(2 * subsets / 2 ** sizes.total(), 1)

@@ -1,0 +1,1 @@
+"""Tasks, and the benchmark versions that hold them."""

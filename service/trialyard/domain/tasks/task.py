@@ -1,0 +1,175 @@
+"""A task, as the rest of Trialyard sees it whatever format it came in."""
+
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import Field, JsonValue
+
+from trialyard.domain.tasks.compose import MAIN, Compose
+from trialyard.domain.tasks.mcp import McpServer
+from trialyard.domain.values import Value
+
+DEFAULT_BUDGET = 600.0
+DEFAULT_AGENT_BUDGET = 3600.0
+DEFAULT_STORAGE_MB = 10_240
+MAX_BUDGET = 30 * 24 * 3600.0
+
+
+class Network(StrEnum):
+    PUBLIC = "public"
+    NONE = "no-network"
+    ALLOWLIST = "allowlist"
+
+
+class Healthcheck(Value):
+    command: str
+    interval: float = 5
+    timeout: float = 30
+    start_period: float = 0
+    start_interval: float = 5
+    retries: int = 3
+
+    @property
+    def budget(self) -> float:
+        """The longest that all probes and pauses can take together."""
+        last_free_probe = self.timeout + self.start_interval
+        return self.start_period + last_free_probe + self.retries * (self.timeout + self.interval)
+
+
+class Environment(Value):
+    image: str | None = None
+    """A prebuilt image. Without one, the Dockerfile in `context` is built."""
+    context: str = "environment"
+    build_digest: str = ""
+    """Digest of `context`: tasks that share it share an image."""
+    compose: Compose | None = None
+    copy_to_workdir: bool = False
+    budget: float = DEFAULT_BUDGET
+    cpus: float | None = None
+    memory_mb: int | None = None
+    storage_mb: int | None = None
+    gpus: int = 0
+    workdir: str | None = None
+    env: dict[str, str] = Field(default_factory=dict)
+    network: Network = Network.PUBLIC
+    allowed_hosts: list[str] = Field(default_factory=list)
+    mcp_servers: list[McpServer] = Field(default_factory=list)
+    skills_dir: str | None = None
+    healthcheck: Healthcheck | None = None
+
+
+class Separate(Environment):
+    """A verifier's own sandbox."""
+
+    image_named_by: Literal["step", "task"] | None = None
+
+
+class Phase(Value):
+    """How the agent or the verifier runs."""
+
+    budget: float
+    network: Network
+    allowed_hosts: list[str] = Field(default_factory=list)
+    user: str | None = None
+    env: dict[str, str] = Field(default_factory=dict)
+
+
+class Artifact(Value):
+    source: str
+    destination: str | None = None
+    exclude: list[str] = Field(default_factory=list)
+    service: str = MAIN
+
+
+class Hook(Value):
+    """A command that prepares artifacts once the agent has ended."""
+
+    command: str
+    service: str = MAIN
+    budget: float = 60
+    user: str | None = None
+
+
+class Layout(Value):
+    """Where a task keeps its parts, from its own folder."""
+
+    instruction: str = "instruction.md"
+    tests: list[str] = Field(default_factory=lambda: ["tests"])
+    """Each is laid over the one before. Empty if the verifier's image brings its own."""
+    solution: str | None = None
+    workdir: str | None = None
+    has_setup: bool = False
+
+    @property
+    def has_other_names(self) -> bool:
+        """Its scripts may then look for each other in /verifier and /oracle."""
+        return self.instruction == "task.md" or "verifier" in self.tests or self.solution == "oracle"
+
+
+class Work(Value):
+    """One run of the agent and its grading: what each stage of a task has of its own."""
+
+    agent: Phase
+    verifier: Phase
+    layout: Layout = Layout()
+    artifacts: list[Artifact] = Field(default_factory=list)
+    hooks: list[Hook] = Field(default_factory=list)
+    separate: Separate | None = None
+
+
+class Stage(Work):
+    name: str
+    healthcheck: Healthcheck | None = None
+    min_reward: dict[str, float] = Field(default_factory=dict)
+
+
+class Task(Work):
+    environment: Environment
+    stages: list[Stage] = Field(default_factory=list)
+    reward_strategy: Literal["mean", "final"] = "mean"
+    solution_env: dict[str, str] = Field(default_factory=dict)
+    declared_name: str | None = None
+    metadata: dict[str, JsonValue] = Field(default_factory=dict)
+    unsupported: list[str] = Field(default_factory=list)
+    """Features that the task needs and Trialyard cannot run. A job that selects it is refused."""
+    caveats: list[str] = Field(default_factory=list)
+    """What may make the task fail through no fault of the agent. A trial that fails repeats it."""
+    logs_used_by_tests: list[str] = Field(default_factory=list)
+    """Files of a step's output, or its transcript, that the tests expect to find under /logs."""
+
+    @property
+    def works(self) -> list[Work]:
+        return [*self.stages] or [self]
+
+    @property
+    def has_solution(self) -> bool:
+        return all(work.layout.solution for work in self.works)
+
+    @property
+    def environments(self) -> list[Environment]:
+        return [self.environment, *(work.separate for work in self.works if work.separate)]
+
+    @property
+    def composes(self) -> list[Compose]:
+        return [environment.compose for environment in self.environments if environment.compose]
+
+    def templates(self, *, with_solution: bool) -> list[dict[str, str]]:
+        """Every table of variables that a trial resolves."""
+        envs = [*(environment.env for environment in self.environments), *(work.verifier.env for work in self.works)]
+        return envs + [self.solution_env] * with_solution
+
+    def as_verifiers(self) -> "Task":
+        """A separate verifier's sandbox is that of a task with no agent."""
+        assert self.separate is not None
+        return Task(
+            environment=self.separate.model_copy(update={"healthcheck": None}),
+            agent=Phase(budget=0, network=self.separate.network),
+            verifier=self.verifier,
+            layout=self.layout.model_copy(update={"has_setup": False}),
+            logs_used_by_tests=self.logs_used_by_tests,
+            caveats=self.caveats,
+        )
+
+    def at(self, stage: Stage | None) -> "Task":
+        """As it is during that stage."""
+        return self.model_copy(update={name: getattr(stage, name) for name in Work.model_fields}) if stage else self

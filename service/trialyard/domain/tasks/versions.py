@@ -1,0 +1,107 @@
+"""Benchmarks and their versions, as the API returns them."""
+
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from enum import StrEnum
+from uuid import UUID
+
+from pydantic import Field, JsonValue
+
+from trialyard.domain.errors import Finding, InvalidError
+from trialyard.domain.tasks.mcp import McpServer
+from trialyard.domain.values import Value, shorten
+
+REF = r"^[A-Za-z0-9][A-Za-z0-9._:-]{0,79}$"
+MAX_TAGS_AT_ONCE = 20
+_TAG = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,79}")
+_OTHER_REF = re.compile(r"latest|v?\d+|[0-9a-f]{64}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+
+
+class Kind(StrEnum):
+    API = "api"
+    BUNDLE = "bundle"
+    MOCK_TOOLS = "mock-tools"
+    HARBOR = "harbor"
+    VERIFIERS_V1 = "verifiers-v1"
+    VERIFIERS = "verifiers"
+
+
+RUNNABLE_KIND = Kind.HARBOR
+
+
+class Benchmark(Value):
+    name: str
+    versions: int
+    latest_version_id: UUID
+    created_at: datetime
+
+
+class TaskSummary(Value):
+    name: str
+    digest: str
+    declared_name: str | None
+    metadata: dict[str, JsonValue]
+    unsupported: list[str]
+
+
+class Instruction(Value):
+    stage: str | None
+    text: str = Field(description="As in the file, with any canary line and front matter.")
+    cut: bool
+
+
+class TaskDetail(TaskSummary):
+    instructions: list[Instruction]
+    image: str | None = Field(description="Null if it is built from a Dockerfile.")
+    agent_budget_sec: float
+    verifier_budget_sec: float
+    has_solution: bool
+
+
+class VersionSummary(Value):
+    id: UUID
+    benchmark: str
+    number: int
+    digest: str
+    kind: str = Field(description=f"One of {', '.join(Kind)}. Only {RUNNABLE_KIND} has tasks and can be run.")
+    task_count: int
+    size: int = Field(description="Of the download, in bytes.")
+    tags: list[str]
+    mcp_servers: list[McpServer] = Field(description="From the bundle's mcp.json.")
+    created_at: datetime
+
+
+class Version(VersionSummary):
+    tasks: list[str]
+    warnings: list[Finding]
+    skipped: list[Finding] = Field(description="Why each task that `skip_invalid` left out is broken.")
+
+
+class VersionDiff(Value):
+    """Tasks are matched by name and compared by digest."""
+
+    base: VersionSummary
+    head: VersionSummary
+    added: list[str]
+    removed: list[str]
+    changed: list[str]
+    unchanged: int
+
+
+def tag_problem(tag: str) -> str | None:
+    if not _TAG.fullmatch(tag):
+        return "must be up to 80 letters, digits and ._- that start with a letter or digit"
+    if _OTHER_REF.fullmatch(tag):
+        return "would be taken for `latest`, a version's number (3 or v3), an id or a digest"
+    return None
+
+
+def check_tags(tags: Sequence[str]) -> None:
+    if len(tags) > MAX_TAGS_AT_ONCE:
+        raise InvalidError(f"A push can set at most {MAX_TAGS_AT_ONCE} tags")
+    findings = [
+        Finding(field="tag", message=f"{shorten(tag, 100)!r} {why}") for tag in tags if (why := tag_problem(tag))
+    ]
+    if findings:
+        raise InvalidError("The tag cannot be used", findings)

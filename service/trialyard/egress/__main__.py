@@ -1,0 +1,39 @@
+"""The sidecar's main process: ADDRESS LIFETIME LIMITS."""
+
+import asyncio
+import json
+import sys
+from contextlib import AsyncExitStack, closing, suppress
+from pathlib import Path
+
+from .commands import CANARY_PORT, CONTROL_SOCKET, PORT, AddressRanges
+from .dns import Resolver
+from .events import Events
+from .proxy import ProxyServer
+
+
+def _print(line: bytes) -> None:
+    sys.stdout.buffer.write(line)
+    sys.stdout.buffer.flush()
+
+
+async def main(address: str, lifetime: float, limits: AddressRanges) -> None:
+    proxy = ProxyServer(Events(_print), Path(__file__).with_name("ca.pem").read_text, limits)
+
+    async def on_order(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer):
+            writer.write(json.dumps(await proxy.obey(json.loads(await reader.read()))).encode())
+
+    resolver, servers = Resolver(proxy.gate, address), AsyncExitStack()
+    for port, serve in ((PORT, proxy.on_proxy_port), (80, proxy.on_http_port), (443, proxy.on_tls_port)):
+        servers.callback((await asyncio.start_server(serve, address, port)).close)
+    servers.callback((await asyncio.start_server(lambda _, writer: writer.close(), address, CANARY_PORT)).close)
+    # An abstract socket belongs to this container's network namespace, which the sandbox is not in.
+    servers.callback((await asyncio.start_unix_server(on_order, f"\0{CONTROL_SOCKET}")).close)
+    with suppress(TimeoutError):
+        async with servers, asyncio.timeout(lifetime):
+            await resolver.serve()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1], float(sys.argv[2]), json.loads(sys.argv[3])))

@@ -1,0 +1,185 @@
+"""Tells from a provider's error why a call failed. A status alone does not: each one has several meanings."""
+
+import math
+import re
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from enum import StrEnum
+from typing import Any
+
+from .documents import parse_table, table, tables
+from .wire import Headers, header
+
+# 424 is Bedrock's status for an error of the model behind it.
+_PASSING = (408, 409, 424, 429)
+_LONGEST_WAIT = 3600
+
+
+class FailureCause(StrEnum):
+    REFUSAL = "refusal"
+    """The provider declines the content, by its policy or as an image that it cannot take."""
+    LENGTH = "length"
+    """The prompt or the answer does not fit."""
+    LASTING_LIMIT = "lasting"
+    TEMPORARY_LIMIT = "temporary"
+    REQUEST_LIMIT = "request"
+    """This one request is larger than the account's whole rate limit."""
+    KEY = "key"
+    """The key is wrong, has expired or may not call the model. Google and AWS have no 401 for that."""
+
+
+# Matched with each code and type of an error. The first cause that matches holds.
+_CODES = {
+    FailureCause.REFUSAL: r"\w+_policy(_violation)?|refusal|content_filter|invalid_prompt|(\w+_)?image(_\w+)?",
+    FailureCause.LENGTH: r"context_length_exceeded|max_tokens_exceeded|string_too_long",
+    FailureCause.LASTING_LIMIT: r"insufficient_quota|credit_balance_exhausted|billing_(hard_limit_reached|not_active)"
+    r"|(\w+_)?(spend|usage)_limit_(reached|exceeded)|usage_not_included"
+    r"|openrouter_(credits|key_limit|guardrail_budget|workspace_budget)|Generate\w*PerDay[\w-]*",
+    FailureCause.TEMPORARY_LIMIT: r"openrouter_in_flight_budget|rate_limit_(error|exceeded)|slow_down|flex_unavailable"
+    r"|(Throttling|ServiceQuotaExceeded)Exception",
+    FailureCause.KEY: r"API_KEY_\w+|(AccessDenied|UnrecognizedClient|InvalidSignature|ExpiredToken)Exception",
+}
+# How the messages begin of the errors that have no code of their own. These come before the codes.
+_WORDS = {
+    FailureCause.REFUSAL: r"Output blocked by content filtering policy|Could not process image"
+    r"|messages\.[\w.]+\.image\.|Unable to process input image|Model produced invalid sequence as part of ToolUse",
+    FailureCause.LENGTH: r"prompt is too long|Could not finish the message because max_tokens"
+    r"|Input is too long for requested model|The input token count (\(\d+\) )?exceeds the maximum",
+    FailureCause.LASTING_LIMIT: r"Your credit balance is too low|You have reached your [\w ]*API usage limits"
+    r"|Rate limit exceeded: free-models-per-day|Too many tokens per day|Your prepayment credits are depleted"
+    r"|Your [\w ]+ has exceeded its (monthly )?spending cap",
+    FailureCause.REQUEST_LIMIT: r"Request too large for \S+ .*on tokens per",
+    FailureCause.KEY: r"Please pass a valid API key|Your API key was reported as leaked",
+}
+# Bedrock puts this before the words of the model's own API.
+_PASSED_ON = "The model returned the following errors: "
+# An error that comes after a 200 has only a code where its status would have been.
+_STATUS_OF_CODE = {
+    "authentication": 401,
+    "authentication_error": 401,
+    "invalid_api_key": 401,
+    "billing_error": 402,
+    "payment_required": 402,
+    "permission_denied": 403,
+    "permission_error": 403,
+    "model_not_found": 404,
+    "not_found": 404,
+    "not_found_error": 404,
+    "precondition_failed": 412,
+    "payload_too_large": 413,
+    "request_too_large": 413,
+    "unprocessable": 422,
+    "data_residency_mismatch": 400,
+    "invalid_request": 400,
+    "invalid_request_error": 400,
+    "token_limit_exceeded": 400,
+    "ValidationException": 400,
+    "ModelTimeoutException": 408,
+    "ModelStreamErrorException": 424,
+    "ServiceUnavailableException": 503,
+}
+_STATUS_OF_LIMIT = {
+    FailureCause.LASTING_LIMIT: 402,
+    FailureCause.TEMPORARY_LIMIT: 429,
+    FailureCause.REQUEST_LIMIT: 429,
+}
+
+
+@dataclass(frozen=True)
+class CallFailure:
+    status: int | None
+    """None if the provider could not be reached, or its answer was cut."""
+    message: str
+    cause: FailureCause | None = None
+    retry_after: float | None = None
+
+    @property
+    def limit(self) -> FailureCause | None:
+        return self.cause if self.cause in _STATUS_OF_LIMIT else None
+
+    @property
+    def passes(self) -> bool:
+        """Whether the same call may succeed later."""
+        if self.cause:
+            return self.cause is FailureCause.TEMPORARY_LIMIT
+        return self.status is None or self.status >= 500 or self.status in _PASSING
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Providers answer 400 or 403 both to a bad request and to a closed account, and may quote the request."""
+        return not self.passes and self.status not in (401, 402, 429) and self.cause is not FailureCause.LENGTH
+
+
+def read_failure(envelope: dict[str, Any], status: int | None = None, wait: float | None = None) -> CallFailure:
+    """`envelope` is or holds the error. `status` is that of the response, unless it was a success."""
+    error = table(envelope.get("error")) or envelope
+    message = str(error.get("message") or envelope.get("error") or "")
+    codes, wait = _codes(envelope), _retry_delay(error) if wait is None else wait
+    cause = FailureCause.REFUSAL if _is_passed_on_refusal(table(error.get("metadata"))) else _cause(codes, message)
+    if status is None and re.fullmatch(r"[45][0-9][0-9]", str(error.get("code"))):
+        status = int(error["code"])
+    if status is None:
+        known = (_STATUS_OF_CODE[code] for code in codes if code in _STATUS_OF_CODE)
+        status = _STATUS_OF_LIMIT.get(cause, 400) if cause else next(known, 500)
+    if cause is None and status in (402, 429):
+        # OpenRouter sends a Retry-After only with the 402 that is worth waiting out.
+        cause = FailureCause.LASTING_LIMIT if status == 402 and wait is None else FailureCause.TEMPORARY_LIMIT
+    if cause is FailureCause.TEMPORARY_LIMIT and (wait or 0) > _LONGEST_WAIT:
+        cause = FailureCause.LASTING_LIMIT
+    return CallFailure(status, message, cause, wait and min(wait, _LONGEST_WAIT))
+
+
+def retry_after(headers: Headers) -> float | None:
+    """In seconds from now."""
+    for name, unit in ((b"retry-after-ms", 0.001), (b"retry-after", 1)):
+        with suppress(ValueError):
+            if 0 <= (seconds := float(header(headers, name)) * unit) < math.inf:
+                return seconds
+    with suppress(ValueError, OverflowError):
+        return max(parsedate_to_datetime(header(headers, b"retry-after")).timestamp() - time.time(), 0)
+    return None
+
+
+def _retry_delay(error: dict[str, Any]) -> float | None:
+    """Google says how long to wait among an error's details, and not in a header."""
+    delays = (
+        re.fullmatch(r"([0-9]{1,9}(\.[0-9]+)?)s", str(each.get("retryDelay"))) for each in tables(error.get("details"))
+    )
+    return next((float(delay[1]) for delay in delays if delay), None)
+
+
+def _codes(envelope: dict[str, Any]) -> list[str]:
+    error = table(envelope.get("error")) or envelope
+    # A whole response has metadata too, but that is the agent's own.
+    is_bare = envelope.keys() == {"error", "metadata"}
+    metadata = table(error.get("metadata")) or table(envelope["metadata"] if is_bare else None)
+    codes = [metadata.get("limit_source"), table(error.get("details")).get("error_code")]
+    codes += [each.get("reason") for each in tables(error.get("details"))]
+    codes += [quota.get("quotaId") for each in tables(error.get("details")) for quota in tables(each.get("violations"))]
+    # OpenRouter's own type is exact, and the API's code beside it is only the nearest that there is.
+    if exact := [holder["error_type"] for holder in (metadata, error, envelope) if holder.get("error_type")]:
+        codes += exact
+    elif is_bare and error.get("code") == "invalid_prompt":
+        # From OpenAI this code is a refusal. In this envelope it is OpenRouter's for any bad request.
+        codes.append("invalid_request")
+    else:
+        codes += [error.get("code"), error.get("type")]
+    return [str(code)[:100] for code in codes if code]
+
+
+def _cause(codes: list[str], message: str) -> FailureCause | None:
+    words = message[:500].removeprefix(_PASSED_ON)
+    said = [cause for cause, pattern in _WORDS.items() if re.match(pattern, words)]
+    named = [cause for cause, pattern in _CODES.items() if any(re.fullmatch(pattern, code) for code in codes)]
+    return next(iter(said + named), None)
+
+
+def _is_passed_on_refusal(metadata: dict[str, Any]) -> bool:
+    """Of OpenRouter's moderation or guardrails, or of the provider behind it, whose limits are not the key's."""
+    raw = metadata.get("raw")
+    upstream = parse_table(raw) if isinstance(raw, str) else table(raw)
+    codes = [str(metadata.get("provider_code"))[:100], *_codes(upstream)]
+    said = str(table(upstream.get("error")).get("message"))
+    return bool(metadata.keys() & {"flagged_input", "patterns"}) or _cause(codes, said) is FailureCause.REFUSAL

@@ -1,0 +1,190 @@
+"""Which requests the relay takes, and the form in which it sends them on."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlencode
+
+import h11
+
+from .commands import Api, Model
+from .documents import parse_table, table, tables
+from .endings import MAX_DOCUMENT_BYTES
+from .web_access import web_access
+from .wire import Headers, Peer, end_to_end, header
+
+_GEMINI = r"/v1(?:beta|alpha)?"
+_GEMINI_MODEL = r"/(?:models|tunedModels)/(?P<model>\w[\w.-]*)"
+# An id, or an ARN with its colons and slashes.
+_BEDROCK_MODEL = r"/model/(?P<model>\w[\w.:/-]*)"
+# The key would also open files, batches, caches and an account's settings, which no trial may spend on or read.
+# Each pattern matches a method and a decoded path. Its first group is what follows the provider's API root.
+_METERED: dict[Api, list[str]] = {
+    "standard": [r"POST (?:/api)?(?:/v1)?(/messages|/chat/completions|/responses|/responses/compact)"],
+    "gemini": [
+        rf"POST {_GEMINI}({_GEMINI_MODEL}:(?:generateContent|streamGenerateContent))",
+        rf"POST {_GEMINI}(/openai/chat/completions)",
+    ],
+    "bedrock": [
+        rf"POST ({_BEDROCK_MODEL}/(?:converse|converse-stream|invoke|invoke-with-response-stream))",
+        r"POST (/openai/v1/(?:chat/completions|responses))",
+    ],
+}
+_FREE: dict[Api, list[str]] = {
+    "standard": [
+        r"POST (?:/api)?(?:/v1)?(/messages/count_tokens|/responses/input_tokens)",
+        r"GET (?:/api)?(?:/v1)?(/models(?:/\w[\w.:-]*)*)",
+    ],
+    "gemini": [rf"POST {_GEMINI}({_GEMINI_MODEL}:countTokens)", rf"GET {_GEMINI}((?:/openai)?/models(?:/\w[\w.-]*)?)"],
+    "bedrock": [rf"POST ({_BEDROCK_MODEL}/count-tokens)"],
+}
+# Google's other parameters can change the method, or take the usage out of the answer.
+_PARAMETERS = {"gemini": r"alt=sse|page(Size|Token)=.*", "bedrock": r"(?!)"}
+# Credentials, the choice of who pays, and what would make the request another one than its path says.
+_NOT_SENT = re.compile(
+    rb"host|authorization|(x-)?api-key|cookie|openai-(organization|project)|x-amzn-bedrock-projectidentifier"
+    rb"|x-(amz|goog)-.*|x-(http-)?method(-override)?|accept-encoding|content-length|transfer-encoding"
+)
+# Agents take these off a model's name, and read them as options.
+_OPTIONS = re.compile(r"^(converse|invoke)/|(\[\w+\]|-(none|minimal|low|medium|high|xhigh))$")
+# Tools that a provider bills by the container, the image or the query, with no price in genai-prices.
+_UNPRICED_TOOLS = re.compile(
+    r"code_interpreter|container_(auto|reference)|image_generation|code_execution_\d+|google_?[mM]aps|nova_grounding"
+)
+_HELLO = [{"role": "user", "content": "Hi"}]
+_COMPACTION = b'"type":"compaction_trigger"'
+
+
+class RefusedRequestError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Request:
+    method: bytes
+    route: str
+    query: str
+    headers: Headers = field(repr=False)
+    body: bytes = field(repr=False)
+    model: str | None = None
+    """None for one that costs nothing."""
+    has_unpriced_tool: bool = False
+
+    def control(self, failed: "Request") -> "Request":
+        """Return the least that can be asked of the same model in the same API, with nothing of the agent's in it."""
+        route, ask = self.route.removesuffix("/compact"), dict[str, object](model=self.model)
+        if route.endswith("enerateContent"):
+            route = f"{route.rpartition(':')[0]}:generateContent"
+            ask = {"contents": [{"parts": [{"text": "Hi"}]}], "generationConfig": {"maxOutputTokens": 16}}
+        elif route.startswith("/model/") and (version := parse_table(self.body).get("anthropic_version")):
+            ask = {"anthropic_version": version, "messages": _HELLO, "max_tokens": 1}
+        elif route.startswith("/model/"):
+            # InvokeModel has another body for each family of models, and Converse one for all.
+            route = f"{route.rpartition('/')[0]}/converse{'-stream' * route.endswith('-stream')}"
+            ask = {"messages": [{"role": "user", "content": [{"text": "Hi"}]}], "inferenceConfig": {"maxTokens": 16}}
+        elif route.endswith("/messages"):
+            ask |= {"messages": _HELLO, "max_tokens": 1}
+        elif route.endswith("/chat/completions"):
+            ask |= {"messages": _HELLO, "max_completion_tokens": 16}
+        elif _COMPACTION in failed.body:
+            # A compatible server may answer every call but those that ask it to compact.
+            ask |= {"input": [*_HELLO, {"type": "compaction_trigger"}], "store": False}
+        else:
+            ask |= {"input": _HELLO, "max_output_tokens": 16, "store": False}
+        headers = [pair for pair in self.headers if pair[0] == b"anthropic-version"]
+        body = json.dumps(ask).encode()
+        return Request(b"POST", route, "", [*headers, (b"content-type", b"application/json")], body, self.model)
+
+
+def names_of(model: str) -> set[str]:
+    return {model, _OPTIONS.sub("", model)}
+
+
+def offered_tokens(head: h11.Request, url: SplitResult) -> list[str]:
+    """Return what the request has in each place where a client puts its key, or its AWS access key's id."""
+    values = [header(head.headers, name) for name in (b"authorization", b"x-api-key", b"x-goog-api-key")]
+    in_query = [value for name, value in parse_qsl(url.query) if name == "key"]
+    return [*(value.split(" ")[-1] for value in values), *re.findall(r"Credential=([^/]*)", values[0]), *in_query]
+
+
+async def read_request(client: Peer, head: h11.Request, url: SplitResult, own: Model, *, limited: bool) -> Request:
+    """Under a spend limit, only the job's `own` model may be called. Raises RefusedError."""
+    api, names = own.get("api", "standard"), names_of(own["name"])
+    body, query = await _read_body(client), _query(url.query, api)
+    headers = [pair for pair in end_to_end(head.headers) if not _NOT_SENT.fullmatch(pair[0])]
+    line = f"{head.method.decode()} {unquote(url.path)}"
+    if free := _route(_FREE[api], line):
+        return Request(head.method, free[0], query, headers, body)
+    if not (metered := _route(_METERED[api], line)):
+        raise RefusedRequestError(404, "only calls to a model are relayed")
+    (route, in_path), document = metered, parse_table(body)
+    if not document or not isinstance(model := in_path or document.get("model"), str):
+        raise RefusedRequestError(400, "the body must be uncompressed JSON" + " that names a model" * (not in_path))
+    if document.get("background"):
+        raise RefusedRequestError(400, "a background call cannot be metered")
+    model, *others = (str(name).removeprefix("models/" * (api == "gemini")) for name in (model, *_models_in(document)))
+    foreign = [name for name in (model, *others) if name not in names]
+    if limited and foreign:
+        raise RefusedRequestError(400, f"under a spend limit only {own['name']} can be called, not {foreign[0][:100]}")
+    if own.get("restricted") and (way := web_access(document, _tools_in(document), foreign)):
+        raise RefusedRequestError(400, f"in a restricted network the provider may not reach the web, as by {way[:100]}")
+    unpriced = next(filter(_UNPRICED_TOOLS.fullmatch, _tools_in(document)), None)
+    if limited and unpriced:
+        raise RefusedRequestError(
+            400, f"under a spend limit the tool {unpriced[:100]} cannot be used: its price is not known"
+        )
+    if route.endswith("/chat/completions") and document.get("stream"):
+        document["stream_options"] = table(document.get("stream_options")) | {"include_usage": True}
+    # Written anew, so that the provider cannot read a repeated key otherwise than this did.
+    body = json.dumps(document, separators=(",", ":")).encode()
+    return Request(head.method, route, query, headers, body, model, unpriced is not None)
+
+
+def _route(patterns: list[str], line: str) -> tuple[str, str | None] | None:
+    """Return the route and the model that it names. The name is escaped, so that it stays one part of the path."""
+    for found in filter(None, (re.fullmatch(pattern, line, re.ASCII) for pattern in patterns)):
+        if (model := found.groupdict().get("model")) is None:
+            return found[1], None
+        return line[found.start(1) : found.start("model")] + quote(model, safe="") + line[found.end("model") :], model
+    return None
+
+
+def _query(query: str, api: Api) -> str:
+    if api not in _PARAMETERS:
+        return query
+    return urlencode([pair for pair in parse_qsl(query) if re.fullmatch(_PARAMETERS[api], "=".join(pair))])
+
+
+def _models_in(document: dict[str, Any]) -> list[object]:
+    """A request can also name models to fall back on, and one for an advisor tool."""
+    names = []
+    # Converse hands these additional fields to the model's own API.
+    for holder in (document, table(document.get("additionalModelRequestFields"))):
+        fallbacks = holder.get("fallbacks") or []
+        names += [table(each).get("model") for each in fallbacks] if isinstance(fallbacks, list) else [fallbacks]
+        names += [tool["model"] for tool in tables(holder.get("tools")) if "model" in tool]
+        names += filter(None, [holder.get("model"), holder.get("models")])
+    return names
+
+
+def _tools_in(document: dict[str, Any]) -> Iterator[str]:
+    """Yield the kind of each tool, which is a key in Gemini's API. The names of the agent's own are left out."""
+    in_converse = [table(document.get(key)) for key in ("toolConfig", "additionalModelRequestFields")]
+    for holder in (document, *in_converse, *tables(document.get("input"))):
+        # Gemini also takes one tool in place of a list.
+        for tool in tables(holder.get("tools")) or [table(holder.get("tools"))]:
+            within = table(tool.get("environment")).get("type"), table(tool.get("systemTool")).get("name")
+            yield from map(str, (*tool, tool.get("type"), *within))
+
+
+async def _read_body(client: Peer) -> bytes:
+    body = bytearray()
+    async for chunk in client.body():
+        body += chunk
+        if len(body) > MAX_DOCUMENT_BYTES:
+            raise RefusedRequestError(413, f"the request is past the limit of {MAX_DOCUMENT_BYTES:,} bytes")
+    return bytes(body)

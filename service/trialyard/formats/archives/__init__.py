@@ -1,0 +1,1 @@
+"""Reads and writes tar and zip archives."""

@@ -1,0 +1,1 @@
+"""Reads a task's Compose file."""

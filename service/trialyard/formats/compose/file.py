@@ -1,0 +1,171 @@
+"""Looks at a Compose file as it is written, for what must be known before Compose is let at it.
+
+Compose itself reads the files that `include`, `extends` and `env_file` name, wherever they are.
+"""
+
+import posixpath
+import re
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from itertools import islice
+from typing import Any
+
+import yaml
+
+from trialyard.domain.errors import broken_file
+from trialyard.domain.tasks.compose import MAX_LIMIT, Compose, Limits, Needs, Privilege
+from trialyard.domain.text import UndecodableError, decode, decode_loosely
+from trialyard.domain.values import shorten, storable
+from trialyard.formats.archives.tree import File, Folder
+from trialyard.formats.compose.loader import read_documents
+from trialyard.formats.compose.rules import as_list, as_table, privileges
+from trialyard.system.capped_child import parsing
+
+_MAX_BYTES = 1024 * 1024
+_MAX_FILES = 50
+_MAX_LIMITED_SERVICES = 50
+_ASSIGNMENT = re.compile(r"""(?:export\s+)?(\w+)\s*[=:]\s*["']?([^"'#]*)""")
+_CONTEXT_DIR = re.compile(r"\$(\{CONTEXT_DIR\}|CONTEXT_DIR)(?=/|$)")
+
+
+def inspect_compose(task: Folder, path: str) -> Compose:
+    """Raises InvalidError."""
+    needs: Needs = {}
+    pending = [(path, posixpath.dirname(path))]
+    seen: set[tuple[str, str]] = set()
+    documents = cache(partial(_documents, task))
+    while pending:
+        file, base = entry = pending.pop()
+        if entry in seen:
+            continue
+        if len(seen := seen | {entry}) > _MAX_FILES:
+            raise broken_file(path, f"takes in more than {_MAX_FILES} files")
+        for document in documents(file):
+            # Whether a profile is active is for the worker to see.
+            always = {
+                name: each
+                for name, each in as_table(document.get("services")).items()
+                if not as_table(each).get("profiles")
+            }
+            found = list(privileges(document | {"services": always}, partial(_may_be_inside, base)))
+            for place, spelled, new_base in _references(document):
+                target, folder = (_locate(each, base, posixpath.dirname(path)) for each in (spelled, new_base or "."))
+                if target is None or folder is None:
+                    found.append((Privilege.OUTSIDE_FILES, place))
+                elif new_base is not None:
+                    pending.append((target, folder))
+            for privilege, place in found:
+                needs.setdefault(privilege, shorten(storable(place), 200))
+    limits = _LimitReader(documents, posixpath.dirname(path)).of_project(path)
+    return Compose(needs=needs, task_digest=task.digest(), limits=limits, limit_variables=_dot_env(task, path, limits))
+
+
+class _LimitReader:
+    """Finds the services' limits, through `include` and `extends`, so that a queued trial's size is known."""
+
+    def __init__(self, documents: Callable[[str], list[dict[str, Any]]], context: str) -> None:
+        self._documents = documents
+        self._context = context
+        self._known: dict[tuple[str, str, str], dict[str, str]] = {}
+
+    def of_project(self, path: str) -> dict[str, Limits]:
+        stated: dict[str, dict[str, str]] = {}
+        files = [(path, self._context)]
+        for file, base in files:
+            for document in self._documents(file):
+                for name, service in as_table(document.get("services")).items():
+                    if not as_table(service).get("profiles"):
+                        stated[name] = stated.get(name, {}) | self._of_service(file, base, name)
+                for _, spelled, new_base in _references({"include": document.get("include")}):
+                    if new_base is not None and (entry := self._locate(spelled, new_base, base)) and entry not in files:
+                        files.append(entry)
+        found = {shorten(storable(name), 200): Limits(**each) for name, each in stated.items() if each}
+        return dict(islice(found.items(), _MAX_LIMITED_SERVICES))
+
+    def _of_service(self, file: str, base: str, name: str, depth: int = 0) -> dict[str, str]:
+        if (key := (file, base, name)) in self._known or depth > _MAX_FILES:
+            return self._known.get(key, {})
+        stated = self._known[key] = {}
+        for document in self._documents(file):
+            service = as_table(as_table(document.get("services")).get(name))
+            extended = service.get("extends")
+            spelled, other = as_table(extended).get("file"), as_table(extended).get("service", extended)
+            entry = self._locate(str(spelled), posixpath.dirname(str(spelled)), base) if spelled else (file, base)
+            if entry and isinstance(other, str):
+                stated |= self._of_service(*entry, other, depth + 1)
+            limits = as_table(as_table(as_table(service.get("deploy")).get("resources")).get("limits"))
+            for field, short in (("cpus", "cpus"), ("memory", "mem_limit")):
+                if isinstance(value := service.get(short) or limits.get(field), str):
+                    stated[field] = storable(value[:MAX_LIMIT])
+        return stated
+
+    def _locate(self, spelled: str, new_base: str, base: str) -> tuple[str, str] | None:
+        target, folder = (_locate(each, base, self._context) for each in (spelled, new_base or "."))
+        return None if target is None or folder is None else (target, folder)
+
+
+def _dot_env(task: Folder, path: str, limits: dict[str, Limits]) -> dict[str, str]:
+    used = {name for each in limits.values() for name in re.findall(r"\$\{?(\w+)", f"{each.cpus} {each.memory}")}
+    if not used or not isinstance(file := task.find(posixpath.join(posixpath.dirname(path), ".env")), File):
+        return {}
+    lines = decode_loosely(file.head(_MAX_BYTES)).splitlines()
+    assigned = filter(None, (_ASSIGNMENT.match(line.strip()) for line in lines))
+    return {each[1]: each[2][:MAX_LIMIT] for each in assigned if each[1] in used}
+
+
+def _locate(spelled: str, base: str, context: str) -> str | None:
+    variable = _CONTEXT_DIR.match(spelled)
+    return _inside(context, f".{spelled[variable.end() :]}") if variable else _inside(base, spelled)
+
+
+def _inside(base: str, spelled: str) -> str | None:
+    """The path from the task's folder, unless it may lead elsewhere."""
+    path = posixpath.normpath(posixpath.join(base, spelled))
+    return (
+        None
+        if any(sign in spelled for sign in "$:\\") or spelled.startswith("~") or path.startswith(("/", ".."))
+        else path
+    )
+
+
+def _may_be_inside(base: str, spelled: str) -> bool:
+    """A path with a variable is judged by the worker, once Compose has filled it in."""
+    return "$" in spelled or _inside(base, spelled) is not None
+
+
+def _references(document: dict[str, Any]) -> Iterator[tuple[str, str, str | None]]:
+    """The place, the path, and for another Compose file the folder that its own paths start from."""
+    for entry in as_list(document.get("include")):
+        given = entry if isinstance(entry, dict) else {"path": entry}
+        paths = [str(path) for path in as_list(given.get("path"))]
+        for path in paths:
+            yield "include", path, str(given.get("project_directory") or posixpath.dirname(paths[0]))
+        for path in as_list(given.get("env_file")):
+            yield "include.env_file", str(path), None
+    for name, service in as_table(document.get("services")).items():
+        if extended := as_table(as_table(service).get("extends")).get("file"):
+            yield f"{name}.extends", str(extended), posixpath.dirname(str(extended))
+        for key in ("env_file", "label_file"):
+            for entry in as_list(as_table(service).get(key)):
+                yield f"{name}.{key}", str(entry.get("path") if isinstance(entry, dict) else entry), None
+
+
+def _documents(task: Folder, path: str) -> list[dict[str, Any]]:
+    if not isinstance(file := task.find(path), File):
+        raise broken_file(path, "the file is missing")
+    if file.size > _MAX_BYTES:
+        raise broken_file(path, f"past the limit of {_MAX_BYTES:,} bytes")
+    try:
+        with parsing(path):
+            documents = read_documents(decode(file.head(_MAX_BYTES)))
+    except UndecodableError as error:
+        raise broken_file(path, str(error), error.line) from None
+    except yaml.MarkedYAMLError as error:
+        raise broken_file(
+            path, f"not valid YAML: {error.problem}", error.problem_mark.line + 1 if error.problem_mark else None
+        ) from None
+    except (yaml.YAMLError, RecursionError, ValueError):
+        raise broken_file(path, "not valid YAML, or nested too deeply") from None
+    if not all(isinstance(document, dict) for document in documents):
+        raise broken_file(path, "must be a table with services in it", 1)
+    return documents

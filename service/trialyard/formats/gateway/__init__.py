@@ -1,0 +1,1 @@
+"""The archives and samples of the Gateway protocol."""

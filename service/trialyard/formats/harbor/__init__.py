@@ -1,0 +1,1 @@
+"""Reads tasks and datasets in Harbor's format."""

@@ -1,0 +1,152 @@
+"""Finds out what an upload is: its root, its kind, and where its tasks are."""
+
+import codecs
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from posixpath import commonpath
+from typing import TypeVar
+
+from trialyard.domain.errors import Finding
+from trialyard.domain.tasks.versions import Kind
+from trialyard.domain.values import shorten
+from trialyard.formats.archives.tree import File, Folder, LinkError, Parts
+from trialyard.formats.harbor.kinds import is_python_package, marked_kind, python_kind
+
+F = TypeVar("F", bound=Finding)
+
+FRONT_MATTER_START_BYTES = 128
+_MAX_FINDING_CHARACTERS = 2048
+_PARTS = {"environment", "tests", "solution", "verifier", "oracle"}
+
+
+@dataclass(frozen=True, slots=True)
+class TaskFolder:
+    name: str
+    path: Parts
+    folder: Folder
+    is_the_upload: bool
+    """Whether the upload has nothing outside this folder."""
+
+    def place(self, finding: F) -> F:
+        """Gives a finding about this task its name, and a path from the root. What it quotes may be of any length."""
+        file = "/".join((*self.path, finding.file)) if finding.file else None
+        texts = {"message": finding.message, "field": finding.field, "file": file}
+        shortened = {name: text and shorten(text, _MAX_FINDING_CHARACTERS) for name, text in texts.items()}
+        return finding.model_copy(update={"task": self.name, **shortened})
+
+
+@dataclass(frozen=True)
+class UploadLayout:
+    root: Folder
+    kind: Kind | None
+    """None if it is no kind of bundle."""
+    tasks: list[TaskFolder] = field(default_factory=list)
+
+
+def find_layout(upload: Folder, benchmark: str) -> UploadLayout:
+    """The same content gives the same root, with or without wrapping folders, and a root gives itself."""
+    root = _unwrap(upload)
+    if kind := marked_kind(root):
+        return UploadLayout(root, kind)
+    folders = {} if is_task(root) else dict(_task_folders(root, ()))
+    if not is_task(root) and not any(map(is_task, folders.values())):
+        has_broken_tasks = folders or _resembles_task(root)
+        kind = python_kind(root) if is_python_package(root) or not has_broken_tasks else None
+        if kind or not has_broken_tasks:
+            return UploadLayout(root, kind)
+    if not folders:
+        # Back into the innermost wrapping folder, which names it.
+        name = _name_of(root, upload) or benchmark
+        root, folders = Folder({name: root}), {(name,): root, **dict(_nested_tasks(root, (name,)))}
+    for folder in folders.values():
+        folder.remove(".git")
+    names, only = _names(list(folders)), tuple(root.entries) if len(root.entries) == 1 else None
+    tasks = [TaskFolder(names[path], path, folder, path == only) for path, folder in folders.items()]
+    return UploadLayout(root, Kind.HARBOR, tasks)
+
+
+def opens_front_matter(start: bytes) -> bool:
+    utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return bool(
+        re.match(r"(\s*\n)?---[ \t]*[\r\n]", start.decode("utf-16" if utf16 else "utf-8-sig", errors="replace"))
+    )
+
+
+def _unwrap(root: Folder) -> Folder:
+    root.remove(".git")
+    only = next(iter(root.entries.values())) if len(root.entries) == 1 else None
+    if not isinstance(only, Folder):
+        return root
+    # A Python package is imported by its folder's name, so that folder is content.
+    is_package = "__init__.py" in only.entries and not {"pyproject.toml", "setup.py"} & only.entries.keys()
+    if is_package and not (marked_kind(only) or is_task(only) or any(_task_folders(only, ()))):
+        return root
+    return _unwrap(only)
+
+
+def _name_of(root: Folder, wrapper: Folder) -> str | None:
+    name = None
+    while wrapper is not root:
+        ((name, inside),) = wrapper.entries.items()
+        assert isinstance(inside, Folder)
+        wrapper = inside
+    return name
+
+
+def is_task(folder: Folder) -> bool:
+    if "task.toml" in folder.entries:
+        return True
+    try:
+        file = folder.find("task.md")
+    except LinkError:
+        return False
+    return isinstance(file, File) and opens_front_matter(file.head(FRONT_MATTER_START_BYTES))
+
+
+def _task_folders(folder: Folder, path: Parts) -> Iterator[tuple[Parts, Folder]]:
+    """A folder that lacks only its task.toml counts too, so that it is reported and not left out."""
+    for name, child in sorted(folder.entries.items()):
+        if not isinstance(child, Folder):
+            continue
+        if is_task(child):
+            yield (*path, name), child
+            yield from _nested_tasks(child, (*path, name))
+        elif inside := list(_task_folders(child, (*path, name))):
+            yield from inside
+        elif _resembles_task(child):
+            yield (*path, name), child
+
+
+def _nested_tasks(folder: Folder, task: Parts, at: Parts = ()) -> Iterator[tuple[Parts, Folder]]:
+    for name, child in sorted(folder.entries.items()):
+        if isinstance(child, Folder) and not is_within_parts(inside := (*at, name)):
+            if is_task(child) and is_whole_task(child):
+                yield (*task, *inside), child
+                yield from _nested_tasks(child, (*task, *inside))
+            else:
+                yield from _nested_tasks(child, task, inside)
+
+
+def is_within_parts(path: Parts) -> bool:
+    """Whether a path from a task's folder is the task's own material, where another task would be a fixture."""
+    return path[0] in _PARTS or path[0] == "steps" or path[0].startswith(".")
+
+
+def is_whole_task(folder: Folder) -> bool:
+    names = folder.entries.keys()
+    return "steps" in names or bool(names & {"instruction.md", "task.md"} and names & {"tests", "verifier"})
+
+
+def _resembles_task(folder: Folder) -> bool:
+    names = {name.lower() for name in folder.entries}
+    has_parts = bool(names & _PARTS)
+    return "task.toml" in names or (has_parts and bool(names & {"instruction.md", "task.md"}))
+
+
+def _names(paths: list[Parts]) -> dict[Parts, str]:
+    """A task is named by its folder, or by its path where folders repeat a name."""
+    uses = Counter(path[-1] for path in paths)
+    shared = commonpath(["/".join(path[:-1]) for path in paths]) + "/"
+    return {path: path[-1] if uses[path[-1]] == 1 else "/".join(path).removeprefix(shared) for path in paths}

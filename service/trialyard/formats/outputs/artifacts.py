@@ -1,0 +1,157 @@
+"""A task's artifacts: where each is kept, and what of it a separate verifier may get."""
+
+import posixpath
+import tarfile
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from trialyard.domain.tasks.compose import MAIN
+from trialyard.domain.tasks.task import Artifact
+from trialyard.formats.archives.tar_writer import TarWriter
+
+IMPLICIT = "/logs/artifacts"
+MANIFEST = "artifacts/manifest.json"
+LINKED = "/.trialyard-linked"
+"""Where a separate verifier has copies of what links in the artifacts lead to, each under its own path."""
+MAX_TRANSFER_BYTES = 8 * 1024**3
+MAX_TRANSFER_FILES = 500_000
+_VERIFIERS_FOLDERS = ("/tests", "/verifier", "/logs/verifier")
+
+
+@dataclass(frozen=True)
+class ArtifactEntry:
+    source: str
+    path: str = ""
+    """Among the trial's files."""
+    exclude: list[str] = field(default_factory=list)
+    service: str = MAIN
+    under: str = ""
+    """A folder of the verifier's, if it is not to be at its own path there."""
+
+    def excludes(self, inside: str) -> bool:
+        """As tar does: a pattern matches any run of a path's parts, and takes all below it."""
+        parts = inside.removeprefix(self.source).strip("/").split("/")
+        runs = ("/".join(parts[start:end]) for end in range(1, len(parts) + 1) for start in range(end))
+        patterns = [pattern.removeprefix("./").rstrip("/") for pattern in self.exclude]
+        return (
+            bool(patterns)
+            and inside != self.source
+            and any(fnmatchcase(run, each) for run in runs for each in patterns)
+        )
+
+    def holds(self, path: str) -> bool:
+        return is_within(path, self.source) and not self.excludes(path)
+
+    def contains_target(self, path: str, target: str) -> bool:
+        """Whether the link at `path` stays in this folder, provided that every other link does."""
+        parts = [part for part in target.split("/") if part not in ("", ".")]
+        ups, place = parts.count(".."), place_of(path, target)
+        if target.startswith("/"):
+            is_plain = not ups and not self.under and path != self.source
+        else:
+            # With a .. after a name, where a link leads would depend on whether that name is a link too.
+            is_plain = ".." not in parts[ups:] and ups < path.count("/") - self.source.count("/")
+        return is_plain and is_within(place, self.source) and not reaches_verifiers_folders(self.under + place)
+
+    def describe(self, status: str, *, is_file: bool) -> dict[str, object]:
+        """As a line of Harbor's manifest."""
+        about = {"source": self.source, "destination": self.path, "type": "file" if is_file else "directory"}
+        return {**about, "status": status, "service": self.service, "exclude": self.exclude}
+
+
+def entries(artifacts: list[Artifact], workdir: str) -> list[ArtifactEntry]:
+    found = []
+    for artifact in artifacts:
+        source = "/" + posixpath.normpath(posixpath.join(workdir, artifact.source)).lstrip("/")
+        found.append(
+            ArtifactEntry(
+                source,
+                posixpath.normpath(f"artifacts/{artifact.destination or source}"),
+                artifact.exclude,
+                artifact.service,
+            )
+        )
+    listed = any((entry.source, entry.service) == (IMPLICIT, MAIN) for entry in found)
+    return found if listed else [ArtifactEntry(IMPLICIT, f"artifacts{IMPLICIT}", []), *found]
+
+
+class Transfer:
+    """Copies artifacts into one tar for another sandbox, less what could do harm there."""
+
+    def __init__(self, tar: TarWriter) -> None:
+        self._tar = tar
+        self._room, self._slots = MAX_TRANSFER_BYTES, MAX_TRANSFER_FILES
+        self.folders: list[str] = []
+        """To be emptied first, so that what the agent deleted is gone for the verifier too."""
+        self.cut = False
+        self.outward_links: dict[str, tuple[ArtifactEntry, tarfile.TarInfo]] = {}
+        """By their place in the other sandbox. These are left out, until `link` says where each is to lead."""
+        self.hard_links: dict[str, list[str]] = {}
+        """By the name that has the content, those that wait for it because that name was left out."""
+        self._files: set[str] = set()
+
+    def add(
+        self, entry: ArtifactEntry, member: tarfile.TarInfo, chunks: Iterable[bytes], *, withheld: bool = False
+    ) -> bool:
+        """Takes an entry of the artifact's tar. False once the limits are passed."""
+        self._room, self._slots = self._room - member.size, self._slots - 1
+        self.cut |= min(self._room, self._slots) < 0
+        parent = posixpath.dirname(entry.source)
+        path = posixpath.join(parent, member.name)
+        if self.cut or withheld or entry.excludes(path):
+            return not self.cut
+        place = entry.under + path
+        if member.isdir():
+            if path == entry.source != IMPLICIT:
+                self.empty_first(place)
+            self._tar.copy(member, place[1:])
+        elif member.isreg():
+            self._files.add(place)
+            self._tar.copy(member, place[1:], chunks)
+        elif member.islnk() and (original := entry.under + posixpath.join(parent, member.linkname)) in self._files:
+            self._tar.copy(member, place[1:], link=original[1:])
+        elif member.islnk():
+            self.hard_links.setdefault(member.linkname, []).append(place)
+        elif member.issym() and entry.contains_target(path, member.linkname):
+            self.link(place, member, member.linkname)
+        elif member.issym():
+            self.outward_links[place] = entry, member
+        return True
+
+    def add_for_hard_links(self, member: tarfile.TarInfo, chunks: Iterable[bytes]) -> bool:
+        """Takes the entries of the same tar again. False once no hard link waits."""
+        if member.isreg() and (places := self.hard_links.pop(member.name, None)):
+            self._tar.copy(member, places[0][1:], chunks)
+            member.type = tarfile.LNKTYPE
+            for place in places[1:]:
+                self._tar.copy(member, place[1:], link=places[0][1:])
+        return bool(self.hard_links)
+
+    def link(self, place: str, member: tarfile.TarInfo, target: str) -> None:
+        if is_within(place_of(place, target), IMPLICIT):
+            # The verifier's image may have files of its own there.
+            self.empty_first(IMPLICIT)
+        self._tar.copy(member, place[1:], link=target)
+
+    def empty_first(self, folder: str) -> None:
+        if not any(is_within(folder, each) for each in self.folders):
+            self.folders = [*(each for each in self.folders if not is_within(each, folder)), folder]
+
+
+def is_artifact(path: str, declared: list[ArtifactEntry]) -> bool:
+    """For a path in `main`."""
+    return any(entry.service == MAIN and entry.holds(path) for entry in declared)
+
+
+def is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder}/")
+
+
+def place_of(link: str, target: str) -> str:
+    """Where that link leads if no other link is on the way."""
+    return "/" + posixpath.normpath(posixpath.join(posixpath.dirname(link), target)).lstrip("/")
+
+
+def reaches_verifiers_folders(path: str) -> bool:
+    return any(is_within(path, folder) or is_within(folder, path) for folder in _VERIFIERS_FOLDERS)

@@ -1,0 +1,1 @@
+"""Runs commands and scripts inside a sandbox, whichever back end holds it."""

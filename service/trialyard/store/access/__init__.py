@@ -1,0 +1,1 @@
+"""API keys, dashboard sessions and encrypted secrets."""

@@ -1,0 +1,1 @@
+"""Evaluations and their samples."""

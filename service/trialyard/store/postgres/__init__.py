@@ -1,0 +1,1 @@
+"""Connections, notifications, locks and migrations."""

@@ -1,0 +1,125 @@
+"""Runs the migrations, beside processes that go on working. The caller holds the maintenance lock."""
+
+import asyncio
+from itertools import count
+
+import anyio
+import asyncpg
+import structlog
+from alembic import command
+from alembic.config import Config
+from alembic.script import ScriptDirectory
+from sqlalchemy import Connection, NullPool, text
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.ext.asyncio import create_async_engine
+
+from trialyard.domain.attempts.policy import backoff
+from trialyard.domain.errors import SetupError
+from trialyard.domain.values import plural
+from trialyard.shipped import known_revisions, shipped
+from trialyard.store.postgres import notifier
+from trialyard.store.postgres.database import APPLICATION, BROKEN_CONNECTION, CHANNEL, Database
+
+# Everyone who wants a table queues behind a migration that waits for it. It is also less than Postgres takes
+# to look for a deadlock, so the migration is the one that gives way.
+_LOCK_TIMEOUT = "250ms"
+_GAVE_WAY = ("55P03", "40P01")
+_FIRST_PAUSE = 0.5
+_DOUBLINGS = 4
+_TRY_SECONDS = 3600
+
+logger = structlog.get_logger()
+
+
+async def upgrade(database: Database, found: str | None, target: str, patience: float) -> None:
+    scripts = ScriptDirectory.from_config(_config())
+    pending = {
+        revision: str(getattr(scripts.get_revision(revision).module, "usable_from", revision))
+        for revision in known_revisions()
+        if (found or "") < revision <= target
+    }
+    if pending:
+        await _refuse_to_break(database, max(pending.values()))
+    for revision, usable_from in pending.items():
+        give_up = anyio.current_time() + patience
+        for tries in count(1):
+            if await _try(database, revision, usable_from):
+                break
+            blocker = await _oldest_holder(database)
+            if anyio.current_time() > give_up:
+                raise SetupError(f"Migration {revision} did not get its locks in {patience:g} s; {blocker}")
+            logger.warning("migration.gave_way", revision=revision, reason=blocker)
+            await anyio.sleep(backoff(min(tries, _DOUBLINGS), _FIRST_PAUSE))
+
+
+async def _refuse_to_break(database: Database, usable_from: str) -> None:
+    older = await database.all(
+        """SELECT coalesce(host(client_addr), 'this machine') AS place FROM pg_stat_activity
+           WHERE datname = current_database() AND starts_with(application_name, :prefix)
+               AND application_name COLLATE "C" < :prefix || :oldest""",
+        prefix=APPLICATION,
+        oldest=usable_from,
+    )
+    if older:
+        places = ", ".join(sorted({row.place for row in older}))
+        raise SetupError(
+            f"Releases from before schema {usable_from} cannot use the new schema, and have "
+            f"{plural(len(older), 'connection')} open from {places}. Stop those processes, then migrate."
+        )
+
+
+async def _oldest_holder(database: Database) -> str:
+    row = await database.first(
+        """SELECT pid, application_name, date_part('epoch', now() - xact_start) AS age FROM pg_stat_activity
+           WHERE datname = current_database() AND pid <> pg_backend_pid()
+               AND pid IN (SELECT pid FROM pg_locks WHERE locktype = 'relation' AND granted)
+           ORDER BY xact_start NULLS FIRST LIMIT 1"""
+    )
+    if row is None:
+        return "the tables are busy"
+    age = "" if row.age is None else f", open for {row.age:.0f} s"
+    return f"the oldest transaction is that of Postgres process {row.pid} ({row.application_name or 'unnamed'}){age}"
+
+
+async def _try(database: Database, revision: str, usable_from: str) -> bool:
+    """False if it gave way."""
+    # SQLAlchemy cannot clean up under anyio's repeated cancellation.
+    with anyio.CancelScope(shield=True):
+        driver = await database.connect()
+
+        async def connected() -> object:
+            return driver
+
+        engine = create_async_engine("postgresql+asyncpg://", async_creator=connected, poolclass=NullPool)
+        cut = asyncio.get_running_loop().call_later(_TRY_SECONDS, driver.terminate)
+        try:
+            await driver.execute(f"SET lock_timeout = '{_LOCK_TIMEOUT}'; SET statement_timeout = 0")
+            async with engine.connect() as connection:
+                await connection.run_sync(_apply, revision, usable_from)
+        except (DBAPIError, asyncpg.PostgresError, *BROKEN_CONNECTION) as error:
+            cause = error.orig if isinstance(error, DBAPIError) else error
+            if getattr(cause, "sqlstate", None) in _GAVE_WAY:
+                return False
+            raise SetupError(f"The database could not be migrated to schema {revision}: {cause}") from None
+        finally:
+            cut.cancel()
+            driver.terminate()
+    return True
+
+
+def _apply(connection: Connection, revision: str, usable_from: str) -> None:
+    def mark(**_: object) -> None:
+        """In the migration's own transaction."""
+        connection.execute(
+            text("INSERT INTO revisions (revision, usable_from) VALUES (:revision, :usable_from)"),
+            {"revision": revision, "usable_from": usable_from},
+        )
+        connection.execute(text(f"NOTIFY {CHANNEL}, '{notifier.SCHEMA}'"))
+
+    command.upgrade(_config(connection=connection, on_version_apply=mark), revision)
+
+
+def _config(**attributes: object) -> Config:
+    config = Config(attributes=attributes)
+    config.set_main_option("script_location", str(shipped("migrations")).replace("%", "%%"))
+    return config

@@ -1,0 +1,1 @@
+"""Jobs, trials and attempts, and the workers that claim them."""

@@ -1,0 +1,93 @@
+"""An operator's proxy and certificate authority."""
+
+from dataclasses import dataclass, field
+from typing import Self
+from urllib.parse import unquote, urlsplit
+
+import certifi
+
+from trialyard.domain.attempts.egress import NetworkAccess
+from trialyard.domain.errors import SetupError
+from trialyard.egress import commands
+from trialyard.settings import Settings
+
+PROXY_URL = f"http://{commands.HOST}:{commands.PORT}"
+CA_PATH = "/etc/trialyard-ca.pem"
+_CA_VARIABLES = (
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "NODE_EXTRA_CA_CERTS",
+    "GIT_SSL_CAINFO",
+    "CARGO_HTTP_CAINFO",
+)
+_LOOPBACK = "localhost,127.0.0.1,::1"
+_OWN_ADDRESSES = ("0.0.0.0", "127.0.0.0/8")
+# For names that a command adds to /etc/hosts while it runs. The proxy would deny them in any case.
+_LOCAL_DOMAINS = (".localhost", ".localdomain", ".local", ".test", ".example")
+
+
+@dataclass(frozen=True)
+class Outbound:
+    proxy_env: dict[str, str] = field(default_factory=dict, repr=False)
+    passwords: list[str] = field(default_factory=list, repr=False)
+    ca_bundle: bytes | None = field(default=None, repr=False)
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Self:
+        given = {"http_proxy": settings.http_proxy, "https_proxy": settings.https_proxy}
+        env = {name: url.get_secret_value() for name, url in given.items() if url}
+        passwords = [password for url in env.values() if (password := _password(url))]
+        if env:
+            env["no_proxy"] = ",".join(filter(None, [_LOOPBACK, settings.no_proxy]))
+        bundle = None
+        if settings.ca_bundle:
+            added = settings.ca_bundle.read_bytes()
+            if b"-----BEGIN CERTIFICATE-----" not in added or b"PRIVATE KEY-----" in added:
+                raise SetupError(f"ca_bundle: {settings.ca_bundle} must hold PEM certificates and no key")
+            # Most of the variables replace the public roots instead of adding to them.
+            bundle = certifi.contents().encode() + b"\n" + added
+        return cls(_in_both_cases(env), passwords + [unquote(password) for password in passwords], bundle)
+
+    @property
+    def ca_env(self) -> dict[str, str]:
+        return dict.fromkeys(_CA_VARIABLES, CA_PATH) if self.ca_bundle else {}
+
+    @property
+    def upstream(self) -> commands.Upstream:
+        http, https, bypassed = (self.proxy_env.get(name, "") for name in ("http_proxy", "https_proxy", "no_proxy"))
+        return commands.Upstream(http_proxy=http, https_proxy=https, no_proxy=bypassed)
+
+    def env(self, access: NetworkAccess, *, proxied: bool, neighbours: list[str]) -> dict[str, str]:
+        """For a sandbox. Only its own proxy gets a URL that has a password.
+
+        A program that is told of a proxy sends it local names too, so a phase that needs none is told of none.
+        """
+        if not (public := access.public) and not (proxied and access.hosts):
+            return {}
+        if public and not self.proxy_env:
+            return self.ca_env
+        unlisted = [end for end in _LOCAL_DOMAINS if not public and not any(h.endswith(end) for h in access.hosts)]
+        own = [*_OWN_ADDRESSES, *unlisted, *[commands.HOST] * proxied, *neighbours]
+        bypassed = ",".join([self.proxy_env["no_proxy"] if public else _LOOPBACK, *own])
+        direct = {name: url for name, url in self.proxy_env.items() if name.islower()}
+        urls = direct if public and not self.passwords else dict.fromkeys(("http_proxy", "https_proxy"), PROXY_URL)
+        return _in_both_cases(urls | {"no_proxy": bypassed}) | self.ca_env
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """The files that make a sandbox trust the authority, by their paths from its root."""
+        apt = f'Acquire::https::CAInfo "{CA_PATH}";\n'.encode()
+        return {CA_PATH[1:]: self.ca_bundle, "etc/apt/apt.conf.d/99trialyard-ca": apt} if self.ca_bundle else {}
+
+
+def _in_both_cases(env: dict[str, str]) -> dict[str, str]:
+    return env | {name.upper(): value for name, value in env.items()}
+
+
+def _password(url: str) -> str | None:
+    try:
+        return urlsplit(url if "//" in url else f"//{url}").password
+    except ValueError:
+        raise SetupError("http_proxy or https_proxy is not a URL") from None

@@ -1,0 +1,1 @@
+"""Turns samples into OpenTelemetry spans, and sends them to a collector."""

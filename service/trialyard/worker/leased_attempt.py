@@ -1,0 +1,113 @@
+"""Holds one claimed attempt from its claim to its finish."""
+
+import traceback
+from contextlib import suppress
+from functools import partial
+
+import anyio
+import structlog
+
+from trialyard.agents.catalog import with_relay
+from trialyard.domain.attempts.policy import Outcome
+from trialyard.domain.redaction.redactor import Redactor
+from trialyard.runner.attempt import AttemptRunner
+from trialyard.runner.plan import redactor_for
+from trialyard.runner.spec import AttemptSpec, RunnerConfig
+from trialyard.sandbox.protocol import Backend
+from trialyard.store.queue.leases import Claim, LeaseLostError
+from trialyard.store.store import Store
+from trialyard.worker.journal import StoreJournal, retry_while_unavailable
+from trialyard.worker.saved import find_saved
+from trialyard.worker.task_cache import TaskCache
+
+# A task that kills its worker would otherwise be adopted for ever.
+_MAX_CRASHES = 4
+_MAX_LEASES = 100
+
+logger = structlog.get_logger()
+
+
+class LeasedAttempt:
+    def __init__(self, claim: Claim, store: Store, backend: Backend, rules: RunnerConfig, tasks: TaskCache) -> None:
+        self.claim = claim
+        self._store = store
+        self._backend = backend
+        self._rules = rules
+        self._tasks = tasks
+        self._lease_scope = anyio.CancelScope()
+        self._journal = StoreJournal(store, claim, self.lose_lease)
+        self._attempt: AttemptRunner | None = None
+        self._cancelled = claim.cancel_requested
+
+    def renewed(self, until: float) -> None:
+        self._journal.renewed(until)
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if self._attempt:
+            self._attempt.cancel()
+
+    def lose_lease(self) -> None:
+        """Touch nothing more: whether the sandbox is now another worker's or nobody's, the sweeper knows."""
+        self._lease_scope.cancel()
+
+    async def run(self) -> Outcome | None:
+        """None if the lease was lost."""
+        lease, record = self.claim.lease, self.claim.record
+        structlog.contextvars.bind_contextvars(
+            job_id=str(lease.job_id), trial_id=str(lease.trial_id), attempt_id=str(lease.attempt_id)
+        )
+        logger.info("attempt.adopted" if lease.epoch > 1 else "attempt.started", task=self.claim.task_name)
+        outcome = None
+        with self._lease_scope:
+            outcome = record.outcome = await self._attempt_it()
+        # Outside the scope: a renewal that comes just after the finish is refused too.
+        with suppress(LeaseLostError):
+            if outcome is not None:
+                await self._journal.finish(record, self._rules.retry_delay)
+                fault = outcome.fault.model_dump(mode="json") if outcome.fault else None
+                logger.info("attempt.ended", state=str(outcome.state), reward=outcome.reward, fault=fault)
+                return outcome
+        logger.warning("attempt.lease_lost")
+        return None
+
+    async def _attempt_it(self) -> Outcome:
+        claim, lease = self.claim, self.claim.lease
+        if lease.epoch > _MAX_LEASES:
+            return claim.record.abandon(f"the attempt was handed on {_MAX_LEASES} times", claim.log_size)
+        if claim.crashes_without_progress > _MAX_CRASHES:
+            return claim.record.abandon("one worker after another died while it held this attempt", claim.log_size)
+        task, earlier = claim.pin.overrides.applied_to(claim.task), claim.pin.regrade_of
+        assignment = None
+        try:
+            async with self._tasks.use(claim.location) as task_folder:
+                assignment = AttemptSpec(
+                    job_id=lease.job_id,
+                    trial_id=lease.trial_id,
+                    attempt_id=lease.attempt_id,
+                    pin=claim.pin,
+                    setup=with_relay(claim.setup, claim.pin),
+                    task=task.as_verifiers() if earlier else task,
+                    whole_task=task,
+                    task_name=claim.task_name,
+                    task_folder=task_folder,
+                    skill_tar=lambda digest: retry_while_unavailable(lambda: self._store.skills.tar(digest)),
+                    secrets=self._store.vault.decrypt(claim.secrets),
+                    token=self._store.vault.token(lease.attempt_id, claim.token_key_id),
+                    allowance=claim.allowance,
+                    record=claim.record,
+                    log_size=claim.log_size,
+                    saved=partial(find_saved, self._store, lease.trial_id, earlier.job_id, task.artifacts)
+                    if earlier
+                    else None,
+                )
+                self._attempt = AttemptRunner(assignment, self._rules, self._backend, self._journal)
+                if self._cancelled:
+                    self._attempt.cancel()
+                return await self._attempt.run()
+        except Exception as error:
+            # One trial's surprise must not end the worker, and with it every other trial.
+            redactor = redactor_for(assignment, self._rules) if assignment else Redactor()
+            logger.error("attempt.crashed", exception=redactor.text(traceback.format_exc()))
+            message = f"the worker failed with {type(error).__name__}; its log has the details"
+        return claim.record.abandon(message, self._journal.log_size)

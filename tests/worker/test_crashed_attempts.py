@@ -1,0 +1,47 @@
+import json
+from dataclasses import replace
+from uuid import uuid4
+
+import pytest
+import structlog
+from structlog.testing import capture_logs
+
+from tests.store.queue.queueing import add_benchmark, claimant
+from trialyard.domain.jobs.request import JobRequest
+from trialyard.planning.job import plan_job
+from trialyard.settings import Settings
+from trialyard.store.store import open_store
+from trialyard.worker.leased_attempt import LeasedAttempt
+from trialyard.worker.task_cache import TaskCache
+from trialyard.worker.worker import rules_from
+
+SECRET = "Zq7Lm2Xv9Rt4Kp8Hw3Bn6"
+
+
+class SurprisingBackend:
+    def __getattr__(self, name):
+        raise RuntimeError(f"cannot use {SECRET}")
+
+
+@pytest.fixture
+def settings(site):
+    return Settings(home=site.home, database_url=site.database_url)
+
+
+@pytest.fixture
+async def store(settings):
+    async with open_store(settings) as store:
+        await add_benchmark(store)
+        yield store
+
+
+async def test_the_workers_log_has_the_traceback_of_a_crash_without_secrets(store, settings, tmp_path):
+    request = JobRequest(benchmark="b", agent="nop", tasks=["plain"], secrets={"TOKEN": SECRET})
+    await store.jobs.create((await plan_job(request, store, settings, admin=True))[0], None)
+    (claim,) = await store.scheduler.claim(replace(claimant(), secret_key_ids=store.vault.key_ids), 1)
+    rules, tasks = rules_from(settings, uuid4(), tmp_path), TaskCache(store.blobs, tmp_path)
+    with capture_logs([structlog.processors.format_exc_info]) as logs:
+        await LeasedAttempt(claim, store, SurprisingBackend(), rules, tasks).run()
+    (crash,) = (line for line in logs if line["event"] == "attempt.crashed")
+    assert "RuntimeError: cannot use [REDACTED]" in crash["exception"]
+    assert SECRET not in json.dumps(logs)
