@@ -65,7 +65,7 @@ def test_the_child_does_not_outlive_a_killed_parent(tmp_path):
     source = f"""
 import asyncio, functools, pathlib
 from tests.support.costly import hold
-from trialyard.sandbox.capped import Cap, call
+from trialyard.system.capped import Cap, call
 asyncio.run(call(functools.partial(hold, {str(pipe)!r}), Cap(600, 100), pathlib.Path({str(tmp_path)!r})))"""
     with subprocess.Popen([sys.executable, "-c", source], cwd=PROJECT) as parent, pipe.open() as held:
         assert held.readline() == "held\n"

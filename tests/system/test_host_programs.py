@@ -39,7 +39,7 @@ def test_the_search_finds_a_spawn(source):
 def test_only_one_module_starts_host_programs():
     sources = [path for folder in ("service", "migrations") for path in (PROJECT / folder).rglob("*.py")]
     spawning = [path.relative_to(PROJECT).as_posix() for path in sources if spawn_sites(path.read_text())]
-    assert spawning == ["service/trialyard.system.host.py"]
+    assert spawning == ["service/trialyard/system/host.py"]
 
 
 def test_a_program_does_not_outlive_a_killed_trialyard(tmp_path):

@@ -18,7 +18,8 @@ from trialyard.store.postgres.embedded.programs import find_programs
 AS_ROOT = pytest.mark.skipif(os.getuid() != 0, reason="needs root")
 # Imports first, because the other user may not be able to read this Python's own files.
 AS_NOBODY = """
-import os, sys, anyio.to_thread, anyio._backends._asyncio, trialyard.store.upgrade, encodings.idna, stringprep
+import os, sys, anyio.to_thread, anyio._backends._asyncio, encodings.idna, stringprep
+import trialyard.store.postgres.upgrade
 import sqlalchemy.dialects.postgresql.asyncpg, concurrent.futures.thread
 from trialyard.cli import admin, main, process
 os.setgroups([]); os.setgid(65534); os.setuid(65534)
