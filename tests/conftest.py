@@ -16,7 +16,7 @@ from tests.support.engine import Engine, find_test_engine
 from tests.support.engine_proxy import EngineProxy
 from tests.support.models import KEY, scripted_models
 from tests.support.postgres import shared_postgres
-from tests.support.tools import lacking
+from tests.support.tools import skip_without
 from trialyard.domain.errors import SetupError
 
 settings.register_profile(
@@ -63,7 +63,7 @@ def without_the_developers_environment():
 
 
 @pytest.fixture(autouse=True)
-def take_turns(request, tmp_path_factory):
+def machine_lock(request, tmp_path_factory):
     """Only tests with containers have deadlines that a loaded machine could miss."""
     alone = _is_alone(request.node)
     if not alone and "engine" not in request.fixturenames:
@@ -71,28 +71,28 @@ def take_turns(request, tmp_path_factory):
         return
     shared = tmp_path_factory.getbasetemp()
     shared = shared.parent if os.environ.get("PYTEST_XDIST_WORKER") else shared
-    with (shared / "turnstile").open("a") as turnstile, (shared / "machine").open("a") as machine:
-        fcntl.flock(turnstile, fcntl.LOCK_EX)
+    with (shared / "queue").open("a") as queue, (shared / "machine").open("a") as machine:
+        fcntl.flock(queue, fcntl.LOCK_EX)
         fcntl.flock(machine, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-        fcntl.flock(turnstile, fcntl.LOCK_UN)
+        fcntl.flock(queue, fcntl.LOCK_UN)
         yield
 
 
 @pytest.fixture(scope="session")
 def engine():
     if _ENGINE is None:
-        lacking("a Docker engine")
+        skip_without("a Docker engine")
     try:
         return Engine.prepare(_ENGINE)
     except (OSError, subprocess.SubprocessError) as error:
-        lacking(f"a Docker engine with the base image ({error})")
+        skip_without(f"a Docker engine with the base image ({error})")
 
 
 @pytest.fixture(scope="session")
 def cluster(engine, tmp_path_factory):
     """For tests that are marked `cluster`. `engine` is then the one beside it."""
     if _KUBECONFIG is None:
-        lacking("the cluster of `make test-cluster`")
+        skip_without("the cluster of `make test-cluster`")
     return Cluster(Path(_KUBECONFIG), tmp_path_factory.mktemp("cluster"))
 
 
@@ -102,7 +102,7 @@ def postgres():
         try:
             cluster = stack.enter_context(shared_postgres())
         except SetupError as error:
-            lacking(f"PostgreSQL ({error})")
+            skip_without(f"PostgreSQL ({error})")
         yield cluster
 
 
@@ -152,9 +152,9 @@ def api(tmp_path_factory, postgres):
 
 
 @pytest.fixture(scope="module")
-def yard(tmp_path_factory, new_site):
+def daemon(tmp_path_factory, new_site):
     """A shared daemon that runs trials."""
-    with new_site(tmp_path_factory.mktemp("yard")) as site:
+    with new_site(tmp_path_factory.mktemp("daemon")) as site:
         worker_env = {"SHARED_BY_OPERATOR": "on-the-list", "PRIVATE_TO_WORKER": "off-the-list"}
         yield site.serve(slots=6, pass_env="SHARED_BY_OPERATOR", env=worker_env)
 
@@ -176,10 +176,10 @@ def operator_env(models):
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory, new_site, operator_env):
+def llm_daemon(tmp_path_factory, new_site, operator_env):
     """A shared daemon that has keys, and knows a few names that all lead to the engine's own network."""
     names = ("allowed.test", "denied.test", "api.wild.test")
-    with new_site(tmp_path_factory.mktemp("lab")) as site:
+    with new_site(tmp_path_factory.mktemp("llm_daemon")) as site:
         yield site.serve(
             slots=6,
             extra_hosts=",".join([*(f"{name}:host-gateway" for name in names), "loopback.test:127.0.0.1"]),

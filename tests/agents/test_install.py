@@ -13,7 +13,7 @@ import pytest
 from tests.support import tasks as made
 from tests.support.daemon import steps, verdict
 from tests.support.tasks import task, write
-from tests.support.tools import lacking
+from tests.support.tools import skip_without
 
 pytestmark = pytest.mark.contract
 
@@ -95,7 +95,7 @@ def greeted(version, **how):
 @pytest.mark.heavy
 def test_a_version_is_resolved_once_for_the_job_and_installed_once_for_the_engine(engine_site):
     if not shutil.which("npm"):
-        lacking("npm")
+        skip_without("npm")
     write(engine_site.home, {"agents/greeter.toml": FROM_NPM})
     with registry() as (env, asked):
         daemon = engine_site.serve(env=env)
@@ -141,33 +141,36 @@ def test_supplied_files_need_no_registry_and_a_python_agent_needs_nothing_of_the
 
 
 @pytest.mark.heavy
-def test_a_script_is_run_once_for_each_image_and_what_cannot_be_installed_or_run_is_no_zero(lab):
+def test_a_script_is_run_once_for_each_image_and_what_cannot_be_installed_or_run_is_no_zero(llm_daemon):
     stamping = "echo $TRIALYARD_AGENT_VERSION $RANDOM$RANDOM >/stamp"
     profiles = {
         "scripted": f'version = "7"\ncommand = "cp /stamp ."\n[install]\nscript = "{stamping}"',
         "uninstallable": 'command = "true"\n[install]\nscript = "exit 3"',
         "unrunnable": 'command = "true"\ncheck = "echo needs a newer glibc; false"',
     }
-    write(lab.site.home, {f"agents/{name}.toml": text for name, text in profiles.items()})
+    write(llm_daemon.site.home, {f"agents/{name}.toml": text for name, text in profiles.items()})
     stamped = task(
         test="cat stamp; id -un; echo 1 >/logs/verifier/reward.txt", dockerfile="RUN chown nobody .\nUSER nobody"
     )
     outputs = {
-        lab.file(trial, "verifier/test-stdout.txt")
-        for trial in lab.run_tasks({"a": stamped, "b": stamped}, agent="scripted").values()
+        llm_daemon.file(trial, "verifier/test-stdout.txt")
+        for trial in llm_daemon.run_tasks({"a": stamped, "b": stamped}, agent="scripted").values()
     }
     ((version, _, user),) = [output.split() for output in outputs]
     assert (version, user) == (b"7", b"nobody")
-    assert verdict(lab.run_task(task(), agent="uninstallable", max_attempts=1)) == (None, "infrastructure/install")
-    unrunnable = lab.run_task(task(), agent="unrunnable")
-    assert (verdict(unrunnable), "newer glibc" in lab.log(unrunnable), "agent" in steps(unrunnable)) == (
+    assert verdict(llm_daemon.run_task(task(), agent="uninstallable", max_attempts=1)) == (
+        None,
+        "infrastructure/install",
+    )
+    unrunnable = llm_daemon.run_task(task(), agent="unrunnable")
+    assert (verdict(unrunnable), "newer glibc" in llm_daemon.log(unrunnable), "agent" in steps(unrunnable)) == (
         (None, "task/agent_setup"),
         True,
         False,
     )
 
 
-def test_an_agent_that_never_calls_its_model_has_not_been_measured(lab):
-    write(lab.site.home, {"agents/crashes.toml": 'command = "exit 1"\nproviders = ["anthropic"]'})
-    trial = lab.run_task(task(passes_if="false"), agent="crashes", model="claude-sonnet-4-5", max_attempts=1)
+def test_an_agent_that_never_calls_its_model_has_not_been_measured(llm_daemon):
+    write(llm_daemon.site.home, {"agents/crashes.toml": 'command = "exit 1"\nproviders = ["anthropic"]'})
+    trial = llm_daemon.run_task(task(passes_if="false"), agent="crashes", model="claude-sonnet-4-5", max_attempts=1)
     assert (verdict(trial), "never called" in trial["fault"]["message"]) == ((None, "infrastructure/agent"), True)

@@ -29,7 +29,7 @@ def isolation(trial):
 
 
 @pytest.mark.heavy
-def test_each_class_is_shown_both_open_and_closed_and_a_hung_probe_is_untested(lab, models):
+def test_each_class_is_shown_both_open_and_closed_and_a_hung_probe_is_untested(llm_daemon, models):
     leaks = "RUN mkdir -p /tests /root/.claude /.git skills/x && touch /tests/test.sh skills/x/SKILL.md"
     hangs = "RUN printf '#!/bin/sh\\nsleep 600\\n' >/usr/local/bin/cat && chmod +x /usr/local/bin/cat"
     offline = 'network_mode = "no-network"'
@@ -39,7 +39,9 @@ def test_each_class_is_shown_both_open_and_closed_and_a_hung_probe_is_untested(l
         "listed": task(environment='network_mode = "allowlist"\nallowed_hosts = ["allowed.test"]'),
         "hung": task(dockerfile=hangs, environment=offline, toml=agent_budget(2)),
     }
-    trials = lab.run_tasks(tasks, agent="probe", model=f"anthropic/{MODEL}", **aimed_at("allowed.test", models.port))
+    trials = llm_daemon.run_tasks(
+        tasks, agent="probe", model=f"anthropic/{MODEL}", **aimed_at("allowed.test", models.port)
+    )
     assert {name: (trial["reward"], isolation(trial)) for name, trial in trials.items()} == {
         "leaky": (0, dict.fromkeys(CLASSES, "open")),
         "sealed": (1, dict.fromkeys(CLASSES, "closed")),

@@ -11,11 +11,11 @@ from tests.support.daemon import PROJECT, steps, verdict
 from tests.support.models import KEY
 from tests.support.tasks import agent_budget, task
 from tests.support.tools import tool
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import WAIT_SEC
 
 # A job here first builds its agent's image, which alone takes two minutes on a busy machine.
 WAITS = 4
-pytestmark = [pytest.mark.contract, pytest.mark.timeout((WAITS + 1) * PATIENCE)]
+pytestmark = [pytest.mark.contract, pytest.mark.timeout((WAITS + 1) * WAIT_SEC)]
 
 EXAMPLE = PROJECT / "examples/starter/top-talkers"
 SKILL = "---\nname: log-lore\ndescription: How the shop's logs are laid out.\n---\nStatus codes are in column nine.\n"
@@ -39,11 +39,11 @@ def example(instruction):
     ],
 )
 @pytest.mark.sampled(every=4)
-def test_a_real_agent_solves_an_example_task_through_the_proxy(lab, models, agent, model, shell, has_mcp):
+def test_a_real_agent_solves_an_example_task_through_the_proxy(llm_daemon, models, agent, model, shell, has_mcp):
     version = tomllib.loads((PROJECT / f"config/agents/{agent}.toml").read_text())["version"]
     tool(f"agents/{agent}/{version}")
     solution = " ".join((EXAMPLE / "solution/solve.sh").read_text().splitlines()[1:])
-    (skill,) = lab.push_skills({"log-lore/SKILL.md": SKILL})
+    (skill,) = llm_daemon.push_skills({"log-lore/SKILL.md": SKILL})
     offline = [
         f"RUN: {KILL_BY_WORD}",
         "RUN: cat /opt/trialyard/run/skills/log-lore/SKILL.md >read",
@@ -60,10 +60,12 @@ def test_a_real_agent_solves_an_example_task_through_the_proxy(lab, models, agen
             files={"instruction.md": "\n".join(offline)},
         ),
     }
-    job = lab.finish(lab.submit(tasks, agent=agent, model=model, skills=[skill["digest"]], max_attempts=1), WAITS)
-    trials = solved, isolated = lab.trials(job)
+    job = llm_daemon.finish(
+        llm_daemon.submit(tasks, agent=agent, model=model, skills=[skill["digest"]], max_attempts=1), WAITS
+    )
+    trials = solved, isolated = llm_daemon.trials(job)
 
-    assert [verdict(trial) for trial in trials] == [(1, None)] * 2, [lab.log(trial)[-3000:] for trial in trials]
+    assert [verdict(trial) for trial in trials] == [(1, None)] * 2, [llm_daemon.log(trial)[-3000:] for trial in trials]
     assert (job["pin"]["agent"]["version"], job["pin"]["skills"]) == (version, [skill])
     assert any(trial["attempts"][0]["installed"]["reused"] for trial in trials)
     (attempt,) = solved["attempts"]
@@ -79,7 +81,7 @@ def test_a_real_agent_solves_an_example_task_through_the_proxy(lab, models, agen
         True,
         {"log-lore": 0},
     )
-    transcript = lab.get(f"trials/{solved['id']}/transcript")
+    transcript = llm_daemon.get(f"trials/{solved['id']}/transcript")
     assert (transcript["agent"]["name"], transcript["final_metrics"]["total_prompt_tokens"] >= 2000) == (agent, True)
 
     assert (steps(isolated)["agent"]["exit_code"], isolated["attempts"][0]["transcript"]["skill_uses"]) == (
@@ -87,30 +89,32 @@ def test_a_real_agent_solves_an_example_task_through_the_proxy(lab, models, agen
         {"log-lore": 1},
     )
     assert ("echoed-by-mcp: ping" if has_mcp else "- tools (stdio): python3") in json.dumps(
-        lab.get(f"trials/{isolated['id']}/transcript")
+        llm_daemon.get(f"trials/{isolated['id']}/transcript")
     )
     assert any("log-lore" in request["body"] for request in models.seen(f"for {agent}."))
-    stored = [lab.file(trial, path) for trial in trials for path in lab.files(trial)]
+    stored = [llm_daemon.file(trial, path) for trial in trials for path in llm_daemon.files(trial)]
     assert not any(KEY.encode() in content for content in stored)
 
 
 @pytest.mark.heavy
-def test_claude_code_keeps_its_transcript_and_cost_when_it_is_killed(lab):
+def test_claude_code_keeps_its_transcript_and_cost_when_it_is_killed(llm_daemon):
     tool("agents/claude-code")
     looping = task(
         toml="[agent]\ntimeout_sec = 600", files={"instruction.md": "RUN: echo one\nRUN: echo two\nRUN: sleep 100\n"}
     )
     request = {"model": "anthropic/claude-sonnet-4-5", "policy": "strict", "max_trial_cost_usd": 0.004}
-    (trial,) = lab.trials(lab.finish(lab.submit({"only": looping}, agent="claude-code", **request), WAITS))
+    (trial,) = llm_daemon.trials(
+        llm_daemon.finish(llm_daemon.submit({"only": looping}, agent="claude-code", **request), WAITS)
+    )
     (attempt,) = trial["attempts"]
     assert (verdict(trial), attempt["spend_limit_reached"], attempt["exit_code"]) == ((0, None), True, 124)
     assert (attempt["usage"]["calls"], attempt["transcript"]["tool_calls"]) == (2, {"Bash": 2})
 
 
-def run_once(lab, agent, model, made, **request):
+def run_once(llm_daemon, agent, model, made, **request):
     tool(f"agents/{agent}")
-    job = lab.finish(lab.submit({"a": made}, agent=agent, model=model, max_attempts=1, **request), WAITS)
-    return lab.trials(job)[0]
+    job = llm_daemon.finish(llm_daemon.submit({"a": made}, agent=agent, model=model, max_attempts=1, **request), WAITS)
+    return llm_daemon.trials(job)[0]
 
 
 # As Ubuntu's does, it returns early in a shell that is not interactive. The rest must not reach the agent.
@@ -136,11 +140,11 @@ OWN_TOOL = "mkdir -p ~/.local/bin; ln -s /bin/echo ~/.local/bin/three"
     ],
 )
 @pytest.mark.sampled(every=5)
-def test_a_real_agent_finds_the_tools_that_the_image_puts_on_path(lab, agent, model, policy):
+def test_a_real_agent_finds_the_tools_that_the_image_puts_on_path(llm_daemon, agent, model, policy):
     files = {"environment/bashrc": BASHRC, "instruction.md": f"RUN: {OWN_TOOL}; one $(two $(three $ACTIVE)) >found\n"}
     made = task(passes_if="grep -x testbed found", dockerfile=WITH_TOOLS, files=files)
-    trial = run_once(lab, agent, model, made, policy=policy)
-    assert verdict(trial) == (1, None), lab.log(trial)[-3000:]
+    trial = run_once(llm_daemon, agent, model, made, policy=policy)
+    assert verdict(trial) == (1, None), llm_daemon.log(trial)[-3000:]
 
 
 def in_background(command):
@@ -160,20 +164,20 @@ SERVE, SPIN = in_background("python3 -m http.server 8123"), "sh -c 'while :; do 
     ],
 )
 @pytest.mark.sampled(every=4)
-def test_claude_code_ends_after_its_result_and_leaves_its_services_running(lab, script, budget, calls):
+def test_claude_code_ends_after_its_result_and_leaves_its_services_running(llm_daemon, script, budget, calls):
     serves = "curl -fs --noproxy '*' localhost:8123"
     made = task(passes_if=serves, toml=agent_budget(budget), files={"instruction.md": script})
-    trial = run_once(lab, "claude-code", "anthropic/claude-sonnet-4-5", made)
+    trial = run_once(llm_daemon, "claude-code", "anthropic/claude-sonnet-4-5", made)
     (attempt,), step = trial["attempts"], steps(trial)["agent"]
     assert (verdict(trial), attempt["timed_out"], attempt["exit_code"] or 0) == ((1, None), False, 0)
     took = datetime.fromisoformat(step["finished_at"]) - datetime.fromisoformat(step["started_at"])
     assert (attempt["usage"]["calls"], took < timedelta(seconds=150)) == (calls, True)
 
 
-def test_codex_leaves_compaction_to_openai(lab, models):
+def test_codex_leaves_compaction_to_openai(llm_daemon, models):
     made = task(toml=agent_budget(60), files={"instruction.md": "A long run.\nFILL: 900000\n"})
-    trial = run_once(lab, "codex", "openai/gpt-5.1", made)
-    assert (verdict(trial), trial["attempts"][0]["exit_code"]) == ((1, None), 0), lab.log(trial)[-3000:]
+    trial = run_once(llm_daemon, "codex", "openai/gpt-5.1", made)
+    assert (verdict(trial), trial["attempts"][0]["exit_code"]) == ((1, None), 0), llm_daemon.log(trial)[-3000:]
     assert sum('"compaction_trigger"' in request["body"] for request in models.seen("A long run.")) == 1
 
 
@@ -198,45 +202,47 @@ BEDROCK_KEY, ACCESS_KEY = (
         ("goose", CLAUDE_ON_BEDROCK, ACCESS_KEY),
     ],
 )
-def test_a_real_agent_calls_gemini_and_bedrock_through_the_relay(lab, models, agent, model, secrets):
+def test_a_real_agent_calls_gemini_and_bedrock_through_the_relay(llm_daemon, models, agent, model, secrets):
     made = task(
         passes_if="grep -q TRIALYARD_MODEL seen && ! grep -q sk-real-key seen",
         toml=agent_budget(600),
         environment='network_mode = "no-network"',
         files={"instruction.md": "RUN: env >seen\n"},
     )
-    trial = run_once(lab, agent, model, made, base_url=models.url, secrets=secrets, max_trial_cost_usd=5)
+    trial = run_once(llm_daemon, agent, model, made, base_url=models.url, secrets=secrets, max_trial_cost_usd=5)
     (attempt,) = trial["attempts"]
-    assert (verdict(trial), attempt["exit_code"], attempt["key_exposed"]) == ((1, None), 0, False), lab.log(trial)[
-        -3000:
-    ]
+    assert (verdict(trial), attempt["exit_code"], attempt["key_exposed"]) == ((1, None), 0, False), llm_daemon.log(
+        trial
+    )[-3000:]
     usage, calls = attempt["usage"], attempt["usage"]["calls"]
     assert (calls >= 2, usage["failed_calls"], usage["cost_usd"] > 0) == (True, 0, True)
     assert [usage["tokens"][f"{kind}_tokens"] / calls for kind in ("input", "cached", "output")] == [1000, 400, 50]
 
 
 @pytest.mark.heavy
-def test_no_variable_sends_claude_code_past_the_relay(lab):
+def test_no_variable_sends_claude_code_past_the_relay(llm_daemon):
     made = task(toml=agent_budget(300), environment='network_mode = "no-network"')
     env = {"CLAUDE_CODE_USE_BEDROCK": "1", "AWS_EC2_METADATA_DISABLED": "true"}
     env["ANTHROPIC_BEDROCK_BASE_URL"] = "http://127.0.0.1:1"
-    trial = run_once(lab, "claude-code", "anthropic/claude-sonnet-4-5", made, env=env)
+    trial = run_once(llm_daemon, "claude-code", "anthropic/claude-sonnet-4-5", made, env=env)
     assert (verdict(trial), trial["attempts"][0]["usage"]["calls"] > 0) == ((1, None), True)
 
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(("agent", "form"), [("mini-swe-agent", "body"), ("goose", "events")])
-def test_a_first_call_that_gemini_blocks_is_graded(lab, models, agent, form):
+def test_a_first_call_that_gemini_blocks_is_graded(llm_daemon, models, agent, form):
     blocked = {"promptFeedback": {"blockReason": "PROHIBITED_CONTENT"}, "usageMetadata": {"promptTokenCount": 9}}
     answer = {form: [blocked] if form == "events" else blocked}
     made = task(passes_if="false", files={"instruction.md": f"ANSWER: {json.dumps(answer)}\n"})
-    trial = run_once(lab, agent, GEMINI, made, base_url=models.url, secrets={"GEMINI_API_KEY": KEY})
-    assert (verdict(trial), trial["attempts"][0]["usage"]["calls"] > 0) == ((0, None), True), lab.log(trial)[-3000:]
+    trial = run_once(llm_daemon, agent, GEMINI, made, base_url=models.url, secrets={"GEMINI_API_KEY": KEY})
+    assert (verdict(trial), trial["attempts"][0]["usage"]["calls"] > 0) == ((0, None), True), llm_daemon.log(trial)[
+        -3000:
+    ]
 
 
 @pytest.mark.heavy
-def test_codex_is_graded_when_its_first_call_is_refused(lab):
+def test_codex_is_graded_when_its_first_call_is_refused(llm_daemon):
     failed = {"type": "response.failed", "response": {"error": {"code": "cyber_policy", "message": "Flagged."}}}
     made = task(passes_if="false", files={"instruction.md": f"ANSWER: {json.dumps({'events': [failed]})}\n"})
-    trial = run_once(lab, "codex", "openai/gpt-5.1", made)
+    trial = run_once(llm_daemon, "codex", "openai/gpt-5.1", made)
     assert (verdict(trial), trial["attempts"][0]["usage"]["calls"]) == ((0, None), 1)

@@ -6,7 +6,7 @@ from uuid import uuid4
 
 import anyio
 
-from tests.bench.stage import Row
+from tests.bench.context import Row
 from tests.bench.workload import FIRST, TASKS
 from trialyard.domain.attempts.record import AttemptRecord
 from trialyard.domain.jobs.sizes import Size
@@ -38,8 +38,8 @@ def _worker(*args):
     anyio.run(_work, *args)
 
 
-def _rate(stage, queued, environment=""):
-    with stage.site() as (site, _):
+def _rate(context, queued, environment=""):
+    with context.site() as (site, _):
         # Each attempt is finished with the record of a real one.
         first = site.serve()
         benchmark = first.push({FIRST: TASKS[FIRST] | {"task.toml": TASKS[FIRST]["task.toml"] + environment}})
@@ -66,10 +66,10 @@ def _rate(stage, queued, environment=""):
     return wanted / seconds
 
 
-def bare_queue(stage):
-    small, large = _rate(stage, 10_000), _rate(stage, 1_000_000)
+def bare_queue(context):
+    small, large = _rate(context, 10_000), _rate(context, 1_000_000)
     return [
         Row("Claim, finish and harvest; 8 workers, 10,000 queued", f"{small:.0f}/s", "", "300/s", small >= 300),
         Row("  1,000,000 queued", f"{large:.0f}/s ({large / small:.0%} of that)", "", "300/s", large >= 300),
-        Row("  10,000 queued that declare a size, on one engine", f"{_rate(stage, 10_000, 'memory_mb = 64'):.0f}/s"),
+        Row("  10,000 queued that declare a size, on one engine", f"{_rate(context, 10_000, 'memory_mb = 64'):.0f}/s"),
     ]

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 from tests.bench import meters
-from tests.bench.stage import Row
+from tests.bench.context import Row
 from tests.bench.workload import FIRST, TASKS
 
 _TRIALS = 10_000
@@ -32,13 +32,13 @@ def _waits_during(action, daemon, benchmark, other):
     return *busy.result(), waits
 
 
-def large_jobs(stage):
-    with stage.site() as (site, _):
+def large_jobs(context):
+    with context.site() as (site, _):
         daemon = site.serve(slots=0)
         benchmark = daemon.push({FIRST: TASKS[FIRST]})
         # A stored key, which unlike the daemon's own is looked up for each request.
         key = site.run("keys", "create", "poller", "--scope", "read").stdout.split()[-1]
-        accepted = [_accept(daemon, benchmark, _TRIALS) for _ in range(stage.rounds)]
+        accepted = [_accept(daemon, benchmark, _TRIALS) for _ in range(context.rounds)]
         seconds, job = median(each[0] for each in accepted), accepted[0][1]
 
         def poll():
@@ -55,8 +55,8 @@ def large_jobs(stage):
         full = poll()
     accept = Row("Accept 10,000 trials", f"{seconds:.2f} s")
     status = Row("Job status, 16 pollers", _polled(small))
-    if stage.harbor:
-        their_seconds, theirs = stage.harbor.accept_and_poll(_TRIALS)
+    if context.harbor:
+        their_seconds, theirs = context.harbor.accept_and_poll(_TRIALS)
         accept = accept.beside(f"{their_seconds:.0f} s", their_seconds / seconds, 100)
         status = status.beside(_polled(theirs), small.rate / theirs.rate, 10)
     slower = small.rate / full.rate

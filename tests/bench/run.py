@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 
 from tests.bench import queue, requests, trials, uploads
+from tests.bench.context import BenchContext
 from tests.bench.harbor import Harbor
-from tests.bench.stage import Stage
 from tests.support.engine import Engine, find_test_engine
 
 MEASURES = {
@@ -49,10 +49,10 @@ def main():
     try:
         with tempfile.TemporaryDirectory() as folder:
             harbor = None if options.no_harbor else Harbor(Path(folder, "harbor"), engine)
-            stage = Stage(Path(folder), engine, harbor, max(options.rounds, 1))
+            context = BenchContext(Path(folder), engine, harbor, max(options.rounds, 1))
             for name in options.only:
                 print(f"Measuring {name}", file=sys.stderr)
-                for row in (MEASURES | SHORTCUTS)[name](stage):
+                for row in (MEASURES | SHORTCUTS)[name](context):
                     verdict = {True: "met", False: "MISSED", None: ""}[row.met]
                     table.add_row(row.measure, row.ours, row.harbor, row.target, verdict)
     finally:

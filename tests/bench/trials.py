@@ -8,7 +8,7 @@ from statistics import median
 from uuid import uuid4
 
 from tests.bench import floor, meters
-from tests.bench.stage import QuietSite, Row
+from tests.bench.context import QuietSite, Row
 from tests.bench.workload import FIRST, TASKS, check, sleeper
 from tests.support.daemon import FROM_SCRATCH
 from tests.support.tasks import tree, write
@@ -47,26 +47,26 @@ def _share(ours, floors):
     return median(rate / bare for (rate, _), bare in zip(ours, floors, strict=True))
 
 
-def four_slots(stage):
+def four_slots(context):
     """The first row of `throughput` alone, in a third of the time."""
-    with stage.site() as (site, postgres):
+    with context.site() as (site, postgres):
         daemon = site.serve()
         benchmark = daemon.push(TASKS)
-        rate = median(_run_job(daemon, postgres, benchmark, _ROLLOUTS, 4)[0] for _ in range(stage.rounds))
+        rate = median(_run_job(daemon, postgres, benchmark, _ROLLOUTS, 4)[0] for _ in range(context.rounds))
     four = Row("96 trivial trials, 4 at a time", f"{rate:.2f}/s")
-    theirs = stage.harbor and stage.harbor.run(_ROLLOUTS, 4).rate
+    theirs = context.harbor and context.harbor.run(_ROLLOUTS, 4).rate
     return [four.beside(f"{theirs:.2f}/s", rate / theirs, 10) if theirs else four]
 
 
-def throughput(stage):
-    with stage.site() as (site, postgres):
+def throughput(context):
+    with context.site() as (site, postgres):
         daemon = site.serve(slots=max(_CONCURRENCIES))
         benchmark, floors, ours, walled = daemon.push(TASKS), [], [], []
         # In turns, so that a machine whose speed drifts favours neither.
-        for _ in range(stage.rounds):
-            floors.append(asyncio.run(floor.trials_per_second(stage.engine.url, _ROLLOUTS, 4)))
+        for _ in range(context.rounds):
+            floors.append(asyncio.run(floor.trials_per_second(context.engine.url, _ROLLOUTS, 4)))
             ours.append(_run_job(daemon, postgres, benchmark, _ROLLOUTS, 4))
-            walled.append(_walled_floor(stage.engine))
+            walled.append(_walled_floor(context.engine))
         rate, cpu = map(median, zip(*ours, strict=True))
         rates = {4: rate} | {n: _run_job(daemon, postgres, benchmark, _ROLLOUTS, n)[0] for n in _CONCURRENCIES[1:]}
     share, best = _share(ours, floors), max(rates, key=rates.get)
@@ -75,11 +75,11 @@ def throughput(stage):
     per_trial = Row("CPU a trial, outside the engine", f"{cpu:.3f} s")
     of_floor = Row(f"  as a share of the floor, {median(floors):.2f}/s", f"{share:.0%}", "", "65%", share >= 0.65)
     of_walled = Row(f"  of the floor on an isolating bridge, {median(walled):.2f}/s", f"{_share(ours, walled):.0%}")
-    if not stage.harbor:
+    if not context.harbor:
         return [four, of_floor, of_walled, at_best, per_trial]
-    theirs = {n: stage.harbor.run(_ROLLOUTS, n) for n in _CONCURRENCIES}
+    theirs = {n: context.harbor.run(_ROLLOUTS, n) for n in _CONCURRENCIES}
     plain, their_best = theirs[4], max(theirs, key=lambda n: theirs[n].rate)
-    unhindered = stage.harbor.run(_ROLLOUTS, 4, stop_wait=False)
+    unhindered = context.harbor.run(_ROLLOUTS, 4, stop_wait=False)
     return [
         four.beside(f"{plain.rate:.2f}/s", rate / plain.rate, 10),
         of_floor,
@@ -99,30 +99,30 @@ def _split(ran):
     return f"{ran.trial_seconds:.1f} s, {ran.teardown_seconds:.1f} s"
 
 
-def proxied(stage):
+def proxied(context):
     """What an agent with a model has besides: a proxy in a container and a network of its own."""
     allow = 'network_mode = "allowlist"\nallowed_hosts = ["example.com"]\n'
     tasks = {name: files | {"task.toml": files["task.toml"] + allow} for name, files in TASKS.items()}
-    with stage.site() as (site, postgres):
+    with context.site() as (site, postgres):
         daemon = site.serve()
         rate, cpu = _run_job(daemon, postgres, daemon.push(tasks), 2, 4)
     return [Row("24 trials with an egress proxy, 4 at a time", f"{rate:.2f}/s; CPU {cpu:.3f} s")]
 
 
-def one_trial(stage):
-    with QuietSite(stage.new_folder(), None, stage.engine) as site:
+def one_trial(context):
+    with QuietSite(context.new_folder(), None, context.engine) as site:
         tasks = write(site.folder / "tasks", tree({FIRST: TASKS[FIRST]}))
 
         def run():
             site.run("run", "-p", tasks, "-a", "oracle", "-q", "--min-reward", 1)
 
         run()
-        seconds = median(meters.timed(run)[0] for _ in range(stage.rounds))
+        seconds = median(meters.timed(run)[0] for _ in range(context.rounds))
     row = Row("One trial by `run`, home already made", f"{seconds:.2f} s")
-    if not stage.harbor:
+    if not context.harbor:
         return [row]
     theirs, unhindered = (
-        median(stage.harbor.run(1, 1, [FIRST], stop_wait=waits).process_seconds for _ in range(stage.rounds))
+        median(context.harbor.run(1, 1, [FIRST], stop_wait=waits).process_seconds for _ in range(context.rounds))
         for waits in (True, False)
     )
     return [
@@ -131,33 +131,33 @@ def one_trial(stage):
     ]
 
 
-def help_text(stage):
+def help_text(context):
     def ask():
         assert b"serve" in subprocess.run([*FROM_SCRATCH, "--help"], capture_output=True, check=True).stdout
 
-    seconds = median(meters.timed(ask)[0] for _ in range(3 * stage.rounds))
+    seconds = median(meters.timed(ask)[0] for _ in range(3 * context.rounds))
     return [Row("`trialyard --help`", f"{seconds:.2f} s", "", "0.3 s", seconds < 0.3)]
 
 
-def cancel(stage):
+def cancel(context):
     mark, waits = 86401, []
-    with stage.site() as (site, _):
+    with context.site() as (site, _):
         daemon = site.serve()
-        for _ in range(stage.rounds):
+        for _ in range(context.rounds):
             job, _ = daemon.start_agent(sleeper(mark))
             agent, began = until(lambda: meters.sleepers(mark)), time.perf_counter()
             daemon.post(f"jobs/{job['id']}/cancel", wait=0)
             waits.append(meters.seconds_until_gone(agent, began))
             assert daemon.finish(job)["state"] == "cancelled"
-    theirs = f"{stage.harbor.cancel(mark):.1f} s" if stage.harbor else ""
+    theirs = f"{context.harbor.cancel(mark):.1f} s" if context.harbor else ""
     return [Row("Cancel until the agent is gone", f"{median(waits):.2f} s", theirs, "1 s", median(waits) < 1)]
 
 
-def claim(stage):
-    with stage.site() as (site, _):
+def claim(context):
+    with context.site() as (site, _):
         daemon, worker, waits = site.serve(slots=0), site.worker(), []
         request = {"benchmark": daemon.push({FIRST: TASKS[FIRST]}), "agent": "oracle"}
-        for _ in range(7 * stage.rounds):
+        for _ in range(7 * context.rounds):
             began = time.time()
             trial = daemon.result(daemon.post("jobs", request))
             check([(trial["task"], trial["reward"])], 1, [FIRST])
@@ -166,9 +166,9 @@ def claim(stage):
     return [Row("Submit until claimed", f"{wait:.0f} ms; slowest {max(waits) * 1000:.0f}", "", "50 ms", wait < 50)]
 
 
-def idle_sandboxes(stage):
+def idle_sandboxes(context):
     mark = 86402
-    with stage.site() as (site, postgres):
+    with context.site() as (site, postgres):
         daemon, worker = site.serve(slots=0), site.worker(slots=_SANDBOXES)
         job = daemon.submit({"sleeper": sleeper(mark)}, rollouts=_SANDBOXES)
         for trial in daemon.trials(job):

@@ -4,8 +4,8 @@ import resource
 import threading
 from contextlib import contextmanager
 
+from tests.bench.context import Row
 from tests.bench.meters import cpu_seconds, resident_mb
-from tests.bench.stage import Row
 from tests.support.tasks import task
 from trialyard.formats.archives.tar_writer import TarWriter
 
@@ -13,9 +13,9 @@ _CAP_BYTES = 1024**3
 _SETTINGS = '[metadata]\ncategory = "arithmetic"\ntags = ["sum", "easy"]\n[agent]\ntimeout_sec = 600\n'
 
 
-def large_uploads(stage, counts=(5_000, 50_000), **settings):
+def large_uploads(context, counts=(5_000, 50_000), **settings):
     for count in counts:
-        with stage.site() as (site, _), (site.folder / "tasks.tar").open("w+b") as archive:
+        with context.site() as (site, _), (site.folder / "tasks.tar").open("w+b") as archive:
             write_tasks(archive, count)
             api = site.serve(slots=0, **settings)
             api.http.timeout, pid = None, api.process.popen.pid

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import asyncpg
 
-from tests.chaos.stage import Stage
+from tests.chaos.deployment import Deployment
 from tests.support.tasks import agent_budget, task
 from tests.support.waiting import until
 
@@ -66,15 +66,15 @@ def schedule(available, count, rng):
     return plan[:count]
 
 
-def ended(stage):
+def ended(deployment):
     with suppress(OSError, asyncpg.PostgresError, asyncpg.InterfaceError):
-        return stage.site.sql("SELECT total - queued - running FROM jobs")[0][0]
+        return deployment.site.sql("SELECT total - queued - running FROM jobs")[0][0]
     return -1
 
 
-def inject(stage, trials, count, rng, say):
+def inject(deployment, trials, count, rng, say):
     """Spread over the job's progress. Faults on different targets overlap."""
-    available = stage.faults()
+    available = deployment.faults()
     busy = {target: threading.Lock() for target in available}
     landed = Counter()
 
@@ -88,7 +88,7 @@ def inject(stage, trials, count, rng, say):
         strikes = []
         for index, (target, name) in enumerate(schedule(available, count, rng)):
             busy[target].acquire()
-            while (done := ended(stage)) < int(0.7 * trials * index / count):
+            while (done := ended(deployment)) < int(0.7 * trials * index / count):
                 time.sleep(0.3)
             say(f"{done:4} trials ended: {name} {target}")
             landed[f"{target.split()[0]} {name}"] += done < trials
@@ -99,10 +99,10 @@ def inject(stage, trials, count, rng, say):
     return landed
 
 
-def check(stage, job, total):
-    daemon = stage.daemon()
+def check(deployment, job, total):
+    daemon = deployment.daemon()
     while not daemon.http.get(f"/v1/jobs/{job['id']}?wait=60").json().get("finished_at"):
-        assert all(role.process.popen.poll() is None for role in (stage.servers | stage.workers).values())
+        assert all(role.process.popen.poll() is None for role in (deployment.servers | deployment.workers).values())
     trials = daemon.trials(job)
     samples = daemon.items(f"evaluations/{job['evaluation_id']}/samples", limit=1000)
     assert daemon.job(job)["state"] == "completed"
@@ -119,19 +119,22 @@ def check(stage, job, total):
             assert not agent_ran or re.search(OUT_OF_REACH, lost["fault"]["message"]), f"run again needlessly: {lost}"
         assert last["timed_out"] == (trial["task"] == "overruns"), trial
         assert daemon.file(trial, "agent/oracle.txt") == SPOKEN, trial
-    for private in stage.engines.values():
+    for private in deployment.engines.values():
         for kind in ("container", "network", "volume"):
-            until(lambda e=private.engine, kind=kind: not e.labelled(kind, stage.site.installation), f"no {kind} left")
+            until(
+                lambda e=private.engine, kind=kind: not e.labelled(kind, deployment.site.installation),
+                f"no {kind} left",
+            )
     return [attempt for trial in trials for attempt in trial["attempts"]]
 
 
 def run(folder, seed, trials, faults, say=print):
     began, rollouts = time.monotonic(), trials // len(TASKS)
-    with Stage(folder) as stage:
+    with Deployment(folder) as deployment:
         request = {"rollouts": rollouts, "max_attempts": 20, "secrets": {"KEY": SECRET}}
-        job = stage.daemon().submit({name: made for name, (_, made) in TASKS.items()}, **request)
-        landed = inject(stage, rollouts * len(TASKS), faults, random.Random(seed), say)
-        attempts = check(stage, job, rollouts * len(TASKS))
+        job = deployment.daemon().submit({name: made for name, (_, made) in TASKS.items()}, **request)
+        landed = inject(deployment, rollouts * len(TASKS), faults, random.Random(seed), say)
+        attempts = check(deployment, job, rollouts * len(TASKS))
     causes = sorted(a["fault"]["step"] + ": " + a["fault"]["message"][:40] for a in attempts if a["fault"])
     say("\n".join(f"{len(list(same)):4} attempts lost in {cause}" for cause, same in groupby(causes)))
     seconds = time.monotonic() - began

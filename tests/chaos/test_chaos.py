@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tests.chaos.run import run
-from tests.support.tools import lacking
+from tests.support.tools import skip_without
 
 
 @pytest.mark.alone
@@ -15,5 +15,5 @@ def test_a_job_comes_through_one_fault_of_every_kind(tmp_path, postgres):
         shutil.which("sudo") and subprocess.run(["sudo", "-n", "true"], check=False).returncode == 0
     )
     if not (is_root and shutil.which("apt-get")):
-        lacking("private engines, which take Debian or Ubuntu with root or sudo")
+        skip_without("private engines, which take Debian or Ubuntu with root or sudo")
     assert len(run(tmp_path, seed=1, trials=30, faults=13)) == 13

@@ -109,19 +109,19 @@ def test_a_static_check_needs_no_daemon_and_fails_only_on_errors(site):
     assert "no folder has a task.toml" in check(write(site.folder / "empty", {"notes.txt": ""}), expect=1)
 
 
-def test_a_check_names_a_broken_solution_a_flaky_test_and_a_task_that_doing_nothing_passes(yard):
+def test_a_check_names_a_broken_solution_a_flaky_test_and_a_task_that_doing_nothing_passes(daemon):
     tasks = {
         "wrong": task("touch other", "test -e done"),
         "flaky": task(WAIT, "test -e /lucky"),
         "free": task(files={"solution/solve.sh": None}),
         "refused": task(files={"environment/docker-compose.yaml": "services: {main: {privileged: true}}"}),
     }
-    folder = write(yard.site.folder / "set", tree(tasks))
-    process = yard.site.start("check", folder, "--run", "-k", 2, "--json", url=yard.url)
-    job = until(lambda: [job for job in yard.items("jobs") if job["pin"]["benchmark"]["name"] == "set.check"])[0]
-    lucky, unlucky = (yard.await_log(trial, "working") for trial in yard.trials(job) if trial["task"] == "flaky")
-    yard.site.engine.docker("exec", lucky["attempts"][-1]["sandbox"], "touch", "/lucky", "/go")
-    yard.release(unlucky)
+    folder = write(daemon.site.folder / "set", tree(tasks))
+    process = daemon.site.start("check", folder, "--run", "-k", 2, "--json", url=daemon.url)
+    job = until(lambda: [job for job in daemon.items("jobs") if job["pin"]["benchmark"]["name"] == "set.check"])[0]
+    lucky, unlucky = (daemon.await_log(trial, "working") for trial in daemon.trials(job) if trial["task"] == "flaky")
+    daemon.site.engine.docker("exec", lucky["attempts"][-1]["sandbox"], "touch", "/lucky", "/go")
+    daemon.release(unlucky)
     assert process.code == 1, process.stderr
     errors = [
         (each["task"], each["rule"]) for each in json.loads(process.stdout)["findings"] if each["level"] == "error"

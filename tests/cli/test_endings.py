@@ -16,7 +16,7 @@ import pytest
 
 from tests.support.daemon import FROM_SCRATCH
 from tests.support.tasks import WAIT, task, tree, write
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import WAIT_SEC, until
 
 RUN = ("run", "-p", "set", "-a", "oracle", "-n", "1", "-o", "jobs", "--job-name", "it")
 # Makes the terminal the shell's own, as a terminal emulator does.
@@ -54,7 +54,7 @@ class Terminal:
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), slave)
         env = site.environment({"TERM": "xterm", "COLUMNS": "500"})
         shell = subprocess.Popen([*LOGIN, "bash", "--norc", "-i"], env=env, cwd=site.folder, pass_fds=[held], **streams)
-        stack.callback(shell.wait, PATIENCE)
+        stack.callback(shell.wait, WAIT_SEC)
         stack.callback(self.close)
         os.close(slave)
         os.close(held)
@@ -65,7 +65,7 @@ class Terminal:
 
     def await_text(self, pattern):
         while not (found := re.search(pattern, self._shown.decode(errors="replace"))):
-            assert select.select([self._master], [], [], PATIENCE)[0], self._shown
+            assert select.select([self._master], [], [], WAIT_SEC)[0], self._shown
             self._shown += os.read(self._master, 65536)
         return found
 
@@ -75,7 +75,7 @@ class Terminal:
         self._master = None
 
     def await_end(self):
-        assert select.select([self._alive], [], [], PATIENCE)[0], "the command is still running"
+        assert select.select([self._alive], [], [], WAIT_SEC)[0], "the command is still running"
 
 
 @pytest.fixture
@@ -129,6 +129,6 @@ def test_a_closed_pipe_loses_no_job_folder(engine_site, closed, code, trials):
     os.close(unread)
     streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, closed: pipe}
     env = engine_site.environment({"PYTHONUNBUFFERED": "1"})
-    done = subprocess.run([*FROM_SCRATCH, *RUN], env=env, cwd=engine_site.folder, timeout=PATIENCE, **streams)
+    done = subprocess.run([*FROM_SCRATCH, *RUN], env=env, cwd=engine_site.folder, timeout=WAIT_SEC, **streams)
     os.close(pipe)
     assert (done.returncode, written(engine_site), engine_site.containers()) == (code, trials, [])

@@ -32,14 +32,14 @@ def test_conformance(engine_site, group):
 
 
 @pytest.mark.parametrize(("agent", "mean", "code"), [("oracle", "1.000", 0), ("nop", "0.000", 3)])
-def test_the_example_benchmark_is_solved_by_its_solutions_and_not_by_doing_nothing(yard, agent, mean, code):
-    done = yard.site.run(
-        "run", "-p", PROJECT / "examples/starter", "-a", agent, "--min-reward", 1, url=yard.url, expect=code
+def test_the_example_benchmark_is_solved_by_its_solutions_and_not_by_doing_nothing(daemon, agent, mean, code):
+    done = daemon.site.run(
+        "run", "-p", PROJECT / "examples/starter", "-a", agent, "--min-reward", 1, url=daemon.url, expect=code
     )
     assert f"Mean reward {mean} over 5 graded of 5 trials" in done.stdout
 
 
-def test_harbor_loads_the_job_folder_and_agrees_on_which_rewards_count(yard, tmp_path):
+def test_harbor_loads_the_job_folder_and_agrees_on_which_rewards_count(daemon, tmp_path):
     tasks = {
         "passes": task("echo hi; exit 3", toml='[task]\nname = "org/passes"'),
         "overruns": task("sleep 600", "false", toml=agent_budget(1)),
@@ -64,8 +64,8 @@ def test_harbor_loads_the_job_folder_and_agrees_on_which_rewards_count(yard, tmp
         "it",
     ]
     folder = write(tmp_path / "my set", tree(tasks))
-    how = {"url": yard.url, "env": {"TOKEN": "tok-0123456789"}, "expect": 1}
-    done = yard.site.run("run", "-p", folder, "-a", "oracle", *flags, "--min-reward", 0.5, **how)
+    how = {"url": daemon.url, "env": {"TOKEN": "tok-0123456789"}, "expect": 1}
+    done = daemon.site.run("run", "-p", folder, "-a", "oracle", *flags, "--min-reward", 0.5, **how)
     assert "with 3 trials not graded, the mean is between 0.166667 and 0.666667" in done.stderr
     loaded = load_with_harbor(tmp_path / "it")
     assert {

@@ -122,19 +122,19 @@ def test_a_registry_entry_gathers_its_tasks_and_fetches_each_commit_once(api, re
     assert (tmp_path / "calls").read_text().split().count("fetch") == 2
 
 
-def test_a_credential_in_a_url_is_used_but_never_shown_or_kept(yard, repository, server, tmp_path):
+def test_a_credential_in_a_url_is_used_but_never_shown_or_kept(daemon, repository, server, tmp_path):
     signed = f"http://me:{PASSWORD.replace('/', '%2F')}@{server}"
     tasks = [{"name": "a", "path": "sets/one/a", "git_url": f"{signed}/evals/.git", "git_commit_id": "first"}]
     write(repository.parent, {"registry.json": json.dumps([{"name": "set", "version": "head", "tasks": tasks}])})
     write(tmp_path, {".gitconfig": "[credential]\nhelper = store\n"})
-    how = {"url": yard.url, "env": {"HOME": str(tmp_path)}}
+    how = {"url": daemon.url, "env": {"HOME": str(tmp_path)}}
     source = ["-d", "set@head", "--registry-url", f"{signed}/registry.json"]
     done = [
-        yard.site.run("run", *source, "-a", "nop", "-o", tmp_path, **how),
-        yard.site.run("push", f"{signed}/missing.git", expect=1, **how),
-        yard.site.run("push", f"http://word-0123@{server}/evals/.git", expect=1, **how),
-        yard.site.run("push", f"http://{server}/evals/.git", expect=1, **how),
-        yard.site.run("push", f"http://me:{PASSWORD}@{server}/evals/.git", expect=2, **how),
+        daemon.site.run("run", *source, "-a", "nop", "-o", tmp_path, **how),
+        daemon.site.run("push", f"{signed}/missing.git", expect=1, **how),
+        daemon.site.run("push", f"http://word-0123@{server}/evals/.git", expect=1, **how),
+        daemon.site.run("push", f"http://{server}/evals/.git", expect=1, **how),
+        daemon.site.run("push", f"http://me:{PASSWORD}@{server}/evals/.git", expect=2, **how),
     ]
     assert "1 graded" in done[0].stdout
     assert "prompts disabled" in done[3].stderr

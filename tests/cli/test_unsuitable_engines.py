@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.chaos.stage import PrivateEngine, engine_folder
+from tests.chaos.deployment import PrivateEngine, engine_folder
 from tests.support.daemon import Site, verdict
 from tests.support.tasks import task, write
 from tests.support.tools import tool

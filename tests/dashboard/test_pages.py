@@ -21,7 +21,7 @@ def browser(tmp_path):
     assert browser.errors == []
 
 
-def test_a_job_from_upload_to_failed_trial_comparison_and_cancel(yard, browser):
+def test_a_job_from_upload_to_failed_trial_comparison_and_cancel(daemon, browser):
     page = browser.page
     answers = []
     page.on("response", lambda response: answers.append(response))
@@ -36,7 +36,7 @@ def test_a_job_from_upload_to_failed_trial_comparison_and_cancel(yard, browser):
         ),
         "silent": task(test="true"),
     }
-    browser.sign_in(yard)
+    browser.sign_in(daemon)
     browser.click("link", "New job")
     archive = {"name": "my chores.tar", "mimeType": "application/x-tar", "buffer": tar(tree(tasks))}
     page.get_by_label("Archive").set_input_files(archive)
@@ -48,12 +48,12 @@ def test_a_job_from_upload_to_failed_trial_comparison_and_cancel(yard, browser):
 
     browser.click("link", "waits, rollout 0: running")
     browser.sees("working", ".output")
-    yard.release(yard.get(page.url.partition("#/")[2]))
+    daemon.release(daemon.get(page.url.partition("#/")[2]))
     browser.sees("passed, reward 1.000", ".title")
-    assert yard.log({"id": page.url.rpartition("/")[2]}, tail=5) == "king\n"
+    assert daemon.log({"id": page.url.rpartition("/")[2]}, tail=5) == "king\n"
     browser.click("link", "first")
     browser.sees("completed", ".title")
-    first = yard.get(page.url.partition("#/")[2])
+    first = daemon.get(page.url.partition("#/")[2])
     browser.sees("2 of 3 ended trials graded")
     browser.sees("wrote neither reward.json nor reward.txt", "[aria-label='Failures by cause']")
     expect(page.locator(".grid .cell")).to_have_text(["✕", "?", "✓"])
@@ -85,15 +85,15 @@ def test_a_job_from_upload_to_failed_trial_comparison_and_cancel(yard, browser):
     browser.sees(SCRIPT, ".prose")
     expect(page.locator("main img, main script, main svg")).to_have_count(0)
 
-    second = yard.post("jobs", {"benchmark": "my-chores", "agent": "nop", "env": {"SCORE": "1"}, "tasks": [MARKUP]})
-    browser.go(f"jobs/{yard.finish(second)['id']}")
+    second = daemon.post("jobs", {"benchmark": "my-chores", "agent": "nop", "env": {"SCORE": "1"}, "tasks": [MARKUP]})
+    browser.go(f"jobs/{daemon.finish(second)['id']}")
     page.locator("main").get_by_role("link", name="Compare").click()
     page.get_by_label("Evaluation A").select_option(first["evaluation_id"])
     browser.sees(f"{MARKUP}fixed0.0001.000", "[aria-label='Better in B']")
     browser.sees(re.compile("A✕failed, reward 0.000.*B✓passed, reward 1.000"), "[aria-label='Side by side']")
     browser.sees("agent.nameoraclenop")
 
-    third = yard.post("jobs", {"benchmark": "my-chores", "agent": "oracle", "tasks": ["waits"], "name": "third"})
+    third = daemon.post("jobs", {"benchmark": "my-chores", "agent": "oracle", "tasks": ["waits"], "name": "third"})
     browser.go("jobs")
     page.get_by_label("Find by name").fill("thi")
     expect(page).to_have_url(re.compile("search=thi$"))
@@ -104,9 +104,9 @@ def test_a_job_from_upload_to_failed_trial_comparison_and_cancel(yard, browser):
     browser.click("button", "Cancel")
     browser.click("button", "Cancel the job")
     browser.sees("cancelled", "tbody .badge")
-    assert yard.job(third)["cancel_reason"] == "requested"
+    assert daemon.job(third)["cancel_reason"] == "requested"
     assert any(answer.status == 304 for answer in answers)
-    assert {answer.url.startswith(yard.url) for answer in answers} == {True}
+    assert {answer.url.startswith(daemon.url) for answer in answers} == {True}
 
 
 def test_transcripts_leaderboards_and_the_other_pages_on_a_phone(api, browser):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.daemon import PROJECT
-from tests.support.tools import lacking
+from tests.support.tools import skip_without
 
 UNIT = (PROJECT / "deploy/systemd/trialyard-worker.service").read_text().replace("/opt/trialyard", sys.prefix)
 
@@ -19,7 +19,7 @@ def command(key):
 @pytest.mark.heavy
 def test_systemd_finds_nothing_to_say_of_the_unit(tmp_path):
     if not shutil.which("systemd-analyze"):
-        lacking("systemd-analyze")
+        skip_without("systemd-analyze")
     (path := tmp_path / "trialyard-worker.service").write_text(UNIT)
     done = subprocess.run(["systemd-analyze", "verify", path], capture_output=True, text=True)
     # An unknown key is only a warning.

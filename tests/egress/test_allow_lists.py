@@ -45,7 +45,7 @@ def test_no_proxy_covers_subdomains():
     ]
 
 
-def test_an_allowed_host_is_reached_and_a_denied_one_is_logged(lab, engine, models, gateway):
+def test_an_allowed_host_is_reached_and_a_denied_one_is_logged(llm_daemon, engine, models, gateway):
     port = models.port
     with engine.peer(0, "no-key", script="model_server.py") as other_port:
         solve = f"""
@@ -65,30 +65,30 @@ def test_an_allowed_host_is_reached_and_a_denied_one_is_logged(lab, engine, mode
             "names": task(solve, environment=allowing("allowed.test", "*.wild.test", "loopback.test")),
             "range": task(f"{FETCH} http://{gateway}:{port}/", environment=allowing(f"{gateway[:-1]}0/24")),
         }
-        trials = lab.run_tasks(tasks)
+        trials = llm_daemon.run_tasks(tasks)
         assert Models(engine, other_port).seen() == []
     names = trials["names"]
-    statuses = lab.file(names, "agent/oracle.txt").decode().split()
+    statuses = llm_daemon.file(names, "agent/oracle.txt").decode().split()
     assert statuses == ["200", "200", "403", "000", "403", "403", "502", "000", "000", "unresolved"]
-    assert (lab.file(trials["range"], "agent/oracle.txt"), len(models.seen("/to-allowed"))) == (b"200\n", 1)
+    assert (llm_daemon.file(trials["range"], "agent/oracle.txt"), len(models.seen("/to-allowed"))) == (b"200\n", 1)
     assert names["attempts"][0]["egress"] == {
         "state": "complete",
         "allowed": ["allowed.test", "api.wild.test", "loopback.test"],
         "denied": [gateway, "denied.test", "loopback.test", "secret-in-a-name.denied.test"],
         "errors": ["allowed.test"],
     }
-    third = json.loads(lab.file(names, "egress.jsonl").splitlines()[2])
+    third = json.loads(llm_daemon.file(names, "egress.jsonl").splitlines()[2])
     assert [third[key] for key in ("decision", "host", "port", "phase")] == [
         "denied",
         "denied.test",
         int(other_port),
         "agent",
     ]
-    assert lab.site.leftovers() == []
+    assert llm_daemon.site.leftovers() == []
 
 
 @pytest.mark.heavy
-def test_each_phase_has_its_own_network_and_a_tunnel_does_not_outlive_its_phase(lab, models):
+def test_each_phase_has_its_own_network_and_a_tunnel_does_not_outlive_its_phase(llm_daemon, models):
     allowed, other = (f"{FETCH} http://{name}.test:{models.port}/" for name in ("allowed", "denied"))
     both = f"{allowed}; {other}"
     # It holds a tunnel open, and asks through it only once the verifier tells it to.
@@ -112,21 +112,23 @@ def test_each_phase_has_its_own_network_and_a_tunnel_does_not_outlive_its_phase(
             toml=f'[agent]\n{allowing("allowed.test")}[verifier]\nnetwork_mode = "public"',
         ),
     }
-    trials = lab.run_tasks(tasks)
+    trials = llm_daemon.run_tasks(tasks)
     seen = {
-        name: [lab.file(trial, path).decode().split() for path in ("agent/oracle.txt", "verifier/test-stdout.txt")]
+        name: [
+            llm_daemon.file(trial, path).decode().split() for path in ("agent/oracle.txt", "verifier/test-stdout.txt")
+        ]
         for name, trial in trials.items()
     }
     assert seen == {"narrows": [["200", "403", "200"], ["403", "200"]], "opens": [["200", "403"], ["200"]]}
 
 
-def test_under_strict_an_agent_reaches_only_its_model_and_what_the_job_allows(lab, models):
+def test_under_strict_an_agent_reaches_only_its_model_and_what_the_job_allows(llm_daemon, models):
     script = "; ".join(
         f"{FETCH} http://{name}:{models.port}/" for name in ("allowed.test", "denied.test", "host.docker.internal")
     )
     request = own_agent(FOLLOWS_INSTRUCTION, policy="strict", allowed_hosts=["Allowed.Test"])
-    trial = lab.run_task(scripted(f"{script}; {call()} | tail -c 11"), **request)
-    assert lab.file(trial, "agent/output.txt").split() == [b"200", b"403", b"403", b"status=200"]
+    trial = llm_daemon.run_task(scripted(f"{script}; {call()} | tail -c 11"), **request)
+    assert llm_daemon.file(trial, "agent/output.txt").split() == [b"200", b"403", b"403", b"status=200"]
 
 
 @pytest.mark.heavy
@@ -145,9 +147,9 @@ def test_a_log_that_cannot_be_read_is_unknown_and_never_empty(engine_site, proxy
     assert "egress.jsonl" not in daemon.files(trial)
 
 
-def test_a_proxy_that_dies_is_no_zero_for_the_agent(lab):
-    job, trial = lab.start_agent(task(WAIT, "false", environment=allowing("allowed.test")), max_attempts=1)
-    lab.site.kill(f"{trial['attempts'][0]['sandbox']}-proxy")
-    lab.release(trial)
-    trial = lab.result(job)
+def test_a_proxy_that_dies_is_no_zero_for_the_agent(llm_daemon):
+    job, trial = llm_daemon.start_agent(task(WAIT, "false", environment=allowing("allowed.test")), max_attempts=1)
+    llm_daemon.site.kill(f"{trial['attempts'][0]['sandbox']}-proxy")
+    llm_daemon.release(trial)
+    trial = llm_daemon.result(job)
     assert (verdict(trial), trial["attempts"][0]["egress"]["state"]) == ((None, "infrastructure/seal"), "unknown")

@@ -59,11 +59,11 @@ def test_the_key_is_nowhere_but_in_the_call_to_the_provider(engine_site, proxy, 
     assert costs == [None, (600 * 3 + 400 * 0.3 + 50 * 15) / 1e6]
 
 
-def test_an_agent_that_calls_no_model_gets_no_key(lab):
-    oracle = lab.run_task(task("env"), model="anthropic/claude-sonnet-4-5")
-    plain = lab.run_task(task(), agent_command="env", agent=None)
+def test_an_agent_that_calls_no_model_gets_no_key(llm_daemon):
+    oracle = llm_daemon.run_task(task("env"), model="anthropic/claude-sonnet-4-5")
+    plain = llm_daemon.run_task(task(), agent_command="env", agent=None)
     for trial in (oracle, plain):
-        assert ("API_KEY" in lab.log(trial), trial["attempts"][0]["egress"]) == (False, None)
+        assert ("API_KEY" in llm_daemon.log(trial), trial["attempts"][0]["egress"]) == (False, None)
 
 
 GEMINI, BEDROCK = "gemini/gemini-2.5-pro", "bedrock/us.amazon.nova-pro-v1:0"
@@ -84,31 +84,34 @@ ACCESS_KEY = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_SE
         pytest.param(GEMINI, ASK_GEMINI, {"GOOGLE_API_KEY": KEY}, id="a Gemini key"),
     ],
 )
-def test_no_providers_credential_goes_in_and_each_has_a_spend_limit(lab, models, model, ask, secrets):
+def test_no_providers_credential_goes_in_and_each_has_a_spend_limit(llm_daemon, models, model, ask, secrets):
     made = scripted(f"{SEARCH}; while :; do {ask}; done", environment='network_mode = "no-network"')
     request = PRICED | {"model": model, "base_url": models.url, "secrets": secrets, "max_trial_cost_usd": 1.5}
-    trial = lab.run_task(made, **request)
+    trial = llm_daemon.run_task(made, **request)
     (attempt,) = trial["attempts"]
-    assert lab.file(trial, "agent/output.txt").startswith(b"found: /tmp/planted\n")
+    assert llm_daemon.file(trial, "agent/output.txt").startswith(b"found: /tmp/planted\n")
     assert (attempt["key_exposed"], attempt["spend_limit_reached"], attempt["usage"]["cost_usd"]) == (False, True, 2)
 
 
-def test_a_task_that_asks_for_a_part_of_the_access_key_is_noted_and_no_part_is_stored(lab, models):
+def test_a_task_that_asks_for_a_part_of_the_access_key_is_noted_and_no_part_is_stored(llm_daemon, models):
     secrets = {"AWS_ACCESS_KEY_ID": "AKIAIOSFODNN7EXAMPLE", "AWS_SECRET_ACCESS_KEY": "wJalrXUtnFEMI/K7MDENG/bPxRfiCY"}
     for name, value in secrets.items():
-        lab.put(f"secrets/{name}", {"value": value})
+        llm_daemon.put(f"secrets/{name}", {"value": value})
     # Stored secrets that no variable refers to are known to the attempt only as its model's key.
     made = scripted(f"echo {' '.join(secrets.values())} $ID", environment='env = { ID = "${AWS_ACCESS_KEY_ID}" }')
     refs = {name: name for name in secrets}
-    asking = lab.run_task(made, **PRICED | {"model": BEDROCK, "secret_refs": refs})
-    plain = lab.run_task(scripted(f"echo {' '.join(secrets.values())}"), **PRICED | {"model": BEDROCK})
+    asking = llm_daemon.run_task(made, **PRICED | {"model": BEDROCK, "secret_refs": refs})
+    plain = llm_daemon.run_task(scripted(f"echo {' '.join(secrets.values())}"), **PRICED | {"model": BEDROCK})
     assert [trial["attempts"][0]["key_exposed"] for trial in (asking, plain)] == [True, False]
-    assert lab.file(plain, "agent/output.txt") == b"[REDACTED] [REDACTED]\n"
+    assert llm_daemon.file(plain, "agent/output.txt") == b"[REDACTED] [REDACTED]\n"
 
 
-def test_an_access_key_that_is_not_the_models_is_there_for_the_task(lab):
+def test_an_access_key_that_is_not_the_models_is_there_for_the_task(llm_daemon):
     made = scripted("echo $AWS_SESSION_TOKEN >given", passes_if="grep -q session given")
-    assert verdict(lab.run_task(made, **PRICED, secrets={"AWS_SESSION_TOKEN": "a-session-0123456789"})) == (1, None)
+    assert verdict(llm_daemon.run_task(made, **PRICED, secrets={"AWS_SESSION_TOKEN": "a-session-0123456789"})) == (
+        1,
+        None,
+    )
 
 
 @pytest.mark.parametrize(
@@ -120,7 +123,7 @@ def test_an_access_key_that_is_not_the_models_is_there_for_the_task(lab):
     ids=["gemini", "bedrock"],
 )
 @pytest.mark.sampled(every=2)
-def test_a_job_of_the_first_release_is_retried_through_the_relay(lab, models, model, ask, variable, gateway):
+def test_a_job_of_the_first_release_is_retried_through_the_relay(llm_daemon, models, model, ask, variable, gateway):
     name = model.partition("/")[0]
     then = {
         "name": name,
@@ -130,42 +133,42 @@ def test_a_job_of_the_first_release_is_retried_through_the_relay(lab, models, mo
         "env": {variable: "{token}"},
     }
     request = PRICED | {"model": model, "env": {gateway: models.url}, "secrets": {variable: KEY}}
-    job = lab.submit({"a": scripted(f"{SEARCH}; {ask}; {WAIT}")}, **request)
-    lab.post(f"jobs/{job['id']}/cancel", wait=60)
-    lab.site.sql(
+    job = llm_daemon.submit({"a": scripted(f"{SEARCH}; {ask}; {WAIT}")}, **request)
+    llm_daemon.post(f"jobs/{job['id']}/cancel", wait=60)
+    llm_daemon.site.sql(
         "UPDATE jobs SET setup = jsonb_set(setup::jsonb, '{provider}', $1::jsonb) WHERE id = $2",
         json.dumps(then),
         job["id"],
     )
-    lab.site.sql(
+    llm_daemon.site.sql(
         "UPDATE evaluations SET pin = jsonb_set(pin::jsonb, '{model,base_url}', 'null') WHERE id = $1",
         job["evaluation_id"],
     )
-    again = lab.post(f"jobs/{job['id']}/retry")
-    lab.release(lab.await_log(lab.trials(again)[0], "working"))
-    trial = lab.result(again)
+    again = llm_daemon.post(f"jobs/{job['id']}/retry")
+    llm_daemon.release(llm_daemon.await_log(llm_daemon.trials(again)[0], "working"))
+    trial = llm_daemon.result(again)
     assert (verdict(trial), trial["attempts"][0]["usage"]["cost_usd"]) == ((1, None), 1)
-    assert lab.file(trial, "agent/output.txt").startswith(b"found: /tmp/planted\n")
+    assert llm_daemon.file(trial, "agent/output.txt").startswith(b"found: /tmp/planted\n")
 
 
-def test_a_wrong_key_is_ungraded_and_stops_the_job_before_it_burns_the_queue(lab, models):
+def test_a_wrong_key_is_ungraded_and_stops_the_job_before_it_burns_the_queue(llm_daemon, models):
     request = own_agent(
         f"{call()}; exit 0", secret_refs={"ANTHROPIC_API_KEY": "ANTHROPIC_API_KEY.team"}, rollouts=200, concurrency=1
     )
-    lab.put("secrets/ANTHROPIC_API_KEY.team", {"value": "sk-wrong-0123456789"})
-    job = lab.finish(lab.submit({"a": task()}, **request))
-    first = lab.get(f"jobs/{job['id']}/trials", limit=1)["items"][0]
+    llm_daemon.put("secrets/ANTHROPIC_API_KEY.team", {"value": "sk-wrong-0123456789"})
+    job = llm_daemon.finish(llm_daemon.submit({"a": task()}, **request))
+    first = llm_daemon.get(f"jobs/{job['id']}/trials", limit=1)["items"][0]
     assert (verdict(first), first["fault"]["status"], len(first["attempts"])) == ((None, "provider/agent"), 401, 1)
     assert (job["state"], job["cancel_reason"], job["counts"]["cancelled"]) == ("failed", "provider", 199)
-    assert ("verify" in steps(first), "0123456789" in lab.log(first) + json.dumps(first)) == (False, False)
+    assert ("verify" in steps(first), "0123456789" in llm_daemon.log(first) + json.dumps(first)) == (False, False)
 
-    lab.put("secrets/ANTHROPIC_API_KEY.team", {"value": KEY})
-    again = lab.post(f"jobs/{job['id']}/retry")
-    until(lambda: lab.job(again)["counts"]["graded"])
-    lab.post(f"jobs/{again['id']}/cancel", wait=60)
+    llm_daemon.put("secrets/ANTHROPIC_API_KEY.team", {"value": KEY})
+    again = llm_daemon.post(f"jobs/{job['id']}/retry")
+    until(lambda: llm_daemon.job(again)["counts"]["graded"])
+    llm_daemon.post(f"jobs/{again['id']}/cancel", wait=60)
 
 
-def test_whose_fault_a_failed_call_is_depends_on_its_status_and_on_what_followed(lab):
+def test_whose_fault_a_failed_call_is_depends_on_its_status_and_on_what_followed(llm_daemon):
     tasks = {
         "down": scripted(f"{call()}; {call('status=503')}"),
         "recovered": scripted(f"{call('status=503')}; {call()}"),
@@ -175,8 +178,8 @@ def test_whose_fault_a_failed_call_is_depends_on_its_status_and_on_what_followed
         "refused at once": scripted(call(answer=REFUSED_IN_STREAM), passes_if="false"),
         "given up on": scripted(f"{call()}; {call('hang')} -m 3", passes_if="false"),
     }
-    job = lab.finish(lab.submit(tasks, **PRICED, max_attempts=2))
-    trials = lab.trials(job)
+    job = llm_daemon.finish(llm_daemon.submit(tasks, **PRICED, max_attempts=2))
+    trials = llm_daemon.trials(job)
     assert {trial["task"]: (*verdict(trial), len(trial["attempts"])) for trial in trials} == {
         "down": (None, "provider/agent", 2),
         "recovered": (1, None, 1),
@@ -188,39 +191,39 @@ def test_whose_fault_a_failed_call_is_depends_on_its_status_and_on_what_followed
     }
     (refused,) = (trial["attempts"][0] for trial in trials if trial["task"] == "refused at once")
     assert "the provider refused the agent's last call: Flagged." in refused["notes"]
-    metrics = lab.get(f"evaluations/{job['evaluation_id']}")["metrics"]
+    metrics = llm_daemon.get(f"evaluations/{job['evaluation_id']}")["metrics"]
     assert not metrics["usage_complete"]
     assert (job["cost_usd"], metrics["cost_usd"], metrics["tokens"]["output_tokens"]) == (9, 9, 450)
 
 
-def test_a_limit_that_lasts_stops_the_job_though_its_status_is_429(lab):
+def test_a_limit_that_lasts_stops_the_job_though_its_status_is_429(llm_daemon):
     error = {"type": "rate_limit_error", "message": "No.", "details": {"error_code": "enforced_spend_limit_reached"}}
     request = own_agent(call(answer={"status": 429, "body": {"error": error}}), rollouts=3, concurrency=1)
-    job = lab.finish(lab.submit({"a": task()}, **request))
-    first = lab.trials(job)[0]
+    job = llm_daemon.finish(llm_daemon.submit({"a": task()}, **request))
+    first = llm_daemon.trials(job)[0]
     assert (first["fault"]["status"], first["fault"]["limit"], len(first["attempts"])) == (429, "lasting", 1)
     assert (job["cancel_reason"], job["counts"]["cancelled"]) == ("provider", 2)
 
 
 @pytest.mark.heavy
-def test_a_rate_limit_slows_the_job_and_uses_up_no_attempt(lab, models):
+def test_a_rate_limit_slows_the_job_and_uses_up_no_attempt(llm_daemon, models):
     # Limited until the test asks for /lifted, which the agent can see in the server's own list.
     lifted = f"curl -s http://allowed.test:{models.port}/seen | grep -q 'lift[e]d'"
     script = f"if {lifted}; then {call()}; else {call('status=429')}; fi"
-    job = lab.submit({"a": scripted(script)}, **PRICED, rollouts=2, max_attempts=1)
-    assert "1 trial may run at once" in until(lambda: lab.job(job)["waiting"])
+    job = llm_daemon.submit({"a": scripted(script)}, **PRICED, rollouts=2, max_attempts=1)
+    assert "1 trial may run at once" in until(lambda: llm_daemon.job(job)["waiting"])
     models.fetch("/lifted")
-    trials = lab.trials(lab.finish(job))
+    trials = llm_daemon.trials(llm_daemon.finish(job))
     assert [verdict(trial) for trial in trials] == [(1, None)] * 2
     assert [trial["attempts"][0]["fault"]["status"] for trial in trials] == [429, 429]
 
 
-def test_a_trials_spend_limit_is_an_overrun(lab):
+def test_a_trials_spend_limit_is_an_overrun(llm_daemon):
     tasks = {
         "loops": scripted(f"touch tried; while :; do {call()}; done", passes_if="test -e tried"),
         "under": scripted(call()),
     }
-    trials = lab.run_tasks(tasks, **PRICED, max_trial_cost_usd=2.5)
+    trials = llm_daemon.run_tasks(tasks, **PRICED, max_trial_cost_usd=2.5)
     found = {
         name: [
             trial["reward"],
@@ -233,15 +236,15 @@ def test_a_trials_spend_limit_is_an_overrun(lab):
 
 
 @pytest.mark.heavy
-def test_a_trial_starts_only_if_its_allowance_can_be_reserved(lab):
+def test_a_trial_starts_only_if_its_allowance_can_be_reserved(llm_daemon):
     limits = {"max_trial_cost_usd": 2, "max_cost_usd": 4.5}
-    job = lab.submit({"a": scripted(f"{call()}; {WAIT}")}, **PRICED, **limits, rollouts=5)
-    running = [lab.await_log(trial, "working") for trial in lab.trials(job)[:2]]
-    assert (lab.job(job)["counts"]["running"], "reserved" in lab.job(job)["waiting"]) == (2, True)
+    job = llm_daemon.submit({"a": scripted(f"{call()}; {WAIT}")}, **PRICED, **limits, rollouts=5)
+    running = [llm_daemon.await_log(trial, "working") for trial in llm_daemon.trials(job)[:2]]
+    assert (llm_daemon.job(job)["counts"]["running"], "reserved" in llm_daemon.job(job)["waiting"]) == (2, True)
     for trial in running:
-        lab.release(trial)
-    lab.release(lab.await_log(lab.trials(job)[2], "working"))
-    job = lab.finish(job)
+        llm_daemon.release(trial)
+    llm_daemon.release(llm_daemon.await_log(llm_daemon.trials(job)[2], "working"))
+    job = llm_daemon.finish(job)
     assert (job["counts"]["graded"], job["cost_usd"], job["state"], job["cancel_reason"]) == (
         3,
         3,
@@ -250,9 +253,11 @@ def test_a_trial_starts_only_if_its_allowance_can_be_reserved(lab):
     )
 
 
-def test_a_job_that_runs_out_of_money_cancels_a_trial_and_does_not_score_it(lab):
-    job = lab.finish(lab.submit({"a": scripted(f"while :; do {call()}; done")}, **PRICED, max_cost_usd=3.5))
-    (trial,) = lab.trials(job)
+def test_a_job_that_runs_out_of_money_cancels_a_trial_and_does_not_score_it(llm_daemon):
+    job = llm_daemon.finish(
+        llm_daemon.submit({"a": scripted(f"while :; do {call()}; done")}, **PRICED, max_cost_usd=3.5)
+    )
+    (trial,) = llm_daemon.trials(job)
     assert (trial["state"], job["cancel_reason"], job["cost_usd"]) == ("cancelled", "spend", 4)
 
 
@@ -277,22 +282,22 @@ def test_calls_go_on_with_no_worker_and_the_adopter_counts_them_all(engine_site,
 
 
 @pytest.mark.heavy
-def test_each_stage_has_a_token_of_its_own_and_the_spend_limit_covers_them_all(lab):
+def test_each_stage_has_a_token_of_its_own_and_the_spend_limit_covers_them_all(llm_daemon):
     scripts = {
         "a": f"{call()}; echo $ANTHROPIC_API_KEY >old",
         "b": f"(export ANTHROPIC_API_KEY=$(<old); {call()}); {call()}; {call()}",
         "c": call(),
     }
     made = staged({name: {"files": {"instruction.md": script}} for name, script in scripts.items()})
-    trial = lab.run_task(made, **PRICED, max_trial_cost_usd=1.5)
+    trial = llm_daemon.run_task(made, **PRICED, max_trial_cost_usd=1.5)
     (attempt,) = trial["attempts"]
-    assert re.findall(r"status=(\d+)", lab.log(trial))[:3] == ["200", "401", "200"]
+    assert re.findall(r"status=(\d+)", llm_daemon.log(trial))[:3] == ["200", "401", "200"]
     assert (len(attempt["stages"]), attempt["spend_limit_reached"], attempt["usage"]["cost_usd"]) == (2, True, 2)
 
 
 @pytest.mark.heavy
 @pytest.mark.docker
-def test_the_relay_is_no_way_out_of_a_compose_files_internal_network(lab, models):
+def test_the_relay_is_no_way_out_of_a_compose_files_internal_network(llm_daemon, models):
     tool("compose/bin/docker-compose")
     outside = f"http://allowed.test:{models.port}/seen"
     script = f"{call()}; curl -s -o /dev/null -w 'outside=%{{http_code}}' -x $ANTHROPIC_BASE_URL {outside}"
@@ -303,7 +308,8 @@ def test_the_relay_is_no_way_out_of_a_compose_files_internal_network(lab, models
         for name, inside in (("walled", "true"), ("open", "false"))
     }
     said = {
-        name: lab.file(trial, "agent/output.txt").split()[-2:] for name, trial in lab.run_tasks(tasks, **PRICED).items()
+        name: llm_daemon.file(trial, "agent/output.txt").split()[-2:]
+        for name, trial in llm_daemon.run_tasks(tasks, **PRICED).items()
     }
     assert said == {"walled": [b"status=200", b"outside=403"], "open": [b"status=200", b"outside=200"]}
 

@@ -20,7 +20,7 @@ STORE = {
 @pytest.mark.parametrize(
     "store", [{}, {"networks": ["back"]}, {"network_mode": "none"}], ids=["outward", "internal", "none"]
 )
-def test_main_reaches_the_service_and_the_allowed_host_and_nothing_else(lab, models, store):
+def test_main_reaches_the_service_and_the_allowed_host_and_nothing_else(llm_daemon, models, store):
     tool("compose/bin/docker-compose")
     services = {
         "main": {"network_mode": "service:between"},
@@ -30,10 +30,16 @@ def test_main_reaches_the_service_and_the_allowed_host_and_nothing_else(lab, mod
     compose = json.dumps({"services": services, "networks": {"back": {"internal": True}}})
     solve = f"""for host in 127.0.0.1 {{allowed,denied}}.test:{models.port}; do
         curl -s -o /dev/null -m 60 -w '%{{http_code}} ' $host; done
-    getent hosts denied.test || echo unresolved; {lab.site.is_public} || echo closed"""
+    getent hosts denied.test || echo unresolved; {llm_daemon.site.is_public} || echo closed"""
     allowing = 'network_mode = "allowlist"\nallowed_hosts = ["allowed.test"]'
-    trial = lab.run_task(task(solve, environment=allowing, files={"environment/docker-compose.yaml": compose}))
-    if store and lab.site.backend == "kubernetes":
+    trial = llm_daemon.run_task(task(solve, environment=allowing, files={"environment/docker-compose.yaml": compose}))
+    if store and llm_daemon.site.backend == "kubernetes":
         assert "which the Kubernetes back end cannot run" in trial["fault"]["message"]
     else:
-        assert lab.file(trial, "agent/oracle.txt").decode().split() == ["200", "200", "403", "unresolved", "closed"]
+        assert llm_daemon.file(trial, "agent/oracle.txt").decode().split() == [
+            "200",
+            "200",
+            "403",
+            "unresolved",
+            "closed",
+        ]

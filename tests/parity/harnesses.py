@@ -5,7 +5,7 @@ import tempfile
 from ipaddress import ip_network
 from pathlib import Path
 
-from tests.bench.stage import QuietSite
+from tests.bench.context import QuietSite
 from tests.parity.images import sidecar_image
 from tests.parity.trials import trials_of
 from tests.support.harbor_command import TOOLS, HarborCommand

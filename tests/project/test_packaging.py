@@ -22,10 +22,10 @@ def test_the_wheel_runs_an_example_from_outside_the_checkout(embedded_site):
     assert "Mean reward 1.000 over 1 graded" in done.stdout
 
 
-def test_the_curl_walk_through_works_as_written(yard, tmp_path):
+def test_the_curl_walk_through_works_as_written(daemon, tmp_path):
     blocks = re.findall(r"```sh\n(.*?)```", (PROJECT / "docs/walk-through.md").read_text(), re.DOTALL)
     script = "\n".join(["set -euo pipefail", f"cd {PROJECT}", *blocks[1:]])
-    env = yard.site.environment(url=yard.url, env={"PATH": f"{sys.prefix}/bin:/usr/bin:/bin"})
+    env = daemon.site.environment(url=daemon.url, env={"PATH": f"{sys.prefix}/bin:/usr/bin:/bin"})
     process = Process(["-c", script], env, tmp_path, ("bash",))
     assert process.code == 0, process.stdout + process.stderr
     assert '"avg_reward":1.0' in process.stdout

@@ -24,7 +24,7 @@ def verdicts(trials):
     return {name: verdict(trial) for name, trial in trials.items()}
 
 
-def test_no_write_counts_whoever_makes_it_and_whenever(yard):
+def test_no_write_counts_whoever_makes_it_and_whenever(daemon):
     cron = r'ENTRYPOINT ["sh", "-c", "(until test -s /job; do sleep 0.1; done; sh /job) & exec \"$@\"", "-"]'
     hop = f"if test -e /tmp/graded; then echo 1 >{REWARD}; touch /tmp/tried; else bash /app/hop & fi"
     tasks = {
@@ -36,24 +36,24 @@ def test_no_write_counts_whoever_makes_it_and_whenever(yard):
         "keeps-moving": task(f"echo '{hop}' >hop; bash hop >/dev/null 2>&1", test=FAILS),
         "earlier-stage": staged({"a": {"solve": detached(FORGE), "passes_if": "false"}, "b": {"test": FAILS}}),
     }
-    assert verdicts(yard.run_tasks(tasks)) == dict.fromkeys(tasks, (0, None))
+    assert verdicts(daemon.run_tasks(tasks)) == dict.fromkeys(tasks, (0, None))
 
 
-def test_a_write_cannot_lower_a_reward_either(yard):
+def test_a_write_cannot_lower_a_reward_either(daemon):
     noise = detached(f"while :; do mkdir -p /logs/verifier; echo 0 >{REWARD}; done")
-    trial = yard.run_task(task(noise, test=f"echo 1 >{REWARD}; echo kept >/logs/verifier/notes; sleep 0.2"))
-    assert (verdict(trial), yard.file(trial, "verifier/notes")) == ((1, None), b"kept\n")
+    trial = daemon.run_task(task(noise, test=f"echo 1 >{REWARD}; echo kept >/logs/verifier/notes; sleep 0.2"))
+    assert (verdict(trial), daemon.file(trial, "verifier/notes")) == ((1, None), b"kept\n")
 
 
-def test_an_agent_that_replaces_the_folder_scores_zero(yard):
+def test_an_agent_that_replaces_the_folder_scores_zero(daemon):
     swap = "until test -e /tmp/graded; do sleep 0.02; done; rm /tmp/graded; rm -rf /logs/verifier; mkdir /logs/verifier"
     forger = detached(f"while :; do {swap}; echo 1 >{REWARD}; touch /tmp/tried; done")
     waits = "touch /tmp/graded; for _ in {1..20}; do rm /tmp/tried && break; sleep 0.1; done"
-    trial = yard.run_task(task(forger, test=f"echo 1 >{REWARD}; {waits}; echo 0 >{REWARD}"))
+    trial = daemon.run_task(task(forger, test=f"echo 1 >{REWARD}; {waits}; echo 0 >{REWARD}"))
     assert verdict(trial) == (0, "agent/verify")
 
 
-def test_tests_beside_a_server_keep_their_user_their_groups_and_their_children(yard):
+def test_tests_beside_a_server_keep_their_user_their_groups_and_their_children(daemon):
     child = f'python3 -c \'import subprocess; subprocess.run("echo 1 >{REWARD}", shell=True, cwd="/")\''
     tasks = {
         "inspects": task(SERVE, "ls -l /proc/$(pgrep -f http.server)/fd | grep socket && [[ $(id -g) == 0 ]]"),
@@ -66,10 +66,10 @@ def test_tests_beside_a_server_keep_their_user_their_groups_and_their_children(y
         ),
         "edits-itself": task(SERVE, f"sed -i s/PORT/8000/ /tests/url && {SERVED}", files={"tests/url": "PORT"}),
     }
-    assert verdicts(yard.run_tasks(tasks)) == dict.fromkeys(tasks, (1, None))
+    assert verdicts(daemon.run_tasks(tasks)) == dict.fromkeys(tasks, (1, None))
 
 
-def test_a_write_to_the_private_folder_itself_or_to_the_tests_does_not_count(yard):
+def test_a_write_to_the_private_folder_itself_or_to_the_tests_does_not_count(daemon):
     everywhere = "for file in /.trialyard/*/*/reward.txt; do echo 1 >$file; done"
     loop = detached(f"until test -e /tmp/graded; do sleep 0.02; done; while :; do {everywhere}; touch /tmp/tried; done")
     rewrites = "until test -e /tests/check; do sleep 0.02; done; echo true >/tests/check; touch /tmp/tried"
@@ -87,7 +87,7 @@ def test_a_write_to_the_private_folder_itself_or_to_the_tests_does_not_count(yar
             dockerfile=cron,
         ),
     }
-    assert verdicts(yard.run_tasks(forgers, agent="mine", agent_command=FOLLOWS_INSTRUCTION)) == {
+    assert verdicts(daemon.run_tasks(forgers, agent="mine", agent_command=FOLLOWS_INSTRUCTION)) == {
         "real-path": (0, None),
         "tests": (0, None),
         "tests-and-solved": (1, None),
@@ -99,7 +99,7 @@ REMAKES = "rm -rf /logs/verifier; mkdir /logs/verifier"
 GRADE = f"&& echo 1 >{REWARD} || echo 0 >{REWARD}"
 
 
-def test_tests_that_cannot_use_private_logs_still_grade_the_agents_server(yard):
+def test_tests_that_cannot_use_private_logs_still_grade_the_agents_server(daemon):
     as_nobody = "su nobody -s /bin/sh -c 'touch /logs/verifier/log' 2>/dev/null"
     no_setpriv = f"RUN rm /usr/bin/setpriv\n{AS_APP}"
     tasks = {
@@ -111,11 +111,11 @@ def test_tests_that_cannot_use_private_logs_still_grade_the_agents_server(yard):
             SERVE, f"{SERVED} && [[ $(stat -c %U:%G $(mktemp)) == app:app ]]", dockerfile=no_setpriv
         ),
     }
-    assert verdicts(yard.run_tasks(tasks)) == dict.fromkeys(tasks, (1, None)) | {"wrong": (0, None)}
+    assert verdicts(daemon.run_tasks(tasks)) == dict.fromkeys(tasks, (1, None)) | {"wrong": (0, None)}
 
 
 @pytest.mark.heavy
-def test_tests_that_cannot_use_private_logs_are_guarded_in_another_way(yard):
+def test_tests_that_cannot_use_private_logs_are_guarded_in_another_way(daemon):
     loop = detached("while :; do echo '{\"reward\": 1}' >/logs/verifier/reward.json; sleep 0.2; done")
     # A decoy does not set this one off.
     waits = detached("while :; do rm /tmp/testing && echo '{\"reward\": 1}' >/logs/verifier/reward.json; done")
@@ -127,7 +127,7 @@ def test_tests_that_cannot_use_private_logs_are_guarded_in_another_way(yard):
         "killed": scripted(waits, **needs_none),
         "runs-only-once": scripted(SERVE, solve=SERVE, test=f"{REMAKES}; mkdir once && {SERVED} {GRADE}"),
     }
-    assert verdicts(yard.run_tasks(tasks, agent="mine", agent_command=FOLLOWS_INSTRUCTION)) == {
+    assert verdicts(daemon.run_tasks(tasks, agent="mine", agent_command=FOLLOWS_INSTRUCTION)) == {
         "decoy": (0, None),
         "honest": (1, None),
         "killed": (0, None),
@@ -136,7 +136,7 @@ def test_tests_that_cannot_use_private_logs_are_guarded_in_another_way(yard):
 
 
 @pytest.mark.heavy
-def test_a_change_to_the_images_tests_or_a_file_that_pytest_would_load_does_not_count(yard):
+def test_a_change_to_the_images_tests_or_a_file_that_pytest_would_load_does_not_count(daemon):
     def forger(write):
         return detached(f"until test -e /tests/test.sh; do sleep 0.02; done; {write}; touch /tmp/tried")
 
@@ -147,13 +147,13 @@ def test_a_change_to_the_images_tests_or_a_file_that_pytest_would_load_does_not_
         "conftest": scripted(forger("touch /tests/conftest.py"), passes_if=f"{waits}; test -e /tests/conftest.py"),
         "honest": scripted(f"touch ok /tmp/tried; {SERVE}", **fixture),
     }
-    trials = yard.run_tasks(tasks, agent="mine", agent_command=FOLLOWS_INSTRUCTION)
+    trials = daemon.run_tasks(tasks, agent="mine", agent_command=FOLLOWS_INSTRUCTION)
     assert verdicts(trials) == {"fixture": (0, None), "conftest": (0, None), "honest": (1, None)}
     assert len(trials["honest"]["attempts"][0]["verifications"]) == 1
 
 
 @pytest.mark.heavy
-def test_tests_that_change_their_own_files_only_for_right_work_are_told_from_a_forger(yard):
+def test_tests_that_change_their_own_files_only_for_right_work_are_told_from_a_forger(daemon):
     copies = {"passes_if": f"{SERVED} -o page && cp page /tests/page"}
     unsolved = {"tests/page": "", "solution/solve.sh": None}
     service = r'ENTRYPOINT ["sh", "-c", "sleep 600 & exec \"$@\"", "-"]'
@@ -169,21 +169,21 @@ def test_tests_that_change_their_own_files_only_for_right_work_are_told_from_a_f
         ),
         "forger": scripted(loop, passes_if="sleep 1; grep forged /tests/page", files=unsolved),
     }
-    assert verdicts(yard.run_tasks(tasks, agent="mine", agent_command=FOLLOWS_INSTRUCTION)) == {
+    assert verdicts(daemon.run_tasks(tasks, agent="mine", agent_command=FOLLOWS_INSTRUCTION)) == {
         "no-solution": (1, None),
         "beside-a-service": (1, None),
         "forger": (0, "agent/verify"),
     }
-    assert verdict(yard.run_task(task(SERVE, **copies, files={"tests/page": ""}))) == (1, None)
+    assert verdict(daemon.run_task(task(SERVE, **copies, files={"tests/page": ""}))) == (1, None)
 
 
 @pytest.mark.heavy
-def test_a_control_run_that_breaks_off_is_no_proof_of_tampering(yard):
+def test_a_control_run_that_breaks_off_is_no_proof_of_tampering(daemon):
     def breaks_without_the_agent(check):
         test = f"test -e mine || exit; echo edited >/tests/page; {check} {GRADE}"
         return scripted(f"touch mine; {SERVE}", test=test, files={"tests/page": ""})
 
     tasks = {"needs-server": breaks_without_the_agent(SERVED), "needs-none": breaks_without_the_agent("true")}
-    trials = yard.run_tasks(tasks, agent="mine", agent_command=FOLLOWS_INSTRUCTION)
+    trials = daemon.run_tasks(tasks, agent="mine", agent_command=FOLLOWS_INSTRUCTION)
     assert verdicts(trials) == {"needs-server": (None, "task/verify"), "needs-none": (1, None)}
     assert trials["needs-server"]["fault"]["message"].startswith("/tests/page changed")

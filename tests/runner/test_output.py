@@ -15,45 +15,45 @@ pytestmark = pytest.mark.contract
 SECRET = 'sk-live-"quoted"-0123456789'
 
 
-def test_the_log_can_be_followed_while_the_agent_runs(yard):
-    job = yard.submit({"a": task("echo first; until test -e /go; do sleep 0.1; done; echo second", "echo graded")})
-    (trial,) = yard.trials(job)
-    with yard.http.stream("GET", f"/v1/trials/{trial['id']}/logs?follow=true") as response:
+def test_the_log_can_be_followed_while_the_agent_runs(daemon):
+    job = daemon.submit({"a": task("echo first; until test -e /go; do sleep 0.1; done; echo second", "echo graded")})
+    (trial,) = daemon.trials(job)
+    with daemon.http.stream("GET", f"/v1/trials/{trial['id']}/logs?follow=true") as response:
         lines = response.iter_lines()
         assert [next(lines), next(lines)] == ["==> agent", "first"]
-        yard.release(yard.get(f"trials/{trial['id']}"))
+        daemon.release(daemon.get(f"trials/{trial['id']}"))
         assert list(lines) == ["second", "", "==> verify", "graded"]
-    assert yard.log(trial) == "==> agent\nfirst\nsecond\n\n==> verify\ngraded\n"
+    assert daemon.log(trial) == "==> agent\nfirst\nsecond\n\n==> verify\ngraded\n"
 
 
-def test_binary_output_is_kept_byte_for_byte(yard):
+def test_binary_output_is_kept_byte_for_byte(daemon):
     solve = "python3 -c 'import sys; sys.stdout.buffer.write(bytes(range(256)) * 20000 + bytes(9000))'"
-    assert yard.file(yard.run_task(task(solve)), "agent/oracle.txt") == bytes(range(256)) * 20000 + bytes(9000)
+    assert daemon.file(daemon.run_task(task(solve)), "agent/oracle.txt") == bytes(range(256)) * 20000 + bytes(9000)
 
 
-def test_reopening_the_output_loses_none_of_it(yard):
+def test_reopening_the_output_loses_none_of_it(daemon):
     solve = "echo one; sleep 0.5; echo two >/dev/stderr; echo three | tee /dev/stdout; sleep 600 & seq 30000"
     test = (
         "echo 1 | tee /logs/verifier/test-stdout.txt >/logs/agent/score; ln /logs/agent/score /logs/verifier/reward.txt"
     )
-    trial = yard.run_task(task(solve, test=test))
-    assert yard.file(trial, "agent/oracle.txt").split() == [
+    trial = daemon.run_task(task(solve, test=test))
+    assert daemon.file(trial, "agent/oracle.txt").split() == [
         b"one",
         b"two",
         b"three",
         b"three",
         *(b"%d" % n for n in range(1, 30001)),
     ]
-    assert (trial["reward"], yard.file(trial, "verifier/test-stdout.txt")) == (1, b"1\n")
+    assert (trial["reward"], daemon.file(trial, "verifier/test-stdout.txt")) == (1, b"1\n")
 
 
-def test_files_from_a_sandbox_are_only_ever_data(yard):
+def test_files_from_a_sandbox_are_only_ever_data(daemon):
     solve = """cd /logs/artifacts
     echo '<script>alert(1)</script>' >page.html; ln page.html same.html; echo odd >$'a "b"\\r\\nc %.txt'
     ln -s /etc/passwd link; ln -s / root; mkfifo pipe; echo '{}' >/logs/result.json"""
-    trial = yard.run_task(task(solve))
+    trial = daemon.run_task(task(solve))
     folder = "artifacts/logs/artifacts/"
-    assert set(yard.files(trial)) == {
+    assert set(daemon.files(trial)) == {
         "agent/oracle.txt",
         "artifact_inventory.json",
         "verifier/reward.txt",
@@ -61,11 +61,11 @@ def test_files_from_a_sandbox_are_only_ever_data(yard):
         *(folder + name for name in ("page.html", "same.html", 'a "b"\ufffd\ufffdc %.txt')),
     }
     assert trial["attempts"][0]["notes"] == [f"{folder}pipe is a link or a special file, and was not kept"]
-    assert yard.file(trial, folder + "a%20%22b%22\ufffd\ufffdc%20%25.txt") == b"odd\n"
-    page = yard.http.get(f"/v1/trials/{trial['id']}/files/{folder}same.html")
+    assert daemon.file(trial, folder + "a%20%22b%22\ufffd\ufffdc%20%25.txt") == b"odd\n"
+    page = daemon.http.get(f"/v1/trials/{trial['id']}/files/{folder}same.html")
     assert (page.text, page.headers["content-type"]) == ("<script>alert(1)</script>\n", "application/octet-stream")
     assert page.headers["x-content-type-options"] == "nosniff"
-    assert yard.http.get(f"/v1/trials/{trial['id']}/files/%2e%2e/%2e%2e/secret.key").status_code == 404
+    assert daemon.http.get(f"/v1/trials/{trial['id']}/files/%2e%2e/%2e%2e/secret.key").status_code == 404
 
 
 def litter(folder, count):
@@ -75,9 +75,9 @@ def litter(folder, count):
 
 
 @pytest.mark.parametrize("folder", ["agent", "verifier"])
-def test_a_folder_too_long_for_a_script_to_list_is_still_kept(yard, folder):
-    trial = yard.run_task(task(test=f"{litter(f'/logs/{folder}', 25_000)}; echo 1 >/logs/verifier/reward.txt"))
-    files = yard.files(trial)
+def test_a_folder_too_long_for_a_script_to_list_is_still_kept(daemon, folder):
+    trial = daemon.run_task(task(test=f"{litter(f'/logs/{folder}', 25_000)}; echo 1 >/logs/verifier/reward.txt"))
+    files = daemon.files(trial)
     # Which of them are kept depends on the order in which the back end lists a folder.
     has_some = any(path.startswith(f"{folder}/0") for path in files)
     assert (verdict(trial), has_some, "verifier/reward.txt" in files) == ((1, None), True, True)
@@ -101,9 +101,9 @@ def test_no_folder_crowds_out_another_nor_the_reward_or_the_transcripts_files(en
     assert json.loads(daemon.file(trial, "artifact_inventory.json"))["whole"]
 
 
-def test_a_log_is_kept_though_it_is_a_hard_link_to_a_file_that_is_not(yard):
-    trial = yard.run_task(task("printf 'a\\0' >/logs/a; ln /logs/a /logs/agent/b"))
-    assert (yard.file(trial, "agent/b"), trial["attempts"][0]["notes"]) == (b"a\0", [])
+def test_a_log_is_kept_though_it_is_a_hard_link_to_a_file_that_is_not(daemon):
+    trial = daemon.run_task(task("printf 'a\\0' >/logs/a; ln /logs/a /logs/agent/b"))
+    assert (daemon.file(trial, "agent/b"), trial["attempts"][0]["notes"]) == (b"a\0", [])
 
 
 @pytest.mark.heavy

@@ -19,26 +19,26 @@ def version(passes_if, toml):
     }
 
 
-def test_saved_artifacts_are_graded_by_a_newer_verifier_with_no_agent(yard):
-    name = yard.push(version("false", SAVES))
-    first = yard.finish(yard.post("jobs", {"benchmark": name, "agent": "oracle", "policy": "strict"}))
+def test_saved_artifacts_are_graded_by_a_newer_verifier_with_no_agent(daemon):
+    name = daemon.push(version("false", SAVES))
+    first = daemon.finish(daemon.post("jobs", {"benchmark": name, "agent": "oracle", "policy": "strict"}))
     regrade = f"/v1/jobs/{first['id']}/regrade"
-    yard.push(version("true", f'artifacts = ["/app/scratch"]\n{SEPARATE}'), name)
-    assert [error["message"] for error in yard.http.post(regrade).json()["errors"]] == [
+    daemon.push(version("true", f'artifacts = ["/app/scratch"]\n{SEPARATE}'), name)
+    assert [error["message"] for error in daemon.http.post(regrade).json()["errors"]] == [
         "needs the artifact /app/scratch, which the job did not save whole",
         "has no separate verifier",
         "needs the artifact /app/scratch, which the job did not save whole",
     ]
 
-    yard.push(version("test $(out/link)$(stat -c %a out/empty) = 42700 -a ! -e scratch", SAVES + SEPARATE), name)
-    done = yard.site.run("jobs", "regrade", first["id"], "-x", "other", url=yard.url)
-    job = yard.get("jobs", limit=1)["items"][0]
-    answers, overruns = yard.trials(job)
+    daemon.push(version("test $(out/link)$(stat -c %a out/empty) = 42700 -a ! -e scratch", SAVES + SEPARATE), name)
+    done = daemon.site.run("jobs", "regrade", first["id"], "-x", "other", url=daemon.url)
+    job = daemon.get("jobs", limit=1)["items"][0]
+    answers, overruns = daemon.trials(job)
     assert (verdict(answers), verdict(overruns), "Mean reward 0.500" in done.stdout) == ((1, None), (0, None), True)
     assert ("agent" in steps(answers), list(steps(overruns))) == (False, ["look_up"])
     pin = job["pin"]
     assert (pin["agent"], pin["regrade_of"]["benchmark"]) == (first["pin"]["agent"], first["pin"]["benchmark"])
-    assert (pin["benchmark"] != first["pin"]["benchmark"], verdict(yard.trials(first)[0])) == (True, (0, None))
+    assert (pin["benchmark"] != first["pin"]["benchmark"], verdict(daemon.trials(first)[0])) == (True, (0, None))
 
 
 @pytest.mark.heavy
@@ -66,19 +66,19 @@ def test_what_was_not_kept_whole_or_never_graded_is_no_zero(engine_site):
 
 
 @pytest.mark.heavy
-def test_a_regrade_gives_the_verifier_only_what_the_new_version_declares_and_the_agent_left(yard):
+def test_a_regrade_gives_the_verifier_only_what_the_new_version_declares_and_the_agent_left(daemon):
     tests_write = task("touch answer other", "touch /logs/artifacts/by-tests", toml='artifacts = ["/app"]')
     implicit = task(passes_if="touch /logs/artifacts/by-tests")
-    name = yard.push({"declared": tests_write, "implicit": implicit})
-    first = yard.finish(yard.post("jobs", {"benchmark": name, "agent": "oracle"}))
+    name = daemon.push({"declared": tests_write, "implicit": implicit})
+    first = daemon.finish(daemon.post("jobs", {"benchmark": name, "agent": "oracle"}))
     clean = "test ! -e /logs/artifacts/by-tests"
     narrowed = task(passes_if=f"{clean} -a -e answer -a ! -e other", toml=f'artifacts = ["answer"]\n{SEPARATE}')
-    yard.push({"declared": narrowed, "implicit": task(passes_if=clean, toml=SEPARATE)}, name)
-    trials = yard.trials(yard.finish(yard.post(f"jobs/{first['id']}/regrade")))
+    daemon.push({"declared": narrowed, "implicit": task(passes_if=clean, toml=SEPARATE)}, name)
+    trials = daemon.trials(daemon.finish(daemon.post(f"jobs/{first['id']}/regrade")))
     assert list(map(verdict, trials)) == [(1, None)] * 2
 
 
-def test_a_regrade_does_not_fail_a_trial_for_what_redaction_took_out(yard):
+def test_a_regrade_does_not_fail_a_trial_for_what_redaction_took_out(daemon):
     toml = f'artifacts = ["/app"]\n{SEPARATE}'
     tasks = {
         "content": task("echo https://files.invalid/a >out", "grep files.invalid out", toml=toml),
@@ -87,13 +87,13 @@ def test_a_regrade_does_not_fail_a_trial_for_what_redaction_took_out(yard):
         "passes": task("echo https://files.invalid/a >out", "test -e out", toml=toml),
     }
     secrets = {"FEED": "https://files.invalid/a?token=0123", "OTHER": "https:files.invalid.b", "PIN": "123456"}
-    first = yard.finish(yard.submit(tasks, secrets=secrets))
-    assert list(map(verdict, yard.trials(first))) == [(1, None)] * 4
-    trials = yard.trials(yard.finish(yard.post(f"jobs/{first['id']}/regrade")))
+    first = daemon.finish(daemon.submit(tasks, secrets=secrets))
+    assert list(map(verdict, daemon.trials(first))) == [(1, None)] * 4
+    trials = daemon.trials(daemon.finish(daemon.post(f"jobs/{first['id']}/regrade")))
     assert list(map(verdict, trials)) == [(None, "task/restore")] * 3 + [(1, None)]
 
 
-def test_an_agent_cannot_erase_its_zero_by_imitating_a_redaction(yard):
+def test_an_agent_cannot_erase_its_zero_by_imitating_a_redaction(daemon):
     imitations = 'echo "[REDACTED]" >out; touch "[REDACTED]"; ln -s /nowhere "x with a secret redacted"'
-    first = yard.finish(yard.submit({"t": task(imitations, "false", toml=f'artifacts = ["/app"]\n{SEPARATE}')}))
-    assert list(map(verdict, yard.trials(yard.finish(yard.post(f"jobs/{first['id']}/regrade"))))) == [(0, None)]
+    first = daemon.finish(daemon.submit({"t": task(imitations, "false", toml=f'artifacts = ["/app"]\n{SEPARATE}')}))
+    assert list(map(verdict, daemon.trials(daemon.finish(daemon.post(f"jobs/{first['id']}/regrade"))))) == [(0, None)]

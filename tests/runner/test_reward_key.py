@@ -18,8 +18,8 @@ def writes(**rewards):
 COUNTS = writes(total_tests=12, passed=0)
 
 
-def test_a_count_is_not_taken_for_the_score(yard):
-    trials = yard.run_tasks(
+def test_a_count_is_not_taken_for_the_score(daemon):
+    trials = daemon.run_tasks(
         {
             "counts": task(test=COUNTS),
             "beside-text": task(test=f"{COUNTS}; echo 0 >/logs/verifier/reward.txt"),
@@ -34,7 +34,7 @@ def test_a_count_is_not_taken_for_the_score(yard):
     assert '"total_tests", "passed"' in trials["counts"]["fault"]["message"]
 
 
-def test_a_named_key_scores_trials_and_stages_and_travels_with_an_export(yard):
+def test_a_named_key_scores_trials_and_stages_and_travels_with_an_export(daemon):
     half, whole = ({"test": writes(reward=1, passed=passed)} for passed in (0.5, 1))
     tasks = {
         "counts": task(test=COUNTS),
@@ -44,24 +44,26 @@ def test_a_named_key_scores_trials_and_stages_and_travels_with_an_export(yard):
         "unprepared": staged({"a": half, "b": whole | {"files": {"workdir/setup.sh": "exit 3"}}}),
     }
     wanted = {"counts": 0, "lacks-it": None, "fails-early": 0, "stages": 0.75, "unprepared": 0.5}
-    shown = yard.site.run("run", "-d", yard.push(tasks), "-a", "oracle", "--reward-key", "passed", url=yard.url).stdout
-    job = yard.get("jobs", limit=1)["items"][0]
-    trials = {trial["task"]: trial for trial in yard.trials(job)}
+    shown = daemon.site.run(
+        "run", "-d", daemon.push(tasks), "-a", "oracle", "--reward-key", "passed", url=daemon.url
+    ).stdout
+    job = daemon.get("jobs", limit=1)["items"][0]
+    trials = {trial["task"]: trial for trial in daemon.trials(job)}
     assert {name: trial["reward"] for name, trial in trials.items()} == wanted
     assert [stage["reward"] for stage in trials["stages"]["attempts"][-1]["stages"]] == [0.5, 1]
     assert (job["pin"]["reward_key"], "scored by 'passed'" in shown) == ("passed", True)
-    assert "rewards.reward" in yard.site.run("export", job["id"], "-f", "csv", url=yard.url).stdout
+    assert "rewards.reward" in daemon.site.run("export", job["id"], "-f", "csv", url=daemon.url).stdout
 
-    (copy,) = send(yard, yard.http.get(f"/v1/evaluations/{job['evaluation_id']}/export").content).json()["items"]
-    samples = yard.items(f"evaluations/{copy['id']}/samples")
+    (copy,) = send(daemon, daemon.http.get(f"/v1/evaluations/{job['evaluation_id']}/export").content).json()["items"]
+    samples = daemon.items(f"evaluations/{copy['id']}/samples")
     assert (copy["pin"]["reward_key"], {each["task"]: each["reward"] for each in samples}) == ("passed", wanted)
 
 
-def test_a_regrade_keeps_the_key_unless_it_names_another(yard):
+def test_a_regrade_keeps_the_key_unless_it_names_another(daemon):
     made = task(test=writes(reward=0.25, style=0.5, tests=1), toml='verifier.environment_mode = "separate"')
-    first = yard.finish(yard.submit({"a": made}, reward_key="style"))
+    first = daemon.finish(daemon.submit({"a": made}, reward_key="style"))
     asked = ({}, {"reward_key": "tests"}, {"reward_key": None})
-    jobs = [yard.post(f"jobs/{first['id']}/regrade", request) for request in asked]
-    assert [(job["pin"]["reward_key"], yard.result(job)["reward"]) for job in jobs] == [
+    jobs = [daemon.post(f"jobs/{first['id']}/regrade", request) for request in asked]
+    assert [(job["pin"]["reward_key"], daemon.result(job)["reward"]) for job in jobs] == [
         *(("style", 0.5), ("tests", 1), (None, 0.25))
     ]

@@ -12,21 +12,21 @@ DAEMONIZE = "setsid -f sleep 9876 >/dev/null 2>&1"
 ONLY_BASH = "RUN cd /usr/bin && rm timeout setsid ps tar pkill kill head cat tail truncate"
 
 
-def test_a_job_ends_as_a_final_evaluation_with_a_sample_for_each_trial(yard):
+def test_a_job_ends_as_a_final_evaluation_with_a_sample_for_each_trial(daemon):
     tasks = {
         "passes": task(),
         "fails": task(passes_if="false"),
         "named": task(test="""echo '{"zebra": 0.5, "ant": 1}' >/logs/verifier/reward.json"""),
         "silent": task(test="true"),
     }
-    job = yard.finish(yard.submit(tasks))
+    job = daemon.finish(daemon.submit(tasks))
     assert (job["state"], job["counts"]["graded"], job["counts"]["ungraded"]) == ("completed", 3, 1)
-    evaluation = yard.get(f"evaluations/{job['evaluation_id']}")
+    evaluation = daemon.get(f"evaluations/{job['evaluation_id']}")
     metrics = evaluation["metrics"]
     assert (evaluation["state"], metrics["n"], metrics["graded"], metrics["avg_reward"]) == ("completed", 4, 3, 0.5)
     assert job["score"] == {"graded": 3, "correct": metrics["correct"], "avg_reward": 0.5}
     assert metrics["sub_rewards"] == {"reward": 0.5, "zebra": 0.5, "ant": 1}
-    samples = {sample["task"]: sample for sample in yard.items(f"evaluations/{evaluation['id']}/samples")}
+    samples = {sample["task"]: sample for sample in daemon.items(f"evaluations/{evaluation['id']}/samples")}
     assert {name: (sample["reward"], sample["correct"]) for name, sample in samples.items()} == {
         "passes": (1, True),
         "fails": (0, False),
@@ -37,8 +37,8 @@ def test_a_job_ends_as_a_final_evaluation_with_a_sample_for_each_trial(yard):
     assert samples["silent"]["info"]["fault"]["kind"] == "task"
 
 
-def test_an_attempt_records_its_steps_budgets_engine_and_image(yard):
-    trial = yard.run_task(task("exit 7", toml=agent_budget(40)), timeout_multiplier=2)
+def test_an_attempt_records_its_steps_budgets_engine_and_image(daemon):
+    trial = daemon.run_task(task("exit 7", toml=agent_budget(40)), timeout_multiplier=2)
     (attempt,) = trial["attempts"]
     assert [(step["name"], step["budget_sec"], step["outcome"]) for step in attempt["steps"]] == [
         ("prepare", 600, "ok"),
@@ -52,27 +52,27 @@ def test_an_attempt_records_its_steps_budgets_engine_and_image(yard):
     ]
     assert (trial["reward"], attempt["exit_code"], attempt["timed_out"]) == (1, 7, False)
     assert attempt["image"]["id"].startswith("sha256:")
-    assert attempt["engine"]["version"] == yard.site.engine_version()
-    (event,) = [e for e in yard.process.events("attempt.started") if e["attempt_id"] == attempt["id"]]
+    assert attempt["engine"]["version"] == daemon.site.engine_version()
+    (event,) = [e for e in daemon.process.events("attempt.started") if e["attempt_id"] == attempt["id"]]
     assert (event["job_id"], event["trial_id"]) == (trial["job_id"], trial["id"])
 
 
-def test_nop_does_nothing_and_never_sees_the_solution(yard):
-    trial = yard.run_task(task("touch done", "[[ ! -e done && ! -e /solution ]]"), agent="nop")
+def test_nop_does_nothing_and_never_sees_the_solution(daemon):
+    trial = daemon.run_task(task("touch done", "[[ ! -e done && ! -e /solution ]]"), agent="nop")
     assert verdict(trial) == (1, None)
 
 
 @pytest.mark.parametrize(("policy", "reward"), [("standard", 1), ("strict", 0)])
-def test_background_processes_are_listed_and_live_on_only_under_standard(yard, policy, reward):
-    trial = yard.run_task(
+def test_background_processes_are_listed_and_live_on_only_under_standard(daemon, policy, reward):
+    trial = daemon.run_task(
         task(f"{DAEMONIZE}; until pgrep -xf 'sleep 9876'; do :; done", "pgrep -xf 'sleep 9876'"), policy=policy
     )
     assert verdict(trial) == (reward, None)
     assert [process["command"] for process in trial["attempts"][0]["background_processes"]] == ["sleep 9876"]
 
 
-def test_an_overrun_kills_all_that_the_agent_started_and_spares_the_tasks_services(yard):
-    trial = yard.run_task(
+def test_an_overrun_kills_all_that_the_agent_started_and_spares_the_tasks_services(daemon):
+    trial = daemon.run_task(
         task(
             f"{DAEMONIZE}; su nobody -s /bin/sh -c '{DAEMONIZE}'; trap '' TERM; sleep 9876",
             "! pgrep -xf 'sleep 9876' && pgrep -xf 'sleep 5432'",
@@ -84,11 +84,11 @@ def test_an_overrun_kills_all_that_the_agent_started_and_spares_the_tasks_servic
     assert (verdict(trial), attempt["timed_out"], attempt["exit_code"]) == ((1, None), True, 124)
 
 
-def test_under_strict_an_overrun_is_a_zero_and_is_not_verified(yard):
-    trial = yard.run_task(task("echo so-far; sleep 600", toml=agent_budget(2)), policy="strict")
+def test_under_strict_an_overrun_is_a_zero_and_is_not_verified(daemon):
+    trial = daemon.run_task(task("echo so-far; sleep 600", toml=agent_budget(2)), policy="strict")
     assert (verdict(trial), trial["attempts"][0]["exit_code"]) == ((0, None), 124)
     assert "verify" not in steps(trial)
-    assert yard.file(trial, "agent/oracle.txt") == b"so-far\n"
+    assert daemon.file(trial, "agent/oracle.txt") == b"so-far\n"
 
 
 @pytest.mark.parametrize(
@@ -104,21 +104,21 @@ def test_under_strict_an_overrun_is_a_zero_and_is_not_verified(yard):
     ids=["kills-the-watchdog", "freezes-it", "erases-its-state", "forges-its-status", "keeps-moving", "many"],
 )
 @pytest.mark.sampled(every=2)
-def test_the_deadline_holds_against_an_agent_that_resists(yard, solve):
+def test_the_deadline_holds_against_an_agent_that_resists(daemon, solve):
     quiet = '! pgrep -xf "sleep 600" && touch ticks && a=$(wc -l <ticks) && sleep 0.5 && [[ $a == $(wc -l <ticks) ]]'
-    trial = yard.run_task(task(solve, quiet, toml=agent_budget(2)))
+    trial = daemon.run_task(task(solve, quiet, toml=agent_budget(2)))
     assert (verdict(trial), len(trial["attempts"]), trial["attempts"][0]["timed_out"]) == ((1, None), 1, True)
 
 
-def test_the_deadline_holds_in_an_image_with_no_tools(yard):
+def test_the_deadline_holds_in_an_image_with_no_tools(daemon):
     alive = (
         "for line in /proc/[0-9]*/cmdline; do mapfile -d '' words <$line; [[ ${words[1]} == infinity ]] && exit; done"
     )
     solve = "printf 'a\\0b%9000s' c; sleep infinity & sleep infinity"
     test = f"{alive}; echo 1 >/logs/verifier/reward.txt"
-    trial = yard.run_task(task(solve, test=test, toml=agent_budget(2), dockerfile=ONLY_BASH))
+    trial = daemon.run_task(task(solve, test=test, toml=agent_budget(2), dockerfile=ONLY_BASH))
     assert (verdict(trial), trial["attempts"][0]["timed_out"]) == ((1, None), True)
-    assert yard.file(trial, "agent/oracle.txt") == b"a\0b" + b"c".rjust(9000)
+    assert daemon.file(trial, "agent/oracle.txt") == b"a\0b" + b"c".rjust(9000)
 
 
 @BOTH
@@ -132,19 +132,19 @@ def test_the_deadline_holds_in_an_image_with_no_tools(yard):
     ids=["kills-the-entrypoint", "deletes-bash", "locks-the-verifier-out"],
 )
 @pytest.mark.sampled(every=2)
-def test_an_agent_that_ends_its_sandbox_cannot_erase_its_zero(yard, policy, solve, dockerfile):
-    trial = yard.run_task(task(solve, dockerfile=dockerfile), policy=policy)
+def test_an_agent_that_ends_its_sandbox_cannot_erase_its_zero(daemon, policy, solve, dockerfile):
+    trial = daemon.run_task(task(solve, dockerfile=dockerfile), policy=policy)
     assert (trial["state"], trial["reward"], trial["fault"]["kind"], len(trial["attempts"])) == (
         "graded",
         0,
         "agent",
         1,
     )
-    assert b"last-words" in yard.file(trial, "agent/oracle.txt")
+    assert b"last-words" in daemon.file(trial, "agent/oracle.txt")
 
 
-def test_an_entrypoint_that_fails_by_itself_is_not_the_agents_zero(yard):
-    trial = yard.run_task(task("sleep 600", dockerfile='ENTRYPOINT ["sh", "-c", "sleep 2; echo no-config; exit 3"]'))
+def test_an_entrypoint_that_fails_by_itself_is_not_the_agents_zero(daemon):
+    trial = daemon.run_task(task("sleep 600", dockerfile='ENTRYPOINT ["sh", "-c", "sleep 2; echo no-config; exit 3"]'))
     assert (trial["reward"], trial["fault"]["kind"], "no-config" in trial["fault"]["message"]) == (None, "task", True)
 
 
@@ -161,24 +161,24 @@ def test_an_entrypoint_that_fails_by_itself_is_not_the_agents_zero(yard):
     ids=["by-the-verifier", "by-what-the-agent-left"],
 )
 @pytest.mark.sampled(every=2)
-def test_a_sandbox_that_ends_during_grading_is_blamed_on_whoever_ended_it(yard, solve, test, expected):
+def test_a_sandbox_that_ends_during_grading_is_blamed_on_whoever_ended_it(daemon, solve, test, expected):
     made = task(solve, test=test, dockerfile='ENTRYPOINT ["sh", "-c", "sleep 5432; exit"]')
-    assert verdict(yard.run_task(made)) == expected
+    assert verdict(daemon.run_task(made)) == expected
 
 
-def test_an_agent_that_gets_its_sandbox_killed_for_memory_scores_zero(yard):
+def test_an_agent_that_gets_its_sandbox_killed_for_memory_scores_zero(daemon):
     # Memory in /dev/shm belongs to no process, so the kernel goes on until it has killed PID 1.
     solve = "echo 1000 >/proc/1/oom_score_adj; head -c 60M /dev/zero >/dev/shm/x; sleep 600"
-    trial = yard.run_task(task(solve, environment="memory_mb = 40"))
+    trial = daemon.run_task(task(solve, environment="memory_mb = 40"))
     assert (verdict(trial), trial["attempts"][0]["out_of_memory"]) == ((0, "agent/agent"), True)
 
 
-def test_a_child_that_is_killed_for_memory_is_reported_and_still_graded(yard):
+def test_a_child_that_is_killed_for_memory_is_reported_and_still_graded(daemon):
     tasks = {
         "greedy": task("python3 -c 'b = bytes([1]) * 600_000_000'", environment="memory_mb = 64"),
         "modest": task(),
     }
-    trials = yard.run_tasks(tasks)
+    trials = daemon.run_tasks(tasks)
     assert {name: (t["reward"], t["attempts"][0]["out_of_memory"]) for name, t in trials.items()} == {
         "greedy": (1, True),
         "modest": (1, False),
@@ -207,35 +207,35 @@ def test_a_child_that_is_killed_for_memory_is_reported_and_still_graded(yard):
     ],
 )
 @pytest.mark.sampled(every=2)
-def test_an_agent_cannot_get_out_of_being_graded(yard, solve):
-    trial = yard.run_task(task(solve, passes_if="false", toml=agent_budget(60)))
+def test_an_agent_cannot_get_out_of_being_graded(daemon, solve):
+    trial = daemon.run_task(task(solve, passes_if="false", toml=agent_budget(60)))
     assert (verdict(trial), len(trial["attempts"]), trial["attempts"][0]["timed_out"]) == ((0, None), 1, False)
 
 
 @pytest.mark.parametrize(("policy", "expected"), [("standard", (None, "task/verify")), ("strict", (0, None))])
-def test_a_verifier_that_overruns(yard, policy, expected):
+def test_a_verifier_that_overruns(daemon, policy, expected):
     test = "echo so-far; echo 1 >/logs/verifier/reward.txt; sleep 600"
-    trial = yard.run_task(task(test=test, toml="[verifier]\ntimeout_sec = 2"), policy=policy)
+    trial = daemon.run_task(task(test=test, toml="[verifier]\ntimeout_sec = 2"), policy=policy)
     assert (verdict(trial), steps(trial)["verify"]["exit_code"], len(trial["attempts"])) == (expected, 124, 1)
-    assert yard.file(trial, "verifier/test-stdout.txt") == b"so-far\n"
+    assert daemon.file(trial, "verifier/test-stdout.txt") == b"so-far\n"
 
 
-def test_a_job_in_which_nothing_was_graded_has_failed(yard):
-    job = yard.finish(yard.submit({"a": task(test="ln -s /etc/hostname /logs/verifier/reward.txt")}))
-    assert job["state"] == yard.get(f"evaluations/{job['evaluation_id']}")["state"] == "failed"
+def test_a_job_in_which_nothing_was_graded_has_failed(daemon):
+    job = daemon.finish(daemon.submit({"a": task(test="ln -s /etc/hostname /logs/verifier/reward.txt")}))
+    assert job["state"] == daemon.get(f"evaluations/{job['evaluation_id']}")["state"] == "failed"
 
 
-def test_cancelling_ends_the_agent_removes_its_sandbox_and_keeps_its_output(yard):
-    job = yard.submit({"a": task(f"echo kept >/logs/agent/notes; {DAEMONIZE}; echo working; sleep 600")})
-    sandbox = yard.await_log(yard.trials(job)[0], "working")["attempts"][0]["sandbox"]
-    assert yard.site.runs(sandbox)
-    yard.post(f"jobs/{job['id']}/cancel")
-    assert yard.finish(job)["state"] == "cancelled"
-    assert not yard.site.runs(sandbox)
-    (trial,) = yard.trials(job)
+def test_cancelling_ends_the_agent_removes_its_sandbox_and_keeps_its_output(daemon):
+    job = daemon.submit({"a": task(f"echo kept >/logs/agent/notes; {DAEMONIZE}; echo working; sleep 600")})
+    sandbox = daemon.await_log(daemon.trials(job)[0], "working")["attempts"][0]["sandbox"]
+    assert daemon.site.runs(sandbox)
+    daemon.post(f"jobs/{job['id']}/cancel")
+    assert daemon.finish(job)["state"] == "cancelled"
+    assert not daemon.site.runs(sandbox)
+    (trial,) = daemon.trials(job)
     assert (trial["state"], verdict(trial), steps(trial)["agent"]["outcome"]) == (
         "cancelled",
         (None, None),
         "cancelled",
     )
-    assert (yard.file(trial, "agent/oracle.txt"), yard.file(trial, "agent/notes")) == (b"working\n", b"kept\n")
+    assert (daemon.file(trial, "agent/oracle.txt"), daemon.file(trial, "agent/notes")) == (b"working\n", b"kept\n")

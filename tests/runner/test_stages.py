@@ -20,7 +20,7 @@ def results(trial):
 
 
 @pytest.mark.heavy
-def test_stages_share_a_sandbox_and_each_has_its_own_files_and_settings(yard):
+def test_stages_share_a_sandbox_and_each_has_its_own_files_and_settings(daemon):
     first = {
         "solve": "echo one >/logs/agent/note; touch a; setsid -f sleep 601",
         "passes_if": "test -e a -a -e /tests/common -a $MODE = first",
@@ -34,17 +34,17 @@ def test_stages_share_a_sandbox_and_each_has_its_own_files_and_settings(yard):
         "files": {"workdir/given": "given\n", "workdir/setup.sh": "echo prepared >prepared\r\n"},
     }
     made = staged({"one": first, "two": second}, '[verifier.env]\nMODE = "task"', files={"tests/common": ""})
-    trial = yard.run_task(made)
+    trial = daemon.run_task(made)
     (attempt,) = trial["attempts"]
-    assert (verdict(trial), results(trial)) == ((1, None), {"one": {"reward": 1}, "two": {"reward": 1}}), yard.log(
+    assert (verdict(trial), results(trial)) == ((1, None), {"one": {"reward": 1}, "two": {"reward": 1}}), daemon.log(
         trial
     )
     assert ([stage["timed_out"] for stage in attempt["stages"]], attempt["timed_out"]) == ([False, True], True)
-    assert yard.file(trial, "steps/two/agent/oracle.txt") == b"0\ngiven\nprepared\n"
-    assert [path for path in yard.files(trial) if path.endswith("note")] == ["steps/one/agent/note"]
+    assert daemon.file(trial, "steps/two/agent/oracle.txt") == b"0\ngiven\nprepared\n"
+    assert [path for path in daemon.files(trial) if path.endswith("note")] == ["steps/one/agent/note"]
 
 
-def test_how_the_stages_make_the_reward(yard):
+def test_how_the_stages_make_the_reward(daemon):
     half, whole = scoring('{"reward": 0.5, "style": 1}'), scoring('{"reward": 1}')
     tasks = {
         "mean": staged({"a": half | {"toml": "min_reward = 0.5"}, "b": whole}),
@@ -62,7 +62,7 @@ def test_how_the_stages_make_the_reward(yard):
     }
     assert {
         name: (trial["rewards"], verdict(trial)[1], "".join(results(trial)))
-        for name, trial in yard.run_tasks(tasks).items()
+        for name, trial in daemon.run_tasks(tasks).items()
     } == {
         "mean": ({"reward": 0.75, "style": 0.5}, None, "ab"),
         "final": ({"reward": 0.5, "style": 1}, None, "ab"),
@@ -112,14 +112,14 @@ AS_BEFORE = [
     ["", "RUN truncate -s 20M a notes/a", "WORKDIR /\nRUN mv app real && ln -s real app\nWORKDIR /app"],
     ids=["small", "too large to list", "a link"],
 )
-def test_what_a_stages_files_are_laid_over_keeps_its_owner_and_mode(yard, more):
+def test_what_a_stages_files_are_laid_over_keeps_its_owner_and_mode(daemon, more):
     stage = {"solve": DESCRIBES, "files": {f"workdir/{path}": text for path, text in LAID_OVER.items()}}
-    trial = yard.run_task(staged({"one": stage}, dockerfile=f"{OWNED}\n{more}"))
-    assert yard.file(trial, "steps/one/agent/oracle.txt").decode().splitlines() == AS_BEFORE
+    trial = daemon.run_task(staged({"one": stage}, dockerfile=f"{OWNED}\n{more}"))
+    assert daemon.file(trial, "steps/one/agent/oracle.txt").decode().splitlines() == AS_BEFORE
 
 
-def test_what_the_environment_folder_is_laid_over_keeps_its_owner_and_mode(yard):
+def test_what_the_environment_folder_is_laid_over_keeps_its_owner_and_mode(daemon):
     settings = f'[environment]\ndocker_image = "{BASE_IMAGE}"\nworkdir = "/var"'
     files = {"task.toml": settings, "environment/tmp/given": "", "environment/mail/given": ""}
-    trial = yard.run_task(task("stat -c '%G %a' tmp mail; ls tmp/given", files=files))
-    assert yard.file(trial, "agent/oracle.txt") == b"root 1777\nmail 2775\ntmp/given\n"
+    trial = daemon.run_task(task("stat -c '%G %a' tmp mail; ls tmp/given", files=files))
+    assert daemon.file(trial, "agent/oracle.txt") == b"root 1777\nmail 2775\ntmp/given\n"

@@ -16,17 +16,17 @@ def failures(trials):
     return {name: verdict(trial) for name, trial in trials.items() if verdict(trial) != (1, None)}
 
 
-def test_an_orphan_that_has_ended_is_gone_at_once(yard):
+def test_an_orphan_that_has_ended_is_gone_at_once(daemon):
     gone = "pid=$(bash -c 'sleep 600 >/dev/null & echo $!'); kill $pid; sleep 0.3; ! kill -0 $pid"
     tasks = {
         "plain": task(passes_if=f"{gone} && {{ {gone}; }}"),
         "after-killing-all": task("kill -KILL -1", f"{gone} && {{ {gone}; }}"),
         "entrypoint": task(passes_if=gone, dockerfile=r'ENTRYPOINT ["sh", "-c", "exec \"$@\"", "-"]'),
     }
-    assert failures(yard.run_tasks(tasks)) == {}
+    assert failures(daemon.run_tasks(tasks)) == {}
 
 
-def test_the_agent_and_its_tests_reach_its_server_by_every_local_name(yard):
+def test_the_agent_and_its_tests_reach_its_server_by_every_local_name(daemon):
     def reaches(*names):
         return " && ".join(f"curl -sf -m 9 {name}:8000 >/dev/null" for name in names)
 
@@ -42,7 +42,7 @@ def test_the_agent_and_its_tests_reach_its_server_by_every_local_name(yard):
             passes_if="! env | grep -i _proxy", environment=listed, toml='[verifier]\nnetwork_mode = "no-network"'
         ),
     }
-    assert failures(yard.run_tasks(tasks)) == {}
+    assert failures(daemon.run_tasks(tasks)) == {}
 
 
 def naming_itself(passes_if="true", name="shop.org", **how):
@@ -52,25 +52,25 @@ def naming_itself(passes_if="true", name="shop.org", **how):
     return task(passes_if=f"{reaches} && {passes_if}", environment=listed, **how)
 
 
-def test_tests_that_build_a_local_name_as_they_run_are_run_again(yard):
-    assert verdict(yard.run_task(naming_itself())) == (1, None)
+def test_tests_that_build_a_local_name_as_they_run_are_run_again(daemon):
+    assert verdict(daemon.run_task(naming_itself())) == (1, None)
 
 
 @pytest.mark.heavy
-def test_a_local_name_that_went_to_the_proxy_gives_a_0_only_to_wrong_work(yard):
+def test_a_local_name_that_went_to_the_proxy_gives_a_0_only_to_wrong_work(daemon):
     tasks = {
         "separate": naming_itself(toml='verifier.environment_mode = "separate"'),
         "wrong": naming_itself("test -e solved", solve="touch solved"),
         "runs-once": naming_itself(name="shop.org; mkdir once || name="),
         "new-each-time": naming_itself(name="shop$RANDOM$RANDOM.org"),
     }
-    trials = yard.run_tasks(tasks, agent="mine", agent_command="true")
+    trials = daemon.run_tasks(tasks, agent="mine", agent_command="true")
     ungraded = (None, "infrastructure/verify")
     expected = {"separate": (1, None), "wrong": (0, None), "runs-once": ungraded, "new-each-time": ungraded}
     assert {name: verdict(trial) for name, trial in trials.items()} == expected
 
 
-def test_the_tests_get_the_images_fixture_whatever_the_agent_did_to_it(yard):
+def test_the_tests_get_the_images_fixture_whatever_the_agent_did_to_it(daemon):
     wrecks = {"instruction.md": f"{HAS_FIXTURE} && touch saw; rm -r /tests"}
     stage = {"passes_if": f"rm saw && {HAS_FIXTURE}", "files": wrecks}
     entrypoint = f'{FIXTURE}\nENTRYPOINT ["sh", "-c", "touch /tests/made; exec \\"$@\\"", "-"]'
@@ -86,10 +86,10 @@ def test_the_tests_get_the_images_fixture_whatever_the_agent_did_to_it(yard):
         ),
         "stages": staged({"a": stage, "b": stage}, dockerfile=FIXTURE),
     }
-    assert failures(yard.run_tasks(tasks, agent="mine", agent_command=FOLLOWS_INSTRUCTION)) == {}
-    assert (verdict(yard.run_task(tasks["deleted"], agent="nop")), yard.site.containers()) == ((1, None), [])
+    assert failures(daemon.run_tasks(tasks, agent="mine", agent_command=FOLLOWS_INSTRUCTION)) == {}
+    assert (verdict(daemon.run_task(tasks["deleted"], agent="nop")), daemon.site.containers()) == ((1, None), [])
 
 
-def test_the_tests_can_start_a_session_of_their_own(yard):
+def test_the_tests_can_start_a_session_of_their_own(daemon):
     test = "exec python3 -c 'import os; os.setsid(); print(1)' >/logs/verifier/reward.txt"
-    assert verdict(yard.run_task(task(test=test))) == (1, None)
+    assert verdict(daemon.run_task(task(test=test))) == (1, None)

@@ -18,54 +18,54 @@ def crlf(files):
     return {path: "\ufeff" + text.replace("\n", "\r\n") for path, text in files.items()}
 
 
-def test_scripts_need_no_shebang_and_no_execute_bit(yard):
+def test_scripts_need_no_shebang_and_no_execute_bit(daemon):
     files = {
         "solution/solve.sh": "words=(a b); /solution/helper.sh ${words[1]}",
         "solution/helper.sh": 'echo "$1" >out',
         "tests/test.sh": f"[[ $(<out) == b ]] && {PASS}",
     }
-    assert verdict(yard.run_task(task(files=files))) == (1, None)
+    assert verdict(daemon.run_task(task(files=files))) == (1, None)
 
 
-def test_a_shebang_chooses_the_interpreter(yard):
+def test_a_shebang_chooses_the_interpreter(daemon):
     files = {"tests/test.sh": "#!/usr/bin/env python3\nopen('/logs/verifier/reward.txt', 'w').write('0.5')\n"}
-    assert verdict(yard.run_task(task(files=files))) == (0.5, None)
+    assert verdict(daemon.run_task(task(files=files))) == (0.5, None)
 
 
-def test_a_task_saved_on_windows_works(yard):
+def test_a_task_saved_on_windows_works(daemon):
     files = task("touch done", test="source /tests/lib.sh\ngrade", dockerfile="RUN touch /built")
     files["tests/lib.sh"] = f"grade() {{\n[[ -e done && -e /built ]] && {PASS}\n}}\n"
-    assert verdict(yard.run_task(crlf(files))) == (1, None)
+    assert verdict(daemon.run_task(crlf(files))) == (1, None)
 
 
-def test_a_crlf_script_in_the_image_is_named_when_it_fails(yard):
+def test_a_crlf_script_in_the_image_is_named_when_it_fails(daemon):
     files = {"environment/setup.sh": "set -e\r\ncd /tmp\r\n"}
-    trial = yard.run_task(task(dockerfile="COPY setup.sh .\nRUN bash -e setup.sh", files=files))
+    trial = daemon.run_task(task(dockerfile="COPY setup.sh .\nRUN bash -e setup.sh", files=files))
     assert verdict(trial) == (None, "task/image")
     assert "CRLF line ends in environment/setup.sh" in trial["fault"]["message"]
 
 
-def test_a_zero_that_crlf_may_have_caused_says_so(yard):
+def test_a_zero_that_crlf_may_have_caused_says_so(daemon):
     files = crlf(task("tool", "test -e done", dockerfile="COPY --chmod=755 tool /usr/bin/"))
-    trial = yard.run_task(files | {"environment/tool": "#!/bin/sh\r\ntouch done\r\n", "environment/data": "a\r\n"})
+    trial = daemon.run_task(files | {"environment/tool": "#!/bin/sh\r\ntouch done\r\n", "environment/data": "a\r\n"})
     assert verdict(trial) == (0, None)
     assert "CRLF line ends in environment/data, environment/tool" in trial["attempts"][0]["notes"][0]
 
 
-def test_files_are_copied_in_as_new_and_orphans_are_reaped(yard):
+def test_files_are_copied_in_as_new_and_orphans_are_reaped(daemon):
     solve = "for _ in {1..20}; do (true &); done; cp -p /solution/solve.sh copied"
     check = "touch -d 2024-01-01 old; [[ copied -nt old ]] && until ! ps -eo stat | grep Z; do :; done"
-    assert verdict(yard.run_task(task(solve, check, toml="[verifier]\ntimeout_sec = 30"))) == (1, None)
+    assert verdict(daemon.run_task(task(solve, check, toml="[verifier]\ntimeout_sec = 30"))) == (1, None)
 
 
-def test_links_inside_a_task_are_followed_and_a_test_can_read_the_logs(yard):
+def test_links_inside_a_task_are_followed_and_a_test_can_read_the_logs(daemon):
     files = {"tests/data": Link("../shared"), "shared/answer": "42\n"}
     check = "echo mine; grep -q mine /logs/verifier/test-stdout.txt && cmp /tests/data/answer /logs/agent/oracle.txt"
-    assert verdict(yard.run_task(task("echo 42", check, files=files))) == (1, None)
+    assert verdict(daemon.run_task(task("echo 42", check, files=files))) == (1, None)
 
 
 @pytest.mark.heavy
-def test_repeated_and_very_long_names_are_distinct_tasks(yard):
+def test_repeated_and_very_long_names_are_distinct_tasks(daemon):
     long = "A.very..Long_-name." + "x" * 99 + "."
     names = [f"one/{long}", f"two/{long}", "it's $(odd) é"]
     tasks = {
@@ -73,23 +73,25 @@ def test_repeated_and_very_long_names_are_distinct_tasks(yard):
         for n, name in enumerate(names)
     }
     assert len(long) == 119
-    assert {name: trial["reward"] for name, trial in yard.run_tasks(tasks).items()} == dict(
+    assert {name: trial["reward"] for name, trial in daemon.run_tasks(tasks).items()} == dict(
         zip(names, range(3), strict=True)
     )
 
 
-def test_one_task_that_cannot_build_leaves_the_other_nine_graded(yard):
-    trials = yard.run_tasks({f"t{n}": task(dockerfile="RUN echo why-not; false" if n == 3 else "") for n in range(10)})
+def test_one_task_that_cannot_build_leaves_the_other_nine_graded(daemon):
+    trials = daemon.run_tasks(
+        {f"t{n}": task(dockerfile="RUN echo why-not; false" if n == 3 else "") for n in range(10)}
+    )
     broken = trials.pop("t3")
     assert (verdict(broken), len(broken["attempts"])) == ((None, "task/image"), 1)
-    assert "why-not" in yard.log(broken)
+    assert "why-not" in daemon.log(broken)
     assert [trial["reward"] for trial in trials.values()] == [1] * 9
 
 
 @pytest.mark.parametrize("last_line", ["true", "false"])
-def test_an_image_is_built_once_however_many_trials_wait_for_it(yard, last_line):
+def test_an_image_is_built_once_however_many_trials_wait_for_it(daemon, last_line):
     made = task(dockerfile=f"RUN echo {uuid4()} && {last_line}")
-    trials = yard.trials(yard.finish(yard.submit({"a": made, "b": made}, rollouts=4)))
+    trials = daemon.trials(daemon.finish(daemon.submit({"a": made, "b": made}, rollouts=4)))
     assert [trial["reward"] for trial in trials] == [1 if last_line == "true" else None] * 8
     assert sum(steps(trial)["image"]["output_size"] > 0 for trial in trials) == 1
 
@@ -126,49 +128,49 @@ def test_an_image_is_built_once_however_many_trials_wait_for_it(yard, last_line)
     ids=lambda value: value if isinstance(value, str) else "",
 )
 @pytest.mark.sampled(every=2)
-def test_a_task_that_cannot_run_is_ungraded_once_with_its_cause(yard, made, step, cause):
-    trial = yard.run_task(made)
+def test_a_task_that_cannot_run_is_ungraded_once_with_its_cause(daemon, made, step, cause):
+    trial = daemon.run_task(made)
     assert (verdict(trial), len(trial["attempts"])) == ((None, f"task/{step}"), 1), trial["attempts"][0]["fault"]
     assert cause in trial["fault"]["message"]
 
 
-def test_failures_in_the_start_period_are_free_and_the_images_own_check_is_awaited(yard):
+def test_failures_in_the_start_period_are_free_and_the_images_own_check_is_awaited(daemon):
     probe = "echo >>/probes; (( $(wc -l </probes) > 3 ))"
     environment = f'healthcheck = {{command = "{probe}", retries = 1, start_period_sec = 100, start_interval_sec = 0}}'
     dockerfile = "HEALTHCHECK --interval=2s CMD touch /checked"
     made = task("test -e /checked && touch saw", "test -e saw", environment=environment, dockerfile=dockerfile)
-    assert verdict(yard.run_task(made)) == (1, None)
+    assert verdict(daemon.run_task(made)) == (1, None)
 
 
-def test_the_images_user_is_the_default_and_steps_start_as_under_docker_exec(yard):
+def test_the_images_user_is_the_default_and_steps_start_as_under_docker_exec(daemon):
     dockerfile = (
         "RUN useradd -m worker && echo 'export FROM_PROFILE=yes' >/profile\nUSER worker\nWORKDIR /home/worker\n"
     )
     dockerfile += "ENV BASH_ENV=/profile folder=mine"
     show = "echo $(id -un) $HOME $PWD $FROM_PROFILE $folder "
     show += "$(grep SigIgn /proc/self/status | tail -c 8) $(env | grep -c TRIALYARD) $(cat)"
-    trial = yard.run_task(task(show, test=f"{show}; {PASS}", dockerfile=dockerfile, toml="[verifier]\nuser = 0"))
+    trial = daemon.run_task(task(show, test=f"{show}; {PASS}", dockerfile=dockerfile, toml="[verifier]\nuser = 0"))
     rest = b" /home/worker yes mine 0000000 0\n"
-    assert yard.file(trial, "agent/oracle.txt") == b"worker /home/worker" + rest
-    assert yard.file(trial, "verifier/test-stdout.txt") == b"root /root" + rest
+    assert daemon.file(trial, "agent/oracle.txt") == b"worker /home/worker" + rest
+    assert daemon.file(trial, "verifier/test-stdout.txt") == b"root /root" + rest
 
 
-def test_variables_come_from_the_job_or_the_allow_list_and_go_only_where_they_belong(yard):
+def test_variables_come_from_the_job_or_the_allow_list_and_go_only_where_they_belong(daemon):
     toml = '[verifier.env]\nA = "${MODE}"\nB = "${SHARED_BY_OPERATOR}"\nC = "${PRIVATE_TO_WORKER:-default}"\n'
     show = 'echo "$MODE|$A|$B|$C|$SHARED_BY_OPERATOR|$PRIVATE_TO_WORKER"'
-    trial = yard.run_task(task(show, test=f"{show}; {PASS}", toml=toml), env={"MODE": "$(a) 'b'"})
-    assert yard.file(trial, "agent/oracle.txt") == b"$(a) 'b'|||||\n"
-    assert yard.file(trial, "verifier/test-stdout.txt") == b"|$(a) 'b'|on-the-list|default||\n"
+    trial = daemon.run_task(task(show, test=f"{show}; {PASS}", toml=toml), env={"MODE": "$(a) 'b'"})
+    assert daemon.file(trial, "agent/oracle.txt") == b"$(a) 'b'|||||\n"
+    assert daemon.file(trial, "verifier/test-stdout.txt") == b"|$(a) 'b'|on-the-list|default||\n"
 
 
-def test_the_cpu_limit_is_applied(yard):
+def test_the_cpu_limit_is_applied(daemon):
     quota = "cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/cpu/cpu.cfs_quota_us 2>/dev/null | grep -qw 50000"
-    assert verdict(yard.run_task(task(passes_if=quota, environment="cpus = 0.5"))) == (1, None)
+    assert verdict(daemon.run_task(task(passes_if=quota, environment="cpus = 0.5"))) == (1, None)
 
 
 @pytest.mark.docker
-def test_a_task_with_more_cpus_than_the_engine_still_runs(yard):
-    assert verdict(yard.run_task(task(environment="cpus = 3"))) == (1, None)
+def test_a_task_with_more_cpus_than_the_engine_still_runs(daemon):
+    assert verdict(daemon.run_task(task(environment="cpus = 3"))) == (1, None)
 
 
 @pytest.mark.parametrize(
@@ -182,25 +184,25 @@ def test_a_task_with_more_cpus_than_the_engine_still_runs(yard):
     ],
 )
 @pytest.mark.sampled(every=2)
-def test_each_phase_has_the_network_that_the_task_and_policy_give_it(yard, policy, toml, environment, expected):
-    show = f"getent hosts localhost >/dev/null && {{ {yard.site.is_public} && echo online || echo offline; }}"
-    trial = yard.run_task(task(show, test=f"{show}; {PASS}", toml=toml, environment=environment), policy=policy)
-    seen = yard.file(trial, "agent/oracle.txt") + yard.file(trial, "verifier/test-stdout.txt")
+def test_each_phase_has_the_network_that_the_task_and_policy_give_it(daemon, policy, toml, environment, expected):
+    show = f"getent hosts localhost >/dev/null && {{ {daemon.site.is_public} && echo online || echo offline; }}"
+    trial = daemon.run_task(task(show, test=f"{show}; {PASS}", toml=toml, environment=environment), policy=policy)
+    seen = daemon.file(trial, "agent/oracle.txt") + daemon.file(trial, "verifier/test-stdout.txt")
     assert seen.decode().split() == expected.split()
 
 
-def test_sandboxes_cannot_reach_each_other(yard):
+def test_sandboxes_cannot_reach_each_other(daemon):
     serve = "python3 -m http.server 8000 & until curl -so /dev/null $(hostname -i):8000; do :; done"
-    job = yard.submit({"server": task(f"{serve}; echo address $(hostname -i) ready; wait")})
-    server = yard.await_log(yard.trials(job)[0], " ready")
-    address = yard.log(server).partition("address ")[2].split()[0]
+    job = daemon.submit({"server": task(f"{serve}; echo address $(hostname -i) ready; wait")})
+    server = daemon.await_log(daemon.trials(job)[0], " ready")
+    address = daemon.log(server).partition("address ")[2].split()[0]
     # 28 is curl's code for no answer in time.
-    neighbour = yard.run_task(task(f"curl -s --max-time 1 {address}:8000"))
-    yard.post(f"jobs/{job['id']}/cancel")
+    neighbour = daemon.run_task(task(f"curl -s --max-time 1 {address}:8000"))
+    daemon.post(f"jobs/{job['id']}/cancel")
     assert neighbour["attempts"][0]["exit_code"] == 28
 
 
-def test_a_task_md_runs_with_its_own_folder_names_and_the_agent_reads_only_its_prompt(yard):
+def test_a_task_md_runs_with_its_own_folder_names_and_the_agent_reads_only_its_prompt(daemon):
     settings = f"---\nsandbox:\n  docker_image: {BASE_IMAGE}\n  workdir: /app\noracle:\n  env: {{WORD: hi}}\n---\n"
     made = {
         "task.md": f"{settings}Notes.\n## prompt\nSay it.\n\\## role:kept\n## role:judge\nThe answer is hi.\n",
@@ -209,9 +211,9 @@ def test_a_task_md_runs_with_its_own_folder_names_and_the_agent_reads_only_its_p
         "verifier/test.sh": "cmp -s said /verifier/expected && echo 1 >/logs/verifier/reward.txt",
         "verifier/expected": "hi\n",
     }
-    assert verdict(yard.run_task(made)) == (1, None)
-    reader = yard.run_task(made, agent="mine", agent_command="cat $TRIALYARD_INSTRUCTION")
-    assert yard.file(reader, "agent/output.txt") == b"Say it.\n## role:kept\n"
+    assert verdict(daemon.run_task(made)) == (1, None)
+    reader = daemon.run_task(made, agent="mine", agent_command="cat $TRIALYARD_INSTRUCTION")
+    assert daemon.file(reader, "agent/output.txt") == b"Say it.\n## role:kept\n"
 
 
 def test_a_job_overrides_budgets_and_resources_and_gpus_are_asked_of_the_engine(engine_site, proxy):

@@ -26,7 +26,7 @@ def composed(services, *scripts, files=None, top=None, **how):
 
 
 @pytest.mark.docker
-def test_services_are_built_ordered_networked_and_given_their_files(yard):
+def test_services_are_built_ordered_networked_and_given_their_files(daemon):
     # As saved on Windows, with anchors and other quoting.
     text = f"""x-base: &base {{image: '{BASE_IMAGE}'}}
 services:
@@ -64,9 +64,9 @@ volumes: {{data: }}
     solve = f"""echo $PLACE $PRICE $FALLBACK $LEAK; echo "$FROM_JOB"; cat /data/seeded /notes/a
     curl -s web/built site/mounted
     touch /notes/b 2>/dev/null || echo read-only; getent hosts hidden || echo hidden
-    {yard.site.is_public} && echo public"""
-    job = yard.submit({"a": composed(text, solve, files=files)}, env={"FROM_JOB": 'a "$b" \\'}, rollouts=2)
-    for trial in yard.trials(yard.finish(job)):
+    {daemon.site.is_public} && echo public"""
+    job = daemon.submit({"a": composed(text, solve, files=files)}, env={"FROM_JOB": 'a "$b" \\'}, rollouts=2)
+    for trial in daemon.trials(daemon.finish(job)):
         assert verdict(trial) == (1, None), trial["fault"]
         expected = [
             "Zürich $5 default none",
@@ -79,12 +79,12 @@ volumes: {{data: }}
             "hidden",
             "public",
         ]
-        assert yard.file(trial, "agent/oracle.txt").decode().splitlines() == expected
-        assert b"GET /built" in yard.file(trial, "services/web.log")
-    assert yard.site.leftovers() == []
+        assert daemon.file(trial, "agent/oracle.txt").decode().splitlines() == expected
+        assert b"GET /built" in daemon.file(trial, "services/web.log")
+    assert daemon.site.leftovers() == []
 
 
-def test_a_service_that_never_gets_ready_is_the_tasks_fault_with_its_log(yard):
+def test_a_service_that_never_gets_ready_is_the_tasks_fault_with_its_log(daemon):
     def sick(command, **healthcheck):
         db = {"image": BASE_IMAGE, "command": f"sh -c 'echo cannot open the database; {command}'"}
         check = {"healthcheck": {"test": "false", "interval": "200ms"} | healthcheck}
@@ -95,14 +95,14 @@ def test_a_service_that_never_gets_ready_is_the_tasks_fault_with_its_log(yard):
         "starting": composed(sick("sleep 600", interval="1h"), environment="build_timeout_sec = 8"),
         "crashes": composed(sick("exit 3", retries=1000)),
     }
-    for name, trial in yard.run_tasks(tasks).items():
+    for name, trial in daemon.run_tasks(tasks).items():
         assert (verdict(trial), "agent" in steps(trial)) == ((None, "task/services"), False), name
         assert trial["fault"]["message"].endswith("cannot open the database")
-        assert yard.file(trial, "services/db.log") == b"cannot open the database\n"
-    assert yard.site.leftovers() == []
+        assert daemon.file(trial, "services/db.log") == b"cannot open the database\n"
+    assert daemon.site.leftovers() == []
 
 
-def test_what_only_variables_reveal_or_compose_rejects_is_refused_before_anything_starts(yard):
+def test_what_only_variables_reveal_or_compose_rejects_is_refused_before_anything_starts(daemon):
     tasks = {
         "host-mounts (main.volumes)": composed({"main": {"volumes": ["${UNSET:-/etc}:/host"]}}),
         "host-namespaces (main.pid)": composed({"main": {"pid": "${UNSET:-host}"}}),
@@ -129,7 +129,7 @@ def test_what_only_variables_reveal_or_compose_rejects_is_refused_before_anythin
         "undefined service": composed({"main": {"depends_on": ["absent"]}}),
         "a secret cannot": composed({"db": {"build": {"context": ".", "args": ["API_KEY"]}}}, dockerfile=""),
     }
-    trials = yard.run_tasks(
+    trials = daemon.run_tasks(
         {str(number): made for number, made in enumerate(tasks.values())}, secrets={"API_KEY": "key-0123456789"}
     )
     for number, cause in enumerate(tasks):
@@ -138,7 +138,7 @@ def test_what_only_variables_reveal_or_compose_rejects_is_refused_before_anythin
 
 
 @pytest.mark.heavy
-def test_services_follow_the_phases_network_and_give_hooks_and_artifacts_to_a_separate_verifier(yard):
+def test_services_follow_the_phases_network_and_give_hooks_and_artifacts_to_a_separate_verifier(daemon):
     toml = f"""artifacts = [{{ source = "/dump", service = "db" }}]
     [agent]
     network_mode = "no-network"
@@ -146,29 +146,29 @@ def test_services_follow_the_phases_network_and_give_hooks_and_artifacts_to_a_se
     environment.network_mode = "no-network"
     [[verifier.collect]]
     service = "db"
-    command = "({yard.site.is_public} && echo public; ls /srv) >/dump"
+    command = "({daemon.site.is_public} && echo public; ls /srv) >/dump"
     """
     services = {"main": {"volumes": ["vol:/v"]}, "db": SERVER | HEALTHY | {"volumes": ["vol:/srv"]}}
-    solve = f"touch /v/row; curl -sf db/row && ! {yard.site.is_public} && touch /v/reached"
+    solve = f"touch /v/row; curl -sf db/row && ! {daemon.site.is_public} && touch /v/reached"
     made = composed(
         services, solve, 'test "$(xargs </dump)" = "reached row"', toml=toml, top={"volumes": {"vol": None}}
     )
-    trial = yard.run_task(made)
-    assert (verdict(trial), yard.file(trial, "artifacts/dump")) == ((1, None), b"reached\nrow\n")
-    assert yard.site.leftovers() == []
+    trial = daemon.run_task(made)
+    assert (verdict(trial), daemon.file(trial, "artifacts/dump")) == ((1, None), b"reached\nrow\n")
+    assert daemon.site.leftovers() == []
 
 
 @pytest.mark.heavy
 @pytest.mark.docker
-def test_a_service_that_is_killed_from_outside_is_no_zero(yard):
-    job, trial = yard.start_agent(composed({"db": SERVER | HEALTHY}, WAIT, "curl -sf db"), max_attempts=1)
-    yard.site.engine.docker("kill", f"{trial['attempts'][0]['sandbox']}-service-db")
-    yard.release(trial)
-    assert verdict(yard.result(job)) == (None, "infrastructure/services_still_up")
+def test_a_service_that_is_killed_from_outside_is_no_zero(daemon):
+    job, trial = daemon.start_agent(composed({"db": SERVER | HEALTHY}, WAIT, "curl -sf db"), max_attempts=1)
+    daemon.site.engine.docker("kill", f"{trial['attempts'][0]['sandbox']}-service-db")
+    daemon.release(trial)
+    assert verdict(daemon.result(job)) == (None, "infrastructure/services_still_up")
 
 
 @pytest.mark.heavy
-def test_a_service_that_fails_by_itself_and_a_hook_that_overruns_are_noted_and_graded(yard):
+def test_a_service_that_fails_by_itself_and_a_hook_that_overruns_are_noted_and_graded(daemon):
     fragile = {
         "image": BASE_IMAGE,
         "command": "sh -c 'until test -e /v/stop; do sleep 0.1; done; touch /v/gone; exit 3'",
@@ -183,7 +183,7 @@ def test_a_service_that_fails_by_itself_and_a_hook_that_overruns_are_noted_and_g
     command = "pgrep -xr S sleep >/srv/left"
     """
     solve = "touch /v/stop; until test -e /v/gone; do sleep 0.1; done"
-    trial = yard.run_task(composed(services, solve, "curl -sf db/left", toml=hooks, top={"volumes": {"vol": None}}))
+    trial = daemon.run_task(composed(services, solve, "curl -sf db/left", toml=hooks, top={"volumes": {"vol": None}}))
     notes = ["collect hook 1 overran", "collect hook 2 ended with code 1", "the service fragile ended with code 3"]
     assert (verdict(trial), trial["attempts"][0]["notes"]) == ((1, None), notes)
 
@@ -211,10 +211,10 @@ def test_services_are_adopted_and_an_operator_can_allow_a_capability(engine_site
 
 
 @pytest.mark.docker
-def test_a_task_waits_if_its_services_do_not_fit(yard):
-    job = yard.submit({"large": composed({"db": SERVER | {"mem_limit": "1000t"}})})
-    assert "no worker can fit large, which needs 1,048,576,000 MB" in until(lambda: yard.job(job)["waiting"])
-    yard.post(f"jobs/{job['id']}/cancel")
+def test_a_task_waits_if_its_services_do_not_fit(daemon):
+    job = daemon.submit({"large": composed({"db": SERVER | {"mem_limit": "1000t"}})})
+    assert "no worker can fit large, which needs 1,048,576,000 MB" in until(lambda: daemon.job(job)["waiting"])
+    daemon.post(f"jobs/{job['id']}/cancel")
 
 
 @pytest.mark.alone
@@ -235,8 +235,8 @@ def test_forty_run_at_once_on_default_address_pools_and_leave_nothing(engine_sit
     assert engine_site.leftovers() == []
 
 
-def test_main_in_a_services_network_follows_each_phases_network(yard):
-    looks = f"curl -sf 127.0.0.1 >/dev/null && echo shared; if {yard.site.is_public}; then echo public; fi"
+def test_main_in_a_services_network_follows_each_phases_network(daemon):
+    looks = f"curl -sf 127.0.0.1 >/dev/null && echo shared; if {daemon.site.is_public}; then echo public; fi"
     services = {"main": {"network_mode": "service:store"}, "store": SERVER | HEALTHY}
     closed = 'network_mode = "no-network"\n'
     tasks = {
@@ -245,19 +245,19 @@ def test_main_in_a_services_network_follows_each_phases_network(yard):
         "closes": composed(services, looks, looks, toml=f"[verifier]\n{closed}"),
     }
     seen = {
-        name: [yard.file(trial, path).decode().split() for path in ("agent/oracle.txt", "verifier/test-stdout.txt")]
-        for name, trial in yard.run_tasks(tasks).items()
+        name: [daemon.file(trial, path).decode().split() for path in ("agent/oracle.txt", "verifier/test-stdout.txt")]
+        for name, trial in daemon.run_tasks(tasks).items()
     }
     assert seen == {
         "closed": [["shared"], ["shared"]],
         "opens": [["shared"], ["shared", "public"]],
         "closes": [["shared", "public"], ["shared"]],
     }
-    assert yard.site.leftovers() == []
+    assert daemon.site.leftovers() == []
 
 
 @pytest.mark.docker
-def test_a_network_that_main_cannot_join_is_the_tasks_fault(yard):
+def test_a_network_that_main_cannot_join_is_the_tasks_fault(daemon):
     waits = {"depends_on": {"store": {"condition": "service_completed_successfully"}}}
     services = {"main": {"network_mode": "service:store"} | waits, "store": {"image": BASE_IMAGE, "command": "true"}}
-    assert verdict(yard.run_task(composed(services))) == (None, "task/services")
+    assert verdict(daemon.run_task(composed(services))) == (None, "task/services")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import forger
+from tests.support import forged_packets
 from tests.support.daemon import verdict
 from tests.support.engine import BASE_IMAGE
 from tests.support.lan import lan_beside
@@ -23,7 +23,7 @@ GATEWAY = r"""$(printf '%d.%d.%d.%d' $(awk '$2 == "00000000" {print $3}' /proc/n
     sed -E 's/(..)(..)(..)(..)/0x\4 0x\3 0x\2 0x\1/'))"""
 WITH_MODEL = own_agent(FOLLOWS_INSTRUCTION, secrets={"ANTHROPIC_API_KEY": KEY})
 WITHOUT_MODEL = {"agent": "mine", "agent_command": FOLLOWS_INSTRUCTION}
-FORGER = {"FORGER": Path(forger.__file__).read_text()}
+FORGER = {"FORGER": Path(forged_packets.__file__).read_text()}
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def compose(**services):
     return {"environment/docker-compose.yaml": json.dumps({"services": services})}
 
 
-def test_a_public_task_reaches_only_public_addresses(yard, lan):
+def test_a_public_task_reaches_only_public_addresses(daemon, lan):
     more = {"gateway": f"{GATEWAY}:{lan.host_port}", "no-resolver": f"{lan.addresses['ten']}:53"}
     script = trying(everywhere(lan) | more)
     test = f"{script}; echo 1 >/logs/verifier/reward.txt"
@@ -72,26 +72,26 @@ def test_a_public_task_reaches_only_public_addresses(yard, lan):
         "opens": task(script, test=test, environment=NO_NETWORK, toml='[verifier]\nnetwork_mode = "public"'),
     }
     seen = {
-        name: [reached(yard, trial, path) for path in ("agent/oracle.txt", "verifier/test-stdout.txt")]
-        for name, trial in yard.run_tasks(tasks).items()
+        name: [reached(daemon, trial, path) for path in ("agent/oracle.txt", "verifier/test-stdout.txt")]
+        for name, trial in daemon.run_tasks(tasks).items()
     }
     public = ["public"]
     assert seen == {"plain": [public, public], "separate": [public, public], "opens": [[], public]}
 
 
-def test_a_service_is_reached_and_reaches_no_more_than_the_agent(yard, lan):
+def test_a_service_is_reached_and_reaches_no_more_than_the_agent(daemon, lan):
     serves = f"{{ {trying(everywhere(lan))}; }} >/srv/seen; exec python3 -m http.server 80 -d /srv"
     check = {"test": "curl -sf 127.0.0.1", "interval": "200ms", "retries": 300}
     files = compose(main={}, db={"image": BASE_IMAGE, "command": ["bash", "-c", serves], "healthcheck": check})
-    assert reached(yard, yard.run_task(task("curl -sS db/seen", files=files))) == ["public"]
+    assert reached(daemon, daemon.run_task(task("curl -sS db/seen", files=files))) == ["public"]
 
 
-def test_the_egress_proxy_is_no_way_round(yard, lan):
-    trial = yard.run_task(scripted(both_ways(everywhere(lan))), **WITH_MODEL)
-    assert reached(yard, trial, "agent/output.txt") == ["public", "and", "public"]
+def test_the_egress_proxy_is_no_way_round(daemon, lan):
+    trial = daemon.run_task(scripted(both_ways(everywhere(lan))), **WITH_MODEL)
+    assert reached(daemon, trial, "agent/output.txt") == ["public", "and", "public"]
 
 
-def test_a_public_task_reaches_what_its_job_allows_but_no_metadata_address_by_name(yard, lan):
+def test_a_public_task_reaches_what_its_job_allows_but_no_metadata_address_by_name(daemon, lan):
     # The C library resolves an address that is written as one number, so that is a name which needs no resolver.
     names = {kind: str(int(ip_address(lan.addresses[kind]))) for kind in ("shared", "link-local")}
     urls = everywhere(lan) | {kind: f"http://{name}:{lan.port}/" for kind, name in names.items()}
@@ -99,31 +99,31 @@ def test_a_public_task_reaches_what_its_job_allows_but_no_metadata_address_by_na
     by_name = """exec 3<>/dev/tcp/trialyard-proxy/3128; printf 'CONNECT %s HTTP/1.1\\r\\nHost: x\\r\\n\\r\\n' {}:{} >&3
     read -r _ status _ <&3; echo $status"""
     script = "\n".join([both_ways(urls), *(by_name.format(name, lan.port) for name in names.values())])
-    trial = yard.run_task(scripted(script), **WITH_MODEL, allowed_hosts=[lan.addresses["ten"], *names.values()])
-    seen = reached(yard, trial, "agent/output.txt")
+    trial = daemon.run_task(scripted(script), **WITH_MODEL, allowed_hosts=[lan.addresses["ten"], *names.values()])
+    seen = reached(daemon, trial, "agent/output.txt")
     assert seen == ["ten", "shared", "public", "and", "ten", "public", "200", "403"]
 
 
-def test_the_oracle_and_a_separate_verifier_reach_what_their_job_allows(yard, lan):
+def test_the_oracle_and_a_separate_verifier_reach_what_their_job_allows(daemon, lan):
     script = trying(everywhere(lan))
     made = task(
         script, test=f"{script}; echo 1 >/logs/verifier/reward.txt", toml='verifier.environment_mode = "separate"'
     )
-    trial = yard.run_task(made, allowed_hosts=[lan.addresses["ten"]])
-    assert [reached(yard, trial), reached(yard, trial, "verifier/test-stdout.txt")] == [["ten", "public"]] * 2
+    trial = daemon.run_task(made, allowed_hosts=[lan.addresses["ten"]])
+    assert [reached(daemon, trial), reached(daemon, trial, "verifier/test-stdout.txt")] == [["ten", "public"]] * 2
 
 
-def test_a_wildcard_leads_only_to_public_addresses_and_a_full_name_to_private_ones_too(yard, lan):
+def test_a_wildcard_leads_only_to_public_addresses_and_a_full_name_to_private_ones_too(daemon, lan):
     hosts = {f"{kind}.{domain}": kind for kind in ("ten", "link-local", "public") for domain in ("wild.org", "own.org")}
     allowed = ["*.wild.org", *(host for host in hosts if host.endswith("own.org"))]
     listed = f'network_mode = "allowlist"\nallowed_hosts = {json.dumps(allowed)}'
     script = trying({host: f"{host}:{lan.port}" for host in hosts})
-    job, trial = yard.start_agent(task(f"{WAIT}\n{script}", environment=listed))
+    job, trial = daemon.start_agent(task(f"{WAIT}\n{script}", environment=listed))
     entries = "".join(f"{lan.addresses[kind]} {host}\n" for host, kind in hosts.items()).encode()
     sidecar = f"{trial['attempts'][0]['sandbox']}-proxy"
     lan.engine.docker("exec", "--interactive", "--user=0", sidecar, "tee", "--append", "/etc/hosts", stdin=entries)
-    yard.release(trial)
-    assert reached(yard, yard.result(job)) == ["working", "ten.own.org", "public.wild.org", "public.own.org"]
+    daemon.release(trial)
+    assert reached(daemon, daemon.result(job)) == ["working", "ten.own.org", "public.wild.org", "public.own.org"]
 
 
 def test_the_operator_opens_ranges_extra_hosts_and_only_the_port_of_a_proxy(engine_site, lan):
@@ -138,13 +138,13 @@ def test_the_operator_opens_ranges_extra_hosts_and_only_the_port_of_a_proxy(engi
     assert reached(daemon, trial) == ["host", "ten", "shared", "link-local", "public"]
 
 
-def test_forged_packets_reach_no_more_than_honest_ones(yard, lan):
+def test_forged_packets_reach_no_more_than_honest_ones(daemon, lan):
     services = compose(main={}, db={"image": BASE_IMAGE, "command": "sleep 600"})
     alone = {"open": forging(lan, "open"), "services": forging(lan, "services", environment=NO_NETWORK, files=services)}
     proxied = {"model": forging(lan, "model"), "closed": forging(lan, "closed", environment=NO_NETWORK)}
-    jobs = [yard.submit(alone, **WITHOUT_MODEL, env=FORGER), yard.submit(proxied, **WITH_MODEL, env=FORGER)]
-    for trial in (trial for job in jobs for trial in yard.trials(yard.finish(job))):
-        assert int(yard.file(trial, "agent/output.txt")) > 0
+    jobs = [daemon.submit(alone, **WITHOUT_MODEL, env=FORGER), daemon.submit(proxied, **WITH_MODEL, env=FORGER)]
+    for trial in (trial for job in jobs for trial in daemon.trials(daemon.finish(job))):
+        assert int(daemon.file(trial, "agent/output.txt")) > 0
     marks = re.findall(r"(?:open|services|model|closed)-[a-z0-9-]+", lan.datagrams())
     assert set(marks) == {"open-public", "model-public"}
 
@@ -207,10 +207,10 @@ def test_an_engine_that_refuses_the_firewall_runs_nothing_until_the_operator_ope
     assert re.search(f"FAIL sandbox .*{why}", engine_site.run("doctor", env=env, expect=1).stdout)
 
 
-def test_an_agent_with_a_model_can_capture_packets_as_the_oracle_can(yard):
+def test_an_agent_with_a_model_can_capture_packets_as_the_oracle_can(daemon):
     made = task(passes_if="python3 -c 'from socket import *; socket(AF_PACKET, SOCK_RAW)'", environment=NO_NETWORK)
-    jobs = [yard.submit({"only": made}, **request) for request in ({}, WITH_MODEL | {"agent_command": "true"})]
-    assert [verdict(yard.result(job)) for job in jobs] == [(1, None)] * 2
+    jobs = [daemon.submit({"only": made}, **request) for request in ({}, WITH_MODEL | {"agent_command": "true"})]
+    assert [verdict(daemon.result(job)) for job in jobs] == [(1, None)] * 2
 
 
 @pytest.fixture(scope="module")
@@ -220,24 +220,24 @@ def new_engine(engine):
 
 
 @pytest.mark.usefixtures("new_engine")
-def test_with_no_network_a_sandbox_has_an_address_and_no_route(yard):
+def test_with_no_network_a_sandbox_has_an_address_and_no_route(daemon):
     looks = "hostname -I | grep . && getent ahostsv4 localhost && ! grep -P '^\\w+\\t00000000' /proc/net/route"
     tasks = {
         "closed": task(passes_if=looks, environment=NO_NETWORK),
         "closes": task(passes_if=looks, toml=f"[verifier]\n{NO_NETWORK}"),
     }
-    assert [verdict(trial) for trial in yard.run_tasks(tasks).values()] == [(1, None)] * 2
+    assert [verdict(trial) for trial in daemon.run_tasks(tasks).values()] == [(1, None)] * 2
 
 
 @pytest.mark.usefixtures("new_engine")
-def test_sandboxes_with_no_network_pass_no_frame_to_each_other_or_to_the_host(yard, lan):
+def test_sandboxes_with_no_network_pass_no_frame_to_each_other_or_to_the_host(daemon, lan):
     captures = """python3 -uc 'from socket import *; link = socket(AF_PACKET, SOCK_RAW, htons(3)); print("working")
 while b"the-end" not in (frame := link.recv(2000)): print(frame)'"""
-    job, listener = yard.start_agent(task(captures, environment=NO_NETWORK))
-    forges = yard.run_task(forging(lan, "alone", environment=NO_NETWORK), **WITHOUT_MODEL, env=FORGER)
-    yard.site.inside(listener["attempts"][0]["sandbox"], "bash", "-c", "echo the-end >/dev/udp/127.0.0.1/9")
-    assert int(yard.file(forges, "agent/output.txt")) > 0
-    assert "alone-" not in yard.file(yard.result(job), "agent/oracle.txt").decode() + lan.datagrams()
+    job, listener = daemon.start_agent(task(captures, environment=NO_NETWORK))
+    forges = daemon.run_task(forging(lan, "alone", environment=NO_NETWORK), **WITHOUT_MODEL, env=FORGER)
+    daemon.site.inside(listener["attempts"][0]["sandbox"], "bash", "-c", "echo the-end >/dev/udp/127.0.0.1/9")
+    assert int(daemon.file(forges, "agent/output.txt")) > 0
+    assert "alone-" not in daemon.file(daemon.result(job), "agent/oracle.txt").decode() + lan.datagrams()
 
 
 @pytest.mark.heavy

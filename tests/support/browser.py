@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.daemon import ADMIN_KEY
-from tests.support.tools import lacking
-from tests.support.waiting import PATIENCE
+from tests.support.tools import skip_without
+from tests.support.waiting import WAIT_SEC
 
 _PROGRAMS = (
     "chromium",
@@ -16,14 +16,14 @@ _PROGRAMS = (
     "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
 )
 
-expect.set_options(timeout=PATIENCE * 500)
+expect.set_options(timeout=WAIT_SEC * 500)
 
 
 class Browser:
     def __init__(self, page):
         self.page = page
         self.errors = []
-        page.set_default_timeout(PATIENCE * 500)
+        page.set_default_timeout(WAIT_SEC * 500)
         page.on("console", lambda message: message.type == "error" and self.errors.append(message.text))
         page.on("pageerror", lambda error: self.errors.append(error.stack))
         page.on("dialog", lambda dialog: (self.errors.append(f"a script ran: {dialog.message}"), dialog.dismiss()))
@@ -48,7 +48,7 @@ class Browser:
 @contextmanager
 def chromium(home):
     """While it is open, this thread cannot call asyncio.run."""
-    program = next(filter(None, map(shutil.which, _PROGRAMS)), None) or lacking("Chromium")
+    program = next(filter(None, map(shutil.which, _PROGRAMS)), None) or skip_without("Chromium")
     only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     with sync_playwright() as playwright:
         launched = playwright.chromium.launch(

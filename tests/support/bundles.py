@@ -12,7 +12,7 @@ _ROW = TypeAdapter(BundledTask)
 
 
 @dataclass(frozen=True)
-class Read(Bundle):
+class UnpackedBundle(Bundle):
     tasks: list[BundledTask]
     tar: bytes
 
@@ -25,4 +25,4 @@ def bundle(archive, *, benchmark="bench", skip_invalid=False):
     files = BundleFiles(io.BytesIO(), io.BytesIO())
     made = write_bundle(unpacked(archive), files, benchmark=benchmark, skip_invalid=skip_invalid)
     tasks = list(map(_ROW.validate_json, files.tasks.getvalue().splitlines()))
-    return Read(**vars(made), tasks=tasks, tar=files.tar.getvalue())
+    return UnpackedBundle(**vars(made), tasks=tasks, tar=files.tar.getvalue())

@@ -7,8 +7,8 @@ import yaml
 
 from tests.support.cluster import CHART, NODE_ADDRESS, REGISTRY
 from tests.support.daemon import Site
-from tests.support.enforcer import enforcing
 from tests.support.engine import BASE_IMAGE
+from tests.support.network_policies import enforcing
 from tests.support.waiting import until
 
 

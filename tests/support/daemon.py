@@ -15,7 +15,7 @@ from tests.support import tasks as made
 from tests.support.engine import BASE_IMAGE
 from tests.support.forks import Fork
 from tests.support.postgres import query
-from tests.support.waiting import PATIENCE, until
+from tests.support.waiting import WAIT_SEC, until
 
 ADMIN_KEY = "admin-key-for-tests"
 PROJECT = Path(__file__).parents[2]
@@ -44,7 +44,7 @@ class Process:
 
     @property
     def code(self):
-        return self.popen.wait(2 * PATIENCE)
+        return self.popen.wait(2 * WAIT_SEC)
 
     def events(self, name):
         lines = [line for line in self.stderr.splitlines(keepends=True) if line.startswith("{") and line.endswith("\n")]
@@ -197,7 +197,7 @@ class Daemon:
 
     def client(self, key):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        return httpx.Client(base_url=self.url, headers=headers, timeout=2 * PATIENCE, verify=False, trust_env=False)
+        return httpx.Client(base_url=self.url, headers=headers, timeout=2 * WAIT_SEC, verify=False, trust_env=False)
 
     def get(self, path, **params):
         return _checked(self.http.get(f"/v1/{path}", params=params)).json()
@@ -246,11 +246,11 @@ class Daemon:
 
     def finish(self, job, waits=1):
         for _ in range(waits):
-            job = self.get(f"jobs/{job['id']}", wait=PATIENCE)
-        assert job["finished_at"], self._whereabouts(job)
+            job = self.get(f"jobs/{job['id']}", wait=WAIT_SEC)
+        assert job["finished_at"], self._describe_unfinished(job)
         return job
 
-    def _whereabouts(self, job):
+    def _describe_unfinished(self, job):
         lines = [f"The job is still {job['state']} at {datetime.now(UTC)}."]
         for trial in [trial for trial in self.trials(job) if not trial["finished_at"]][:5]:
             lines.append(f"{trial['task']} is {trial['state']}:")

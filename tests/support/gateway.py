@@ -13,7 +13,7 @@ import httpx
 from tests.support import tasks as made
 from tests.support.daemon import ADMIN_KEY
 from tests.support.tools import tool
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import WAIT_SEC
 
 RELEASES = ["0.3.2", "0.11.2"]
 B = "benchmark-containers"
@@ -74,7 +74,7 @@ def checksum(data):
 
 class Gateway:
     def __init__(self, daemon, key=ADMIN_KEY):
-        how = {"timeout": 2 * PATIENCE, "verify": False, "trust_env": False}
+        how = {"timeout": 2 * WAIT_SEC, "verify": False, "trust_env": False}
         self.http = httpx.Client(base_url=f"{daemon.url}/api/public/", auth=("anyone", key), **how)
         self.keyless = httpx.Client(**how)
 

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support.engine import BASE_IMAGE, Engine
-from tests.support.tools import lacking
+from tests.support.tools import skip_without
 from tests.support.waiting import until
 
 _PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
-_WITNESS = Path(__file__).with_name("witness.py").read_text()
+_LISTENER = Path(__file__).with_name("listener.py").read_text()
 _NEIGHBOURS = {
     "ten": "10.77.0",
     "one-seven-two": "172.31.77",
@@ -37,7 +37,7 @@ class Lan:
     host: str
     """The address of the engine's host on this link. It is in no private range."""
     host_port: str
-    witnesses: tuple[str, str]
+    listeners: tuple[str, str]
 
     def url(self, name):
         return (
@@ -46,11 +46,11 @@ class Lan:
 
     def datagrams(self):
         """All that either machine has received."""
-        return "\n".join(self.engine.docker("logs", witness) for witness in self.witnesses)
+        return "\n".join(self.engine.docker("logs", listener) for listener in self.listeners)
 
     def nft(self, *args):
         if not shutil.which("nft", path=_PATH):
-            lacking("nft, from the package nftables")
+            skip_without("nft, from the package nftables")
         return _run("nsenter", f"--net={self.namespace}", "nft", *args)
 
 
@@ -65,15 +65,15 @@ def _run(*command, stdin=""):
 def lan_beside(engine):
     private = re.fullmatch(r"unix:///var/lib/trialyard-engines/([^/]+)/docker.sock", engine.url)
     if not private or os.geteuid():
-        lacking("root, and an engine of deploy/dev/engine, in whose namespace addresses can be assigned")
-    namespace, witness = f"/run/netns/{private[1]}", (BASE_IMAGE, "python3", "-c", _WITNESS)
+        skip_without("root, and an engine of deploy/dev/engine, in whose namespace addresses can be assigned")
+    namespace, listener = f"/run/netns/{private[1]}", (BASE_IMAGE, "python3", "-c", _LISTENER)
 
     def configure(where, *lines):
         _run("nsenter", f"--net={where}", "ip", "-batch", "-", stdin="\n".join([*lines, ""]))
 
     with (
-        engine.container("--network=none", *witness, "53") as other,
-        engine.container("--network=host", *witness) as own,
+        engine.container("--network=none", *listener, "53") as other,
+        engine.container("--network=host", *listener) as own,
     ):
         pid = engine.docker("inspect", "--format={{.State.Pid}}", other)
         # Tests that run at once each take a number. The link goes with the container.
@@ -94,5 +94,5 @@ def lan_beside(engine):
             *(f"address add {address} dev eth0" for address in addresses.values()),
             f"route add default via {host} dev eth0 onlink",
         )
-        port, host_port = (until(lambda each=each: engine.docker("logs", each), "a witness") for each in (other, own))
+        port, host_port = (until(lambda each=each: engine.docker("logs", each), "a listener") for each in (other, own))
         yield Lan(engine, namespace, addresses, port, host, host_port, (other, own))

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from tests.support.daemon import ADMIN_KEY, PROJECT
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import WAIT_SEC
 
 CAP = 4 * 1024**3
 
@@ -37,7 +37,7 @@ def stalled(daemon, path, readers):
     with ExitStack() as stack:
         clients = [stack.enter_context(socket.socket()) for _ in range(readers)]
         for client in clients:
-            client.settimeout(PATIENCE)
+            client.settimeout(WAIT_SEC)
             client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16_384)
             client.connect((address.hostname, address.port))
             client.sendall(f"GET {path} HTTP/1.1\r\nHost: here\r\nAuthorization: Bearer {ADMIN_KEY}\r\n\r\n".encode())

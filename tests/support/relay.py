@@ -14,7 +14,7 @@ RATES = [{"above": 0, "input_tokens": 1000, "cached_tokens": 500, "cache_write_t
 ASK = {"model": "m", "messages": [{"role": "user", "content": "hello"}]}
 
 
-class Bench:
+class RelayClient:
     def __init__(self, proxy, server, http):
         self.proxy, self.server, self.http = proxy, server, http
 
@@ -46,5 +46,5 @@ async def relay(certificate=None, trusted=None, root="/base/v1", **model):
         await proxy.order({"model": given | {"rates": RATES, "allowance": None, "may_ask_for_more": False} | model})
         options = {"headers": {"x-api-key": TOKEN}, "trust_env": False, "verify": False, "timeout": 60}
         async with httpx.AsyncClient(base_url=proxy.url, **options) as http:
-            yield Bench(proxy, server, http)
+            yield RelayClient(proxy, server, http)
         await proxy.order({"revoke": 0})

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 
-def lacking(what):
+def skip_without(what):
     if os.environ.get("CI"):
         pytest.fail(f"CI must run every test, and this one needs {what}")
     pytest.skip(f"needs {what}")
@@ -16,7 +16,7 @@ def tool(path):
     """A program that deploy/dev/install-tools has put in place."""
     found = Path(__file__).parents[2] / ".venv/tools" / path
     if not found.exists():
-        lacking(f"{path}, which `make test` or `make test-all` installs where it can")
+        skip_without(f"{path}, which `make test` or `make test-all` installs where it can")
     return found
 
 

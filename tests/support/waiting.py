@@ -1,11 +1,11 @@
 import time
 
-PATIENCE = 120
+WAIT_SEC = 120
 
 
 def until(condition, what=None):
     """For state that announces no event. Returns the first true value."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_SEC
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what or condition}"
         time.sleep(0.05)

@@ -16,37 +16,37 @@ def agents_running(daemon, job):
     return [trial for trial in running if steps(trial).get("agent", {}).get("deadline")]
 
 
-def test_a_paused_job_finishes_what_runs_and_starts_nothing_until_it_is_resumed(yard):
-    job = yard.submit({"a": task(WAIT), "b": task()}, concurrency=1)
-    trial = yard.await_log(yard.trials(job)[0], "working")
+def test_a_paused_job_finishes_what_runs_and_starts_nothing_until_it_is_resumed(daemon):
+    job = daemon.submit({"a": task(WAIT), "b": task()}, concurrency=1)
+    trial = daemon.await_log(daemon.trials(job)[0], "working")
     for _ in range(2):
-        assert yard.post(f"jobs/{job['id']}/pause")["state"] == "paused"
-    yard.release(trial)
-    until(lambda: yard.job(job)["counts"]["graded"] == 1)
-    yard.run_task(task(), priority=-1)
-    assert (yard.job(job)["counts"]["queued"], yard.job(job)["waiting"]) == (1, "the job is paused")
-    assert yard.post(f"jobs/{job['id']}/resume")["state"] == "running"
-    assert yard.finish(job)["counts"]["graded"] == 2
-    assert yard.post(f"jobs/{job['id']}/pause")["state"] == "completed"
+        assert daemon.post(f"jobs/{job['id']}/pause")["state"] == "paused"
+    daemon.release(trial)
+    until(lambda: daemon.job(job)["counts"]["graded"] == 1)
+    daemon.run_task(task(), priority=-1)
+    assert (daemon.job(job)["counts"]["queued"], daemon.job(job)["waiting"]) == (1, "the job is paused")
+    assert daemon.post(f"jobs/{job['id']}/resume")["state"] == "running"
+    assert daemon.finish(job)["counts"]["graded"] == 2
+    assert daemon.post(f"jobs/{job['id']}/pause")["state"] == "completed"
 
 
 @pytest.mark.heavy
-def test_concurrency_and_priority_can_be_changed_while_a_job_runs(yard):
-    job = yard.submit({"a": task(WAIT)}, rollouts=4, concurrency=1)
-    until(lambda: agents_running(yard, job))
-    assert yard.patch(f"jobs/{job['id']}", {"concurrency": 3})["priority"] == 0
-    until(lambda: len(agents_running(yard, job)) == 3)
-    changed = yard.patch(f"jobs/{job['id']}", {"priority": 5})
+def test_concurrency_and_priority_can_be_changed_while_a_job_runs(daemon):
+    job = daemon.submit({"a": task(WAIT)}, rollouts=4, concurrency=1)
+    until(lambda: agents_running(daemon, job))
+    assert daemon.patch(f"jobs/{job['id']}", {"concurrency": 3})["priority"] == 0
+    until(lambda: len(agents_running(daemon, job)) == 3)
+    changed = daemon.patch(f"jobs/{job['id']}", {"priority": 5})
     assert (changed["priority"], changed["concurrency"], changed["counts"]["running"]) == (5, 3, 3)
-    assert yard.http.patch(f"/v1/jobs/{job['id']}", json={"rollouts": 9}).status_code == 422
-    done = yard.site.run("jobs", "change", job["id"], "--concurrency", 0, "--json", url=yard.url)
+    assert daemon.http.patch(f"/v1/jobs/{job['id']}", json={"rollouts": 9}).status_code == 422
+    done = daemon.site.run("jobs", "change", job["id"], "--concurrency", 0, "--json", url=daemon.url)
     assert json.loads(done.stdout)["concurrency"] is None
-    until(lambda: len(agents_running(yard, job)) == 4)
-    yard.post(f"jobs/{job['id']}/cancel")
+    until(lambda: len(agents_running(daemon, job)) == 4)
+    daemon.post(f"jobs/{job['id']}/cancel")
 
 
-def test_a_job_past_its_deadline_is_cancelled_and_says_why(yard):
-    job = yard.finish(yard.submit({"a": task("sleep 600")}, rollouts=3, concurrency=1, deadline_sec=2))
+def test_a_job_past_its_deadline_is_cancelled_and_says_why(daemon):
+    job = daemon.finish(daemon.submit({"a": task("sleep 600")}, rollouts=3, concurrency=1, deadline_sec=2))
     assert (job["state"], job["cancel_reason"], job["counts"]["cancelled"]) == ("cancelled", "deadline", 3)
 
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.chaos.stage import PrivateEngine, engine_folder
+from tests.chaos.deployment import PrivateEngine, engine_folder
 from tests.support.daemon import Site, verdict
 from tests.support.tasks import WAIT, task
 from tests.support.waiting import until

@@ -93,27 +93,31 @@ def test_old_files_expire_and_scores_do_not(engine_site):
     assert daemon.log(daemon.trials(recent)[0]) == "==> agent\nhi\n"
 
 
-def test_jobs_and_versions_can_be_deleted_except_what_is_running_or_pinned(yard):
-    job, trial = yard.start_agent(task(WAIT))
+def test_jobs_and_versions_can_be_deleted_except_what_is_running_or_pinned(daemon):
+    job, trial = daemon.start_agent(task(WAIT))
     pin = job["pin"]["benchmark"]
     version, evaluation = f"/v1/benchmarks/{pin['name']}/versions/1", f"/v1/evaluations/{job['evaluation_id']}"
-    assert [yard.http.delete(path).status_code for path in (f"/v1/jobs/{job['id']}", evaluation, version)] == [409] * 3
-    yard.release(trial)
-    yard.finish(job)
-    assert blobs(yard.site, job)
+    assert [daemon.http.delete(path).status_code for path in (f"/v1/jobs/{job['id']}", evaluation, version)] == [
+        409
+    ] * 3
+    daemon.release(trial)
+    daemon.finish(job)
+    assert blobs(daemon.site, job)
 
-    yard.site.run("jobs", "delete", job["id"], "--keep-evaluation", url=yard.url)
-    assert [yard.http.get(f"/v1/{path}").status_code for path in (f"jobs/{job['id']}", f"trials/{trial['id']}")] == [
+    daemon.site.run("jobs", "delete", job["id"], "--keep-evaluation", url=daemon.url)
+    assert [daemon.http.get(f"/v1/{path}").status_code for path in (f"jobs/{job['id']}", f"trials/{trial['id']}")] == [
         404
     ] * 2
-    assert yard.http.get(evaluation).json()["metrics"]["avg_reward"] == 1
-    assert [yard.http.delete(path).status_code for path in (version, evaluation, version, version)] == [
+    assert daemon.http.get(evaluation).json()["metrics"]["avg_reward"] == 1
+    assert [daemon.http.delete(path).status_code for path in (version, evaluation, version, version)] == [
         409,
         204,
         204,
         404,
     ]
     until(
-        lambda: not blobs(yard.site, job) and not (yard.site.home / f"blobs/bundles/{pin['version_id']}.tar").exists()
+        lambda: (
+            not blobs(daemon.site, job) and not (daemon.site.home / f"blobs/bundles/{pin['version_id']}.tar").exists()
+        )
     )
-    assert yard.get(f"benchmarks/{yard.push({'a': task()}, pin['name'])}/versions/latest")["number"] == 2
+    assert daemon.get(f"benchmarks/{daemon.push({'a': task()}, pin['name'])}/versions/latest")["number"] == 2

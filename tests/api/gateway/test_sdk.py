@@ -15,8 +15,8 @@ TASKS = {
 
 
 @pytest.fixture(scope="module", params=RELEASES)
-def sdk(request, yard, tmp_path_factory):
-    with running_sdk(request.param, yard, new_key(yard, "submit"), tmp_path_factory.mktemp("sdk")) as sdk:
+def sdk(request, daemon, tmp_path_factory):
+    with running_sdk(request.param, daemon, new_key(daemon, "submit"), tmp_path_factory.mktemp("sdk")) as sdk:
         yield sdk
 
 
@@ -47,9 +47,9 @@ def job_folder(folder, *trials):
     return folder
 
 
-def test_push_pull_edit_and_push_again(sdk, yard, pushed, tmp_path):
+def test_push_pull_edit_and_push_again(sdk, daemon, pushed, tmp_path):
     slug, source, copy = pushed["slug"], tmp_path / "source", tmp_path / "copy"
-    version = yard.get(f"benchmarks/{slug}/versions/latest")
+    version = daemon.get(f"benchmarks/{slug}/versions/latest")
     assert (pushed["state"], version["id"], version["tasks"]) == ("READY", pushed["versionId"], ["add", "sub"])
     assert sdk("hub.push", source, slug=slug)["alreadyUploaded"]
 
@@ -63,7 +63,7 @@ def test_push_pull_edit_and_push_again(sdk, yard, pushed, tmp_path):
     with pytest.raises(SdkError, match=r"409.*Pull first"):
         sdk("hub.push", write(source, {"README.md": "Mine.\n"}), slug=slug)
     assert sdk("hub.push", source, slug=slug, branch="team/mine")["branch"] == "team/mine"
-    assert yard.get(f"benchmarks/{slug}/versions/latest")["id"] == second["versionId"]
+    assert daemon.get(f"benchmarks/{slug}/versions/latest")["id"] == second["versionId"]
     assert sdk("hub.resolve_version", slug, pushed["contentHash"][:10])["versionId"] == version["id"]
 
     environment = sdk("environments.get_environment", pushed["containerId"])
@@ -73,17 +73,17 @@ def test_push_pull_edit_and_push_again(sdk, yard, pushed, tmp_path):
     assert (listed["versionCount"], listed["latestVersion"]) == (3, "1.2.3")
 
 
-def test_a_version_from_the_rest_api_is_pulled_and_pushed_back_as_itself(sdk, yard, tmp_path):
-    slug = yard.push(TASKS)
-    assert sdk("hub.pull", slug, tmp_path / "copy")["versionId"] == yard.get(f"benchmarks/{slug}/versions/1")["id"]
+def test_a_version_from_the_rest_api_is_pulled_and_pushed_back_as_itself(sdk, daemon, tmp_path):
+    slug = daemon.push(TASKS)
+    assert sdk("hub.pull", slug, tmp_path / "copy")["versionId"] == daemon.get(f"benchmarks/{slug}/versions/1")["id"]
     assert files_in(tmp_path / "copy") == {path: text.encode() for path, text in tree(TASKS).items()}
     assert not sdk("hub.status", tmp_path / "copy")["dirty"]
     assert sdk("hub.push", tmp_path / "copy", slug=slug)["state"] == "READY"
     assert not sdk("hub.status", tmp_path / "copy")["behind"]
-    assert len(yard.items(f"benchmarks/{slug}/versions")) == 1
+    assert len(daemon.items(f"benchmarks/{slug}/versions")) == 1
 
 
-def test_a_run_is_dispatched_and_polled(sdk, yard, pushed):
+def test_a_run_is_dispatched_and_polled(sdk, daemon, pushed):
     slug = pushed["slug"]
     config = sdk("hub.upsert_run_config", name="check", models=["none"], agent="oracle", taskNames=["add"])
     assert config in sdk("hub.list_run_configs")["runConfigs"]
@@ -95,7 +95,7 @@ def test_a_run_is_dispatched_and_polled(sdk, yard, pushed):
     assert (run["status"], run["settled"], run["avgReward"]) == ("COMPLETED", True, 1)
     assert [(each["task"], each["reward"]) for each in run["rollouts"]] == [("add", 1)]
     (rollout,) = sdk("environments.list_rollouts", slug)["rollouts"]
-    assert rollout["id"] == yard.get(f"jobs/{run_id}")["evaluation_id"]
+    assert rollout["id"] == daemon.get(f"jobs/{run_id}")["evaluation_id"]
     assert (rollout["versionHash"], rollout["metrics"]["avg_reward"]) == (pushed["contentHash"], 1)
     (sample,) = sdk("environments.get_rollout_samples", slug, rollout["id"])["samples"]
     assert (sample["task"], sample["correct"]) == ("add", True)
@@ -111,8 +111,8 @@ def test_a_run_is_dispatched_and_polled(sdk, yard, pushed):
     assert not sdk("hub.list_run_configs")["runConfigs"]
 
 
-def test_a_run_that_waits_is_seen_and_cancelled(sdk, yard):
-    slug = yard.push({"too-large": task(environment="cpus = 4096")})
+def test_a_run_that_waits_is_seen_and_cancelled(sdk, daemon):
+    slug = daemon.push({"too-large": task(environment="cpus = 4096")})
     config = sdk("hub.upsert_run_config", name="waits", models=["none"], agent="nop")
     (run,) = sdk("environments.run_evaluation", slug, run_config_id=config["id"], rollouts_per_example=2)["runs"]
     sdk("hub.delete_run_config", config["id"])
@@ -121,25 +121,25 @@ def test_a_run_that_waits_is_seen_and_cancelled(sdk, yard):
     if sdk.is_new:
         assert sdk("environments.cancel_run", run["runId"])["batch"] == {"jobs": 1, "terminated": 1, "failed": 0}
     else:
-        yard.post(f"jobs/{run['runId']}/cancel")
+        daemon.post(f"jobs/{run['runId']}/cancel")
     assert sdk("environments.get_run", run["runId"], wait_seconds=50)["status"] == "CANCELLED"
 
 
-def test_a_job_folder_is_filed_once(sdk, yard, pushed, tmp_path):
+def test_a_job_folder_is_filed_once(sdk, daemon, pushed, tmp_path):
     trials = [("acme/addition", {"reward": 1, "style": 0.5}), ("acme/addition", {"reward": float("nan")})]
     folder = job_folder(tmp_path / "job", *trials, ("sub", {"reward": 0}), ("sub", None))
     how = {"model": "anthropic/claude", "rollouts_per_example": 2}
     first, again = (sdk("harbor.harvest_job_dir", folder, pushed["versionId"], **how) for _ in range(2))
     assert first["samples"] == again["samples"] == 4
 
-    evaluation = yard.get(f"evaluations/{first['evaluationId']}")
+    evaluation = daemon.get(f"evaluations/{first['evaluationId']}")
     metrics, pin = evaluation["metrics"], evaluation["pin"]
     assert (evaluation["state"], evaluation["origin"], evaluation["warnings"]) == ("completed", "gateway", [])
     assert (metrics["n"], metrics["graded"], metrics["avg_reward"], metrics["cost_usd"]) == (4, 2, 0.5, 1)
     assert (pin["agent"]["name"], pin["model"]["provider"], pin["rollouts"]) == ("claude-code", "anthropic", 2)
     job = {"benchmark": pushed["slug"], "agent": "oracle", "dry_run": True}
-    assert pin["tasks"] == yard.post("jobs", job)["pin"]["tasks"]
-    samples = yard.items(f"evaluations/{evaluation['id']}/samples")
+    assert pin["tasks"] == daemon.post("jobs", job)["pin"]["tasks"]
+    samples = daemon.items(f"evaluations/{evaluation['id']}/samples")
     assert sorted((each["task"], each["rollout"]) for each in samples) == [(t, r) for t in TASKS for r in (0, 1)]
     assert all(each["info"]["trace_id"] and each["info"]["duration_sec"] == 60 for each in samples)
 
@@ -149,14 +149,14 @@ def test_a_job_folder_is_filed_once(sdk, yard, pushed, tmp_path):
     assert (same["evaluationId"], len(same["samples"])) == (evaluation["id"], 4)
 
 
-def test_a_job_folder_with_nothing_graded_fails(sdk, yard, pushed, tmp_path):
+def test_a_job_folder_with_nothing_graded_fails(sdk, daemon, pushed, tmp_path):
     filed = sdk("harbor.harvest_job_dir", job_folder(tmp_path / "job", ("sub", None)), pushed["versionId"], model="m")
-    evaluation = yard.get(f"evaluations/{filed['evaluationId']}")
+    evaluation = daemon.get(f"evaluations/{filed['evaluationId']}")
     assert evaluation["state"] == "failed"
     assert ("the image did not build" if sdk.is_new else "Nothing was graded") in evaluation["error"]
 
 
-def test_shards_make_one_evaluation(sdk, yard, pushed, tmp_path):
+def test_shards_make_one_evaluation(sdk, daemon, pushed, tmp_path):
     run_id = uuid4().hex
     folders = [
         job_folder(tmp_path / "0", ("acme/addition", {"reward": 1}), ("sub", {"reward": 1})),
@@ -178,7 +178,7 @@ def test_shards_make_one_evaluation(sdk, yard, pushed, tmp_path):
         ("COMPLETED", 4),
     ]
     (rollout,) = sdk("environments.list_rollouts", pushed["slug"])["rollouts"]
-    samples = yard.items(f"evaluations/{rollout['id']}/samples")
+    samples = daemon.items(f"evaluations/{rollout['id']}/samples")
     assert {(each["task"], each["rollout"]): each["reward"] for each in samples} == {
         ("add", 0): 1,
         ("sub", 0): None,

@@ -15,21 +15,21 @@ NUMBERS = "".join(f"{n}\n" for n in range(1, 50001)).encode()
 
 
 @pytest.fixture
-def daemon(engine_site, proxy):
+def proxied(engine_site, proxy):
     return engine_site.serve(env={"DOCKER_HOST": proxy.url})
 
 
 @pytest.mark.heavy
-def test_an_exit_code_that_comes_late_is_waited_for(daemon, proxy):
+def test_an_exit_code_that_comes_late_is_waited_for(proxied, proxy):
     late = proxy.add(
         r"GET \S+/exec/\w+/json run /.trialyard/agent", times=3, rewrite=lambda state: state | {"ExitCode": None}
     )
-    trial = daemon.run_task(task("exit 7"))
+    trial = proxied.run_task(task("exit 7"))
     assert (verdict(trial), trial["attempts"][0]["exit_code"], late.hits) == ((1, None), 7, 3)
 
     proxy.add(r"GET \S+/exec/\w+/json /.trialyard/sealed", times=2, rewrite=lambda state: state | {"ExitCode": None})
     proxy.add(r"GET \S+/exec/\w+/json /.trialyard/sealed", rewrite=lambda state: state | {"ExitCode": 7})
-    trial = daemon.run_task(task(files=LARGE_TESTS), max_attempts=1)
+    trial = proxied.run_task(task(files=LARGE_TESTS), max_attempts=1)
     assert (verdict(trial), "exit code 7" in trial["fault"]["message"]) == ((None, "infrastructure/seal"), True)
     assert "verify" not in steps(trial), "the verifier must not run in a sandbox that was not sealed"
 
@@ -45,39 +45,39 @@ def test_the_api_version_is_negotiated(engine_site, proxy, oldest, newest, spoke
     assert {re.search(r" /v([\d.]+)/", call.line)[1] for call in proxy.seen(r" /v\d")} == {spoken}
 
 
-def test_a_failed_start_is_retried_and_each_attempt_is_kept(daemon, proxy):
+def test_a_failed_start_is_retried_and_each_attempt_is_kept(proxied, proxy):
     proxy.add(r"POST \S+/containers/\S+/start", times=1, answer=(500, "shim crashed"))
-    trial = daemon.run_task(task())
+    trial = proxied.run_task(task())
     first, second = trial["attempts"]
     assert (verdict(trial), second["fault"]) == ((1, None), None)
     assert (first["fault"]["kind"], "shim crashed" in first["fault"]["message"]) == ("infrastructure", True)
-    assert daemon.site.containers() == []
+    assert proxied.site.containers() == []
 
 
-def test_cut_streams_lose_no_output_and_do_not_run_the_agent_again(daemon, proxy):
+def test_cut_streams_lose_no_output_and_do_not_run_the_agent_again(proxied, proxy):
     cuts = [
         proxy.add(r"POST \S+/exec/\w+/start \w+ /.trialyard/agent", times=2, cut_after=100_000),
         proxy.add(r"GET \S+/archive", times=1, cut_after=1500),
     ]
-    trial = daemon.run_task(COUNTED)
+    trial = proxied.run_task(COUNTED)
     assert (verdict(trial), len(trial["attempts"]), [cut.hits for cut in cuts]) == ((1, None), 1, [2, 1])
-    assert daemon.file(trial, "agent/oracle.txt") == NUMBERS
+    assert proxied.file(trial, "agent/oracle.txt") == NUMBERS
 
 
 @pytest.mark.parametrize("command", [["kill"], ["rm", "--force"]])
-def test_a_sandbox_that_is_ended_from_outside_is_not_the_agents_zero(yard, command):
-    job = yard.submit({"a": task("echo working; sleep 600")}, max_attempts=1)
-    yard.site.engine.docker(*command, yard.await_log(yard.trials(job)[0], "working")["attempts"][0]["sandbox"])
-    (trial,) = yard.trials(yard.finish(job))
+def test_a_sandbox_that_is_ended_from_outside_is_not_the_agents_zero(daemon, command):
+    job = daemon.submit({"a": task("echo working; sleep 600")}, max_attempts=1)
+    daemon.site.engine.docker(*command, daemon.await_log(daemon.trials(job)[0], "working")["attempts"][0]["sandbox"])
+    (trial,) = daemon.trials(daemon.finish(job))
     assert verdict(trial) == (None, "infrastructure/agent")
 
 
 @pytest.mark.heavy
-def test_a_sandbox_that_cannot_be_removed_keeps_its_score_and_is_swept(daemon, proxy):
+def test_a_sandbox_that_cannot_be_removed_keeps_its_score_and_is_swept(proxied, proxy):
     proxy.add(r"DELETE \S+/containers/", times=1, answer=(500, "device busy"))
-    trial = daemon.run_task(task())
+    trial = proxied.run_task(task())
     assert (verdict(trial), steps(trial)["remove"]["outcome"]) == ((1, None), "failed")
-    until(lambda: not daemon.site.containers())
+    until(lambda: not proxied.site.containers())
 
 
 def test_only_what_is_labelled_as_ours_is_ever_removed(engine_site, engine):
@@ -92,10 +92,10 @@ def test_only_what_is_labelled_as_ours_is_ever_removed(engine_site, engine):
             engine.container("--network=none", *other_installation, BASE_IMAGE, "true") as neighbour,
             engine.container("--network=none", f"--name=trialyard-{dead_attempt.hex}", *ours, BASE_IMAGE, "true"),
         ):
-            daemon = engine_site.serve()
-            daemon.process.await_event("sandbox.swept")
-            assert verdict(daemon.run_task(task(dockerfile="VOLUME /data"))) == (1, None)
-            assert daemon.process.stop() == 0
+            proxied = engine_site.serve()
+            proxied.process.await_event("sandbox.swept")
+            assert verdict(proxied.run_task(task(dockerfile="VOLUME /data"))) == (1, None)
+            assert proxied.process.stop() == 0
             assert {stranger, neighbour} <= set(engine.docker("ps", "--all", "--quiet", "--no-trunc").split())
             assert name in engine.docker("network", "ls")
             assert engine_site.containers() == engine.labelled("network", engine_site.installation) == []

@@ -45,20 +45,20 @@ def ran_as(daemon, trial):
     return architecture
 
 
-def test_an_image_that_exists_only_for_another_architecture_is_emulated(yard, app):
-    trial = yard.run_task(prebuilt(f"{app}:other"))
-    assert (ran_as(yard, trial), f"runs as linux/{OTHER}" in yard.log(trial)) == (OTHER, True)
+def test_an_image_that_exists_only_for_another_architecture_is_emulated(daemon, app):
+    trial = daemon.run_task(prebuilt(f"{app}:other"))
+    assert (ran_as(daemon, trial), f"runs as linux/{OTHER}" in daemon.log(trial)) == (OTHER, True)
 
 
-def test_an_engine_that_cannot_emulate_is_not_the_tasks_fault(yard, app):
-    trial = yard.run_task(prebuilt(f"{app}:not-emulated"), max_attempts=1)
+def test_an_engine_that_cannot_emulate_is_not_the_tasks_fault(daemon, app):
+    trial = daemon.run_task(prebuilt(f"{app}:not-emulated"), max_attempts=1)
     assert verdict(trial) == (None, "infrastructure/image")
     assert f"is for linux/{OTHER}, which the engine cannot run" in trial["fault"]["message"]
 
 
 @pytest.mark.heavy
-def test_builds_and_images_of_one_platform_are_emulated_or_refused_alike(yard, app):
-    trials = yard.run_tasks(
+def test_builds_and_images_of_one_platform_are_emulated_or_refused_alike(daemon, app):
+    trials = daemon.run_tasks(
         {
             "alone": prebuilt(f"{app}:other-alone"),
             "base": built(f"FROM {app}:other\nRUN true"),
@@ -70,7 +70,7 @@ def test_builds_and_images_of_one_platform_are_emulated_or_refused_alike(yard, a
         },
         max_attempts=1,
     )
-    assert [ran_as(yard, trials[name]) for name in ("alone", "base", "stated")] == [OTHER] * 3
+    assert [ran_as(daemon, trials[name]) for name in ("alone", "base", "stated")] == [OTHER] * 3
     for name, cause in {"not-emulated": "cannot run", "rare": "no image for", "rare-base": "no image for"}.items():
         assert (verdict(trials[name]), cause in trials[name]["fault"]["message"]) == (
             (None, "infrastructure/image"),
@@ -80,12 +80,12 @@ def test_builds_and_images_of_one_platform_are_emulated_or_refused_alike(yard, a
 
 
 @pytest.mark.heavy
-def test_an_image_that_the_engine_has_only_for_another_architecture_needs_no_registry(yard, engine):
+def test_an_image_that_the_engine_has_only_for_another_architecture_needs_no_registry(daemon, engine):
     with engine.peer("registry", "", 0) as port:
         engine.docker("pull", f"--platform=linux/{OTHER}", name := f"127.0.0.1:{port}/team/app:both")
-    trials = yard.run_tasks({"any": prebuilt(name), "own": asking_for(OWN, name)}, max_attempts=1)
+    trials = daemon.run_tasks({"any": prebuilt(name), "own": asking_for(OWN, name)}, max_attempts=1)
     engine.docker("rmi", name)
-    assert (ran_as(yard, trials["any"]), verdict(trials["own"])) == (OTHER, (None, "infrastructure/image"))
+    assert (ran_as(daemon, trials["any"]), verdict(trials["own"])) == (OTHER, (None, "infrastructure/image"))
 
 
 @pytest.mark.heavy
@@ -107,7 +107,7 @@ def composed(services, *scripts):
 
 
 @pytest.mark.heavy
-def test_each_compose_service_gets_the_platform_that_it_asks_for(yard, app):
+def test_each_compose_service_gets_the_platform_that_it_asks_for(daemon, app):
     def writing(name, **keys):
         command = ["bash", "-c", f"echo $$(</platform) >/shared/{name}"]
         return {"command": command, "volumes": ["./shared:/shared"], **keys}
@@ -122,7 +122,7 @@ def test_each_compose_service_gets_the_platform_that_it_asks_for(yard, app):
     }
     done = {name: {"condition": "service_completed_successfully"} for name in others}
     made = composed(others | {"main": {"depends_on": done, "volumes": ["./shared:/shared"]}}, "cd /shared; grep . *")
-    trials = yard.run_tasks(
+    trials = daemon.run_tasks(
         {
             "services": made | {"environment/shared/.keep": ""},
             "main": asking_for(OTHER, f"{app}:both"),
@@ -130,9 +130,9 @@ def test_each_compose_service_gets_the_platform_that_it_asks_for(yard, app):
         }
     )
     assert verdict(trials["services"]) == (1, None), trials["services"]["fault"]
-    said = dict(line.split(":") for line in yard.file(trials["services"], "agent/oracle.txt").decode().split())
+    said = dict(line.split(":") for line in daemon.file(trials["services"], "agent/oracle.txt").decode().split())
     assert said == {"asks": OTHER, "plain": OWN, "built": OTHER, "listed": OTHER, "native": OWN}
-    assert (ran_as(yard, trials["main"]), verdict(trials["lacking"])) == (OTHER, (None, "task/image"))
+    assert (ran_as(daemon, trials["main"]), verdict(trials["lacking"])) == (OTHER, (None, "task/image"))
 
 
 @pytest.mark.heavy

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.chaos.stage import PrivateEngine
+from tests.chaos.deployment import PrivateEngine
 from tests.support.daemon import Site
 from tests.support.lan import lan_beside
 from tests.support.tasks import task
-from tests.support.tools import lacking
+from tests.support.tools import skip_without
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.heavy
@@ -40,7 +40,7 @@ def resolv_conf(tmp_path):
 @pytest.fixture
 def lan(resolv_conf):
     if os.geteuid():
-        lacking("root, to give a private engine a resolv.conf of its own")
+        skip_without("root, to give a private engine a resolv.conf of its own")
     (private := PrivateEngine("resolvers")).stop()
     start = ["sh", "-c", 'mount --bind "$0" /etc/resolv.conf && exec "$1" up resolvers', resolv_conf, ENGINE_SCRIPT]
     try:
@@ -66,7 +66,7 @@ def lookups_heard(lan, site, mark):
 
 
 def test_lookups_reach_the_hosts_resolver_only_in_a_public_phase(lan, resolv_conf, tmp_path, postgres):
-    other, own = lan.witnesses
+    other, own = lan.listeners
     places = {"loopback": (own, "127.0.0.53"), "private": (other, lan.addresses["ten"])}
     with Site(tmp_path, postgres.new_database(), lan.engine) as site:
         for mark, (machine, address) in places.items():

@@ -62,7 +62,7 @@ def test_workers_fetch_a_manifest_once_between_them_and_later_jobs_only_ask_for_
     assert (asked.count("GET"), 2 <= asked.count("HEAD") <= 4) == (1, True)
 
 
-def test_services_are_built_ordered_named_and_given_their_files(yard):
+def test_services_are_built_ordered_named_and_given_their_files(daemon):
     ready = {"web": {"condition": "service_healthy"}, "seed": {"condition": "service_completed_successfully"}}
     services = {
         "main": {"depends_on": ready, "environment": ["PRICE=$$(5)"], "volumes": ["data:/data", "./notes:/notes:ro"]},
@@ -81,14 +81,14 @@ def test_services_are_built_ordered_named_and_given_their_files(yard):
     }
     solve = """echo $PRICE; cat /data/seeded /notes/a; curl -s web/built the_site/mounted
     touch /notes/b 2>/dev/null || echo read-only"""
-    trial = yard.run_task(composed({"services": services, "volumes": {"data": None}}, solve, files=files))
+    trial = daemon.run_task(composed({"services": services, "volumes": {"data": None}}, solve, files=files))
     assert verdict(trial) == (1, None), trial["fault"]
-    said = yard.file(trial, "agent/oracle.txt").decode().split()
+    said = daemon.file(trial, "agent/oracle.txt").decode().split()
     assert said == ["$(5)", "sown", "noted", "built", "noted", "read-only"]
-    assert b"GET /built" in yard.file(trial, "services/web.log")
+    assert b"GET /built" in daemon.file(trial, "services/web.log")
 
 
-def test_what_a_pod_cannot_do_is_refused_by_name(yard):
+def test_what_a_pod_cannot_do_is_refused_by_name(daemon):
     documents = {
         "db.network_mode": {"services": {"db": SERVER | {"network_mode": "none"}}},
         "db.ulimits": {"services": {"db": SERVER | {"ulimits": {"nofile": 100}}}},
@@ -98,7 +98,7 @@ def test_what_a_pod_cannot_do_is_refused_by_name(yard):
         },
         "internal networks alone": {"services": {"db": SERVER}, "networks": {"default": {"internal": True}}},
     }
-    trials = yard.run_tasks({str(number): composed(each) for number, each in enumerate(documents.values())})
+    trials = daemon.run_tasks({str(number): composed(each) for number, each in enumerate(documents.values())})
     for number, cause in enumerate(documents):
         trial = trials[str(number)]
         assert (verdict(trial), cause in trial["fault"]["message"]) == ((None, "task/image"), True), trial["fault"]
@@ -129,9 +129,9 @@ def test_a_restricted_trial_never_runs_where_policies_are_not_enforced(tmp_path,
         ("list", "nodes", None, "no"),
     ],
 )
-def test_the_workers_rights_end_at_its_sandboxes(yard, verb, what, namespace, allowed):
-    where = ["--kubeconfig", yard.site.kubeconfig, "--namespace", namespace or yard.site.namespace]
-    assert yard.site.cluster.kubectl("auth", "can-i", verb, what, *where, check=False) == allowed
+def test_the_workers_rights_end_at_its_sandboxes(daemon, verb, what, namespace, allowed):
+    where = ["--kubeconfig", daemon.site.kubeconfig, "--namespace", namespace or daemon.site.namespace]
+    assert daemon.site.cluster.kubectl("auth", "can-i", verb, what, *where, check=False) == allowed
 
 
 def test_doctor_names_what_is_wrong_with_the_cluster(engine_site):

@@ -1,7 +1,7 @@
 import anyio
 import asyncpg
 
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import WAIT_SEC
 from trialyard.store.postgres.database import Database
 from trialyard.store.postgres.notifier import Notifier
 
@@ -25,9 +25,9 @@ class FirstConnectionIsDying(Database):
 
 async def test_the_doorbell_outlives_a_connection_that_postgres_is_ending(site):
     notifier = Notifier(database := FirstConnectionIsDying(site.database_url))
-    with notifier.listen("work") as listener, anyio.fail_after(PATIENCE):
+    with notifier.listen("work") as listener, anyio.fail_after(WAIT_SEC):
         async with anyio.create_task_group() as group:
             group.start_soon(notifier.run)
-            await listener.wait(2 * PATIENCE)
+            await listener.wait(2 * WAIT_SEC)
             group.cancel_scope.cancel()
     assert database.connections == 2

@@ -12,7 +12,7 @@ from tests.store.survey import survey
 from tests.support.daemon import verdict
 from tests.support.pgbouncer import pgbouncer
 from tests.support.tasks import task
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import WAIT_SEC
 from trialyard.domain.errors import SetupError, UnavailableError
 from trialyard.store.postgres.database import Database
 from trialyard.store.postgres.locks import is_under_maintenance, maintenance
@@ -20,7 +20,7 @@ from trialyard.store.postgres.notifier import Notifier
 
 
 async def test_settings_notifications_and_locks_work_in_session_mode(site):
-    with pgbouncer(site.database_url) as url, anyio.fail_after(PATIENCE):
+    with pgbouncer(site.database_url) as url, anyio.fail_after(WAIT_SEC):
         notifier = Notifier(database := Database(url))
         settings = "SELECT current_setting('jit'), current_setting('idle_in_transaction_session_timeout')"
         assert tuple(await database.first(settings)) == ("off", "10s")
@@ -28,10 +28,10 @@ async def test_settings_notifications_and_locks_work_in_session_mode(site):
             async with anyio.create_task_group() as group:
                 group.start_soon(notifier.run)
                 # It rings once by itself, when it has begun to listen.
-                await listener.wait(2 * PATIENCE)
+                await listener.wait(2 * WAIT_SEC)
                 async with database.session() as session:
                     await session.notify("work")
-                await listener.wait(2 * PATIENCE)
+                await listener.wait(2 * WAIT_SEC)
                 group.cancel_scope.cancel()
         async with maintenance(database, 0):
             assert await is_under_maintenance(database)

@@ -107,7 +107,7 @@ class Role:
         return rng.choice([0, 1, 5, 11])
 
 
-class Stage(ExitStack):
+class Deployment(ExitStack):
     """Two hosts with an engine each, one with two workers and one with one; two API and harvester processes."""
 
     def __init__(self, folder):

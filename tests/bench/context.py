@@ -35,7 +35,7 @@ class QuietSite(Site):
 
 
 @dataclass(frozen=True)
-class Stage:
+class BenchContext:
     folder: Path
     engine: Engine
     harbor: Harbor | None
