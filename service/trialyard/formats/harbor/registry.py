@@ -1,13 +1,14 @@
 """Reads one dataset from a Harbor `registry.json`."""
 
 import json
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Annotated, Any
 
+from packaging.version import Version
 from pydantic import AfterValidator, ConfigDict, Field, ValidationError
 
 from trialyard.domain.errors import Finding, InvalidError, suggest
@@ -107,8 +108,9 @@ def _entries(data: bytes, origin: str) -> list[dict[str, Any]]:
     return [entry for entry in entries if isinstance(entry, dict)]
 
 
-def _recency(version: str) -> tuple[bool, list[int], bool, str]:
-    """`head`, then the highest number, with a release above its candidates, then the last by name."""
-    numbered = re.fullmatch(r"v?(\d{1,18}(?:\.\d{1,18})*)(.*)", version)
-    numbers = [int(part) for part in numbered[1].split(".")] if numbered else []
-    return version == "head", numbers, bool(numbered and not numbered[2]), version
+def _recency(version: str) -> tuple[bool, list[Version], bool, str]:
+    """Sort key that puts `head` last, and before it the highest number. A label, as in 2.0-mini, ranks below 2.0."""
+    for number in (version, version.partition("-")[0]):
+        with suppress(ValueError):
+            return False, [Version(number)], number == version, version
+    return version == "head", [], False, version

@@ -9,6 +9,7 @@ from typing import Any
 import aiodocker
 import aiohttp
 import anyio
+from packaging.version import Version
 
 from trialyard.domain.errors import SetupError
 from trialyard.domain.faults import InfrastructureError
@@ -16,7 +17,7 @@ from trialyard.sandbox.docker.address import EngineAddress
 from trialyard.sandbox.protocol import UnreachableError
 
 # The newest API that the calls here were written against. An engine that has dropped it gets its oldest.
-_PREFERRED_API = (1, 47)
+_PREFERRED_API = Version("1.47")
 # A gateway in front of the engine, and aiodocker's own code for a failed connection.
 _NO_ANSWER = (502, 503, 504, 900)
 
@@ -131,9 +132,9 @@ class EngineClient:
                 "options that isolate sandboxes; set DOCKER_HOST to a Docker engine"
             )
         self.architecture = version["Arch"]
-        newest = _parse(version["ApiVersion"])
-        oldest = _parse(version.get("MinAPIVersion") or "1.24")
-        self.api_version = "{}.{}".format(*max(min(_PREFERRED_API, newest), oldest))
+        newest = Version(version["ApiVersion"])
+        oldest = Version(version.get("MinAPIVersion") or "1.24")
+        self.api_version = str(max(min(_PREFERRED_API, newest), oldest))
         self._docker = aiodocker.Docker(self._url, self._connector, self._session, api_version=f"v{self.api_version}")
         return self._docker
 
@@ -145,10 +146,6 @@ def ignoring(*statuses: int) -> Iterator[None]:
     except EngineError as error:
         if error.status not in statuses:
             raise
-
-
-def _parse(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split(".")[:2])
 
 
 def _tls(address: EngineAddress) -> ssl.SSLContext | None:
