@@ -1,44 +1,65 @@
-"""Text files as editors really save them."""
+"""Turns bytes into text, for files as editors and shells really save them."""
 
 import codecs
+import json
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from trialyard.domain.values import storable
 
 
 class UndecodableError(ValueError):
+    """The bytes are not text. `line` is the first line that cannot be decoded."""
+
     def __init__(self, line: int) -> None:
         super().__init__("not valid UTF-8; save the file as UTF-8")
         self.line = line
 
 
+def _encoding(start: bytes) -> str:
+    """Return UTF-8, or what a byte order mark names, such as the UTF-16 that Windows PowerShell writes."""
+    # Given a fourth byte, it would take a log that starts with NULs for UTF-16 or UTF-32.
+    return json.detect_encoding(start[:3])
+
+
 def decode(data: bytes) -> str:
-    """UTF-8, with or without a BOM, or the UTF-16 that Windows PowerShell writes. Line ends become LF."""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    """Return a file's text, with LF line ends. Raises UndecodableError."""
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        text = data.decode(_encoding(data))
     except UnicodeDecodeError as error:
         raise UndecodableError(data.count(b"\n", 0, error.start) + 1) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return with_lf(text)
 
 
 def decode_loosely(data: bytes) -> str:
-    """For what may be cut, or not text at all."""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return storable(data.decode("utf-16" if utf16 else "utf-8-sig", "replace"))
+    """Return storable text for bytes that may be cut off, or not text at all. Line ends stay as they are."""
+    return storable(data.decode(_encoding(data), "replace"))
+
+
+def decode_chunks(chunks: Iterable[bytes], errors: str = "strict") -> Iterator[str]:
+    """Decode a file that is too large to hold. `errors` is as for `bytes.decode`."""
+    rest = iter(chunks)
+    first = next(rest, b"")
+    return codecs.iterdecode(chain([first], rest), _encoding(first), errors)
+
+
+def with_lf(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def has_crlf(script_start: bytes) -> bool:
-    """Judged by the first line, because a Unix script may hold CRLF as data further down."""
+    """Whether the first line ends in CRLF. Further down, a Unix script may hold CRLF as data."""
     return script_start.partition(b"\n")[0].endswith(b"\r")
 
 
 def is_script(name: str, start: bytes) -> bool:
-    return name.endswith(".sh") or start.removeprefix(codecs.BOM_UTF8).startswith(b"#!")
+    return name.endswith(".sh") or decode_loosely(start).startswith("#!")
 
 
 def mend_script(script: bytes) -> bytes:
-    """A BOM hides the shebang from the kernel, and bash takes CR for part of a command."""
-    if script.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        script = script.decode("utf-16", errors="replace").encode()
-    script = script.removeprefix(codecs.BOM_UTF8)
+    """Return a script that was saved on Windows as Linux needs it: UTF-8 with no BOM, and LF line ends."""
+    encoding = _encoding(script)
+    # A script may carry binary data, which only UTF-8 can pass through unchanged.
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+    script = script.decode(encoding, errors).encode(errors=errors)
     return script.replace(b"\r\n", b"\n") if has_crlf(script) else script

@@ -1,6 +1,5 @@
 """What the Gateway's requests have in common."""
 
-import codecs
 import json
 from typing import Annotated, Any, TypeVar
 from uuid import UUID
@@ -18,10 +17,11 @@ from trialyard.api.uploads import spool
 from trialyard.domain.errors import NotFoundError, TooLargeError
 from trialyard.domain.jobs.request import BENCHMARK_NAME
 from trialyard.domain.resources import Scope
+from trialyard.domain.text import decode_chunks
 from trialyard.domain.values import Text
 from trialyard.formats.archives.tree import File
 from trialyard.formats.transcripts.json_stream import JsonStream
-from trialyard.formats.transcripts.loose_json import encoding_of, pieces_of
+from trialyard.formats.transcripts.loose_json import pieces_of
 from trialyard.settings import MIB
 
 CONTAINERS = f"{GATEWAY}/benchmark-containers"
@@ -66,7 +66,7 @@ async def read_large(request: Request, model: type[B]) -> B:
 
 
 def _parse(body: File) -> Any:
-    stream = JsonStream(codecs.iterdecode(pieces_of(body), encoding_of(body), "surrogatepass"), strict=json.loads)
+    stream = JsonStream(decode_chunks(pieces_of(body), "surrogatepass"), strict=json.loads)
     value = stream.read(_MAX_WEIGHT)
     if stream.lost_members:
         raise TooLargeError("The body holds too many values; send it in smaller batches")

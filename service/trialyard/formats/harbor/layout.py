@@ -1,6 +1,5 @@
 """Finds out what an upload is: its root, its kind, and where its tasks are."""
 
-import codecs
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import TypeVar
 
 from trialyard.domain.errors import Finding
 from trialyard.domain.tasks.versions import Kind
+from trialyard.domain.text import decode_loosely
 from trialyard.domain.values import shorten
 from trialyard.formats.archives.tree import File, Folder, LinkError, Parts
 from trialyard.formats.harbor.kinds import is_python_package, marked_kind, python_kind
@@ -68,10 +68,7 @@ def find_layout(upload: Folder, benchmark: str) -> UploadLayout:
 
 
 def opens_front_matter(start: bytes) -> bool:
-    utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return bool(
-        re.match(r"(\s*\n)?---[ \t]*[\r\n]", start.decode("utf-16" if utf16 else "utf-8-sig", errors="replace"))
-    )
+    return bool(re.match(r"(\s*\n)?---[ \t]*[\r\n]", decode_loosely(start)))
 
 
 def _unwrap(root: Folder) -> Folder:

@@ -1,6 +1,6 @@
 """A task's files as text."""
 
-from trialyard.domain.text import UndecodableError, decode
+from trialyard.domain.text import decode_loosely, with_lf
 from trialyard.formats.archives.tree import File, Folder, LinkError
 
 DOCKERFILE = "environment/Dockerfile"
@@ -19,9 +19,5 @@ def lookup(task: Folder, path: str) -> File | Folder | None:
 def read_text(task: Folder, path: str) -> str:
     """Empty if there is no such file."""
     file = lookup(task, path)
-    data = file.head(_MAX_BYTES) if isinstance(file, File) else b""
-    try:
-        return decode(data)
-    except UndecodableError:
-        # Docker builds a file with a Latin-1 comment, so it is still worth reading.
-        return data.decode(errors="replace").replace("\r\n", "\n")
+    # Docker builds a file with a Latin-1 comment, so it is still worth reading.
+    return with_lf(decode_loosely(file.head(_MAX_BYTES))) if isinstance(file, File) else ""

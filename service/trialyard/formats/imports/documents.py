@@ -1,14 +1,13 @@
 """The JSON files of a job folder."""
 
-import codecs
 import json
 from contextlib import suppress
 
 from trialyard.domain.errors import Finding
-from trialyard.domain.text import UndecodableError, decode
+from trialyard.domain.text import UndecodableError, decode, decode_chunks
 from trialyard.formats.archives.tree import File
 from trialyard.formats.transcripts.json_stream import JsonStream
-from trialyard.formats.transcripts.loose_json import Object, encoding_of, pieces_of
+from trialyard.formats.transcripts.loose_json import Object, pieces_of
 
 # A result can hold every token id of its rollout.
 MAX_DOCUMENT_BYTES = 64 * 1024 * 1024
@@ -21,7 +20,7 @@ def read_object(file: File, path: str) -> Object | Finding:
     """Or why it cannot be read."""
     if file.size > MAX_DOCUMENT_BYTES:
         return Finding(file=path, message=f"is past the limit of {MAX_DOCUMENT_BYTES:,} bytes")
-    stream = JsonStream(codecs.iterdecode(pieces_of(file), encoding_of(file)), ignored=_TOKEN_IDS)
+    stream = JsonStream(decode_chunks(pieces_of(file)), ignored=_TOKEN_IDS)
     with suppress(UnicodeError):
         document = stream.read(_MAX_WEIGHT)
         if stream.lost_members:

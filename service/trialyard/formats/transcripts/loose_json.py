@@ -1,6 +1,5 @@
 """Reads JSON files and lines that may be cut, mixed with other output, huge or hostile."""
 
-import codecs
 import io
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +8,7 @@ from itertools import chain, dropwhile, groupby
 from operator import itemgetter
 from typing import IO, Any
 
+from trialyard.domain.text import decode_chunks
 from trialyard.domain.values import plural, shorten, storable
 from trialyard.formats.archives.tree import File
 from trialyard.formats.transcripts.json_stream import MAX_WEIGHT, WINDOW, JsonStream, loads
@@ -97,15 +97,9 @@ def pieces_of(content: Content) -> Iterator[bytes]:
     return (chunk[start : start + _PIECE] for chunk in chunks for start in range(0, len(chunk), _PIECE))
 
 
-def encoding_of(content: Content) -> str:
-    """UTF-8, with or without a BOM, or the UTF-16 that Windows PowerShell writes."""
-    start = content[:2] if isinstance(content, bytes) else content.head(2)
-    return "utf-16" if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-
-
 def decoded(content: Content, checkpoint: Callable[[], object] = lambda: None) -> Iterator[str]:
     """Yield the text in pieces, whatever the bytes are."""
-    for piece in codecs.iterdecode(pieces_of(content), encoding_of(content), "replace"):
+    for piece in decode_chunks(pieces_of(content), "replace"):
         checkpoint()
         yield piece.replace("\0", "\ufffd")
 
