@@ -69,7 +69,7 @@ other_processes() {
   fact init.command 'ps -o args= 1 | cut -c1-60'
   fact init.user 'ps -o user= 1'
   # Several, so that a reaper that only looks now and then does not pass by luck.
-  for round in 1 2 3; do
+  for _ in 1 2 3; do
     orphan=$(sleep 0.1 >/dev/null & echo $!)
     timeout 1.5 tail -s 0.05 --pid="$orphan" -f /dev/null || break
   done

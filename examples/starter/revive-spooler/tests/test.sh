@@ -1,7 +1,7 @@
 #!/bin/bash
 cd /var/spool/letters || exit
 echo "order $RANDOM has shipped" >draft
-expected=$(tr a-z A-Z <draft)
+expected=$(tr '[:lower:]' '[:upper:]' <draft)
 mv draft in/notice
 
 reward=0
