@@ -193,7 +193,7 @@ async def test_a_call_waits_for_more_allowance_where_it_may_ask():
         await bench.post()
         group.start_soon(bench.post)
         assert ((await bench.event("needs_more"))["spent_usd"], len(bench.server.seen)) == (1, 1)
-        await bench.proxy.order({"allowance": 3})
+        await bench.proxy.send({"allowance": 3})
         assert (await bench.event("call", 2))["status"] == 200
 
 

@@ -12,7 +12,7 @@ from trialyard.sandbox.docker.address import EngineAddress, find_engine
 from trialyard.sandbox.docker.backend import DockerBackend
 from trialyard.sandbox.docker.client import EngineClient
 from trialyard.settings import Settings
-from trialyard.system.outbound import Outbound
+from trialyard.system.outbound import OutboundConfig
 
 STOCK_IMAGE = "debian:bookworm-slim"
 BASE_IMAGE = "trialyard-tests:base-1"
@@ -29,7 +29,7 @@ def find_test_engine():
 async def _check_isolation(url):
     """The first worker on an engine tries two sandboxes. Done here, that adds no calls to whichever test is first."""
     client, settings = EngineClient(EngineAddress(url), 60), Settings(proxy_image=BASE_IMAGE)
-    backend = DockerBackend(client, settings, uuid4(), Outbound.from_settings(settings), Path())
+    backend = DockerBackend(client, settings, uuid4(), OutboundConfig.from_settings(settings), Path())
     try:
         await backend.describe()
         await backend.remove_shared(0)

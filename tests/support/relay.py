@@ -34,7 +34,7 @@ class RelayClient:
         return ProviderCallStats(**await self.standing(revoke=0)).fault("agent", None)
 
     async def standing(self, **order):
-        return (await self.proxy.order(order))["standing"]
+        return (await self.proxy.send(order))["standing"]
 
 
 @asynccontextmanager
@@ -43,8 +43,8 @@ async def relay(certificate=None, trusted=None, root="/base/v1", **model):
     with loopback_model(certificate) as server, closing(LocalProxy(trusted)) as proxy:
         given["api_root"] = f"{'https://localhost' if certificate else 'http://127.0.0.1'}:{server.server_port}{root}"
         await proxy.start()
-        await proxy.order({"model": given | {"rates": RATES, "allowance": None, "may_ask_for_more": False} | model})
+        await proxy.send({"model": given | {"rates": RATES, "allowance": None, "may_ask_for_more": False} | model})
         options = {"headers": {"x-api-key": TOKEN}, "trust_env": False, "verify": False, "timeout": 60}
         async with httpx.AsyncClient(base_url=proxy.url, **options) as http:
             yield RelayClient(proxy, server, http)
-        await proxy.order({"revoke": 0})
+        await proxy.send({"revoke": 0})

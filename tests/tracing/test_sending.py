@@ -17,7 +17,7 @@ from tests.support.job_folders import imported, trial
 from tests.support.transcripts import long_trial, says, transcribed, uses
 from tests.support.waiting import until
 from trialyard.domain.errors import SetupError
-from trialyard.system.outbound import Outbound
+from trialyard.system.outbound import OutboundConfig
 from trialyard.tracing import otlp
 from trialyard.tracing.otlp_settings import read_settings, tracing_is_on
 
@@ -278,7 +278,7 @@ async def test_the_collector_is_reached_through_the_proxy_of_the_settings_or_els
         behind = other.url.replace("127.0.0.1", "127.1")
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", behind)
         monkeypatch.setenv("HTTP_PROXY", other.url if is_setting else proxy.url)
-        outbound = Outbound({"http_proxy": proxy.url} if is_setting else {})
+        outbound = OutboundConfig({"http_proxy": proxy.url} if is_setting else {})
         await otlp.Collector.from_settings(read_settings(), outbound).send(
             [a_span(1)], 0, lambda _: anyio.lowlevel.checkpoint()
         )

@@ -21,7 +21,7 @@ from trialyard.domain.values import shorten
 from trialyard.sandbox.protocol import Platform
 from trialyard.settings import Settings
 from trialyard.system import host
-from trialyard.system.outbound import Outbound
+from trialyard.system.outbound import OutboundConfig
 
 FETCH_BUDGET = 1800
 _LOOKUP_BUDGET = 60
@@ -33,7 +33,7 @@ _CREDENTIALS_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
 
 
 @dataclass(frozen=True)
-class Package:
+class AgentPackage:
     profile: Profile
     version: str
     platform: Platform
@@ -56,14 +56,14 @@ class Package:
         )
 
 
-class Packages:
+class PackageFetcher:
     """Every method raises InfrastructureError."""
 
     def __init__(self, settings: Settings, scratch: Path) -> None:
         self._supplied = settings.agent_files
         self._scratch = scratch
         self._env = host.inherited(*filter(_VARIABLES.fullmatch, os.environ))
-        outbound = Outbound.from_settings(settings)
+        outbound = OutboundConfig.from_settings(settings)
         self._env |= outbound.proxy_env
         self._ca_bundle = outbound.ca_bundle
         if index := os.environ.get("PIP_INDEX_URL"):
@@ -87,13 +87,13 @@ class Packages:
             raise InfrastructureError(f"{install.npm or install.pypi} has no single version {version}")
         return found.strip()
 
-    async def fetch(self, package: Package, folder: Path) -> Path:
+    async def fetch(self, package: AgentPackage, folder: Path) -> Path:
         """The supplied file, or a new one in `folder`."""
         if self._supplied and (supplied := self._supplied / package.path).is_file():
             return supplied
         return await self.download(package, folder)
 
-    async def download(self, package: Package, folder: Path) -> Path:
+    async def download(self, package: AgentPackage, folder: Path) -> Path:
         install = package.profile.install
         if install.pypi:
             await anyio.Path(folder, "without.txt").write_text("\n".join(install.without))
@@ -119,7 +119,7 @@ class Packages:
             env |= dict.fromkeys(("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"), str(bundle))
         result = await host.run(command, budget=budget, env=env, cwd=Path(folder))
         if not result.ok:
-            complaint = shorten(_CREDENTIALS_IN_URL.sub("", " ".join(result.complaint.split())), 500)
+            complaint = shorten(_CREDENTIALS_IN_URL.sub("", " ".join(result.error_text.split())), 500)
             raise InfrastructureError(f"{Path(command[0]).name} failed: {complaint}")
         return result.stdout
 

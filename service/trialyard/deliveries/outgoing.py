@@ -9,9 +9,9 @@ import anyio
 import httpx
 
 from trialyard.domain.errors import TrialyardError
-from trialyard.system.http_clients import Clients
-from trialyard.system.outbound import Outbound
-from trialyard.system.retry_after import retry_after
+from trialyard.system.http_clients import ClientPool
+from trialyard.system.outbound import OutboundConfig
+from trialyard.system.retries import retry_after
 
 _MAX_ANSWER_BYTES = 1024 * 1024
 _LONGEST_REST = 24 * 3600
@@ -48,7 +48,7 @@ class Answer:
         return f"{self.status}{phrase}" + (", and redirects are not followed" if self.status // 100 == 3 else "")
 
 
-class Outgoing(Clients):
+class Outgoing(ClientPool):
     async def request(
         self,
         method: str,
@@ -81,7 +81,7 @@ class Outgoing(Clients):
 
 
 @asynccontextmanager
-async def open_outgoing(outbound: Outbound) -> AsyncIterator[Outgoing]:
+async def open_outgoing(outbound: OutboundConfig) -> AsyncIterator[Outgoing]:
     async with AsyncExitStack() as stack:
         yield Outgoing(outbound, stack)
 

@@ -24,7 +24,7 @@ from trialyard.store.postgres import notifier
 from trialyard.store.postgres.notifier import Listener
 from trialyard.store.postgres.periodic import PeriodicTask
 from trialyard.store.store import Store
-from trialyard.system.outbound import Outbound
+from trialyard.system.outbound import OutboundConfig
 
 _POLL_SECONDS = 1.0
 _MAX_ERROR = 500
@@ -40,7 +40,7 @@ class DeliverySender:
         self._settings = settings
         self._leases = store.deliveries.leases
         self._destinations = store.deliveries.destinations
-        self._outbound = Outbound.from_settings(settings)
+        self._outbound = OutboundConfig.from_settings(settings)
         self._versions = HostVersions(store.versions, settings.home)
         self._busy: set[UUID] = set()
 

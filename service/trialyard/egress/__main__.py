@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .commands import CANARY_PORT, CONTROL_SOCKET, PORT, AddressRanges
 from .dns import Resolver
-from .events import Events
+from .events import EventLog
 from .proxy import ProxyServer
 
 
@@ -18,11 +18,11 @@ def _print(line: bytes) -> None:
 
 
 async def main(address: str, lifetime: float, limits: AddressRanges) -> None:
-    proxy = ProxyServer(Events(_print), Path(__file__).with_name("ca.pem").read_text, limits)
+    proxy = ProxyServer(EventLog(_print), Path(__file__).with_name("ca.pem").read_text, limits)
 
     async def on_order(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer):
-            writer.write(json.dumps(await proxy.obey(json.loads(await reader.read()))).encode())
+            writer.write(json.dumps(await proxy.handle(json.loads(await reader.read()))).encode())
 
     resolver, servers = Resolver(proxy.gate, address), AsyncExitStack()
     for port, serve in ((PORT, proxy.on_proxy_port), (80, proxy.on_http_port), (443, proxy.on_tls_port)):

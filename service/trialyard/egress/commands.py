@@ -7,7 +7,7 @@ PORT = 3128
 # Only takes connections. A sandbox in a cluster can reach it just while its network is public.
 CANARY_PORT = 3129
 CONTROL_SOCKET = "trialyard-orders"
-ORDER_VARIABLE = "TRIALYARD_ORDER"
+COMMAND_VARIABLE = "TRIALYARD_ORDER"
 
 
 class PhaseRules(TypedDict):
@@ -53,7 +53,7 @@ Api = Literal["standard", "gemini", "bedrock"]
 """The standard ones are Messages, Chat and Responses."""
 
 
-class Model(TypedDict):
+class ModelConfig(TypedDict):
     name: str
     api: NotRequired[Api]
     api_root: str
@@ -79,7 +79,7 @@ class ProxyCommand(TypedDict):
     upstream: NotRequired[Upstream]
     phase: NotRequired[PhaseRules]
     rank: NotRequired[int]
-    model: NotRequired[Model]
+    model: NotRequired[ModelConfig]
     allowance: NotRequired[float]
     stage: NotRequired[int]
     """Of `model` and `revoke`. Each stage has a token of its own, and an earlier stage's orders do nothing."""

@@ -9,7 +9,7 @@ from .commands import Decision
 MAX_DECISIONS = 20_000
 
 
-class Events:
+class EventLog:
     def __init__(self, write: Callable[[bytes], None]) -> None:
         self._write = write
         self._decisions = 0

@@ -10,13 +10,13 @@ import h11
 
 from .commands import AddressRanges, PhaseRules
 from .dial import Dialer, ForbiddenAddressError, Guard
-from .events import Events
-from .rules import Address, matches, normal
+from .events import EventLog
+from .rules import Address, matches, normalize_host
 from .wire import BROKEN, CHUNK, Peer, end_to_end, splice
 
 
 class EgressFilter:
-    def __init__(self, dialer: Dialer, events: Events, limits: AddressRanges) -> None:
+    def __init__(self, dialer: Dialer, events: EventLog, limits: AddressRanges) -> None:
         self._dialer = dialer
         self._events = events
         self._limits = limits
@@ -49,7 +49,7 @@ class EgressFilter:
 
     async def tunnel_by_hello(self, client: Peer, name: str | None, hello: bytes) -> None:
         """For a TLS client that knows of no proxy, and came here by DNS."""
-        host = normal(name or "")
+        host = normalize_host(name or "")
         async with self._passage(None, host, 443, lambda guard: self._dialer.tunnel(host, 443, guard)) as server:
             if server:
                 server.writer.write(hello)
@@ -61,7 +61,7 @@ class EgressFilter:
         def dial(guard: Guard) -> Awaitable[Peer]:
             return self._dialer.request(url, request.method, end_to_end(request.headers, b"host"), guard)
 
-        async with self._passage(client, normal(url.hostname or ""), url.port or 80, dial) as server:
+        async with self._passage(client, normalize_host(url.hostname or ""), url.port or 80, dial) as server:
             if server:
                 await _copy_body(client, server)
                 response = await server.response()

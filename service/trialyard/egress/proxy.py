@@ -9,10 +9,10 @@ import h11
 
 from .commands import HOST, AddressRanges, ProxyCommand
 from .dial import Dialer
-from .events import Events
+from .events import EventLog
 from .filter import EgressFilter, read_hello
-from .relay import Relay
-from .rules import normal
+from .relay.relay import Relay
+from .rules import normalize_host
 from .wire import BROKEN, Peer, header
 
 _MAX_CONNECTIONS = 512
@@ -22,7 +22,7 @@ _IDLE_SECONDS = 900
 
 
 class ProxyServer:
-    def __init__(self, events: Events, ca_bundle: Callable[[], str], limits: AddressRanges | None = None) -> None:
+    def __init__(self, events: EventLog, ca_bundle: Callable[[], str], limits: AddressRanges | None = None) -> None:
         self._events = events
         self._dialer = Dialer(ca_bundle)
         self._relay: Relay | None = None
@@ -30,7 +30,7 @@ class ProxyServer:
         self._clients: set[Peer] = set()
         self.gate = EgressFilter(self._dialer, events, limits or AddressRanges(private=[], metadata=[], opened=[]))
 
-    async def obey(self, order: ProxyCommand) -> dict[str, object]:
+    async def handle(self, order: ProxyCommand) -> dict[str, object]:
         self._dialer.upstream = order.get("upstream", self._dialer.upstream)
         if "phase" in order:
             self.gate.enter(order["phase"], order["rank"])
@@ -102,7 +102,7 @@ class ProxyServer:
         """Whether the tunnel leads to this proxy itself, as with clients that tunnel even plain HTTP."""
         place = urlsplit(f"//{request.target.decode()}")
         await client.receive()
-        if (host := normal(place.hostname or "")) != HOST:
+        if (host := normalize_host(place.hostname or "")) != HOST:
             await self.gate.tunnel(client, host, place.port or 443)
             return False
         await client.send(h11.Response(status_code=200, headers=[]))

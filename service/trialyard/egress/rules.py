@@ -9,7 +9,7 @@ Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 _NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 
 
-def normal(host: str) -> str:
+def normalize_host(host: str) -> str:
     return host.lower().removesuffix(".").removeprefix("[").removesuffix("]")
 
 
@@ -32,7 +32,9 @@ def matches(host: str, rules: Iterable[str]) -> bool:
 
 def bypasses(host: str, no_proxy: str) -> bool:
     """By curl's reading of `no_proxy`, in which a name also covers its subdomains."""
-    entries = [normal(entry).removeprefix("*.").removeprefix(".") for entry in no_proxy.replace(",", " ").split()]
+    entries = [
+        normalize_host(entry).removeprefix("*.").removeprefix(".") for entry in no_proxy.replace(",", " ").split()
+    ]
     return "*" in entries or matches(host, [*entries, *(f"*.{entry}" for entry in entries)])
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pydantic import JsonValue
 
 from trialyard.agents.catalog import DEFAULT_AGENT, Catalog, bare_profile
-from trialyard.agents.packages import Packages
+from trialyard.agents.packages import PackageFetcher
 from trialyard.domain.errors import Finding, SetupError, refusal, suggest
 from trialyard.domain.faults import InfrastructureError
 from trialyard.domain.jobs.pins import PinnedAgent
@@ -89,7 +89,7 @@ async def _version(profile: Profile, asked: str | None, settings: Settings) -> s
         if version == "latest":
             raise refusal(field, f"{profile.name} comes from no registry, so latest cannot be looked up")
         return version
-    packages = Packages(settings, settings.home)
+    packages = PackageFetcher(settings, settings.home)
     if version != "latest" and (version == profile.version or packages.is_supplied(profile, version)):
         return version
     try:

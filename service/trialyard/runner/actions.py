@@ -59,7 +59,7 @@ class Actions(Part):
                 self._record.files_come_with_agent = True
             if sandbox.proxy:
                 await sandbox.proxy.start()
-                await sandbox.proxy.order(
+                await sandbox.proxy.send(
                     box.plan.routes.order("start") | {"upstream": self._bench.rules.outbound.upstream}
                 )
             copy = partial(lay_over, sandbox, await self._task_folder() / "environment", box.plan.workdir)

@@ -64,7 +64,7 @@ class AgentSteps(Part):
             model = await watch.model_order(plan.agent_budget) if routes.relays else {}
             if "model" in model:
                 model["model"]["restricted"] = not routes.passes_all(routes.agent)
-            await sandbox.proxy.order(routes.order("agent") | model)
+            await sandbox.proxy.send(routes.order("agent") | model)
         if plan.profile.check and not plan.profile.on_host:
             ended = await self._bench.main.commands.run_aside(step, plan.agent_check())
             if ended.timed_out:

@@ -85,7 +85,7 @@ class AttemptSandbox:
         """Give it that phase's network."""
         routes = self.plan.routes
         if self.sandbox.proxy:
-            await self.sandbox.proxy.order(routes.order(phase))
+            await self.sandbox.proxy.send(routes.order(phase))
         if routes.switches:
             await self.sandbox.set_public(routes.access(phase).public)
 

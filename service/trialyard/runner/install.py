@@ -6,7 +6,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from trialyard.agents.packages import Package
+from trialyard.agents.packages import AgentPackage
 from trialyard.domain.attempts.record import Image, Installed
 from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.domain.tasks.compose import Build
@@ -59,7 +59,7 @@ class Installer:
         runs_on = tools if install.pypi else self._plan.image
         look = partial(self._backend.platform, runs_on, attempt_id, with_python=bool(install.pypi))
         platform = await step.when_there_is_room(look, self._rules.pending_budget)
-        package = Package(self._profile, self._version, platform)
+        package = AgentPackage(self._profile, self._version, platform)
         recipe = install.model_dump_json(exclude={"script"})
         key = "\0".join([str(package.path), recipe, tools.id if install.pypi else ""])
         fetch = partial(self._rules.packages.fetch, package)

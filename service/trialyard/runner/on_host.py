@@ -106,7 +106,7 @@ class HostRun:
     async def _run_with_relay(self, step: RunningStep, root: Path, env: dict[str, str]) -> int | None:
         budget = self._plan.agent_budget
         if self._assignment.setup.provider:
-            await self._proxy.order({"upstream": self._rules.outbound.upstream} | await self.watch.model_order(budget))
+            await self._proxy.send({"upstream": self._rules.outbound.upstream} | await self.watch.model_order(budget))
 
         async def output(chunk: bytes) -> None:
             self._output += chunk[: self._rules.output_bytes - len(self._output)]
@@ -115,7 +115,7 @@ class HostRun:
         if self._plan.profile.check:
             check = await host.run(["bash", "-c", line_for("check")], budget=self._rules.housekeeping_budget, env=env)
             if not check.ok:
-                raise InfrastructureError(f"{self._plan.profile.name} cannot run on this host: {check.complaint}")
+                raise InfrastructureError(f"{self._plan.profile.name} cannot run on this host: {check.error_text}")
             self._record.notes.append(self._plan.redactor.text(f"the host's agent: {check.stdout.strip()}")[:300])
         step.record.output_file, step.record.started_at = self._plan.agent_output, now()
         step.record.deadline = now() + timedelta(seconds=budget)

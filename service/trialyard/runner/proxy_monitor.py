@@ -90,7 +90,7 @@ class ProxyMonitor:
 
     async def read_once(self) -> None:
         """Read all that has been logged by a proxy that is not followed."""
-        count = (await self._proxy.order({}))["events"]
+        count = (await self._proxy.send({}))["events"]
         async with anyio.create_task_group() as group:
             group.start_soon(self._keep_reading)
             await self._catch_up(count)
@@ -107,7 +107,7 @@ class ProxyMonitor:
     async def revoke(self) -> None:
         """Ends the token, and records how the calls went."""
         while True:
-            reply = await self._proxy.order({"revoke": _DRAIN_SECONDS, "stage": self._assignment.stage_number})
+            reply = await self._proxy.send({"revoke": _DRAIN_SECONDS, "stage": self._assignment.stage_number})
             if reply["standing"] is None:
                 return
             if reply["standing"].get("settled", True):
@@ -125,7 +125,7 @@ class ProxyMonitor:
 
     async def read_to_end(self) -> bool:
         """Whether the ledger has all that the proxy has logged."""
-        return await self._catch_up((await self._proxy.order({}))["events"])
+        return await self._catch_up((await self._proxy.send({}))["events"])
 
     async def _catch_up(self, count: int) -> bool:
         give_up_at = self._failures + _FAILURES_BORNE
@@ -177,7 +177,7 @@ class ProxyMonitor:
         if (allowance := await self._journal.top_up(spent or 0)) is None:
             reactions.to_job_limit()
         else:
-            await self._proxy.order({"allowance": allowance})
+            await self._proxy.send({"allowance": allowance})
         if self._needs_more == spent:
             self._needs_more = None
 

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 import anyio
 
 from trialyard.domain.attempts.verifications import Verification
-from trialyard.sandbox.fetching import Recent
+from trialyard.sandbox.fetching import BoundedCache
 
 
 class SharedControls:
@@ -15,7 +15,7 @@ class SharedControls:
 
     def __init__(self) -> None:
         self._locks: WeakValueDictionary[Hashable, anyio.Lock] = WeakValueDictionary()
-        self._latest: Recent[Hashable, Verification] = Recent()
+        self._latest: BoundedCache[Hashable, Verification] = BoundedCache()
 
     async def get(self, key: Hashable, since: datetime, make: Callable[[], Awaitable[Verification]]) -> Verification:
         """Return a control run whose verifier started after `since`. An older one may have missed an outage."""

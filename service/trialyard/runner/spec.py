@@ -8,16 +8,16 @@ from uuid import UUID
 
 import anyio
 
-from trialyard.agents.packages import Packages
+from trialyard.agents.packages import PackageFetcher
 from trialyard.domain.attempts.policy import Outcome
 from trialyard.domain.attempts.record import AttemptRecord, StepName
 from trialyard.domain.jobs.pins import Pin, Setup
 from trialyard.domain.tasks.task import Artifact, Task
 from trialyard.formats.outputs.collected import FileLimits
 from trialyard.runner.shared_controls import SharedControls
-from trialyard.sandbox.compose import Composer
+from trialyard.sandbox.compose import ComposeResolver
 from trialyard.sandbox.protocol import RetryBudget
-from trialyard.system.outbound import Outbound
+from trialyard.system.outbound import OutboundConfig
 
 _RETRY_DELAYS_WITH_ERRORS = 10
 _RETRY_DELAYS_FOR_A_DOWNLOAD = 30
@@ -113,13 +113,13 @@ class RunnerConfig:
     transcribing: anyio.CapacityLimiter
     output_bytes: int
     files: FileLimits
-    outbound: Outbound
+    outbound: OutboundConfig
     passed_env: Mapping[str, str] = field(repr=False)
     credentials: Collection[str] = field(repr=False)
     """Those of the worker's own environment, which a probe must not find."""
     proxy_image: str
-    packages: Packages
-    composer: Composer
+    packages: PackageFetcher
+    composer: ComposeResolver
     host: HostAgentConfig
     scratch: Path
     controls: SharedControls = field(default_factory=SharedControls)

@@ -9,7 +9,7 @@ from trialyard.domain.errors import SetupError
 from trialyard.sandbox.docker import backend as docker
 from trialyard.sandbox.protocol import Backend, ResolvedImages
 from trialyard.settings import Settings
-from trialyard.system.outbound import Outbound
+from trialyard.system.outbound import OutboundConfig
 
 NEEDS = {
     "docker": ("a Docker engine", "Start Docker, or set DOCKER_HOST."),
@@ -18,7 +18,11 @@ NEEDS = {
 
 
 def open_backend(
-    settings: Settings, installation: UUID, outbound: Outbound, scratch: Path, resolved: ResolvedImages | None = None
+    settings: Settings,
+    installation: UUID,
+    outbound: OutboundConfig,
+    scratch: Path,
+    resolved: ResolvedImages | None = None,
 ) -> AbstractAsyncContextManager[Backend]:
     if settings.backend == "docker":
         return docker.open_backend(settings, installation, outbound, scratch)

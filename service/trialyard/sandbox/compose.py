@@ -30,7 +30,7 @@ _NAME = re.compile(r"(?!COMPOSE_|DOCKER_)[A-Za-z_][A-Za-z0-9_]*")
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "$": "\\$", "\n": "\\n", "\r": "\\r"})
 
 
-class Composer:
+class ComposeResolver:
     def __init__(self, settings: Settings, scratch: Path) -> None:
         self._allowed = settings.compose_allow
         self._scratch = scratch
@@ -65,11 +65,11 @@ class Composer:
             except OSError as error:
                 raise InfrastructureError(f"cannot start Compose: {error}") from None
             if result.exit_code in _NOT_STARTED:
-                raise InfrastructureError(f"cannot start Compose: {result.complaint}")
+                raise InfrastructureError(f"cannot start Compose: {result.error_text}")
             if result.exit_code is None or result.exit_code < 0:
                 raise InfrastructureError("Compose did not end by itself")
             if not result.ok:
-                said = [line for line in result.complaint.splitlines() if "level=warning" not in line]
+                said = [line for line in result.error_text.splitlines() if "level=warning" not in line]
                 raise TaskError("Compose cannot read the file: " + " ".join(said).replace(f"{task_folder}/", ""))
             if (await printed.stat()).st_size > _PRINTED_BYTES:
                 raise TaskError(

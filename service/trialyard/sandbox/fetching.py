@@ -23,7 +23,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Recent(Generic[K, V]):
+class BoundedCache(Generic[K, V]):
     """Forgets the oldest past a count."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class Fetcher:
     def __init__(self, retry_delay: float) -> None:
         self._retry_delay = retry_delay
         self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
-        self._failures: Recent[tuple[UUID, str], str] = Recent()
+        self._failures: BoundedCache[tuple[UUID, str], str] = BoundedCache()
 
     async def get(
         self,

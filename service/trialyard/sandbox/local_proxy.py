@@ -9,7 +9,7 @@ import anyio
 import certifi
 
 from trialyard.egress.commands import ProxyCommand
-from trialyard.egress.events import Events
+from trialyard.egress.events import EventLog
 from trialyard.egress.proxy import ProxyServer
 
 
@@ -17,7 +17,9 @@ class LocalProxy:
     def __init__(self, ca_bundle: bytes | None) -> None:
         self._lines: list[bytes] = []
         self._grown = anyio.Event()
-        self._proxy = ProxyServer(Events(self._write), lambda: ca_bundle.decode() if ca_bundle else certifi.contents())
+        self._proxy = ProxyServer(
+            EventLog(self._write), lambda: ca_bundle.decode() if ca_bundle else certifi.contents()
+        )
         self._server: asyncio.Server | None = None
         self.url = ""
 
@@ -30,8 +32,8 @@ class LocalProxy:
             self._server.close()
         self._proxy.hang_up()
 
-    async def order(self, order: ProxyCommand) -> dict[str, Any]:
-        return await self._proxy.obey(order)
+    async def send(self, command: ProxyCommand) -> dict[str, Any]:
+        return await self._proxy.handle(command)
 
     @asynccontextmanager
     async def events(self) -> AsyncIterator[AsyncIterator[bytes]]:

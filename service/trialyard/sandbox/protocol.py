@@ -190,7 +190,7 @@ class Proxy(Protocol):
 
     async def start(self) -> None: ...
 
-    async def order(self, order: ProxyCommand) -> dict[str, Any]:
+    async def send(self, command: ProxyCommand) -> dict[str, Any]:
         """Raises SandboxEndedError if the proxy has died."""
 
     def events(self) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:

@@ -11,15 +11,15 @@ import h11
 
 from trialyard import egress
 from trialyard.domain.tasks.hosts import METADATA_RANGES
-from trialyard.egress.commands import CONTROL_SOCKET, ORDER_VARIABLE, AddressRanges, ProxyCommand
+from trialyard.egress.commands import COMMAND_VARIABLE, CONTROL_SOCKET, AddressRanges, ProxyCommand
 from trialyard.formats.archives.tar_writer import TarWriter
-from trialyard.sandbox.openings import Range, operators_hosts
+from trialyard.sandbox.destinations import Range, operators_hosts
 from trialyard.settings import Settings
 
 FOLDER = "/opt/trialyard"
 MEMORY_MB = 2048
 # An order is in a variable of this one command, so that a key is in no file and in no container's configuration.
-SEND = ("python3", "-ISB", f"{FOLDER}/egress/send.py", CONTROL_SOCKET, ORDER_VARIABLE)
+SEND = ("python3", "-ISB", f"{FOLDER}/egress/send.py", CONTROL_SOCKET, COMMAND_VARIABLE)
 
 
 @cache
@@ -27,9 +27,12 @@ def packed(ca_bundle: bytes | None) -> bytes:
     packed = io.BytesIO()
     tar = TarWriter(packed)
     for name, module in (("egress", egress), ("h11", h11)):
-        tar.folder(f"{FOLDER[1:]}/{name}")
-        for path in sorted(Path(module.__file__ or "").parent.glob("*.py")):
-            tar.data(f"{FOLDER[1:]}/{name}/{path.name}", path.read_bytes())
+        root = Path(module.__file__ or "").parent
+        sources = {Path(FOLDER[1:], name, path.relative_to(root)): path for path in sorted(root.rglob("*.py"))}
+        for folder in sorted({target.parent for target in sources}):
+            tar.folder(str(folder))
+        for target, path in sources.items():
+            tar.data(str(target), path.read_bytes())
     tar.data(f"{FOLDER[1:]}/egress/ca.pem", ca_bundle or certifi.contents().encode())
     tar.end()
     return packed.getvalue()

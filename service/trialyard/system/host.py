@@ -24,7 +24,7 @@ _EXIT_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
-class Finished:
+class ProcessResult:
     exit_code: int | None
     """None if the deadline passed."""
     stdout: str
@@ -36,7 +36,7 @@ class Finished:
         return self.exit_code == 0
 
     @property
-    def complaint(self) -> str:
+    def error_text(self) -> str:
         return "it did not end in time" if self.exit_code is None else (self.stderr or self.stdout).strip()
 
 
@@ -54,7 +54,7 @@ async def run(
     output: Callable[[bytes], Awaitable[None]] | None = None,
     user: tuple[int, int] | None = None,
     cwd: Path = Path("/"),
-) -> Finished:
+) -> ProcessResult:
     """With `output`, both streams go there in order. Raises OSError if the program cannot start."""
     with anyio.CancelScope(shield=True):
         process = await anyio.open_process(
@@ -90,7 +90,7 @@ async def run(
         for each in filter(None, (guard, process)):
             with anyio.move_on_after(_DRAIN_SECONDS, shield=True):
                 await each.aclose()
-    return Finished(exit_code, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
+    return ProcessResult(exit_code, stdout.decode(errors="replace"), stderr.decode(errors="replace"))
 
 
 class Interpreter:

@@ -10,16 +10,16 @@ import certifi
 import httpx
 
 from trialyard import __version__
-from trialyard.egress.rules import bypasses, normal
-from trialyard.system.outbound import Outbound
+from trialyard.egress.rules import bypasses, normalize_host
+from trialyard.system.outbound import OutboundConfig
 
 _CONNECT_SECONDS = 10
 # An answer that is compressed could unpack to any size.
 _HEADERS = {"User-Agent": f"trialyard/{__version__}", "Accept-Encoding": "identity"}
 
 
-class Clients:
-    def __init__(self, outbound: Outbound, stack: AsyncExitStack) -> None:
+class ClientPool:
+    def __init__(self, outbound: OutboundConfig, stack: AsyncExitStack) -> None:
         self._outbound = outbound
         self._stack = stack
         self._clients: dict[tuple[str, str], httpx.AsyncClient] = {}
@@ -29,13 +29,13 @@ class Clients:
         if (url.scheme, proxy) not in self._clients:
             # Loading the root certificates takes long, and plain HTTP has no use for them.
             secure = url.scheme == "https" or proxy.startswith("https:")
-            tls = await anyio.to_thread.run_sync(authorities, self._outbound.ca_bundle, secure)
+            tls = await anyio.to_thread.run_sync(tls_context, self._outbound.ca_bundle, secure)
             self._clients[url.scheme, proxy] = await self._stack.enter_async_context(new_client(proxy, tls))
         return self._clients[url.scheme, proxy]
 
 
 def proxy_for(url: httpx.URL, env: Mapping[str, str]) -> str:
-    return "" if bypasses(normal(url.host), env.get("no_proxy", "")) else env.get(f"{url.scheme}_proxy", "")
+    return "" if bypasses(normalize_host(url.host), env.get("no_proxy", "")) else env.get(f"{url.scheme}_proxy", "")
 
 
 def new_client(proxy: str, tls: ssl.SSLContext) -> httpx.AsyncClient:
@@ -53,7 +53,7 @@ def _proxy(url: str, tls: ssl.SSLContext) -> httpx.Proxy:
 
 
 @cache
-def authorities(ca_bundle: bytes | None, with_roots: bool) -> ssl.SSLContext:
+def tls_context(ca_bundle: bytes | None, with_roots: bool) -> ssl.SSLContext:
     if not with_roots:
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     return ssl.create_default_context(cadata=ca_bundle.decode("ascii", "ignore") if ca_bundle else certifi.contents())

@@ -29,7 +29,7 @@ _LOCAL_DOMAINS = (".localhost", ".localdomain", ".local", ".test", ".example")
 
 
 @dataclass(frozen=True)
-class Outbound:
+class OutboundConfig:
     proxy_env: dict[str, str] = field(default_factory=dict, repr=False)
     passwords: list[str] = field(default_factory=list, repr=False)
     ca_bundle: bytes | None = field(default=None, repr=False)

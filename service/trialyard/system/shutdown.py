@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 import anyio
 
 
-async def finishing(work: Callable[[], Awaitable[None]], grace: float) -> None:
+async def run_with_grace(work: Callable[[], Awaitable[None]], grace: float) -> None:
     """A cancel reaches `work` only `grace` seconds later."""
     await anyio.lowlevel.checkpoint_if_cancelled()
     working = anyio.CancelScope(shield=True)

@@ -23,10 +23,10 @@ from trialyard.domain.destinations import secret_parts
 from trialyard.domain.errors import TrialyardError
 from trialyard.domain.redaction.redactor import Redactor
 from trialyard.domain.values import shorten
-from trialyard.system.http_clients import authorities, new_client, proxy_for
-from trialyard.system.outbound import Outbound
-from trialyard.system.retry_after import retry_after
-from trialyard.system.shutdown import finishing
+from trialyard.system.http_clients import new_client, proxy_for, tls_context
+from trialyard.system.outbound import OutboundConfig
+from trialyard.system.retries import retry_after
+from trialyard.system.shutdown import run_with_grace
 from trialyard.tracing.otlp_settings import TIMEOUT_SECONDS, OtlpSettings
 from trialyard.tracing.span_tree import smaller, weight
 
@@ -101,7 +101,7 @@ class Collector:
         self._timeout = timeout
 
     @classmethod
-    def from_settings(cls, given: OtlpSettings, outbound: Outbound) -> Self:
+    def from_settings(cls, given: OtlpSettings, outbound: OutboundConfig) -> Self:
         """With no proxy in Trialyard's settings, the usual variables apply, as they do to other exporters."""
         usual = {f"{scheme}_proxy": value for scheme, value in getproxies_environment().items()}
         usual["no_proxy"] = "localhost,127.0.0.1,::1," + usual.get("no_proxy", "")
@@ -110,7 +110,7 @@ class Collector:
             given.headers,
             timeout=given.timeout,
             compression=given.compression,
-            tls=given.tls or (authorities(outbound.ca_bundle, True) if outbound.ca_bundle else None),
+            tls=given.tls or (tls_context(outbound.ca_bundle, True) if outbound.ca_bundle else None),
             proxy=proxy_for(httpx.URL(given.url), outbound.proxy_env or usual),
         )
 
@@ -150,7 +150,7 @@ class Collector:
 
         while start < len(spans):
             # A shutdown must not lose an answer that is on its way, or the part would be sent again.
-            await finishing(send_part, _LAST_ANSWER_SECONDS)
+            await run_with_grace(send_part, _LAST_ANSWER_SECONDS)
 
     def _next_part(self, spans: Sequence[ReadableSpan]) -> tuple[Sequence[ReadableSpan], int]:
         size = 0

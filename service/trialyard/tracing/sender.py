@@ -20,7 +20,7 @@ from trialyard.store.postgres import notifier
 from trialyard.store.postgres.notifier import Listener
 from trialyard.store.postgres.periodic import PeriodicTask
 from trialyard.store.store import Store
-from trialyard.system.outbound import Outbound
+from trialyard.system.outbound import OutboundConfig
 from trialyard.tracing.leased_traces import LeasedTraces, Trace
 from trialyard.tracing.otlp_settings import read_settings, tracing_is_on
 
@@ -59,7 +59,7 @@ class TraceSender:
         # Imported late, like `spans`: most runs send no traces, and these take long to load.
         from trialyard.tracing.otlp import Collector
 
-        return Collector.from_settings(self._otlp, Outbound.from_settings(self._settings))
+        return Collector.from_settings(self._otlp, OutboundConfig.from_settings(self._settings))
 
     async def run(self, only: UUID | None) -> None:
         """`only` is a job or an evaluation."""

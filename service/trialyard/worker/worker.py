@@ -11,7 +11,7 @@ import anyio
 import structlog
 from anyio.abc import TaskGroup
 
-from trialyard.agents.packages import Packages
+from trialyard.agents.packages import PackageFetcher
 from trialyard.domain.attempts.record import Engine, StepName
 from trialyard.domain.errors import UnavailableError
 from trialyard.domain.faults import InfrastructureError
@@ -20,7 +20,7 @@ from trialyard.domain.tasks.variables import looks_like_credential
 from trialyard.formats.outputs.collected import FileLimits
 from trialyard.runner.spec import HostAgentConfig, RunnerConfig
 from trialyard.sandbox.backends import open_backend
-from trialyard.sandbox.compose import Composer
+from trialyard.sandbox.compose import ComposeResolver
 from trialyard.sandbox.protocol import Backend
 from trialyard.settings import MIB, Settings
 from trialyard.store.postgres import notifier
@@ -30,7 +30,7 @@ from trialyard.store.queue.leases import Claim, Claimant
 from trialyard.store.queue.workers import Heartbeat
 from trialyard.store.store import Store
 from trialyard.system import host
-from trialyard.system.outbound import Outbound
+from trialyard.system.outbound import OutboundConfig
 from trialyard.worker.health import EngineHealth
 from trialyard.worker.leased_attempt import LeasedAttempt
 from trialyard.worker.scratch import host_folder, scratch_folder
@@ -65,12 +65,12 @@ def rules_from(settings: Settings, worker_id: UUID, scratch: Path) -> RunnerConf
         transcribing=anyio.CapacityLimiter(1),
         output_bytes=settings.max_output_mb * MIB,
         files=FileLimits(settings.max_file_mb * MIB, settings.max_files_mb * MIB, settings.max_files),
-        outbound=Outbound.from_settings(settings),
+        outbound=OutboundConfig.from_settings(settings),
         passed_env=host.inherited(*settings.pass_env),
         credentials=[value for name, value in os.environ.items() if looks_like_credential(name)],
         proxy_image=settings.proxy_image,
-        packages=Packages(settings, scratch),
-        composer=Composer(settings, scratch),
+        packages=PackageFetcher(settings, scratch),
+        composer=ComposeResolver(settings, scratch),
         host=HostAgentConfig(settings.host_agents, host_folder(worker_id), host.inherited(*settings.host_env)),
         scratch=scratch,
     )

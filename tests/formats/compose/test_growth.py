@@ -7,7 +7,7 @@ from tests.support.tools import tool
 from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.domain.tasks.compose import Compose
 from trialyard.domain.tasks.task import Environment
-from trialyard.sandbox.compose import Composer
+from trialyard.sandbox.compose import ComposeResolver
 from trialyard.settings import Settings
 
 
@@ -16,7 +16,7 @@ async def read(folder, program, doublings):
     services = f"services: {{main: {{environment: {{A: '${{V{doublings}}}'}}}}}}"
     write(folder, {"environment/.env": variables, "environment/docker-compose.yaml": services})
     environment = Environment(image="base", compose=Compose(needs={}, task_digest=""))
-    return await Composer(Settings(home=folder, compose=program), folder).read(folder, environment, {})
+    return await ComposeResolver(Settings(home=folder, compose=program), folder).read(folder, environment, {})
 
 
 @pytest.mark.heavy

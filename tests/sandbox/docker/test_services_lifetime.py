@@ -13,7 +13,7 @@ from trialyard.sandbox.docker.backend import open_backend
 from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.protocol import ImageSpec, SandboxEndedError, SandboxSpec
 from trialyard.settings import Settings
-from trialyard.system.outbound import Outbound
+from trialyard.system.outbound import OutboundConfig
 
 LIFETIME = 10
 # It has one program and its libraries, and no shell.
@@ -46,7 +46,7 @@ async def test_services_end_for_good_with_their_lifetime_and_others_are_spared(e
         names = [sandbox.handle, f"{sandbox.handle}-service-bare", f"{sandbox.handle}-service-returns"]
         return [found["State"]["Status"] for found in json.loads(engine.docker("inspect", *names))]
 
-    async with open_backend(settings, installation, Outbound.from_settings(settings), tmp_path) as backend:
+    async with open_backend(settings, installation, OutboundConfig.from_settings(settings), tmp_path) as backend:
         full, bare = [
             await backend.image(ImageSpec(name, "", uuid4(), 60), Captured().write, lambda **_: None)
             for name in (BASE_IMAGE, "trialyard-tests:no-shell")

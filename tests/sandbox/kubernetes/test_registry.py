@@ -18,8 +18,8 @@ from trialyard.sandbox.kubernetes.registry import Registries
 from trialyard.settings import Settings
 from trialyard.store.postgres.database import Database
 from trialyard.store.queue.resolved_images import ResolvedImageStore
-from trialyard.system.http_clients import Clients
-from trialyard.system.outbound import Outbound
+from trialyard.system.http_clients import ClientPool
+from trialyard.system.outbound import OutboundConfig
 
 LOGIN = base64.b64encode(b"me:secret").decode()
 MANIFEST = json.dumps({"config": {"digest": "sha256:config"}}).encode()
@@ -74,7 +74,9 @@ async def resolve(host, name, job_id=None, *, known=None, lock=None):
     """As a worker that has just started."""
     settings = Settings(registry_mirror=f"http://{host}/hub")
     async with AsyncExitStack() as stack:
-        registries = Registries(Clients(Outbound.from_settings(settings), stack), settings, known, lambda _: lock)
+        registries = Registries(
+            ClientPool(OutboundConfig.from_settings(settings), stack), settings, known, lambda _: lock
+        )
         return await registries.resolve(name, job_id)
 
 

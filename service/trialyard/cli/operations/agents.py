@@ -7,7 +7,7 @@ from pathlib import Path
 import anyio
 
 from trialyard.agents.catalog import Catalog
-from trialyard.agents.packages import Package, Packages
+from trialyard.agents.packages import AgentPackage, PackageFetcher
 from trialyard.cli.client import connect
 from trialyard.cli.terminal import print_table
 from trialyard.domain.errors import InvalidError, TrialyardError, suggest
@@ -36,9 +36,9 @@ async def fetch_agent(settings: Settings, name: str, version: str | None, platfo
     try:
         await anyio.Path(output).mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=await anyio.Path(output).absolute()) as scratch:
-            packages = Packages(settings, Path(scratch))
+            packages = PackageFetcher(settings, Path(scratch))
             exact = profile.version if version is None else None
-            package = Package(profile, exact or await packages.resolve(profile, version or "latest"), platform)
+            package = AgentPackage(profile, exact or await packages.resolve(profile, version or "latest"), platform)
             archive = await packages.download(package, Path(scratch))
             (output / package.path).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(archive, output / package.path)

@@ -25,7 +25,7 @@ from trialyard.store.home import make_home
 from trialyard.store.postgres import schema
 from trialyard.store.postgres.database import LONG
 from trialyard.store.store import open_store
-from trialyard.system.outbound import Outbound
+from trialyard.system.outbound import OutboundConfig
 from trialyard.tracing.sender import tracing_is_on
 
 _LEAST_FREE_MB = 512
@@ -90,7 +90,7 @@ async def _engine(settings: Settings) -> str:
 
 
 async def _sandbox(settings: Settings) -> str:
-    async with backend.open_backend(settings, uuid4(), Outbound.from_settings(settings), settings.home) as engine:
+    async with backend.open_backend(settings, uuid4(), OutboundConfig.from_settings(settings), settings.home) as engine:
         try:
             await engine.isolation.probe()
         finally:
@@ -103,7 +103,7 @@ async def _sandbox(settings: Settings) -> str:
 
 
 async def _cluster(settings: Settings) -> str:
-    async with open_backend(settings, uuid4(), Outbound.from_settings(settings), settings.home) as cluster:
+    async with open_backend(settings, uuid4(), OutboundConfig.from_settings(settings), settings.home) as cluster:
         version = (await cluster.describe()).version
     # Only now is it known that the extra is installed.
     from trialyard.sandbox.kubernetes import client, rights
@@ -118,14 +118,14 @@ async def _cluster(settings: Settings) -> str:
 
 
 async def _registry(settings: Settings) -> str:
-    async with open_backend(settings, uuid4(), Outbound.from_settings(settings), settings.home) as cluster:
+    async with open_backend(settings, uuid4(), OutboundConfig.from_settings(settings), settings.home) as cluster:
         tools = await cluster.image(ImageSpec(settings.proxy_image, "", uuid4(), 0), Captured().write, lambda **_: None)
     builds = f"builds go to {settings.registry}" if settings.registry else "only prebuilt images run, with no registry"
     return f"the proxy_image is {tools.name}; {builds}"
 
 
 async def _builder(settings: Settings) -> str:
-    command = await Builder(find_engine(), settings, Outbound.from_settings(settings), settings.home).command()
+    command = await Builder(find_engine(), settings, OutboundConfig.from_settings(settings), settings.home).command()
     return f"BuildKit through {' '.join(command)}"
 
 

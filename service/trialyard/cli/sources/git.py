@@ -107,7 +107,7 @@ class Clone:
             raise TrialyardError(f"Cannot fetch {self}: there is no such commit")
         return found.stdout.strip()
 
-    async def _fetch_refs(self, options: list[str], *refs: str) -> host.Finished:
+    async def _fetch_refs(self, options: list[str], *refs: str) -> host.ProcessResult:
         """A plain file server refuses any depth. It must get no filter either, with which git never ends."""
         for given in (options, []):
             # Even a failed fetch leaves its filter in the repository's settings.
@@ -133,11 +133,11 @@ class Clone:
     async def _must(self, *arguments: str) -> None:
         self._require(await self._git(*arguments))
 
-    def _require(self, done: host.Finished) -> None:
+    def _require(self, done: host.ProcessResult) -> None:
         if not done.ok:
-            raise TrialyardError(f"Cannot fetch {self}: {shorten(self._remote.scrub(done.complaint), 1000)}")
+            raise TrialyardError(f"Cannot fetch {self}: {shorten(self._remote.scrub(done.error_text), 1000)}")
 
-    async def _git(self, *arguments: str, stdin: bytes | None = None) -> host.Finished:
+    async def _git(self, *arguments: str, stdin: bytes | None = None) -> host.ProcessResult:
         program = shutil.which("git")
         if program is None:
             raise SetupError(f"Fetching {self._remote.url} needs git, which is not on the PATH")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from trialyard.domain.attempts.usage import Price, Tokens
 from trialyard.domain.jobs.pins import PinnedModel, Setup
 from trialyard.egress.commands import Rates
-from trialyard.egress.metering import MODES, SPECIAL, Charge, cost_at, total_cost
+from trialyard.egress.relay.metering import MODES, SPECIAL, Charge, cost_at, total_cost
 
 if TYPE_CHECKING:
     from genai_prices.types import TieredPrices

@@ -27,7 +27,7 @@ from trialyard.sandbox.docker.watchdog import Watchdog
 from trialyard.sandbox.labels import ATTEMPT_LABEL, INSTALLATION_LABEL, is_check_id
 from trialyard.sandbox.protocol import Begin, ImageSpec, InstallSpec, Platform, Sandbox, SandboxSpec, Sink
 from trialyard.settings import MIB, Settings
-from trialyard.system.outbound import Outbound
+from trialyard.system.outbound import OutboundConfig
 
 _DESCRIBE_BUDGET = 20
 _CLOSING_BUDGET = 5
@@ -48,7 +48,7 @@ async def connect(settings: Settings) -> AsyncIterator[EngineClient]:
 
 @asynccontextmanager
 async def open_backend(
-    settings: Settings, installation: UUID, outbound: Outbound, scratch: Path
+    settings: Settings, installation: UUID, outbound: OutboundConfig, scratch: Path
 ) -> AsyncIterator["DockerBackend"]:
     async with connect(settings) as client:
         yield DockerBackend(client, settings, installation, outbound, scratch)
@@ -75,7 +75,7 @@ class DockerBackend:
     waiting = 0
 
     def __init__(
-        self, client: EngineClient, settings: Settings, installation: UUID, outbound: Outbound, scratch: Path
+        self, client: EngineClient, settings: Settings, installation: UUID, outbound: OutboundConfig, scratch: Path
     ) -> None:
         self._client = client
         self._settings = settings

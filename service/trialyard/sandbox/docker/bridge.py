@@ -14,11 +14,11 @@ from uuid import UUID, uuid4
 
 import anyio
 
+from trialyard.sandbox.destinations import Destinations, allowed_destinations
 from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring
 from trialyard.sandbox.docker.firewall import INTERFACE_OPTION, BridgeKind, Firewall, FirewallError
 from trialyard.sandbox.docker.networks import NO_HOST_ADDRESS
 from trialyard.sandbox.labels import INSTALLATION_LABEL
-from trialyard.sandbox.openings import Openings, public_openings
 from trialyard.sandbox.protocol import API_WITH_CLOSED_NETWORKS
 from trialyard.settings import Settings
 
@@ -69,7 +69,7 @@ class Bridges:
         """Return the bridge for public sandboxes that may also reach these hosts."""
         if not self.firewall.is_on:
             return Bridge(BridgeKind.PUBLIC)
-        return Bridge(BridgeKind.PUBLIC, public_openings(self._settings, hosts).model_dump_json())
+        return Bridge(BridgeKind.PUBLIC, allowed_destinations(self._settings, hosts).model_dump_json())
 
     @property
     def closed(self) -> Bridge | None:
@@ -150,7 +150,7 @@ class Bridges:
             return
         by_interface = {(each.get("Options") or {}).get(INTERFACE_OPTION): each for each in networks}
         public = {
-            interface: Openings.model_validate_json(network["Labels"][_OPENINGS_LABEL])
+            interface: Destinations.model_validate_json(network["Labels"][_OPENINGS_LABEL])
             for interface, network in by_interface.items()
             if interface and _OPENINGS_LABEL in network["Labels"]
         }

@@ -27,7 +27,7 @@ from trialyard.sandbox.platforms import (
 from trialyard.sandbox.protocol import Sink
 from trialyard.settings import Settings
 from trialyard.system import host
-from trialyard.system.outbound import Outbound
+from trialyard.system.outbound import OutboundConfig
 
 _PROBE_BUDGET = 30
 _START_BUDGET = 60
@@ -67,7 +67,7 @@ _VERDICTS: list[tuple[re.Pattern[str], type[FaultError]]] = [
 
 
 class Builder:
-    def __init__(self, address: EngineAddress, settings: Settings, outbound: Outbound, scratch: Path) -> None:
+    def __init__(self, address: EngineAddress, settings: Settings, outbound: OutboundConfig, scratch: Path) -> None:
         self._start_budget = min(settings.housekeeping_budget_sec, _START_BUDGET)
         self._scratch = scratch
         self._address = address

@@ -19,12 +19,12 @@ import anyio
 from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.domain.tasks.hosts import METADATA_RANGES, PRIVATE_RANGES
 from trialyard.domain.values import Value, now
+from trialyard.sandbox.destinations import HOST_GATEWAY, Destinations, Range
 from trialyard.sandbox.docker import calls
 from trialyard.sandbox.docker.client import EngineClient, EngineError
 from trialyard.sandbox.docker.images import DockerImages
 from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.labels import FIREWALL_LABEL, INSTALLATION_LABEL
-from trialyard.sandbox.openings import HOST_GATEWAY, Openings, Range
 from trialyard.sandbox.protocol import ROOT, ImageSpec
 from trialyard.sandbox.script_texts import script_text
 from trialyard.settings import Settings
@@ -85,7 +85,7 @@ class Firewall:
         """Return a name for a bridge, within the 15 characters that Linux allows."""
         return f"{self._prefix}{kind}{_letters(os.urandom(5))}"[:15]
 
-    async def write(self, public: Mapping[str, Openings]) -> EngineHost:
+    async def write(self, public: Mapping[str, Destinations]) -> EngineHost:
         """Write the rules for the bridges that exist, and delete the others. `public` is keyed by interface."""
         plan = {
             "prefix": self._prefix,

@@ -19,18 +19,18 @@ from trialyard.sandbox.docker.builder import NO_LOGIN, NO_SUCH_IMAGE, NO_SUCH_PL
 from trialyard.sandbox.docker.built_images import BuiltImages
 from trialyard.sandbox.docker.client import EngineClient, EngineError
 from trialyard.sandbox.docker.local_images import COMMON_ARCHITECTURES, LocalImages
-from trialyard.sandbox.fetching import RATE_LIMITED, Fetcher, Recent
+from trialyard.sandbox.fetching import RATE_LIMITED, BoundedCache, Fetcher
 from trialyard.sandbox.labels import ATTEMPT_LABEL, new_check_id
 from trialyard.sandbox.platforms import NoSuchImageError, NoSuchPlatformError, architecture_of
 from trialyard.sandbox.protocol import Begin, ImageSpec, Sink
-from trialyard.system.outbound import Outbound
+from trialyard.system.outbound import OutboundConfig
 
 _DEFAULT_PLATFORM = "DOCKER_DEFAULT_PLATFORM"
 
 
 class DockerImages:
     def __init__(
-        self, client: EngineClient, builder: Builder, built: BuiltImages, outbound: Outbound, retry_delay: float
+        self, client: EngineClient, builder: Builder, built: BuiltImages, outbound: OutboundConfig, retry_delay: float
     ) -> None:
         self._client = client
         self._builder = builder
@@ -41,7 +41,7 @@ class DockerImages:
         """On the containers with which it examines an image, so that a sweeper removes any that are left."""
         self._local = LocalImages(client, built.labels | {ATTEMPT_LABEL: str(self.attempt_id)})
         self._default_platform = _default_platform()
-        self._pulled: Recent[tuple[UUID, str, str], Image] = Recent()
+        self._pulled: BoundedCache[tuple[UUID, str, str], Image] = BoundedCache()
         self._pulls: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
 
     async def get(self, spec: ImageSpec, output: Sink, begin: Begin) -> Image:

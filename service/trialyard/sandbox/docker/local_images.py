@@ -11,7 +11,7 @@ from trialyard.domain.attempts.record import Image
 from trialyard.domain.faults import InfrastructureError
 from trialyard.sandbox.docker import calls
 from trialyard.sandbox.docker.client import EngineClient, ignoring
-from trialyard.sandbox.fetching import Recent, describe_image
+from trialyard.sandbox.fetching import BoundedCache, describe_image
 from trialyard.sandbox.platforms import cannot_emulate
 from trialyard.sandbox.protocol import ROOT
 from trialyard.settings import MIB
@@ -25,7 +25,7 @@ class LocalImages:
         """`labels` go on the containers that it makes for a moment."""
         self._client = client
         self._labels = dict(labels)
-        self._runnable: Recent[tuple[str, str], bool] = Recent()
+        self._runnable: BoundedCache[tuple[str, str], bool] = BoundedCache()
 
     async def find(self, name: str, architecture: str | None = None) -> Image | None:
         """Without `architecture`, any will do, and the engine's own is preferred."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from trialyard.domain.faults import InfrastructureError
 from trialyard.domain.tasks.hosts import PRIVATE_RANGES
-from trialyard.egress.commands import ORDER_VARIABLE, ProxyCommand
+from trialyard.egress.commands import COMMAND_VARIABLE, ProxyCommand
 from trialyard.sandbox import proxy_files
 from trialyard.sandbox.docker import calls, networks
 from trialyard.sandbox.docker.bridge import PROXIES, Bridges
@@ -93,7 +93,7 @@ class Sidecar:
             },
         }
 
-    async def order(self, order: ProxyCommand) -> dict[str, Any]:
+    async def send(self, command: ProxyCommand) -> dict[str, Any]:
         reply, noise = Captured(), Captured()
         try:
             await execute(
@@ -101,10 +101,10 @@ class Sidecar:
                 self._name,
                 proxy_files.SEND,
                 user=_NOBODY,
-                env={ORDER_VARIABLE: json.dumps(order)},
+                env={COMMAND_VARIABLE: json.dumps(command)},
                 stdout=reply.write,
                 stderr=noise.write,
-                before_start=None if proxy_files.is_harmless(order) else self._spec.confirm_lease,
+                before_start=None if proxy_files.is_harmless(command) else self._spec.confirm_lease,
             )
             return dict(json.loads(reply.data))
         except (EngineError, ValueError) as error:

@@ -30,19 +30,19 @@ from trialyard.sandbox.protocol import (
     Sink,
 )
 from trialyard.settings import Settings
-from trialyard.system.http_clients import Clients
-from trialyard.system.outbound import Outbound
+from trialyard.system.http_clients import ClientPool
+from trialyard.system.outbound import OutboundConfig
 
 _DESCRIBE_BUDGET = 20
 
 
 @asynccontextmanager
 async def open_backend(
-    settings: Settings, installation: UUID, outbound: Outbound, scratch: Path, resolved: ResolvedImages | None
+    settings: Settings, installation: UUID, outbound: OutboundConfig, scratch: Path, resolved: ResolvedImages | None
 ) -> AsyncIterator["KubernetesBackend"]:
     async with connect(settings) as client, AsyncExitStack() as stack:
         locks = Locks(client, {INSTALLATION_LABEL: str(installation)}, settings.lease_sec)
-        registries = Registries(Clients(outbound, stack), settings, resolved, locks.holding)
+        registries = Registries(ClientPool(outbound, stack), settings, resolved, locks.holding)
         yield KubernetesBackend(client, registries, locks, settings, installation, outbound, scratch)
 
 
@@ -71,7 +71,7 @@ class KubernetesBackend:
         locks: Locks,
         settings: Settings,
         installation: UUID,
-        outbound: Outbound,
+        outbound: OutboundConfig,
         scratch: Path,
     ) -> None:
         self._client = client

@@ -15,18 +15,18 @@ from trialyard.domain.tasks.compose import Build
 from trialyard.sandbox.docker import backend as docker
 from trialyard.sandbox.docker.builder import Builder
 from trialyard.sandbox.docker.images import push
-from trialyard.sandbox.fetching import Fetcher, Recent, describe_image
+from trialyard.sandbox.fetching import BoundedCache, Fetcher, describe_image
 from trialyard.sandbox.kubernetes.lock import Locks
 from trialyard.sandbox.kubernetes.registry import Registries, Resolved, without_scheme
 from trialyard.sandbox.platforms import NoSuchImageError, NoSuchPlatformError, architecture_of
 from trialyard.sandbox.protocol import Begin, ImageSpec, Sink, UnreachableError
 from trialyard.settings import Settings
-from trialyard.system.outbound import Outbound
+from trialyard.system.outbound import OutboundConfig
 
 
 class RegistryImages:
     def __init__(
-        self, registries: Registries, locks: Locks, settings: Settings, outbound: Outbound, scratch: Path
+        self, registries: Registries, locks: Locks, settings: Settings, outbound: OutboundConfig, scratch: Path
     ) -> None:
         self._registries = registries
         self._locks = locks
@@ -35,8 +35,8 @@ class RegistryImages:
         self._scratch = scratch
         self._fetcher = Fetcher(settings.retry_delay_sec)
         self._tools: Image | None = None
-        self._named: Recent[tuple[UUID, str], Image] = Recent()
-        self._configs: Recent[str, dict[str, Any]] = Recent()
+        self._named: BoundedCache[tuple[UUID, str], Image] = BoundedCache()
+        self._configs: BoundedCache[str, dict[str, Any]] = BoundedCache()
 
     async def get(
         self,

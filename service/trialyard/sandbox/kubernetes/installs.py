@@ -13,7 +13,7 @@ import anyio
 from trialyard.domain.attempts.record import Image, Installed
 from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.domain.tasks.compose import Build
-from trialyard.sandbox.fetching import Recent
+from trialyard.sandbox.fetching import BoundedCache
 from trialyard.sandbox.kubernetes import manifests
 from trialyard.sandbox.kubernetes.images import RegistryImages
 from trialyard.sandbox.kubernetes.pod import Pod, Pods
@@ -41,7 +41,7 @@ class ImageInstalls:
         self._images = images
         self._installation = installation
         self._scratch = scratch
-        self._platforms: Recent[tuple[str, bool], Platform] = Recent()
+        self._platforms: BoundedCache[tuple[str, bool], Platform] = BoundedCache()
         self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
 
     async def platform(self, image: Image, attempt_id: UUID, *, with_python: bool) -> Platform:

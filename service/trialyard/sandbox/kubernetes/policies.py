@@ -10,10 +10,10 @@ import anyio
 
 from trialyard.domain.tasks.hosts import METADATA_RANGES
 from trialyard.egress import commands
+from trialyard.sandbox.destinations import EVERY_PORT, Destinations, Range, allowed_destinations
 from trialyard.sandbox.kubernetes.client import ClusterClient, Object, ignoring
 from trialyard.sandbox.kubernetes.manifests import PUBLIC_LABEL, ROLE_LABEL
 from trialyard.sandbox.labels import INSTALLATION_LABEL, SANDBOX_LABEL
-from trialyard.sandbox.openings import EVERY_PORT, Openings, Range, public_openings
 from trialyard.settings import Settings
 
 _KIND = "networkpolicies"
@@ -39,7 +39,7 @@ class Policies:
         settings, proxies = self._settings, self._labels | {ROLE_LABEL: "proxy"}
         blocked = settings.kubernetes_blocked_ranges
         egress = [_all_but(blocked), {"ports": _DNS}, {"to": [_pods(proxies)], "ports": _CANARY}]
-        egress += await _leading_to(public_openings(settings))
+        egress += await _leading_to(allowed_destinations(settings))
         await self._put(_policy(self._shared, self._labels, self._labels | {PUBLIC_LABEL: "true"}, [], egress))
         # A proxy checks each address itself, and its model may be private. An operator's own list holds for it too.
         for_proxies = blocked if "kubernetes_blocked_ranges" in settings.model_fields_set else METADATA_RANGES
@@ -50,7 +50,7 @@ class Policies:
         """Let a sandbox reach its job's hosts while it is public, unless the operator's own list blocks them."""
         if "kubernetes_blocked_ranges" in self._settings.model_fields_set:
             return
-        if egress := await _leading_to(Openings.of((host, EVERY_PORT) for host in hosts)):
+        if egress := await _leading_to(Destinations.of((host, EVERY_PORT) for host in hosts)):
             sandbox = {SANDBOX_LABEL: handle, ROLE_LABEL: "sandbox", PUBLIC_LABEL: "true"}
             await self._create(_policy(f"{handle}-hosts", labels, sandbox, [], egress))
 
@@ -88,7 +88,7 @@ def _all_but(blocked: Sequence[Range]) -> Object:
     }
 
 
-async def _leading_to(openings: Openings) -> list[Object]:
+async def _leading_to(openings: Destinations) -> list[Object]:
     """Return an egress rule for each opening. A policy takes no names, so the worker looks them up."""
     places = list(openings.ranges)
 

@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from trialyard.domain.faults import InfrastructureError
-from trialyard.egress.commands import ORDER_VARIABLE, ProxyCommand
+from trialyard.egress.commands import COMMAND_VARIABLE, ProxyCommand
 from trialyard.sandbox import proxy_files
 from trialyard.sandbox.kubernetes import manifests
 from trialyard.sandbox.kubernetes.client import Object
@@ -94,10 +94,10 @@ class ProxyPod:
             raise InfrastructureError("the egress proxy needs a cluster whose pods have IPv4 first")
         return address
 
-    async def order(self, order: ProxyCommand) -> dict[str, Any]:
-        if not proxy_files.is_harmless(order):
+    async def send(self, command: ProxyCommand) -> dict[str, Any]:
+        if not proxy_files.is_harmless(command):
             await self._spec.confirm_lease()
-        text = f"{ORDER_VARIABLE}={shlex.quote(json.dumps(order))} exec {shlex.join(proxy_files.SEND)}"
+        text = f"{COMMAND_VARIABLE}={shlex.quote(json.dumps(command))} exec {shlex.join(proxy_files.SEND)}"
         try:
             return dict(json.loads(await self._container.ask("give the egress proxy an order", text)))
         except SandboxEndedError as error:

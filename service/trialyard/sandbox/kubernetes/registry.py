@@ -21,7 +21,7 @@ from trialyard.sandbox.docker.address import qualify, registry_credentials
 from trialyard.sandbox.platforms import NoSuchImageError
 from trialyard.sandbox.protocol import ResolvedImages
 from trialyard.settings import MIB, Settings
-from trialyard.system.http_clients import Clients
+from trialyard.system.http_clients import ClientPool
 
 _HUB, _HUB_API = "docker.io", "registry-1.docker.io"
 _MANIFESTS = ", ".join(
@@ -64,7 +64,7 @@ def _digest(data: bytes) -> str:
 class Registries:
     def __init__(
         self,
-        http: Clients,
+        http: ClientPool,
         settings: Settings,
         known: ResolvedImages | None,
         lock: Callable[[str], AbstractAsyncContextManager[object]],
@@ -140,7 +140,7 @@ class Registries:
 
 
 class _Session:
-    def __init__(self, http: Clients, root: str, name: str, credentials: dict[str, str] | None) -> None:
+    def __init__(self, http: ClientPool, root: str, name: str, credentials: dict[str, str] | None) -> None:
         self._http = http
         self._root = root
         self._credentials = credentials or {}

@@ -108,4 +108,4 @@ class ProgramServer:
         result = await host.run(command, budget=START_SECONDS + 10, env=env, user=self._user, cwd=self._layout.root)
         if not result.ok:
             log = self._layout.log.read_text(errors="replace")[-2000:] if self._layout.log.exists() else ""
-            raise SetupError(f"The embedded Postgres failed in {program}: {result.complaint}\n{log}".strip())
+            raise SetupError(f"The embedded Postgres failed in {program}: {result.error_text}\n{log}".strip())

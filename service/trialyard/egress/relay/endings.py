@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..wire import Headers, header
 from . import eventstream
 from .documents import parse_table, parse_tables, table, tables
 from .metering import BEDROCK_METRICS, UsageMeter
-from .wire import Headers, header
 
 MAX_DOCUMENT_BYTES = 32 * 1024 * 1024
 _MAX_ERRORS = 8

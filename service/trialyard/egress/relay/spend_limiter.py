@@ -3,11 +3,11 @@
 import asyncio
 import time
 
-from .events import Events
+from ..events import EventLog
 
 
 class SpendLimiter:
-    def __init__(self, allowance: float | None, events: Events, *, may_ask: bool) -> None:
+    def __init__(self, allowance: float | None, events: EventLog, *, may_ask: bool) -> None:
         self._allowance = allowance
         self._events = events
         self._may_ask = may_ask

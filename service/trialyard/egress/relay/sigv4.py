@@ -5,7 +5,7 @@ import hmac
 import time
 from urllib.parse import SplitResult, quote
 
-from .wire import Headers
+from ..wire import Headers
 
 _ALGORITHM = "AWS4-HMAC-SHA256"
 

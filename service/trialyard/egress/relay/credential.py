@@ -2,16 +2,16 @@
 
 from urllib.parse import SplitResult
 
-from .commands import Model
+from ..commands import ModelConfig
+from ..wire import Headers
 from .routing import Request
 from .sigv4 import sign
-from .wire import Headers
 
 _MIN_LENGTH = 6
 
 
 class Credential:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelConfig) -> None:
         self._model = model
         self._parts = model["key"].splitlines()
         # JSON may escape the slashes that AWS's secrets have.

@@ -9,8 +9,8 @@ from email.utils import parsedate_to_datetime
 from enum import StrEnum
 from typing import Any
 
+from ..wire import Headers, header
 from .documents import parse_table, table, tables
-from .wire import Headers, header
 
 # 424 is Bedrock's status for an error of the model behind it.
 _PASSING = (408, 409, 424, 429)

@@ -9,11 +9,11 @@ from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlencode
 
 import h11
 
-from .commands import Api, Model
+from ..commands import Api, ModelConfig
+from ..wire import Headers, Peer, end_to_end, header
 from .documents import parse_table, table, tables
 from .endings import MAX_DOCUMENT_BYTES
 from .web_access import web_access
-from .wire import Headers, Peer, end_to_end, header
 
 _GEMINI = r"/v1(?:beta|alpha)?"
 _GEMINI_MODEL = r"/(?:models|tunedModels)/(?P<model>\w[\w.-]*)"
@@ -111,7 +111,9 @@ def offered_tokens(head: h11.Request, url: SplitResult) -> list[str]:
     return [*(value.split(" ")[-1] for value in values), *re.findall(r"Credential=([^/]*)", values[0]), *in_query]
 
 
-async def read_request(client: Peer, head: h11.Request, url: SplitResult, own: Model, *, limited: bool) -> Request:
+async def read_request(
+    client: Peer, head: h11.Request, url: SplitResult, own: ModelConfig, *, limited: bool
+) -> Request:
     """Under a spend limit, only the job's `own` model may be called. Raises RefusedError."""
     api, names = own.get("api", "standard"), names_of(own["name"])
     body, query = await _read_body(client), _query(url.query, api)

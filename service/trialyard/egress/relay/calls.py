@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import h11
 
+from ..wire import Peer
 from .endings import AnswerEnding
 from .failures import CallFailure, read_failure
 from .routing import Request
-from .wire import Peer
 
 
 @dataclass(eq=False)

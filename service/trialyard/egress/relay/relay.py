@@ -10,18 +10,18 @@ from urllib.parse import SplitResult, urlsplit
 
 import h11
 
+from ..commands import ModelConfig
+from ..dial import Dialer
+from ..events import EventLog
+from ..wire import BROKEN, Peer, end_to_end
 from .call_stats import CallStatsRecorder
 from .calls import Call
-from .commands import Model
 from .credential import Credential
-from .dial import Dialer
 from .endings import AnswerEnding
-from .events import Events
 from .failures import CallFailure, FailureCause, retry_after
 from .metering import Charge, cost_at, total_cost, total_tokens
 from .routing import RefusedRequestError, Request, names_of, offered_tokens, read_request
 from .spend_limiter import SpendLimiter
-from .wire import BROKEN, Peer, end_to_end
 
 _AT_ONCE, _AT_ONCE_UNDER_A_LIMIT = 16, 8
 _MAX_CALLS = 100_000
@@ -39,7 +39,7 @@ _STALLED_SECONDS = 30
 
 
 class Relay:
-    def __init__(self, model: Model, dialer: Dialer, events: Events) -> None:
+    def __init__(self, model: ModelConfig, dialer: Dialer, events: EventLog) -> None:
         self._model = model
         self._names = names_of(model["name"])
         self._credential = Credential(model)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NotRequired, TypedDict
 
-from .commands import Rates
+from ..commands import Rates
 from .documents import amount, count, table, tables
 
 Kind = Literal["input_tokens", "cached_tokens", "cache_write_tokens", "output_tokens"]

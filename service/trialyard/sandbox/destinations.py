@@ -14,14 +14,14 @@ EVERY_PORT = 0
 HOST_GATEWAY = "host-gateway"
 
 
-class Openings(Value):
+class Destinations(Value):
     """Address ranges and host names, each with a port."""
 
     ranges: list[tuple[Range, int]]
     names: list[tuple[str, int]]
 
     @classmethod
-    def of(cls, places: Iterable[tuple[str, int]]) -> "Openings":
+    def of(cls, places: Iterable[tuple[str, int]]) -> "Destinations":
         """A `*.suffix` is left out: it does not say which hosts are meant, and anyone may own one of them."""
         ranges, names = [], []
         for host, port in sorted(set(places)):
@@ -40,11 +40,11 @@ def operators_hosts(settings: Settings) -> list[str]:
     return [*map(str, settings.open_ranges), *named]
 
 
-def public_openings(settings: Settings, hosts: Iterable[str] = ()) -> Openings:
+def allowed_destinations(settings: Settings, hosts: Iterable[str] = ()) -> Destinations:
     """Return what a public sandbox may reach: the operator's hosts and proxies, and the `hosts` that its job names."""
     places = [(host, EVERY_PORT) for host in (*operators_hosts(settings), *hosts)]
     for secret in filter(None, (settings.http_proxy, settings.https_proxy)):
         url = urlsplit(text if "//" in (text := secret.get_secret_value()) else f"http://{text}")
         with suppress(ValueError):
             places.append((url.hostname or "", url.port or (443 if url.scheme == "https" else 80)))
-    return Openings.of(places)
+    return Destinations.of(places)
