@@ -10,10 +10,10 @@ from tests.support.job_folders import imported, raised, trial
 from tests.support.large_logs import FORMATS, MB, SHAPES, log
 from tests.support.memory import growth, read_in_child
 from tests.support.tasks import task, write
-from trialyard.formats.imports.masking import Mask
+from trialyard.formats.imports.masking import CredentialMask
+from trialyard.formats.parsers.json_stream import WINDOW
+from trialyard.formats.parsers.loose_json import parse, read_document
 from trialyard.formats.transcripts import claimed_usage, read_transcript, summarize
-from trialyard.formats.transcripts.json_stream import WINDOW
-from trialyard.formats.transcripts.loose_json import parse, read_document
 
 KNOWN = {"agent": "it", "version": "1", "model": None, "instruction": "Do it.", "price": lambda *_: None}
 
@@ -86,7 +86,7 @@ def test_json_larger_than_the_window_is_read_as_the_standard_parser_reads_it(val
 
 @pytest.mark.parametrize("filler", [b" ", b"/"])
 def test_a_key_is_masked_wherever_a_chunk_ends(filler):
-    mask = Mask(frozenset(["the-configs-secret"]))
+    mask = CredentialMask(frozenset(["the-configs-secret"]))
     keys = b"sk-ant-0123456789abcdefghijkl" + filler + b"the-configs-secret" + filler + b"A_TOKEN=0123456789abcdef "
     data = filler * 40_000 + keys + filler * 40_000
     for end in (*range(40_000, 40_000 + len(keys), 3), *range(56_384, 56_384 + len(keys), 3)):

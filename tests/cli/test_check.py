@@ -11,7 +11,7 @@ from trialyard.domain.evaluations.checks import judge
 from trialyard.domain.evaluations.evaluation import Sample
 from trialyard.formats.archives.reader import ArchiveLimits, read_archive
 from trialyard.formats.harbor.layout import find_layout
-from trialyard.formats.lint.upload import lint
+from trialyard.formats.lint import lint
 
 PINNED = f"FROM base@sha256:{'0' * 64}\n"
 SOLUTION = task()["solution/solve.sh"]

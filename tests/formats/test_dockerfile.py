@@ -1,6 +1,6 @@
 import pytest
 
-from trialyard.formats.dockerfile import insert_after_each_from, instructions
+from trialyard.formats.parsers.dockerfile import insert_after_each_from, instructions
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from trialyard.api.context import Context
 from trialyard.domain.errors import TrialyardError, UnavailableError
 from trialyard.formats.archives.reader import ArchiveLimits
 from trialyard.formats.archives.tree import CHUNK
-from trialyard.formats.upload_caps import SMALL_BYTES, read_capped
+from trialyard.formats.uploads import SMALL_BYTES, read_capped
 from trialyard.settings import MIB, Settings
 
 T = TypeVar("T")

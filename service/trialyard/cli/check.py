@@ -15,14 +15,14 @@ from trialyard.cli.sources.fetch import Fetched, TaskSource, fetch
 from trialyard.cli.terminal import printable
 from trialyard.cli.watch import JobWatcher
 from trialyard.domain.errors import InvalidError
-from trialyard.domain.evaluations.checks import Level, Remark, Report, Rule, judge
+from trialyard.domain.evaluations.checks import CheckFinding, Level, Report, Rule, judge
 from trialyard.domain.evaluations.evaluation import Sample
 from trialyard.domain.jobs.request import JobState
 from trialyard.domain.tasks.compose import describe_refused
 from trialyard.domain.values import plural
 from trialyard.formats.archives.reader import ArchiveLimits
-from trialyard.formats.lint.upload import Checked, as_broken, lint_archive
-from trialyard.formats.upload_caps import read_capped
+from trialyard.formats.lint import CheckedTask, as_broken, lint_archive
+from trialyard.formats.uploads import read_capped
 from trialyard.settings import MIB, Settings
 
 
@@ -50,8 +50,8 @@ class Check:
         return INTERRUPTED if report.interrupted else 0 if report.ok else 1
 
     async def _try(
-        self, settings: Settings, watch: JobWatcher, fetched: Fetched, tasks: dict[str, Checked]
-    ) -> list[Remark]:
+        self, settings: Settings, watch: JobWatcher, fetched: Fetched, tasks: dict[str, CheckedTask]
+    ) -> list[CheckFinding]:
         assert self.request is not None
         runnable = [name for name, task in tasks.items() if task.is_supported and _is_allowed(task, settings)]
         chosen = {"oracle": [name for name in runnable if tasks[name].has_solution], "nop": runnable}
@@ -75,19 +75,19 @@ class Check:
                     samples[sample.task if len(tasks) > 1 else names[0], agent].append(sample)
             if job.state is JobState.CANCELLED and not watch.interrupted:
                 message = f"job {job.id} was cancelled, so the {agent} trials are not all there"
-                findings.append(Remark(level=Level.ERROR, rule=Rule.UNGRADED, message=message))
+                findings.append(CheckFinding(level=Level.ERROR, rule=Rule.UNGRADED, message=message))
         self._interrupted = watch.interrupted
         for name in runnable:
             findings += judge(name, samples[name, "oracle"], samples[name, "nop"])
         return findings
 
 
-def _is_allowed(task: Checked, settings: Settings) -> bool:
+def _is_allowed(task: CheckedTask, settings: Settings) -> bool:
     """One task that the daemon would refuse must not keep the others from being checked."""
     return not any(describe_refused(compose.needs, settings.compose_allow) for compose in task.composes)
 
 
-async def _read(fetched: Fetched, settings: Settings) -> tuple[list[str], dict[str, Checked], list[Remark]]:
+async def _read(fetched: Fetched, settings: Settings) -> tuple[list[str], dict[str, CheckedTask], list[CheckFinding]]:
     """As the daemon would read the upload."""
     limits = ArchiveLimits(settings.max_unpacked_mb * MIB, settings.max_upload_files)
     read = partial(lint_archive, fetched.archive, limits, fetched.name)
@@ -107,7 +107,7 @@ def _describe(report: Report) -> str:
         if finding.level is level
     ]
     # Most benchmarks would repeat one note for every task.
-    notes: defaultdict[str, list[Remark]] = defaultdict(list)
+    notes: defaultdict[str, list[CheckFinding]] = defaultdict(list)
     for finding in report.findings:
         if finding.level is Level.NOTE:
             notes[finding.message].append(finding)

@@ -15,7 +15,7 @@ from trialyard.cli.terminal import print_table, warn
 from trialyard.domain.errors import InvalidError, NotFoundError
 from trialyard.domain.evaluations.evaluation import Evaluation
 from trialyard.domain.resources import Page
-from trialyard.formats.imports.packing import pack_job
+from trialyard.formats.imports.files import pack_job
 from trialyard.settings import MIB, Settings
 
 

@@ -26,7 +26,7 @@ from trialyard.domain.errors import InvalidError, NotFoundError
 from trialyard.domain.statistics.metrics import Metrics
 from trialyard.domain.tasks.mcp import merge
 from trialyard.domain.values import plural
-from trialyard.formats.mcp_config import read_mcp_config
+from trialyard.formats.harbor.mcp_config import read_mcp_config
 from trialyard.settings import Settings
 
 

@@ -56,7 +56,7 @@ def is_script(name: str, start: bytes) -> bool:
     return name.endswith(".sh") or decode_loosely(start).startswith("#!")
 
 
-def mend_script(script: bytes) -> bytes:
+def normalize_script(script: bytes) -> bytes:
     """Return a script that was saved on Windows as Linux needs it: UTF-8 with no BOM, and LF line ends."""
     encoding = _encoding(script)
     # A script may carry binary data, which only UTF-8 can pass through unchanged.

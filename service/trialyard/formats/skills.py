@@ -12,7 +12,7 @@ from trialyard.domain.text import decode
 from trialyard.domain.values import shorten, storable
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.archives.tree import File, Folder, Link, LinkError
-from trialyard.formats.plain_yaml import load_yaml
+from trialyard.formats.parsers.plain_yaml import load_yaml
 from trialyard.system.capped_child import parsing
 
 MAX_SKILLS_BYTES = 16 * 1024 * 1024

@@ -2,20 +2,32 @@
 
 import sqlite3
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import IO
+from functools import partial
+from pathlib import Path
+from typing import IO, TypeVar
 
-from trialyard.domain.errors import UnavailableError
+from trialyard.domain.errors import InvalidError, UnavailableError
+from trialyard.domain.tasks.task import Task
 from trialyard.formats.archives.reader import ArchiveLimits, read_archive
 from trialyard.formats.archives.tree import Folder
 from trialyard.formats.gateway import archive as gateway_archive
+from trialyard.formats.harbor import task_md
 from trialyard.formats.harbor.bundle import Bundle, BundleFiles, write_bundle
+from trialyard.formats.harbor.task_folder import storage_mb_in
 from trialyard.formats.skills import MAX_SKILLS_BYTES, MAX_SKILLS_FILES, PackedSkill, read_skills
+from trialyard.system import capped
 
 # A stored bundle met the limits of its day, and has gained an entry for each folder.
 _NO_LIMITS = ArchiveLimits(2**62, 2**31)
+T = TypeVar("T")
+
+SMALL_BYTES = 1024 * 1024
+_LEAST_SECONDS, _MOST_SECONDS = 3, 3600
+# Tasks that are nearly alike compress to about 100 bytes each, and take a few milliseconds each.
+_BYTES_A_SECOND = 2048
 
 
 @contextmanager
@@ -52,7 +64,26 @@ def gateway_hash(stored: IO[bytes]) -> str:
         return gateway_archive.content_hash(root)
 
 
-def pack_for_gateway(stored: IO[bytes], target: IO[bytes], *, with_manifest: bool = False) -> gateway_archive.Archive:
+def pack_for_gateway(
+    stored: IO[bytes], target: IO[bytes], *, with_manifest: bool = False
+) -> gateway_archive.GatewayArchive:
     with unpacked(stored, _NO_LIMITS) as root:
         archive = gateway_archive.write_archive(root, target)
         return replace(archive, manifest=gateway_archive.manifest(root)) if with_manifest else archive
+
+
+async def read_capped(read: Callable[[], T], size: int, scratch: Path) -> T:
+    """`size` is that of the input as it was sent, since a small archive can unpack to any size."""
+    seconds = min(_LEAST_SECONDS + size / _BYTES_A_SECOND, _MOST_SECONDS)
+    return await capped.call(read, capped.Cap(seconds, memory_mb=256 if size <= SMALL_BYTES else 512), scratch)
+
+
+async def declared_storage_mb(folder: Path, task: Task, scratch: Path) -> int | None:
+    """The `storage_mb` of a task's own settings file, for a version that was stored without that field."""
+    if "storage_mb" in task.environment.model_fields_set:
+        return None
+    is_markdown = task.layout.instruction == task_md.FILE or not (folder / "task.toml").is_file()
+    with suppress(InvalidError, FileNotFoundError):
+        if b"storage" in (data := (folder / (task_md.FILE if is_markdown else "task.toml")).read_bytes()):
+            return await read_capped(partial(storage_mb_in, data, is_markdown=is_markdown), len(data), scratch)
+    return None

@@ -20,10 +20,9 @@ from trialyard.domain.tasks.versions import VersionSummary
 from trialyard.domain.values import plural, shorten
 from trialyard.formats.archives.tree import CHUNK
 from trialyard.formats.imports.job import JobReader, TrialGroup
-from trialyard.formats.imports.task_names import Matcher, own_names
-from trialyard.formats.imports.treatments import UNKNOWN
-from trialyard.formats.imports.upload import Extracted
-from trialyard.formats.imports.variations import merge_pins
+from trialyard.formats.imports.task_names import TaskMatcher, unique_names
+from trialyard.formats.imports.trial_settings import UNKNOWN, merge_pins
+from trialyard.formats.imports.upload import ExtractedJob
 from trialyard.settings import Settings
 from trialyard.store.evaluations.imports import Batch
 from trialyard.store.evaluations.ingest import NewEvaluation
@@ -53,7 +52,7 @@ class _Task:
 
 
 async def import_job(
-    extracted: Extracted, request: ImportRequest, store: Store, settings: Settings
+    extracted: ExtractedJob, request: ImportRequest, store: Store, settings: Settings
 ) -> list[tuple[UUID, bool]]:
     """Each evaluation, and whether it is new."""
     with ExitStack() as stack:
@@ -72,7 +71,7 @@ async def import_job(
 
 async def _proven_version(job: JobReader, benchmark: str, store: Store) -> VersionSummary | None:
     """Not simply the latest, which old results were never measured on."""
-    checksums = {clue.checksum for clue in job.clues if not clue.guessed}
+    checksums = {reference.checksum for reference in job.references if not reference.guessed}
     if checksums and (found := await store.imports.version_with(benchmark, checksums)):
         return await store.versions.resolve(benchmark, str(found))
     try:
@@ -96,20 +95,20 @@ async def _original(job: JobReader, version: VersionSummary | None, store: Store
 async def _name_tasks(
     job: JobReader, version: VersionSummary | None, store: Store, *, ignore_checksums: bool
 ) -> list[_Task]:
-    """One for each of the job's clues."""
-    names = own_names(job.clues)
+    """One for each of the job's references."""
+    names = unique_names(job.references)
     if version is None or not version.task_count:
         return [_Task(name) for name in names]
-    matcher = Matcher(await store.imports.tasks(version.id))
+    matcher = TaskMatcher(await store.imports.tasks(version.id))
     tasks, absent, changed = [], set(), set()
-    for clue, name in zip(job.clues, names, strict=True):
-        found = matcher.find(clue)
+    for reference, name in zip(job.references, names, strict=True):
+        found = matcher.find(reference)
         if found is None:
             tasks.append(_Task(name))
-            absent |= set() if clue.guessed else {name}
-        elif _CHECKSUM.fullmatch(clue.checksum) and clue.checksum not in found.checksums:
+            absent |= set() if reference.guessed else {name}
+        elif _CHECKSUM.fullmatch(reference.checksum) and reference.checksum not in found.checksums:
             # With a digest of its own, it is neither ranked nor paired as the version's task.
-            tasks.append(_Task(found.name, found.digest if ignore_checksums else f"sha256:{clue.checksum}"))
+            tasks.append(_Task(found.name, found.digest if ignore_checksums else f"sha256:{reference.checksum}"))
             changed.add(found.name)
         else:
             tasks.append(_Task(found.name, found.digest))
@@ -158,8 +157,10 @@ async def _file(
 
 
 def _pin(job: JobReader, group: TrialGroup, tasks: list[_Task], benchmark: NamedBenchmark) -> EvaluationPin:
-    rollouts = Counter(tasks[clue].name for clue in group.trials.elements())
-    digest = selection_digest(sorted({(tasks[clue].name, tasks[clue].digest or "") for clue in group.trials}))
+    rollouts = Counter(tasks[reference].name for reference in group.trials.elements())
+    digest = selection_digest(
+        sorted({(tasks[reference].name, tasks[reference].digest or "") for reference in group.trials})
+    )
     found = {
         "benchmark": benchmark,
         "tasks": PinnedSelection(count=len(rollouts), digest=digest),
@@ -171,9 +172,9 @@ def _pin(job: JobReader, group: TrialGroup, tasks: list[_Task], benchmark: Named
     # Harbor installs an agent's latest release, which can change while a job runs.
     version = shorten(", ".join(sorted(group.versions)), 200) or UNKNOWN
     counted = []
-    for key, treatment in group.treatments.items():
+    for key, treatment in group.settings.items():
         agent = treatment.agent.model_copy(update={"version": version})
-        counted.append((EvaluationPin(**treatment.parts() | found | {"agent": agent}), group.treated[key]))
+        counted.append((EvaluationPin(**treatment.parts() | found | {"agent": agent}), group.settings_counts[key]))
     return merge_pins(counted)
 
 
@@ -182,8 +183,8 @@ async def _batches(job: JobReader, group: TrialGroup, tasks: list[_Task], evalua
 
     def next_batch() -> Batch:
         samples, imported = [], []
-        for position, (clue, rollout, trial) in islice(trials, _BATCH):
-            task, outcome = tasks[clue], trial.outcome
+        for position, (reference, rollout, trial) in islice(trials, _BATCH):
+            task, outcome = tasks[reference], trial.outcome
             trace_id = uuid5(evaluation_id, str(position)).hex if trial.info.attempts else None
             info = trial.info.model_copy(update={"task_digest": task.digest, "trace_id": trace_id})
             rewards = {"reward": outcome.reward, "rewards": outcome.rewards}

@@ -6,7 +6,7 @@ from trialyard.domain.attempts.record import StepName, StepOutcome
 from trialyard.domain.faults import TaskError
 from trialyard.domain.tasks.compose import MAIN
 from trialyard.formats.harbor import pre_artifacts
-from trialyard.formats.upload_caps import declared_storage_mb
+from trialyard.formats.uploads import declared_storage_mb
 from trialyard.runner.context import AttemptContext, AttemptSandbox, Part, packed
 from trialyard.runner.fixtures import restore_fixtures
 from trialyard.runner.overlay import lay_over

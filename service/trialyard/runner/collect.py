@@ -15,7 +15,7 @@ from trialyard.domain.attempts.record import TRANSCRIPT_FILE
 from trialyard.domain.attempts.rewards import REWARD_FILES
 from trialyard.domain.faults import InfrastructureError
 from trialyard.formats.archives.tree import CHUNK
-from trialyard.formats.outputs.collected import Collected
+from trialyard.formats.outputs.collected import CollectedFiles
 from trialyard.sandbox.protocol import FileSource, Sink
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ _WILDCARD = re.compile(r"/[^/]*[*?\[].*", re.DOTALL)
 
 
 async def collect_logs(
-    sandbox: FileSource, collected: Collected, folders: Mapping[str, str], transcript_files: Sequence[str] = ()
+    sandbox: FileSource, collected: CollectedFiles, folders: Mapping[str, str], transcript_files: Sequence[str] = ()
 ) -> set[str]:
     """Keep those folders of /logs, in one download if that brings all of them. Returns the ones that were cut.
 
@@ -53,14 +53,14 @@ def _differs(glob: str, path: str) -> bool:
     return not fnmatchcase(path, glob)
 
 
-async def collect_one(sandbox: FileSource, collected: Collected, path: str) -> bool | None:
+async def collect_one(sandbox: FileSource, collected: CollectedFiles, path: str) -> bool | None:
     """Whether it all fitted, or None if it is not there."""
     if (whole := await _read(sandbox, collected, path)) is False:
         collected.note_cut(path)
     return whole
 
 
-async def _read(sandbox: FileSource, collected: Collected, path: str) -> bool | None:
+async def _read(sandbox: FileSource, collected: CollectedFiles, path: str) -> bool | None:
     return await read_tar(sandbox, path, lambda stream: collected.read(stream, posixpath.dirname(path)))
 
 

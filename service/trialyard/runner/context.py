@@ -12,8 +12,8 @@ import anyio
 from trialyard.domain.attempts.record import StepName
 from trialyard.domain.tasks.compose import MAIN, Project
 from trialyard.formats.archives.tar_writer import TarWriter
-from trialyard.formats.harbor.verifier_scripts import read_tests
-from trialyard.formats.outputs.artifacts import Transfer
+from trialyard.formats.harbor.staging import read_tests
+from trialyard.formats.outputs.artifacts import ArtifactTransfer
 from trialyard.runner.commands import Commands
 from trialyard.runner.log import AttemptLog
 from trialyard.runner.plan import Plan
@@ -71,10 +71,10 @@ class AttemptSandbox:
             yield tar
 
     @asynccontextmanager
-    async def receiving(self, receipt: str) -> AsyncIterator[Transfer]:
+    async def receiving(self, receipt: str) -> AsyncIterator[ArtifactTransfer]:
         """The artifacts that are given to the transfer go into the sandbox at the end."""
         with tempfile.TemporaryFile(dir=self._bench.rules.scratch) as file:
-            yield (transfer := Transfer(tar := TarWriter(file, time.time())))
+            yield (transfer := ArtifactTransfer(tar := TarWriter(file, time.time())))
             tar.end()
             if transfer.folders:
                 folders = [*transfer.folders, detached.state_folder("restoring")]

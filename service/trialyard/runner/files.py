@@ -6,7 +6,7 @@ from functools import partial
 from typing import IO, Protocol
 
 from trialyard.domain.tasks.compose import MAIN
-from trialyard.formats.archives.tar_reader import members
+from trialyard.formats.archives.reader import tar_members
 from trialyard.formats.archives.tree import CHUNK
 from trialyard.formats.outputs.artifacts import ArtifactEntry
 from trialyard.runner.collect import read_tar
@@ -29,11 +29,11 @@ class SandboxFiles:
         self._source = source
 
     async def header(self, path: str) -> tarfile.TarInfo | None:
-        return await read_tar(self._source(MAIN), path, lambda stream: next(members(stream), (None,))[0])
+        return await read_tar(self._source(MAIN), path, lambda stream: next(tar_members(stream), (None,))[0])
 
     async def read(self, entry: ArtifactEntry, take: Take) -> None:
         def read(stream: IO[bytes]) -> None:
-            for member, content in members(stream):
+            for member, content in tar_members(stream):
                 if not take(member, iter(partial(content.read, CHUNK), b"") if content else ()):
                     return
 

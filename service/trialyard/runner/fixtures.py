@@ -8,7 +8,7 @@ from typing import IO
 
 import anyio
 
-from trialyard.formats.archives.tar_reader import digest
+from trialyard.formats.archives.reader import digest
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.archives.tree import CHUNK
 from trialyard.runner.collect import copy_file

@@ -10,7 +10,7 @@ from anyio.abc import TaskGroup
 
 from trialyard.domain.attempts.record import StepName
 from trialyard.domain.attempts.verifications import Verification
-from trialyard.formats.harbor.verifier_scripts import loopback_names
+from trialyard.formats.harbor.staging import loopback_names
 from trialyard.formats.outputs import artifacts
 from trialyard.runner import tampering
 from trialyard.runner.context import AttemptContext, Part, packed

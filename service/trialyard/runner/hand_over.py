@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from trialyard.domain.tasks.compose import MAIN
 from trialyard.domain.values import plural, storable
 from trialyard.formats.outputs import artifacts
-from trialyard.formats.outputs.artifacts import LINKED, ArtifactEntry, Transfer, is_within
+from trialyard.formats.outputs.artifacts import LINKED, ArtifactEntry, ArtifactTransfer, is_within
 from trialyard.runner.files import Files
 from trialyard.runner.links import Links, LinkTarget, Reader
 
@@ -24,7 +24,13 @@ _CUT = (
 
 class HandOver:
     def __init__(
-        self, transfer: Transfer, entries: list[ArtifactEntry], agents: Files, verifiers: Files, *, agent_is_root: bool
+        self,
+        transfer: ArtifactTransfer,
+        entries: list[ArtifactEntry],
+        agents: Files,
+        verifiers: Files,
+        *,
+        agent_is_root: bool,
     ) -> None:
         self._transfer = transfer
         self._entries = sorted(entries, key=lambda entry: entry.source.count("/"))

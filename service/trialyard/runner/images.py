@@ -26,7 +26,7 @@ class ImageSteps(Part):
     async def _check_what_grading_needs(self) -> None:
         """Now, before the agent has spent anything."""
         bench = self._bench
-        for work in bench.assignment.task.works:
+        for work in bench.assignment.task.stage_specs:
             for name in {each.service for each in work.artifacts} | {hook.service for hook in work.hooks}:
                 if name != MAIN and name not in (self._record.composed.images if self._record.composed else ()):
                     raise TaskError(f"the Compose file has no service {name}")

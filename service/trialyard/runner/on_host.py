@@ -78,7 +78,7 @@ class HostRun:
                     exit_code = await self._run_with_relay(step, root, self._env(root, places, task))
                     group.cancel_scope.cancel()
             ended_at = anyio.current_time()
-            await self._copy_back(sandbox, root, copied or workdir.Copied())
+            await self._copy_back(sandbox, root, copied or workdir.CopiedWorkdir())
         self._record.timed_out = exit_code is None
         self._record.exit_code = step.record.exit_code = TIMEOUT_EXIT_CODE if exit_code is None else exit_code
         (shell := ShellErrors()).feed(self._output)
@@ -132,7 +132,7 @@ class HostRun:
     async def _stop(self) -> None:
         self._running.cancel()
 
-    async def _copy_back(self, sandbox: Sandbox, root: Path, copied: workdir.Copied) -> None:
+    async def _copy_back(self, sandbox: Sandbox, root: Path, copied: workdir.CopiedWorkdir) -> None:
         if self._plan.is_probe:
             report, environments = (_read(root / "run" / name) for name in ("report", "environments"))
             self._record.isolation = read_report(report, environments, self._plan.credentials)
@@ -141,10 +141,10 @@ class HostRun:
             await sandbox.upload(packed)
         await run_checked(sandbox, Script(script_text("delete"), [_DELETED]), "delete what the agent deleted")
 
-    def _pack(self, target: IO[bytes], root: Path, copied: workdir.Copied) -> None:
+    def _pack(self, target: IO[bytes], root: Path, copied: workdir.CopiedWorkdir) -> None:
         with tarfile.open(fileobj=target, mode="w", encoding="utf-8") as tar:
             kept = workdir.pack(root / "work", tar, self._plan.workdir, copied)
-            workdir.pack(root / "logs", tar, "/logs/agent", workdir.Copied())
+            workdir.pack(root / "logs", tar, "/logs/agent", workdir.CopiedWorkdir())
             deleted = "".join(f"{self._plan.workdir}/{name}\0" for name in sorted(copied.originals.keys() - kept))
             for path, data in (
                 (_DELETED, deleted.encode(errors="surrogateescape")),

@@ -10,7 +10,7 @@ from typing import IO
 
 import anyio
 
-from trialyard.formats.archives.tar_reader import members
+from trialyard.formats.archives.reader import tar_members
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.harbor import staging
 from trialyard.runner.collect import read_tar
@@ -55,7 +55,7 @@ async def _look_inside(sandbox: FileSource, folder: Path, place: str, existing: 
 def _list(local: Path, place: str, calls: int, existing: dict[str, tarfile.TarInfo], stream: IO[bytes]) -> bool:
     """Whether it saw all that is in `place` for the cost of that many calls."""
     entries, size = calls * _ENTRIES_FOR_A_CALL, calls * _BYTES_FOR_A_CALL
-    for member, _ in members(stream):
+    for member, _ in tar_members(stream):
         if member.islnk():
             member.type = tarfile.REGTYPE
         inside = member.name.partition("/")[2]

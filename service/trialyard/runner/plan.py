@@ -73,7 +73,7 @@ class Plan:
         self._lowest_mark = _MARKS_OF_A_STAGE * max(len(stages) - 1 - number, 0)
         self._for_verifier = for_verifier
         task = assignment.task.at(self.stage)
-        assignment = _as_verifiers(assignment, task) if for_verifier else replace(assignment, task=task)
+        assignment = _for_verifier(assignment, task) if for_verifier else replace(assignment, task=task)
         self._assignment = assignment
         self._record = assignment.record
         self._rules = rules
@@ -112,7 +112,7 @@ class Plan:
     def _separate_verifiers(self) -> list[tuple[Environment, Routes]]:
         """Of every stage."""
         tasks = map(self.task.at, self.task.stages) if self.task.stages else [self.task]
-        own = [_as_verifiers(self._assignment, task) for task in tasks if task.separate]
+        own = [_for_verifier(self._assignment, task) for task in tasks if task.separate]
         return [(each.task.environment, Routes(each, self._rules, lambda: None)) for each in own]
 
     @property
@@ -225,12 +225,12 @@ class Plan:
         environment = self.task.environment
         checks = [environment.healthcheck, *(stage.healthcheck for stage in self.task.stages)]
         budgets = self.image_budget * (2 if environment.compose else 1) + sum(check.budget for check in checks if check)
-        for work in self.task.works:
+        for work in self.task.stage_specs:
             budgets += work.agent.budget + work.verifier.budget + sum(hook.budget for hook in work.hooks)
             budgets += self.script_budget * (self.may_rebuild + work.layout.has_setup)
             budgets += _HOUSEKEEPING_STEPS * self._rules.housekeeping_budget
             budgets += work.separate.budget + self._rules.pending_budget if work.separate else 0
-        reruns = sum(self._rules.download_window + 2 * work.verifier.budget for work in self.task.works)
+        reruns = sum(self._rules.download_window + 2 * work.verifier.budget for work in self.task.stage_specs)
         # A control run takes as long as the attempt's own steps.
         return 2 * budgets + reruns
 
@@ -392,6 +392,6 @@ class Plan:
         return resolve(env, self._known)
 
 
-def _as_verifiers(assignment: AttemptSpec, task: Task) -> AttemptSpec:
+def _for_verifier(assignment: AttemptSpec, task: Task) -> AttemptSpec:
     control = assignment.control and replace(assignment.control, proxied=False)
-    return replace(assignment, task=task.as_verifiers(), setup=Setup(profile=NO_AGENT), control=control)
+    return replace(assignment, task=task.for_verifier(), setup=Setup(profile=NO_AGENT), control=control)

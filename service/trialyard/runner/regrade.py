@@ -9,7 +9,7 @@ from trialyard.domain.faults import Fault, FaultKind, TaskError
 from trialyard.domain.tasks.compose import MAIN
 from trialyard.domain.values import shorten
 from trialyard.formats.outputs import artifacts
-from trialyard.formats.outputs.inventory import INVENTORY, Inventory, Item
+from trialyard.formats.outputs.artifacts import INVENTORY, Inventory, InventoryItem
 from trialyard.runner.context import Part
 from trialyard.runner.files import SandboxFiles, Take
 from trialyard.runner.hand_over import HandOver
@@ -48,7 +48,7 @@ class _SavedFiles:
             for item in inventory.of(entry):
                 self._check(item)
 
-    def _check(self, item: Item) -> None:
+    def _check(self, item: InventoryItem) -> None:
         if item.is_file and item.kept_as not in self._saved.files:
             raise TaskError(f"the first job did not keep all of {shorten(item.path, 200)}")
 

@@ -19,8 +19,8 @@ from trialyard.domain.tasks.compose import MAIN
 from trialyard.domain.values import now, shorten
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.outputs import artifacts
-from trialyard.formats.outputs.collected import AGENT_LOGS, ARTIFACTS, VERIFIER_LOGS, Collected
-from trialyard.formats.outputs.inventory import INVENTORY, Inventory
+from trialyard.formats.outputs.artifacts import INVENTORY, Inventory
+from trialyard.formats.outputs.collected import AGENT_LOGS, ARTIFACTS, VERIFIER_LOGS, CollectedFiles
 from trialyard.runner import tampering
 from trialyard.runner.agent_steps import AgentSteps
 from trialyard.runner.collect import collect_logs, collect_one, read_file
@@ -51,10 +51,10 @@ class Results(Part):
         return transcript.files if (transcript := self._plan.profile.transcript) else []
 
     @contextmanager
-    def _collecting(self, folders: Mapping[str, str], redactor: Redactor | None = None) -> Iterator[Collected]:
+    def _collecting(self, folders: Mapping[str, str], redactor: Redactor | None = None) -> Iterator[CollectedFiles]:
         reserved = {step.output_file.removeprefix(self._plan.prefix) for step in self._record.steps if step.output_file}
         with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES) as spool:
-            yield Collected(spool, self._bench.rules.files, redactor or self._plan.redactor, folders, reserved)
+            yield CollectedFiles(spool, self._bench.rules.files, redactor or self._plan.redactor, folders, reserved)
 
     @asynccontextmanager
     async def _holding_still(self, name: StepName) -> AsyncIterator[None]:
@@ -67,7 +67,7 @@ class Results(Part):
         # If this try fails too, the sandbox stays paused for the next, or for the kill.
         await self._bench.sandbox.set_paused(False)
 
-    async def _store(self, kind: str, collected: Collected) -> None:
+    async def _store(self, kind: str, collected: CollectedFiles) -> None:
         """A stage's files go under its folder, but for the proxy's, which cover all stages."""
         record = self._record
         blob = await self._bench.journal.store_files(self._plan.named(kind), collected.spool) if collected.files else ""
@@ -138,7 +138,7 @@ class Results(Part):
             self._add_inventory(collected, inventory)
             await self._store("artifacts", collected)
 
-    def _add_inventory(self, collected: Collected, inventory: Inventory) -> None:
+    def _add_inventory(self, collected: CollectedFiles, inventory: Inventory) -> None:
         if self._plan.stage is None:
             inventory.workdir = self._plan.workdir
             collected.add(INVENTORY, inventory.to_redacted_json(self._plan.redactor))
@@ -176,7 +176,7 @@ class Results(Part):
         if transcribed and transcribed.usage and not (record.usage and record.usage.source == "proxy"):
             record.usage = Usage.total(filter(None, [record.usage, transcribed.usage]))
 
-    def _list_implicit_artifacts(self, collected: Collected, *, is_whole: bool) -> None:
+    def _list_implicit_artifacts(self, collected: CollectedFiles, *, is_whole: bool) -> None:
         inventory = Inventory(whole=is_whole)
         for path, member, kept in collected.seen:
             if path.startswith(f"{artifacts.IMPLICIT}/"):
@@ -184,12 +184,12 @@ class Results(Part):
         if inventory.items or not inventory.whole:
             self._add_inventory(collected, inventory)
 
-    async def _add_service_logs(self, collected: Collected) -> None:
+    async def _add_service_logs(self, collected: CollectedFiles) -> None:
         for name in self._plan.composed.images if self._plan.composed else ():
             if log := await self._bench.sandbox.service(name).log():
                 collected.add(f"services/{name}.log", self._plan.redactor.data(log.encode()))
 
-    async def _add_proxy_log(self, collected: Collected) -> None:
+    async def _add_proxy_log(self, collected: CollectedFiles) -> None:
         files = self._agent.host_run.watch.ledger.files(whole=False) if self._plan.profile.on_host else {}
         if watch := self._bench.watch:
             try:
@@ -204,7 +204,7 @@ class Results(Part):
         for path, data in files.items():
             collected.add(path, data)
 
-    async def _grade(self, step: RunningStep, verification: Verification, collected: Collected) -> Outcome:
+    async def _grade(self, step: RunningStep, verification: Verification, collected: CollectedFiles) -> Outcome:
         """Returns the verdict of this run alone, and completes the record of it."""
         redact, reward_key = self._plan.redactor.text, self._bench.assignment.pin.reward_key
         try:

@@ -7,7 +7,7 @@ from trialyard.domain.attempts.egress import NetworkAccess
 from trialyard.domain.attempts.record import Composed
 from trialyard.domain.jobs.profiles import Role
 from trialyard.domain.tasks.hosts import host_rule
-from trialyard.domain.tasks.task import Phase, Work
+from trialyard.domain.tasks.task import Phase, StageSpec
 from trialyard.egress import commands
 from trialyard.runner.spec import AttemptSpec, RunnerConfig
 from trialyard.sandbox.protocol import API_WITH_CLOSED_NETWORKS
@@ -29,7 +29,7 @@ class Routes:
         # The sandbox is made once, for all stages.
         every = [
             self.baseline,
-            *(access for work in task.works for access in _accesses(assignment, work, self.baseline)),
+            *(access for work in task.stage_specs for access in _accesses(assignment, work, self.baseline)),
         ]
         self.all_public = all(access.public for access in every)
         self.any_public = any(access.public for access in every)
@@ -69,7 +69,7 @@ class Routes:
         return {name: value for name, value in (cleared | given).items() if name not in self._task_env}
 
 
-def _accesses(assignment: AttemptSpec, work: Work, baseline: NetworkAccess) -> tuple[NetworkAccess, NetworkAccess]:
+def _accesses(assignment: AttemptSpec, work: StageSpec, baseline: NetworkAccess) -> tuple[NetworkAccess, NetworkAccess]:
     """In the agent's phase and the verifier's. Whoever runs elsewhere leaves the sandbox as it is."""
     agent = _agent_access(assignment, work.agent) if _has_agent(assignment) else baseline
     return agent, agent if work.separate else NetworkAccess.of(work.verifier.network, work.verifier.allowed_hosts)

@@ -4,9 +4,8 @@ import tarfile
 from collections.abc import Callable
 
 from trialyard.domain.tasks.compose import MAIN
-from trialyard.formats.outputs.artifacts import ArtifactEntry, is_artifact, is_within
-from trialyard.formats.outputs.collected import Collected, FileLimits
-from trialyard.formats.outputs.inventory import Inventory
+from trialyard.formats.outputs.artifacts import ArtifactEntry, Inventory, is_artifact, is_within
+from trialyard.formats.outputs.collected import CollectedFiles, FileLimits
 from trialyard.runner.collect import collect_one
 from trialyard.runner.files import SandboxFiles
 from trialyard.runner.links import Links, Reader
@@ -16,7 +15,7 @@ _LINKED = "artifacts/linked"
 
 
 class Saving:
-    def __init__(self, source: Callable[[str], FileSource], collected: Collected, inventory: Inventory) -> None:
+    def __init__(self, source: Callable[[str], FileSource], collected: CollectedFiles, inventory: Inventory) -> None:
         self._source = source
         self._collected = collected
         self._inventory = inventory

@@ -9,8 +9,8 @@ from trialyard.domain.attempts import downloads
 from trialyard.domain.attempts.verifications import Verification
 from trialyard.domain.redaction.redactor import MARK, RedactedStream, Redactor
 from trialyard.egress.rules import matches
-from trialyard.formats.harbor.verifier_scripts import minds_a_link, minds_its_group
-from trialyard.formats.outputs.collected import Collected
+from trialyard.formats.harbor.staging import may_depend_on_group, may_detect_link
+from trialyard.formats.outputs.collected import CollectedFiles
 from trialyard.runner.context import AttemptContext
 from trialyard.sandbox.exec import detached
 
@@ -43,7 +43,7 @@ class SignScanner:
             self._verification.lost_private_logs |= b"/logs/verifier" in data and bool(_DENIED.search(data))
 
 
-async def weigh_signs(bench: AttemptContext, verification: Verification, collected: Collected) -> None:
+async def weigh_signs(bench: AttemptContext, verification: Verification, collected: CollectedFiles) -> None:
     """Add the signs in the verifier's files to those in its output, and drop those that point to no outage."""
     if not verification.failed:
         verification.unreachable, verification.lost_private_logs = [], False
@@ -51,7 +51,9 @@ async def weigh_signs(bench: AttemptContext, verification: Verification, collect
     await anyio.to_thread.run_sync(_scan_files, SignScanner(verification, bench.plan.redactor), collected)
     if verification.private_logs:
         tests = await bench.tests_text()
-        verification.lost_private_logs |= minds_a_link(tests) or (verification.private_group and minds_its_group(tests))
+        verification.lost_private_logs |= may_detect_link(tests) or (
+            verification.private_group and may_depend_on_group(tests)
+        )
     downloads_lost = await _failed_downloads(bench, verification.unreachable)
     verification.unreachable = [*downloads_lost, *await _misrouted_names(bench)]
 
@@ -90,7 +92,7 @@ async def _misrouted_names(bench: AttemptContext) -> list[str]:
     return sorted({*names} - earlier)[:_MAX_NAMES]
 
 
-def _scan_files(scanner: SignScanner, collected: Collected) -> None:
+def _scan_files(scanner: SignScanner, collected: CollectedFiles) -> None:
     room = _MAX_SCANNED_BYTES
     for path in [path for path in collected.files if path.startswith("verifier/")]:
         if room > 0:

@@ -11,7 +11,7 @@ from typing import IO
 import anyio
 
 from trialyard.domain.attempts.verifications import Verification
-from trialyard.formats.archives.tar_reader import digest, members
+from trialyard.formats.archives.reader import digest, tar_members
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.runner.collect import read_tar
 from trialyard.runner.context import AttemptContext, packed
@@ -109,7 +109,7 @@ async def _read(sandbox: Sandbox, folder: str, expected_bytes: int) -> Contents:
 
 def _contents(tar: IO[bytes], parent: str, limit: float = float("inf")) -> Contents:
     found = {}
-    for member, content in members(tar):
+    for member, content in tar_members(tar):
         path = posixpath.join(parent, member.name)
         # A header counts too, which bounds the number of files.
         if (limit := limit - member.size - 16 * 1024) < 0:

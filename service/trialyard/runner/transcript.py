@@ -14,10 +14,10 @@ from trialyard.domain.attempts.usage import TranscriptSummary, Usage
 from trialyard.domain.jobs.prices import Prices
 from trialyard.domain.redaction.redactor import RedactedStream, Redactor
 from trialyard.formats.archives.tree import File
-from trialyard.formats.outputs.collected import Collected
+from trialyard.formats.outputs.collected import CollectedFiles
+from trialyard.formats.parsers.loose_json import spooled
+from trialyard.formats.parsers.spool import SpoolFullError
 from trialyard.formats.transcripts import claimed_usage, read_transcript, summarize, to_chunks
-from trialyard.formats.transcripts.loose_json import spooled
-from trialyard.formats.transcripts.spool import SpoolFullError
 from trialyard.runner.collect import read_file
 from trialyard.runner.context import IN_MEMORY_BYTES
 from trialyard.runner.plan import IN_SANDBOX, Plan
@@ -43,7 +43,7 @@ class Transcriber:
         self._plan = plan
         self._rules = rules
 
-    async def read(self, sandbox: Sandbox, collected: Collected) -> Transcribed | None:
+    async def read(self, sandbox: Sandbox, collected: CollectedFiles) -> Transcribed | None:
         profile = self._plan.profile
         if (
             profile.transcript is None
@@ -66,7 +66,9 @@ class Transcriber:
         collected.note("the agent's logs take too much time or room to read, so no transcript was made of them")
         return None
 
-    def _convert(self, collected: Collected, paths: list[str], output: bytes, instruction: str) -> Transcribed | None:
+    def _convert(
+        self, collected: CollectedFiles, paths: list[str], output: bytes, instruction: str
+    ) -> Transcribed | None:
         pin, profile, redactor = self._assignment.pin, self._plan.profile, collected.redactor
         assert profile.transcript is not None
         spool, stored = collected.spool, {path: collected.files[path] for path in paths}

@@ -16,7 +16,7 @@ from trialyard.domain.tasks.task import Environment
 from trialyard.domain.text import UndecodableError, decode
 from trialyard.formats.compose.project import read_project
 from trialyard.formats.compose.rules import LOGS_ON_HOST
-from trialyard.formats.harbor.task_layout import COMPOSE_FILE
+from trialyard.formats.harbor.task_folder import COMPOSE_FILE
 from trialyard.settings import Settings
 from trialyard.system import host
 

@@ -3,7 +3,7 @@
 import re
 
 from trialyard.domain.faults import TaskError
-from trialyard.formats.dockerfile import instructions
+from trialyard.formats.parsers.dockerfile import instructions
 
 _PLATFORM = re.compile(r"(?:linux/)?(?!windows|darwin|linux)([a-z0-9_]+)(?:/v?[\d.]+)?")
 _ALIASES = {"x86_64": "amd64", "aarch64": "arm64", "i386": "386"}

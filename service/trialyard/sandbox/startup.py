@@ -10,7 +10,7 @@ from typing import IO, Protocol
 import anyio
 
 from trialyard.domain.faults import InfrastructureError, TaskError
-from trialyard.domain.tasks.compose import Placed, Project
+from trialyard.domain.tasks.compose import Project, ServiceFile
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.harbor import staging
 
@@ -65,7 +65,7 @@ async def bring_up(project: Project, starters: Mapping[str, Starter], budget: fl
 
 
 @asynccontextmanager
-async def packed(files: list[Placed], folders: Mapping[str, Path]) -> AsyncIterator[IO[bytes]]:
+async def packed(files: list[ServiceFile], folders: Mapping[str, Path]) -> AsyncIterator[IO[bytes]]:
     """A tar of a service's files, and of the contents of `folders` under those paths."""
 
     def write(target: IO[bytes]) -> None:

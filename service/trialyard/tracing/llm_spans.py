@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from openinference.semconv.trace import MessageAttributes, SpanAttributes, ToolCallAttributes
 
 from trialyard.domain.jobs.pins import PinnedModel
+from trialyard.formats.parsers.loose_json import count, table
 from trialyard.formats.transcripts.atif import ContentPart, StepMetrics, TrajectoryStep
-from trialyard.formats.transcripts.fields import count, table
-from trialyard.formats.transcripts.metering import cache_writes
+from trialyard.formats.transcripts.usage import cache_writes
 from trialyard.tracing.span_tree import Node
 
 _MAX_LISTED = 40

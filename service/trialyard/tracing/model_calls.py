@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from trialyard.formats.parsers.loose_json import as_datetime, count, money, parse, string, table
 from trialyard.formats.transcripts.atif import StepMetrics, TrajectoryStep
-from trialyard.formats.transcripts.fields import count, moment, money, string, table
-from trialyard.formats.transcripts.loose_json import parse
-from trialyard.formats.transcripts.metering import metered
+from trialyard.formats.transcripts.usage import token_metrics
 
 _TOKENS = ("input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens")
 _LONGEST_CALL = 86_400
@@ -29,9 +28,9 @@ def read_relayed(data: bytes) -> list[RelayedCall]:
     calls = []
     for line in data.decode(errors="replace").split("\n"):
         call = table(parse(line))
-        if (end := moment(call.get("time"))) and not call.get("control"):
+        if (end := as_datetime(call.get("time"))) and not call.get("control"):
             start = end - timedelta(seconds=min(money(call.get("seconds")) or 0, _LONGEST_CALL))
-            metrics = metered(*map(table(call, "tokens").get, _TOKENS))
+            metrics = token_metrics(*map(table(call, "tokens").get, _TOKENS))
             metrics = metrics and metrics.model_copy(update={"cost_usd": money(call.get("cost_usd"))})
             model, status, error = string(call.get("model")), count(call.get("status")), string(call.get("error"))
             calls.append(RelayedCall(start, end, model, status, error, metrics))

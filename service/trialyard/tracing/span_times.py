@@ -5,7 +5,7 @@ from datetime import timedelta
 from itertools import pairwise
 from typing import Any
 
-from trialyard.formats.transcripts.fields import moment
+from trialyard.formats.parsers.loose_json import as_datetime
 from trialyard.tracing.span_tree import Moment, Node
 
 _NO_TIME_AT_ALL = timedelta(milliseconds=20)
@@ -15,7 +15,7 @@ class CallTimes:
     """Reads a log's times. If none is within the step that wrote the log, they are moved into it or not believed."""
 
     def __init__(self, step: Node, logged: Iterable[Any]) -> None:
-        times = [time for time in map(moment, logged) if time]
+        times = [time for time in map(as_datetime, logged) if time]
         start, end = step.start.time, step.end.time
         self._shift: timedelta | None = timedelta()
         if times and not (step.start.inferred or step.end.inferred or any(start <= time <= end for time in times)):
@@ -25,7 +25,7 @@ class CallTimes:
             self._shift = start + (end - start - length) / 2 - min(times) if fits else None
 
     def read(self, logged: Any) -> Moment | None:
-        if self._shift is None or not (time := moment(logged)):
+        if self._shift is None or not (time := as_datetime(logged)):
             return None
         return Moment(time + self._shift, inferred=bool(self._shift))
 

@@ -7,7 +7,7 @@ from openinference.semconv.trace import SpanAttributes
 
 from trialyard.domain.values import plural
 from trialyard.formats.outputs.state_file import WorldCall
-from trialyard.formats.transcripts.fields import prose
+from trialyard.formats.parsers.loose_json import as_text
 from trialyard.tracing.span_times import CallTimes, fill
 from trialyard.tracing.span_tree import OK, Allowance, Moment, Node, failure
 
@@ -30,13 +30,15 @@ def add_world_calls(agent: Node, calls: Sequence[WorldCall], allowance: Allowanc
 
 def _node(index: int, call: WorldCall, moment: Moment, limit: int) -> Node:
     name = call.tool if call.seq is None else f"{call.seq:02d} {call.tool}"
-    node = Node(str(index), name, Kind.TOOL, moment, moment.assumed(), failure(prose(call.error)) if call.error else OK)
+    node = Node(
+        str(index), name, Kind.TOOL, moment, moment.assumed(), failure(as_text(call.error)) if call.error else OK
+    )
     node.attributes = {
         SpanAttributes.TOOL_NAME: call.tool,
         "audit.seq": call.seq,
         "audit.args_hash": call.args_hash or None,
         "audit.result_hash": call.result_hash or None,
-        "audit.at": prose(call.timestamp) or None,
+        "audit.at": as_text(call.timestamp) or None,
     }
     if call.arguments is not None or call.args_hash:
         node.show("input", {"args_hash": call.args_hash} if call.arguments is None else call.arguments, limit)

@@ -8,10 +8,9 @@ from typing import TypeVar
 import anyio
 
 from trialyard.domain.errors import NotFoundError
+from trialyard.formats.parsers.json_stream import weight
 from trialyard.formats.transcripts import Trajectory
-from trialyard.formats.transcripts.atif import TrajectoryStep
-from trialyard.formats.transcripts.json_stream import weight
-from trialyard.formats.transcripts.steps import steps_as_json
+from trialyard.formats.transcripts.atif import TrajectoryStep, steps_as_json
 from trialyard.settings import MIB
 from trialyard.store.evaluations.episodes import EpisodeFile
 

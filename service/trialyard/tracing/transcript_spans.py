@@ -10,8 +10,8 @@ from openinference.semconv.trace import SpanAttributes
 
 from trialyard.domain.jobs.pins import PinnedModel
 from trialyard.domain.values import plural
+from trialyard.formats.parsers.loose_json import table
 from trialyard.formats.transcripts.atif import LOGGED_AT, Extensible, Result, ToolCall, Trajectory, TrajectoryStep
-from trialyard.formats.transcripts.fields import table
 from trialyard.tracing.llm_spans import Message, add_input, add_output, add_usage, as_text, name_model
 from trialyard.tracing.model_calls import RelayedCall, match
 from trialyard.tracing.span_times import CallTimes, fill

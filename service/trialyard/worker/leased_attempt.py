@@ -87,7 +87,7 @@ class LeasedAttempt:
                     attempt_id=lease.attempt_id,
                     pin=claim.pin,
                     setup=with_relay(claim.setup, claim.pin),
-                    task=task.as_verifiers() if earlier else task,
+                    task=task.for_verifier() if earlier else task,
                     whole_task=task,
                     task_name=claim.task_name,
                     task_folder=task_folder,

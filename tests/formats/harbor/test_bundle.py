@@ -11,7 +11,7 @@ from tests.support.bundles import bundle
 from tests.support.tasks import Link, tar, task, tree, write, zipped
 from trialyard.domain.errors import InvalidError, TooLargeError
 from trialyard.formats.archives.tar_writer import TarWriter
-from trialyard.formats.local_folder import pack_folder
+from trialyard.formats.harbor.local_folder import pack_folder
 
 TWO = tree({"a": task(), "café": task("echo b")})
 

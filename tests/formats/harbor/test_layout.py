@@ -6,7 +6,7 @@ from tests.support.bundles import bundle, unpacked
 from tests.support.tasks import Link, tar, task, tree, write
 from trialyard.domain.errors import InvalidError
 from trialyard.formats.harbor.layout import find_layout
-from trialyard.formats.local_folder import pack_folder
+from trialyard.formats.harbor.local_folder import pack_folder
 
 TASKS = tree({"a": task()}, "tasks/")
 MODULE = {"env.py": "def load_environment(): ...\n"}

@@ -3,12 +3,12 @@ import tarfile
 
 from tests.support.tasks import Link, tar
 from trialyard.domain.redaction.redactor import Redactor
-from trialyard.formats.outputs.collected import AGENT_LOGS, VERIFIER_LOGS, Collected, FileLimits
+from trialyard.formats.outputs.collected import AGENT_LOGS, VERIFIER_LOGS, CollectedFiles, FileLimits
 
 
 def collect(files, secrets=()):
     spool = io.BytesIO()
-    collected = Collected(
+    collected = CollectedFiles(
         spool, FileLimits(20, 100, 5), Redactor(secrets), AGENT_LOGS | VERIFIER_LOGS, {"agent/out.txt"}
     )
     whole = collected.read(io.BytesIO(tar(files)), "/")

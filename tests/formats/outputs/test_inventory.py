@@ -1,4 +1,4 @@
-from trialyard.formats.outputs.inventory import Inventory
+from trialyard.formats.outputs.artifacts import Inventory
 
 
 def test_an_inventory_of_the_first_release_takes_each_mark_for_a_redaction():

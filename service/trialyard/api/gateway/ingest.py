@@ -15,7 +15,7 @@ from trialyard.domain.errors import ConflictError
 from trialyard.domain.evaluations.evaluation import EvaluationState
 from trialyard.domain.jobs.request import MAX_TRIALS
 from trialyard.domain.redaction.redactor import Redactor
-from trialyard.formats.gateway.ingest import MAX_ERROR, Cleaner, read_samples, read_time
+from trialyard.formats.gateway.samples import MAX_ERROR, Sanitizer, read_samples, read_time
 from trialyard.store.gateway.ingest import Opening, Shard
 
 _EVALUATIONS = f"{CONTAINERS}/evaluations"
@@ -91,7 +91,7 @@ async def create_evaluation(body: _Create, request: Request, context: Ctx, trace
     version = await gateway.archives.get(id_of("version", body.version_id))
     if not version.ready:
         raise ConflictError(f"The version {version.id} is a draft: its push was not finalized")
-    cleaner = Cleaner(await _redactor(request, context))
+    cleaner = Sanitizer(await _redactor(request, context))
     given = {_Create.model_fields[name].alias or name: getattr(body, name) for name in sorted(_DETAILS)}
     opening = Opening(
         version_id=version.version_id,
@@ -125,7 +125,7 @@ async def finalize_evaluation(part_id: Name, body: _Finalize, request: Request, 
     """None of the client's figures is kept."""
     metrics = body.metrics if isinstance(body.metrics, dict) else {}
     given = metrics.get("error")
-    error = Cleaner(await _redactor(request, context)).text(given, MAX_ERROR) if isinstance(given, str) else None
+    error = Sanitizer(await _redactor(request, context)).text(given, MAX_ERROR) if isinstance(given, str) else None
     said, completed_at = EvaluationState(body.status.lower()), read_time(body.completed_at)
     # An SDK that got to its end has counted its samples. Its handler of crashes sends only the cause.
     crashed = bool(error) and "n" not in metrics

@@ -20,8 +20,8 @@ from trialyard.domain.resources import Scope
 from trialyard.domain.text import decode_chunks
 from trialyard.domain.values import Text
 from trialyard.formats.archives.tree import File
-from trialyard.formats.transcripts.json_stream import JsonStream
-from trialyard.formats.transcripts.loose_json import pieces_of
+from trialyard.formats.parsers.json_stream import JsonStream
+from trialyard.formats.parsers.loose_json import pieces_of
 from trialyard.settings import MIB
 
 CONTAINERS = f"{GATEWAY}/benchmark-containers"

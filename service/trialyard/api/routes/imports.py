@@ -14,7 +14,7 @@ from trialyard.domain.resources import Page, Scope
 from trialyard.domain.tasks.versions import REF
 from trialyard.domain.values import Text
 from trialyard.formats.archives.reader import ArchiveLimits
-from trialyard.formats.imports.upload import Extracted, extract
+from trialyard.formats.imports.upload import ExtractedJob, extract
 from trialyard.settings import MIB
 
 router = guarded_router("evaluations")
@@ -58,7 +58,7 @@ async def import_job_folder(
     settings = context.settings
     with spool(settings) as upload, spool(settings) as files, spool(settings) as listing:
         await receive(request, upload)
-        extracted, limits = Extracted(files, listing), ArchiveLimits(settings.max_import_mb * MIB, _MAX_FILES)
+        extracted, limits = ExtractedJob(files, listing), ArchiveLimits(settings.max_import_mb * MIB, _MAX_FILES)
         await read_upload(request, context, upload, partial(extract, upload, limits, extracted))
         async with context.importing:
             filed = await import_job(extracted, wanted, store, settings)

@@ -9,8 +9,8 @@ import httpx
 from trialyard.cli.sources.git import Clone, subfolder
 from trialyard.cli.sources.remote import GIT_SCHEMES, Remote, is_url
 from trialyard.domain.errors import Finding, InvalidError, TrialyardError
+from trialyard.formats.harbor.local_folder import FolderPart, as_spelt_on_disk
 from trialyard.formats.harbor.registry import MAX_REGISTRY_BYTES, Dataset, RegistryTask, read_dataset
-from trialyard.formats.local_folder import FolderPart, as_spelt_on_disk
 
 _DOWNLOAD_SECONDS = 300
 

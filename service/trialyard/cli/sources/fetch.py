@@ -15,7 +15,7 @@ from trialyard.cli.terminal import tell, warn
 from trialyard.domain.errors import Finding, InvalidError
 from trialyard.domain.tasks.versions import tag_problem
 from trialyard.domain.values import plural
-from trialyard.formats.local_folder import FolderPart, benchmark_name, pack_folder, pack_parts
+from trialyard.formats.harbor.local_folder import FolderPart, benchmark_name, pack_folder, pack_parts
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from trialyard.cli.sources.remote import GIT_SCHEMES, Remote
 from trialyard.domain.errors import InvalidError, SetupError, TrialyardError
 from trialyard.domain.values import shorten
-from trialyard.formats.local_folder import as_spelt_on_disk
+from trialyard.formats.harbor.local_folder import as_spelt_on_disk
 from trialyard.system import host
 
 BUDGET_SECONDS = 1800

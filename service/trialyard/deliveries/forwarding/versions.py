@@ -17,8 +17,7 @@ from trialyard.deliveries.outgoing import RefusedError, UndeliveredError
 from trialyard.domain.errors import InvalidError, UnavailableError
 from trialyard.domain.tasks.versions import VersionSummary
 from trialyard.formats.archives.tree import CHUNK
-from trialyard.formats.upload_caps import read_capped
-from trialyard.formats.uploads import gateway_hash, pack_for_gateway
+from trialyard.formats.uploads import gateway_hash, pack_for_gateway, read_capped
 from trialyard.store.benchmarks.versions import Versions
 
 T = TypeVar("T")

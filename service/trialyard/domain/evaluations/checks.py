@@ -30,7 +30,7 @@ class Rule(StrEnum):
     UNGRADED = "ungraded"
 
 
-class Remark(Finding):
+class CheckFinding(Finding):
     level: Level
     rule: Rule
 
@@ -38,7 +38,7 @@ class Remark(Finding):
 class Report(Value):
     benchmark: str
     tasks: list[str]
-    findings: list[Remark]
+    findings: list[CheckFinding]
     jobs: dict[str, UUID]
     """By agent."""
     interrupted: bool
@@ -49,10 +49,10 @@ class Report(Value):
         return not self.interrupted and all(finding.level is not Level.ERROR for finding in self.findings)
 
 
-def judge(task: str, oracle: Sequence[Sample], nop: Sequence[Sample]) -> list[Remark]:
+def judge(task: str, oracle: Sequence[Sample], nop: Sequence[Sample]) -> list[CheckFinding]:
     """Only graded trials say anything about the solution or the tests."""
     found = [*_scores(oracle, nop), *_ungraded("oracle", oracle), *_ungraded("nop", nop)]
-    return [Remark(level=level, rule=rule, task=task, message=message) for level, rule, message in found]
+    return [CheckFinding(level=level, rule=rule, task=task, message=message) for level, rule, message in found]
 
 
 def _scores(oracle: Sequence[Sample], nop: Sequence[Sample]) -> Iterator[tuple[Level, Rule, str]]:

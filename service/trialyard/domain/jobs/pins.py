@@ -10,10 +10,10 @@ from trialyard.domain.attempts.policy import Policy
 from trialyard.domain.attempts.providers import ModelPrices, Provider
 from trialyard.domain.jobs.profiles import Profile
 from trialyard.domain.tasks.mcp import McpServer
-from trialyard.domain.tasks.task import MAX_BUDGET, Environment, Phase, Task, Work
+from trialyard.domain.tasks.task import MAX_BUDGET, Environment, Phase, StageSpec, Task
 from trialyard.domain.values import Value
 
-W = TypeVar("W", bound=Work)
+W = TypeVar("W", bound=StageSpec)
 B = TypeVar("B", bound=Environment | Phase)
 
 # Among a job's secrets, under a name that no variable can have. An AWS access key has its id, its secret and any

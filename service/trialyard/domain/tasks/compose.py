@@ -23,11 +23,11 @@ class Privilege(StrEnum):
     OUTSIDE_FILES = "outside-files"
 
 
-Needs = dict[Privilege, str]
+RequiredPrivileges = dict[Privilege, str]
 """Each with the place that asks for it."""
 
 
-def describe_refused(needs: Needs, allowed: list[Privilege]) -> str | None:
+def describe_refused(needs: RequiredPrivileges, allowed: list[Privilege]) -> str | None:
     refused = [f"{privilege} ({place})" for privilege, place in needs.items() if privilege not in allowed]
     return f"needs {' and '.join(refused)}, which the compose_allow setting does not allow" if refused else None
 
@@ -42,7 +42,7 @@ class Limits(Value):
 class Compose(Value):
     """What is known of a Compose file before its variables are."""
 
-    needs: Needs = Field(default_factory=dict)
+    needs: RequiredPrivileges = Field(default_factory=dict)
     task_digest: str
     limits: dict[str, Limits] = Field(default_factory=dict)
     """Of the services that state any."""
@@ -66,7 +66,7 @@ class Mount(Value):
     size: int = 0
 
 
-class Placed(Value):
+class ServiceFile(Value):
     """A file that is put into a service before it starts: one of the task's, or text."""
 
     target: str
@@ -93,7 +93,7 @@ class Service(Value):
     """With the names that it has on each."""
     network_mode: str | None = None
     mounts: list[Mount] = Field(default_factory=list)
-    files: list[Placed] = Field(default_factory=list)
+    files: list[ServiceFile] = Field(default_factory=list)
     cpus: float | None = None
     memory_bytes: int | None = None
     gpus: int = 0

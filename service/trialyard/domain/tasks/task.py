@@ -58,7 +58,7 @@ class Environment(Value):
     healthcheck: Healthcheck | None = None
 
 
-class Separate(Environment):
+class VerifierEnvironment(Environment):
     """A verifier's own sandbox."""
 
     image_named_by: Literal["step", "task"] | None = None
@@ -106,7 +106,7 @@ class Layout(Value):
         return self.instruction == "task.md" or "verifier" in self.tests or self.solution == "oracle"
 
 
-class Work(Value):
+class StageSpec(Value):
     """One run of the agent and its grading: what each stage of a task has of its own."""
 
     agent: Phase
@@ -114,16 +114,16 @@ class Work(Value):
     layout: Layout = Layout()
     artifacts: list[Artifact] = Field(default_factory=list)
     hooks: list[Hook] = Field(default_factory=list)
-    separate: Separate | None = None
+    separate: VerifierEnvironment | None = None
 
 
-class Stage(Work):
+class Stage(StageSpec):
     name: str
     healthcheck: Healthcheck | None = None
     min_reward: dict[str, float] = Field(default_factory=dict)
 
 
-class Task(Work):
+class Task(StageSpec):
     environment: Environment
     stages: list[Stage] = Field(default_factory=list)
     reward_strategy: Literal["mean", "final"] = "mean"
@@ -138,16 +138,16 @@ class Task(Work):
     """Files of a step's output, or its transcript, that the tests expect to find under /logs."""
 
     @property
-    def works(self) -> list[Work]:
+    def stage_specs(self) -> list[StageSpec]:
         return [*self.stages] or [self]
 
     @property
     def has_solution(self) -> bool:
-        return all(work.layout.solution for work in self.works)
+        return all(work.layout.solution for work in self.stage_specs)
 
     @property
     def environments(self) -> list[Environment]:
-        return [self.environment, *(work.separate for work in self.works if work.separate)]
+        return [self.environment, *(work.separate for work in self.stage_specs if work.separate)]
 
     @property
     def composes(self) -> list[Compose]:
@@ -155,10 +155,13 @@ class Task(Work):
 
     def templates(self, *, with_solution: bool) -> list[dict[str, str]]:
         """Every table of variables that a trial resolves."""
-        envs = [*(environment.env for environment in self.environments), *(work.verifier.env for work in self.works)]
+        envs = [
+            *(environment.env for environment in self.environments),
+            *(work.verifier.env for work in self.stage_specs),
+        ]
         return envs + [self.solution_env] * with_solution
 
-    def as_verifiers(self) -> "Task":
+    def for_verifier(self) -> "Task":
         """A separate verifier's sandbox is that of a task with no agent."""
         assert self.separate is not None
         return Task(
@@ -172,4 +175,6 @@ class Task(Work):
 
     def at(self, stage: Stage | None) -> "Task":
         """As it is during that stage."""
-        return self.model_copy(update={name: getattr(stage, name) for name in Work.model_fields}) if stage else self
+        return (
+            self.model_copy(update={name: getattr(stage, name) for name in StageSpec.model_fields}) if stage else self
+        )

@@ -11,21 +11,29 @@ import tarfile
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import IO, NoReturn, cast
+from zipfile import BadZipFile, ZipExtFile, ZipInfo
 
 from trialyard.domain.errors import Finding, InvalidError, TooLargeError
 from trialyard.domain.values import shorten, storable
-from trialyard.formats.archives import zip_reader
-from trialyard.formats.archives.tree import CHUNK, Entry, File, Folder, Link, LinkError, Parts
-from trialyard.formats.archives.tree_index import Index, IndexedFolder
+from trialyard.formats.archives.tree import CHUNK, Entry, File, Folder, IndexedFolder, Link, LinkError, Parts, TreeIndex
 
-_LITTER = {"__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini"}
+_OS_METADATA = {"__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini"}
 _MAX_PATH_BYTES = 2048
 _MAX_NAME_BYTES = 255
 _MAX_DEPTH = 100
 _ZIP_ENCRYPTED_FLAG = 0x1
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, struct.error, EOFError)
+_UTF8_FLAG = 0x800
+_ZIP64_TAG, _IN_ZIP64 = 1, 0xFFFFFFFF
+# The fields that are needed of each record in PKWARE's APPNOTE, section 4.3.
+_END = struct.Struct("<4s8xLL2x")
+_END64 = struct.Struct("<4s36xQQ4s16x")
+_ENTRY = struct.Struct("<4s4xHH4xLLLHHH4xLL")
+_LOCAL = struct.Struct("<4s22xHH")
+_LONGEST_TAIL = _END64.size + _END.size + 0xFFFF
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,12 +42,12 @@ class ArchiveLimits:
     files: int
 
 
-def is_litter(name: str) -> bool:
+def is_os_metadata(name: str) -> bool:
     """What Finder and Explorer add by themselves."""
-    return name in _LITTER or name.startswith("._")
+    return name in _OS_METADATA or name.startswith("._")
 
 
-class Receiver(ABC):
+class ArchiveVisitor(ABC):
     """Takes an archive's entries, one by one."""
 
     def __init__(self, limits: ArchiveLimits) -> None:
@@ -74,7 +82,7 @@ def read_archive(source: IO[bytes], spool: IO[bytes], limits: ArchiveLimits) -> 
     return builder.finish()
 
 
-def unpack(source: IO[bytes], receiver: Receiver) -> None:
+def unpack(source: IO[bytes], receiver: ArchiveVisitor) -> None:
     source.seek(0)
     magic = source.read(4)
     source.seek(0)
@@ -95,11 +103,11 @@ def _refuse(path: str, why: str) -> NoReturn:
     raise InvalidError("The archive holds an entry that cannot be accepted", [finding])
 
 
-class _Builder(Receiver):
+class _Builder(ArchiveVisitor):
     def __init__(self, spool: IO[bytes], limits: ArchiveLimits) -> None:
         super().__init__(limits)
         self._spool = spool
-        self._index = Index(spool)
+        self._index = TreeIndex(spool)
         self._has_links = False
         self._folder = lru_cache(_MAX_DEPTH)(self._make_folder)
 
@@ -118,7 +126,7 @@ class _Builder(Receiver):
 
     def _add(self, path: str, entry: Entry) -> None:
         parts = split_path(path)
-        if not parts or any(map(is_litter, parts)):
+        if not parts or any(map(is_os_metadata, parts)):
             return
         if isinstance(entry, Link) and not (0 < len(entry.target) <= _MAX_PATH_BYTES // 4):
             _refuse(path, "the link's target is empty or too long")
@@ -209,7 +217,7 @@ class _Reader(io.RawIOBase):
         return True
 
 
-def _read_tar(source: IO[bytes], receiver: Receiver) -> None:
+def _read_tar(source: IO[bytes], receiver: ArchiveVisitor) -> None:
     reader = _Reader(source)
     with tarfile.open(fileobj=cast(IO[bytes], reader), mode="r:", encoding="utf-8") as tar:
         while member := tar.next():
@@ -244,8 +252,8 @@ def _content(tar: tarfile.TarFile, member: tarfile.TarInfo, reader: _Reader) -> 
     return io.BytesIO(data)
 
 
-def _read_zip(source: IO[bytes], receiver: Receiver) -> None:
-    for member in zip_reader.members(source):
+def _read_zip(source: IO[bytes], receiver: ArchiveVisitor) -> None:
+    for member in _zip_members(source):
         receiver.count(member.file_size)
         # Windows PowerShell separates folders with backslashes.
         path, mode = member.filename.replace("\\", "/"), member.external_attr >> 16
@@ -253,10 +261,86 @@ def _read_zip(source: IO[bytes], receiver: Receiver) -> None:
             _refuse(path, "the file is encrypted")
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             _refuse(path, "only deflated and stored zip entries can be read")
-        with zip_reader.open_member(source, member) as content:
+        with _open_zip_member(source, member) as content:
             if path.endswith("/") or stat.S_ISDIR(mode):
                 receiver.add_other(path, Folder())
             elif stat.S_ISLNK(mode):
                 receiver.add_other(path, Link(content.read(_MAX_PATH_BYTES).decode(errors="surrogateescape")))
             else:
                 receiver.add_file(path, content, mode)
+
+
+def _zip_members(source: IO[bytes]) -> Iterator[ZipInfo]:
+    """`source` may be read between entries. Raises BadZipFile or struct.error."""
+    position, end = _find_index(source)
+    while position < end:
+        source.seek(position)
+        mark, flags, method, crc, packed, size, *lengths, attributes, offset = _ENTRY.unpack(source.read(_ENTRY.size))
+        name, extra, _ = map(source.read, lengths)
+        position += _ENTRY.size + sum(lengths)
+        size, packed, offset = _widened(extra, size, packed, offset)
+        if mark != b"PK\x01\x02" or position > end or offset + packed > end:
+            raise BadZipFile("its index is damaged")
+        member = ZipInfo(_decoded(name, flags))
+        member.flag_bits, member.compress_type, member.CRC, member.external_attr = flags, method, crc, attributes
+        member.file_size, member.compress_size, member.header_offset = size, packed, offset
+        yield member
+
+
+def _open_zip_member(source: IO[bytes], member: ZipInfo) -> IO[bytes]:
+    """It checks the CRC, and gives no more than the declared size."""
+    source.seek(member.header_offset)
+    mark, *lengths = _LOCAL.unpack(source.read(_LOCAL.size))
+    name, _ = map(source.read, lengths)
+    if mark != b"PK\x03\x04" or _decoded(name, member.flag_bits) != member.orig_filename:
+        raise BadZipFile("an entry differs from what its index says")
+    return cast(IO[bytes], ZipExtFile(source, "r", member))
+
+
+def _find_index(source: IO[bytes]) -> tuple[int, int]:
+    tail_start = source.seek(max(source.seek(0, io.SEEK_END) - _LONGEST_TAIL, 0))
+    tail = source.read()
+    if (at := tail.rfind(b"PK\x05\x06", 0, len(tail) - _END.size + 4)) < 0:
+        raise BadZipFile("it ends before its index")
+    _, size, start = _END.unpack_from(tail, at)
+    if at >= _END64.size:
+        mark, *wide, locator = _END64.unpack_from(tail, at - _END64.size)
+        if (mark, locator) == (b"PK\x06\x06", b"PK\x06\x07"):
+            (size, start), at = wide, at - _END64.size
+    if start + size != tail_start + at:
+        raise BadZipFile("its index is not where it should be")
+    return start, start + size
+
+
+def _widened(extra: bytes, *numbers: int) -> list[int]:
+    """Each number that was too large for its field is in the Zip64 block, in the same order."""
+    at = 0
+    while _IN_ZIP64 in numbers:
+        tag, length = struct.unpack_from("<HH", extra, at)
+        if tag == _ZIP64_TAG:
+            wide = list(struct.unpack_from(f"<{numbers.count(_IN_ZIP64)}Q", extra, at + 4))
+            return [wide.pop(0) if number == _IN_ZIP64 else number for number in numbers]
+        at += 4 + length
+    return list(numbers)
+
+
+def _decoded(name: bytes, flags: int) -> str:
+    try:
+        # macOS writes UTF-8 names without saying so.
+        return name.decode()
+    except UnicodeDecodeError:
+        return name.decode(errors="surrogateescape") if flags & _UTF8_FLAG else name.decode("cp437")
+
+
+def tar_members(stream: IO[bytes]) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
+    """Each entry, with its content if it is a regular file. That can be read only until the next entry."""
+    with tarfile.open(fileobj=stream, mode="r|", bufsize=CHUNK, encoding="utf-8") as tar:
+        while member := tar.next():
+            # tarfile keeps every header that it has read.
+            tar.members.clear()  # type: ignore[attr-defined]
+            yield member, tar.extractfile(member) if member.isreg() else None
+
+
+def digest(content: IO[bytes]) -> str:
+    """Return the SHA-256 of what is left of a file or an entry."""
+    return hashlib.file_digest(cast(io.BufferedReader, content), "sha256").hexdigest()

@@ -11,13 +11,13 @@ from itertools import islice
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
 
 from trialyard.domain.errors import broken_file
-from trialyard.domain.tasks.compose import MAX_LIMIT, Compose, Limits, Needs, Privilege
+from trialyard.domain.tasks.compose import MAX_LIMIT, Compose, Limits, Privilege, RequiredPrivileges
 from trialyard.domain.text import UndecodableError, decode, decode_loosely
 from trialyard.domain.values import shorten, storable
 from trialyard.formats.archives.tree import File, Folder
-from trialyard.formats.compose.loader import read_documents
 from trialyard.formats.compose.rules import as_list, as_table, privileges
 from trialyard.system.capped_child import parsing
 
@@ -26,11 +26,12 @@ _MAX_FILES = 50
 _MAX_LIMITED_SERVICES = 50
 _ASSIGNMENT = re.compile(r"""(?:export\s+)?(\w+)\s*[=:]\s*["']?([^"'#]*)""")
 _CONTEXT_DIR = re.compile(r"\$(\{CONTEXT_DIR\}|CONTEXT_DIR)(?=/|$)")
+_MERGE = "tag:yaml.org,2002:merge"
 
 
 def inspect_compose(task: Folder, path: str) -> Compose:
     """Raises InvalidError."""
-    needs: Needs = {}
+    needs: RequiredPrivileges = {}
     pending = [(path, posixpath.dirname(path))]
     seen: set[tuple[str, str]] = set()
     documents = cache(partial(_documents, task))
@@ -169,3 +170,48 @@ def _documents(task: Folder, path: str) -> list[dict[str, Any]]:
     if not all(isinstance(document, dict) for document in documents):
         raise broken_file(path, "must be a table with services in it", 1)
     return documents
+
+
+class _Loader(Composer, yaml.CSafeLoader):
+    """libyaml's parser takes tabs where Compose does. Its composer is left out, because deep nesting crashes it."""
+
+    def __init__(self, text: str) -> None:
+        yaml.CSafeLoader.__init__(self, text)
+        Composer.__init__(self)
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        if not self.check_event(yaml.AliasEvent):
+            # An anchor may be defined again.
+            self.anchors.pop(getattr(self.peek_event(), "anchor", ""), None)
+        return super().compose_node(parent, index)
+
+
+def read_documents(text: str) -> list[Any]:
+    """Every scalar but null is text: as keys, `on` and `yes` would otherwise be one. Raises YAMLError."""
+    loader, documents = _Loader(text), []
+
+    def plain(node: yaml.Node) -> Any:
+        if node.tag.endswith(":binary"):
+            raise yaml.MarkedYAMLError(problem="!!binary is not supported", problem_mark=node.start_mark)
+        if isinstance(node, yaml.MappingNode):
+            own = {str(plain(key) or key.value): plain(value) for key, value in node.value if key.tag != _MERGE}
+            return merged([value for key, value in node.value if key.tag == _MERGE]) | own
+        if isinstance(node, yaml.SequenceNode):
+            return [plain(item) for item in node.value]
+        return None if node.tag.endswith(":null") else node.value
+
+    def merged(nodes: list[yaml.Node]) -> dict[str, Any]:
+        """Like Compose, and unlike PyYAML, it follows each alias anew. What would stall Compose then meets the cap."""
+        table: dict[str, Any] = {}
+        for node in nodes:
+            for source in reversed(node.value) if isinstance(node, yaml.SequenceNode) else [node]:
+                if not isinstance(source, yaml.MappingNode):
+                    raise yaml.MarkedYAMLError(problem="<< needs a table", problem_mark=source.start_mark)
+                table |= plain(source)
+        return table
+
+    while loader.check_node():
+        node = loader.get_node()
+        assert node is not None
+        documents.append(plain(node))
+    return [document for document in documents if document is not None]

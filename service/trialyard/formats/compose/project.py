@@ -7,7 +7,16 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from trialyard.domain.faults import TaskError
-from trialyard.domain.tasks.compose import MAIN, Build, Mount, Placed, Privilege, Project, Service, describe_refused
+from trialyard.domain.tasks.compose import (
+    MAIN,
+    Build,
+    Mount,
+    Privilege,
+    Project,
+    Service,
+    ServiceFile,
+    describe_refused,
+)
 from trialyard.formats.compose.rules import LOGS_ON_HOST, as_table, privileges
 
 MAX_SERVICES = 12
@@ -175,7 +184,7 @@ class _Reader:
             for network, how in joined.items()
         }
 
-    def _mounts(self, name: str, given: dict[str, Any]) -> tuple[list[Mount], list[Placed]]:
+    def _mounts(self, name: str, given: dict[str, Any]) -> tuple[list[Mount], list[ServiceFile]]:
         """A worker mounts no path of its own, so a task's folder becomes a volume and its file a copy."""
         mounts, files = [], []
         for volume in given.get("volumes", ()):
@@ -186,7 +195,7 @@ class _Reader:
                 in_place = name == MAIN and volume["target"] == source.replace(LOGS_ON_HOST, "/logs")
                 _refuse(f"a mount of the logs at {volume['target']} in {name}", not in_place)
             elif kind == "bind" and self.is_inside(source) and Path(source).is_file():
-                files.append(Placed(target=volume["target"], source=source))
+                files.append(ServiceFile(target=volume["target"], source=source))
             else:
                 if kind == "bind":
                     kind, source = ("volume", self._volume_for(source)) if self.is_inside(source) else ("host", source)
@@ -199,7 +208,7 @@ class _Reader:
         self._volumes[name] = folder
         return name
 
-    def _attached(self, name: str, given: dict[str, Any]) -> list[Placed]:
+    def _attached(self, name: str, given: dict[str, Any]) -> list[ServiceFile]:
         files = []
         for kind, folder in (("secrets", "/run/secrets"), ("configs", "/")):
             for use in given.get(kind, ()):
@@ -212,14 +221,14 @@ class _Reader:
                 mode = use.get("mode", 0)
                 executable = bool((int(mode, 8) if isinstance(mode, str) else mode) & 0o100)
                 files.append(
-                    Placed(
+                    ServiceFile(
                         target=target, source=entry.get("file"), content=entry.get("content", ""), executable=executable
                     )
                 )
         return files
 
 
-def _refuse_hidden(name: str, given: dict[str, Any], mounts: list[Mount], files: list[Placed]) -> None:
+def _refuse_hidden(name: str, given: dict[str, Any], mounts: list[Mount], files: list[ServiceFile]) -> None:
     """Files are copied in, not mounted, so they cannot go where a mount would hide or refuse them."""
     closed = [mount.target for mount in mounts if mount.read_only or mount.kind == "tmpfs"]
     closed += [entry.partition(":")[0] for entry in given.get("tmpfs", ())]

@@ -21,7 +21,7 @@ _GZIP_LEVEL = 6
 
 
 @dataclass(frozen=True)
-class Archive:
+class GatewayArchive:
     content_hash: str
     sha256: str
     """Of the tar.gz, in base64."""
@@ -40,7 +40,7 @@ def content_hash(root: Folder) -> str:
     return digest.hexdigest()
 
 
-def write_archive(root: Folder, target: IO[bytes]) -> Archive:
+def write_archive(root: Folder, target: IO[bytes]) -> GatewayArchive:
     """`target` is empty and can be read back. The same tree gives the same bytes."""
     # First, because it refuses what is too large without compressing it.
     hashed = content_hash(root)
@@ -53,7 +53,7 @@ def write_archive(root: Folder, target: IO[bytes]) -> Archive:
                 tar.folder(path)
         tar.end()
     size = target.tell()
-    return Archive(hashed, checksum(target), size)
+    return GatewayArchive(hashed, checksum(target), size)
 
 
 def manifest(root: Folder) -> list[dict[str, JsonValue]]:

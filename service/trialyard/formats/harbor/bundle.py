@@ -4,6 +4,7 @@ A bundle is a plain tar in which each task's entries are contiguous, so a worker
 as one byte range. Only one task at a time is in memory.
 """
 
+import hashlib
 import tarfile
 import tempfile
 from collections import Counter
@@ -22,10 +23,9 @@ from trialyard.domain.values import plural
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.archives.tree import Entry, File, Folder, Link, LinkError, Parts
 from trialyard.formats.harbor import omissions
-from trialyard.formats.harbor.checksum import harbor_checksum
 from trialyard.formats.harbor.layout import TaskFolder, UploadLayout, find_layout
+from trialyard.formats.harbor.mcp_config import MAX_MCP_BYTES, read_mcp_config
 from trialyard.formats.harbor.task_folder import read_task
-from trialyard.formats.mcp_config import MAX_MCP_BYTES, read_mcp_config
 from trialyard.system.capped_child import reading
 
 _MAX_FINDINGS = 1000
@@ -62,7 +62,7 @@ class Bundle:
     mcp_servers: list[McpServer]
 
 
-class Warnings:
+class WarningCollector:
     """Findings that differ only in their place are told once, at the first."""
 
     def __init__(self) -> None:
@@ -167,7 +167,7 @@ class _Writer:
         self._target, self._tar, self._rows = target, TarWriter(target), rows
         self.lines: dict[str, int] = {}
         """Where in `rows` each task that is not broken has its line."""
-        self.warnings = Warnings()
+        self.warnings = WarningCollector()
         self.problems: list[Finding] = []
 
     def write(self) -> None:
@@ -185,7 +185,7 @@ class _Writer:
             task, findings = examine_task(found)
             if task:
                 self.warnings.add([*findings, *map(found.place, omissions.inside_task(found, task))])
-        instructions = [folder.find(work.layout.instruction) for work in task.works] if task else []
+        instructions = [folder.find(work.layout.instruction) for work in task.stage_specs] if task else []
         offsets: dict[Entry | None, int] = dict.fromkeys(instructions, 0)
         self._copy(path, entry, (*wanted, offsets))
         if task is None:
@@ -212,3 +212,26 @@ class _Writer:
                 self._tar.folder("/".join(path))
                 for name, inside in sorted(entry.entries.items()):
                     self._visit((*path, name), inside, wanted)
+
+
+def harbor_checksum(task: Folder) -> str | None:
+    """None if its links lead in a circle."""
+    places: dict[Folder, Parts] = {entry: parts for parts, entry in task.walk() if isinstance(entry, Folder)}
+    hashes: dict[Folder, str | None] = {}
+
+    def of_folder(folder: Folder) -> str | None:
+        if folder not in hashes:
+            entries = []
+            for name, entry in folder.entries.items():
+                found = task.find("/".join((*places.get(folder, ()), name))) if isinstance(entry, Link) else entry
+                if isinstance(found, File):
+                    entries.append(f"data:{found.sha256}\0name:{name}")
+                elif found and (inner := of_folder(found)):
+                    entries.append(f"dirhash:{inner}\0name:{name}")
+            hashes[folder] = hashlib.sha256("\0\0".join(sorted(entries)).encode()).hexdigest() if entries else None
+        return hashes[folder]
+
+    try:
+        return of_folder(task)
+    except (LinkError, RecursionError):
+        return None

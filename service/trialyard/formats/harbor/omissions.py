@@ -7,8 +7,7 @@ from trialyard.domain.errors import Finding
 from trialyard.domain.tasks.task import Task
 from trialyard.formats.archives.tree import File, Folder, Link, Parts
 from trialyard.formats.harbor.layout import TaskFolder, UploadLayout, is_task, is_whole_task, is_within_parts
-from trialyard.formats.harbor.task_layout import COMPOSE_FILE, ENTRY_SCRIPTS, has
-from trialyard.formats.harbor.task_text import lookup
+from trialyard.formats.harbor.task_folder import COMPOSE_FILE, ENTRY_SCRIPTS, has
 
 _ARCHIVE = re.compile(r".*\.(zip|tar|tgz|tar\.(gz|bz2|xz|zst))", re.IGNORECASE)
 _SIGNS_OF_A_TASK = ("instruction.md", "tests/test.sh", "solution/solve.sh", "environment/Dockerfile")
@@ -30,7 +29,7 @@ def outside_tasks(layout: UploadLayout) -> Iterator[Finding]:
             path = "/".join((*at, name))
             if isinstance(entry, Folder) and entry not in tasks:
                 yield from visit(entry, (*at, name))
-            elif isinstance(entry, Link) and lookup(layout.root, path) in tasks:
+            elif isinstance(entry, Link) and layout.root.lookup(path) in tasks:
                 yield Finding(file=path, message="is a link to a task, and does not count as another")
             elif isinstance(entry, File) and not is_other_kind and _ARCHIVE.fullmatch(name):
                 yield Finding(file=path, message="is an archive inside the upload, and is not searched for tasks")
@@ -64,7 +63,7 @@ def _unused_builds(folder: Folder, task: Task) -> Iterator[tuple[str, str]]:
                 continue
             if at == "environment":
                 yield f"{at}/{name}", "is not built, as in Harbor, because docker_image is set; remove that to build it"
-            elif any(work.separate for work in task.works):
+            elif any(work.separate for work in task.stage_specs):
                 yield f"{at}/{name}", "is not used, because the verifier has another image"
             else:
                 yield f"{at}/{name}", 'is not used, because verifier.environment_mode is not "separate"'
@@ -76,7 +75,7 @@ def _unused_builds(folder: Folder, task: Task) -> Iterator[tuple[str, str]]:
 
 
 def _unused_parts(folder: Folder, task: Task) -> Iterator[tuple[str, str]]:
-    layouts = [work.layout for work in task.works]
+    layouts = [work.layout for work in task.stage_specs]
     if "instruction.md" in folder.entries and layouts[0].instruction != "instruction.md":
         yield "instruction.md", f"is not shown to the agent, whose instruction is {layouts[0].instruction}"
     if "task.md" in folder.entries and not task.stages and layouts[0].instruction != "task.md":

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from trialyard.domain.faults import TaskError
-from trialyard.domain.tasks.task import Hook, Stage, Task, Work
-from trialyard.domain.text import mend_script
+from trialyard.domain.tasks.task import Hook, Stage, StageSpec, Task
+from trialyard.domain.text import normalize_script
 
-W = TypeVar("W", bound=Work)
+W = TypeVar("W", bound=StageSpec)
 
 FILE = "pre_artifacts.sh"
 # A hook's command is one argument, which Linux allows 128 KiB.
@@ -17,7 +17,7 @@ _BUDGET = 300
 
 def command_of(script: bytes) -> str:
     """Raises TaskError."""
-    mended = mend_script(script)
+    mended = normalize_script(script)
     command = mended.decode(errors="replace")
     if max(len(script), len(command.encode())) > MAX_BYTES or b"\0" in mended:
         raise TaskError(f"{FILE} must be text of at most {MAX_BYTES:,} bytes")
@@ -30,7 +30,7 @@ def missing_from(task: Task, folder: Path) -> str | None:
         return None
     with (folder / FILE).open("rb") as file:
         command = command_of(file.read(MAX_BYTES + 1))
-    return None if any(hook.command == command for hook in task.works[0].hooks) else command
+    return None if any(hook.command == command for hook in task.stage_specs[0].hooks) else command
 
 
 def with_hook(task: Task, command: str) -> Task:

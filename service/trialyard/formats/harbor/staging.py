@@ -1,6 +1,7 @@
 """A task's files on a worker: unpacked from its bundle, and packed again for a sandbox."""
 
 import posixpath
+import re
 import shutil
 import tarfile
 from collections.abc import Iterator
@@ -8,10 +9,24 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from trialyard.domain.text import has_crlf, is_script, mend_script
+from trialyard.domain.tasks.task import Layout
+from trialyard.domain.text import has_crlf, is_script, normalize_script
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.archives.tree import CHUNK
-from trialyard.formats.harbor.task_layout import ENTRY_SCRIPTS
+from trialyard.formats.harbor.task_folder import ENTRY_SCRIPTS
+
+_MAX_FILES = 200
+_MAX_FILE_BYTES = 256 * 1024
+_MAX_NAMES = 100
+_SCRIPTS = ("", ".sh", ".bash", ".py", ".js", ".ts")
+# A line of a hosts file, also where a script spells a tab as \t.
+_HOSTS_ENTRY = re.compile(r"(?:\b127\.\d+\.\d+\.\d+|\b0\.0\.0\.0|::1)((?:(?:[ \t]|\\t)+\w[\w.-]*)+)", re.ASCII)
+_NAMES_THE_LOGS = re.compile(r"""\b(\w{1,60})=["']?(?:\$\{\w{1,60}:-)?/logs\b""")
+_SEES_A_LINK = r"""\b(find|stat|du|mountpoint)( +-\S{1,20}( %\S{1,20})?){0,4} +["']?(LOGS)(/verifier)?["']?[\s;)]"""
+_CHANGES_USER = r"\b(su|runuser|gosu|sudo -u) .{0,500}(LOGS)"
+_NEEDS_ITS_GROUP = re.compile(
+    r"\b(lsof|fuser|psutil)\b|\b(ss|netstat)\b\W{1,9}\w{0,9}p|/proc/|%U:%G|%u:%g|\bid -g|st_gid|getgid"
+)
 
 
 def unpack_task(part_of_bundle: IO[bytes], path: str, target: Path) -> None:
@@ -42,7 +57,7 @@ def add_scripts_folder(tar: TarWriter, folder: Path, name: str) -> None:
         if path.is_dir():
             tar.folder(place)
         elif path == entry_script or (windows_checkout and is_script(path.name, _start(path))):
-            tar.data(place, mend_script(path.read_bytes()), executable=True)
+            tar.data(place, normalize_script(path.read_bytes()), executable=True)
         else:
             add_file(tar, path, place)
 
@@ -62,7 +77,7 @@ def add_setup(tar: TarWriter, folder: Path, workdir: str) -> None:
     """Over the copy that `add_contents` made."""
     tar.data(
         posixpath.join(workdir, "setup.sh").lstrip("/"),
-        mend_script((folder / "setup.sh").read_bytes()),
+        normalize_script((folder / "setup.sh").read_bytes()),
         executable=True,
     )
 
@@ -85,3 +100,32 @@ def _walk(folder: Path, *, follow_links: bool) -> Iterator[Path]:
         yield path
         if path.is_dir() and (follow_links or not path.is_symlink()):
             yield from _walk(path, follow_links=follow_links)
+
+
+def read_tests(folder: Path, layout: Layout) -> str:
+    """Return the text of the scripts among the tests, or of as many as can be read at once."""
+    found = (path for tests in layout.tests for path in (folder / tests).rglob("*") if path.suffix in _SCRIPTS)
+    texts = []
+    for path in sorted(filter(Path.is_file, found), key=lambda path: len(path.parts))[:_MAX_FILES]:
+        with path.open(encoding="utf-8", errors="replace") as file:
+            texts.append(file.read(_MAX_FILE_BYTES))
+    return "\n".join(texts)
+
+
+def loopback_names(text: str) -> list[str]:
+    """Return the names that a script may add to /etc/hosts for the sandbox itself."""
+    entries = _HOSTS_ENTRY.findall(text) if "/etc/hosts" in text else []
+    names = dict.fromkeys(name[:255] for entry in entries for name in entry.replace("\\t", " ").split())
+    return list(names)[:_MAX_NAMES]
+
+
+def may_detect_link(text: str) -> bool:
+    """Whether a script may notice that /logs/verifier is a link which only its own user can follow."""
+    variables = dict.fromkeys(_NAMES_THE_LOGS.findall(text)[:_MAX_NAMES])
+    logs = "|".join(["/logs/?", *(rf"\$\{{?{name}\b\}}?" for name in variables)])
+    return any(re.search(pattern.replace("LOGS", logs), f"{text}\n") for pattern in (_SEES_A_LINK, _CHANGES_USER))
+
+
+def may_depend_on_group(text: str) -> bool:
+    """Whether a script may look at the open files of other processes, or at the group of files that it has made."""
+    return bool(_NEEDS_ITS_GROUP.search(text))

@@ -2,25 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import TypeVar
+
+from pathspec import GitIgnoreSpec
 
 from trialyard.domain.attempts.record import TRANSCRIPT_FILE
+from trialyard.domain.attempts.stages import stage_folder
 from trialyard.domain.errors import Finding, InvalidError, broken_file
 from trialyard.domain.faults import TaskError
-from trialyard.domain.tasks.task import Task
-from trialyard.domain.text import has_crlf, is_script
+from trialyard.domain.tasks.compose import MAIN
+from trialyard.domain.tasks.task import Environment, Layout, StageSpec, Task, VerifierEnvironment
+from trialyard.domain.text import UndecodableError, decode, has_crlf, is_script
 from trialyard.formats.archives.tree import File, Folder, Link, LinkError
+from trialyard.formats.compose.file import inspect_compose
 from trialyard.formats.harbor import pre_artifacts, task_md
-from trialyard.formats.harbor.harborignore import drop_ignored
-from trialyard.formats.harbor.task_layout import (
-    COMPOSE_FILE,
-    ENTRY_SCRIPTS,
-    MAX_INSTRUCTION_BYTES,
-    has,
-    lay_out,
-    missing_files,
-)
-from trialyard.formats.harbor.task_settings import MAX_SETTINGS_BYTES
-from trialyard.formats.harbor.task_toml import parse_task_toml
+from trialyard.formats.harbor.task_toml import MAX_SETTINGS_BYTES, parse_task_toml
+from trialyard.system.capped_child import parsing
 
 # Links in the folders that go into a sandbox are replaced by what they point to.
 _MAX_LINKED_ENTRIES = 100_000
@@ -36,6 +33,16 @@ _STEP_LOGS = (
     TRANSCRIPT_FILE,
     *(f"agent/{name}.txt" for name in ("oracle", "claude-code", "codex", "goose", "mini-swe-agent")),
 )
+W = TypeVar("W", bound=StageSpec)
+E = TypeVar("E", bound=Environment)
+
+MAX_INSTRUCTION_BYTES = 16 * 1024 * 1024
+ENTRY_SCRIPTS = {"tests": "test.sh", "solution": "solve.sh", "verifier": "test.sh", "oracle": "solve.sh"}
+COMPOSE_FILE = "docker-compose.yaml"
+_IGNORE_FILE = ".harborignore"
+_MAX_IGNORE_BYTES = 64 * 1024
+
+_IgnoreRules = list[tuple[int, GitIgnoreSpec]]
 
 
 def read_task(folder: Folder) -> tuple[Task, list[Finding]]:
@@ -138,7 +145,7 @@ def _unmended_crlf(folder: Folder) -> Iterator[str]:
 
 def _logs_used_by_tests(folder: Folder, task: Task) -> list[str]:
     used = set()
-    for tests in map(folder.find, {path for work in task.works for path in work.layout.tests}):
+    for tests in map(folder.find, {path for work in task.stage_specs for path in work.layout.tests}):
         for _, file in tests.walk() if isinstance(tests, Folder) else ():
             text = file.head(_SEARCHED_BYTES) if isinstance(file, File) else b""
             used |= {log for log in _STEP_LOGS if log.partition("/")[2].encode() in text}
@@ -182,3 +189,142 @@ def _expansion_problems(task: Folder) -> Iterator[Finding]:
             return
         elif isinstance(found, Folder):
             pending += [(f"{path}/{name}", (*ancestors, found)) for name in found.entries]
+
+
+def has(folder: Folder, path: str) -> bool:
+    return isinstance(folder.find(path), File)
+
+
+def lay_out(folder: Folder, task: Task, settings_file: str) -> Task:
+    finder = _Finder(folder, task, settings_file)
+    stages = [finder.place(stage, stage_folder(stage.name)) for stage in task.stages]
+    placed = task if stages else finder.place(task, "")
+    return placed.model_copy(update={"environment": finder.environment, "stages": stages})
+
+
+class _Finder:
+    def __init__(self, folder: Folder, task: Task, settings_file: str) -> None:
+        self._folder = folder
+        self._is_md = settings_file == task_md.FILE
+        self._tests, self._solution = self._first("tests", "verifier"), self._first("solution", "oracle")
+        self.environment = self._built_from(task.environment, "environment")
+
+    def _first(self, *names: str) -> str:
+        preferred = names[::-1] if self._is_md else names
+        return next((name for name in preferred if self._is_folder(name)), preferred[0])
+
+    def _is_folder(self, path: str) -> bool:
+        return isinstance(self._folder.find(path), Folder)
+
+    def _builds(self, context: str) -> bool:
+        return has(self._folder, f"{context}/Dockerfile") or has(self._folder, f"{context}/{COMPOSE_FILE}")
+
+    def _built_from(self, environment: E, context: str) -> E:
+        found = self._folder.find(context)
+        files = found if isinstance(found, Folder) else Folder()
+        path = f"{context}/{COMPOSE_FILE}"
+        compose = inspect_compose(self._folder, path) if has(self._folder, path) else None
+        copies = bool(files.entries) and context == "environment" and not self._builds(context)
+        return environment.model_copy(
+            update={"context": context, "build_digest": files.digest(), "copy_to_workdir": copies, "compose": compose}
+        )
+
+    def place(self, work: W, at: str) -> W:
+        tests = list(filter(self._is_folder, [self._tests, *([f"{at}tests"] if at else [])])) or [f"{at}{self._tests}"]
+        solution = f"{at}solution" if at and self._is_folder(f"{at}solution") else self._solution
+        separate = None
+        if work.separate:
+            separate, brings_tests = self._separate(work.separate, at)
+            tests = [] if brings_tests else tests
+        layout = Layout(
+            instruction=task_md.FILE if self._is_md and not at else f"{at}instruction.md",
+            tests=tests,
+            solution=solution if has(self._folder, f"{solution}/solve.sh") else None,
+            workdir=f"{at}workdir" if at and self._is_folder(f"{at}workdir") else None,
+            has_setup=bool(at) and has(self._folder, f"{at}workdir/setup.sh"),
+        )
+        return work.model_copy(update={"layout": layout, "separate": separate})
+
+    def _separate(self, given: VerifierEnvironment, at: str) -> tuple[VerifierEnvironment, bool]:
+        """Its environment, and whether its image brings the tests. A step's image comes before the task's."""
+        for level, context in (("step", at and f"{at}tests"), ("task", self._tests)):
+            if given.image_named_by == level:
+                return given, True
+            if context and self._builds(context):
+                return self._built_from(given.model_copy(update={"image": None}), context), True
+        as_agents = {
+            name: getattr(self.environment, name)
+            for name in ("image", "context", "build_digest", "copy_to_workdir", "compose")
+        }
+        return given.model_copy(update=as_agents), False
+
+
+def missing_files(folder: Folder, task: Task) -> Iterator[Finding]:
+    if task.environment.image is None and not any(
+        has(folder, f"environment/{n}") for n in ("Dockerfile", COMPOSE_FILE)
+    ):
+        yield Finding(file="environment/Dockerfile", message="the file is missing, and no docker_image is set")
+    services = {part.service for work in task.stage_specs for part in work.artifacts} | {
+        hook.service for work in task.stage_specs for hook in work.hooks
+    }
+    services -= {MAIN}
+    if services and task.environment.compose is None:
+        yield Finding(
+            file=f"environment/{COMPOSE_FILE}", message=f"the file is missing, and the service {min(services)} is named"
+        )
+    for layout in (work.layout for work in task.stage_specs):
+        if layout.tests and not any(has(folder, f"{tests}/test.sh") for tests in layout.tests):
+            yield Finding(file=f"{layout.tests[-1]}/test.sh", message="the file is missing")
+        instruction = folder.find(layout.instruction)
+        if not isinstance(instruction, File):
+            yield Finding(file=layout.instruction, message="the file is missing")
+        elif instruction.size > MAX_INSTRUCTION_BYTES:
+            yield Finding(file=layout.instruction, message=f"past the limit of {MAX_INSTRUCTION_BYTES:,} bytes")
+        else:
+            try:
+                decode(instruction.head(MAX_INSTRUCTION_BYTES))
+            except UndecodableError as error:
+                yield Finding(file=layout.instruction, line=error.line, message=str(error))
+
+
+def drop_ignored(task: Folder) -> None:
+    steps = task.entries.get("steps")
+    levels = {"": task} | {
+        f"steps/{name}/": step for name, step in (steps.entries if isinstance(steps, Folder) else {}).items()
+    }
+    for at, level in levels.items():
+        for name in ("tests", "solution", "verifier", "oracle"):
+            if isinstance(level, Folder) and isinstance(folder := level.entries.get(name), Folder):
+                _drop(folder, f"{at}{name}/", [])
+
+
+def _drop(folder: Folder, at: str, rules: _IgnoreRules) -> None:
+    """Each of `rules` has the length of the path that it starts from."""
+    if (file := folder.entries.get(_IGNORE_FILE)) is not None:
+        folder.remove(_IGNORE_FILE)
+        rules = [*rules, (len(at), _read_ignore_file(file, at + _IGNORE_FILE))]
+    for name, entry in list(folder.entries.items()):
+        path = at + name + "/" * isinstance(entry, Folder)
+        if _is_ignored(path, rules):
+            folder.remove(name)
+        elif isinstance(entry, Folder):
+            _drop(entry, path, rules)
+
+
+def _is_ignored(path: str, rules: _IgnoreRules) -> bool:
+    """The deepest file that matches decides."""
+    for start, spec in reversed(rules):
+        with parsing(path[:start] + _IGNORE_FILE):
+            if (verdict := spec.check_file(path[start:]).include) is not None:
+                return verdict
+    return False
+
+
+def _read_ignore_file(file: object, path: str) -> GitIgnoreSpec:
+    if not isinstance(file, File) or file.size > _MAX_IGNORE_BYTES:
+        raise broken_file(path, f"must be a regular file of at most {_MAX_IGNORE_BYTES:,} bytes")
+    try:
+        with parsing(path):
+            return GitIgnoreSpec.from_lines(decode(file.head(_MAX_IGNORE_BYTES)).split("\n"))
+    except ValueError as error:
+        raise broken_file(path, str(error)) from None

@@ -11,8 +11,8 @@ from trialyard.domain.errors import broken_file
 from trialyard.domain.text import UndecodableError, decode
 from trialyard.domain.values import shorten
 from trialyard.formats.harbor import task_schema as schema
-from trialyard.formats.harbor.task_settings import MAX_SETTINGS_BYTES, Key, TaskSettings
-from trialyard.formats.plain_yaml import load_yaml
+from trialyard.formats.harbor.task_toml import MAX_SETTINGS_BYTES, Key, TaskSettings
+from trialyard.formats.parsers.plain_yaml import load_yaml
 from trialyard.system.capped_child import parsing
 
 FILE = "task.md"

@@ -70,7 +70,7 @@ class Table(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
 
-class About(Table):
+class TaskTable(Table):
     name: Text | None = None
     version: Any = None
     description: Any = None
@@ -202,7 +202,7 @@ class TaskFile(Table):
     artifacts: list[_Artifact] = Field(default_factory=list, max_length=100)
     multi_step_reward_strategy: Literal["mean", "final"] | None = None
     metadata: dict[str, Any] = Field(default_factory=dict)
-    task: About | None = None
+    task: TaskTable | None = None
     agent: AgentTable = Field(default_factory=AgentTable)
     verifier: VerifierTable = Field(default_factory=VerifierTable)
     solution: SolutionTable = Field(default_factory=SolutionTable)

@@ -1,6 +1,17 @@
 """Which files of a job folder an import reads, and which of those it keeps."""
 
+import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from pydantic_core import from_json
+
+from trialyard.domain.errors import Finding, InvalidError
+from trialyard.formats.archives.tar_writer import TarWriter
+from trialyard.formats.archives.tree import CHUNK
 
 MARKERS = ("config.json", "result.json", "lock.json")
 OWN_RECORD = "trialyard.json"
@@ -21,6 +32,12 @@ AGENT_LOG = re.compile(r"(?P<stage>(steps/[^/]+/)?)agent/[^/]+\.txt")
 """Its end says how the agent's run ended."""
 _READ_WHOLE = re.compile(rf"/((config|result|lock|trialyard)\.json|{_KEPT}|{_SESSION})$")
 _END_READ = re.compile(r"/agent/[^/]+\.txt$")
+_STEM_LENGTH = 32
+# The folder of jobs, a job, a trial.
+_LEVELS = 3
+# Read only in place of a result that is broken.
+_SPARE = ("config.json", "lock.json")
+_USUAL_RESULT_BYTES = 64 * 1024
 
 
 def is_read(path: str) -> bool:
@@ -30,3 +47,65 @@ def is_read(path: str) -> bool:
 
 def is_read_whole(path: str) -> bool:
     return _READ_WHOLE.search(f"/{path}") is not None
+
+
+def trial_stem(task: str) -> str:
+    """What stands before the two underscores."""
+    return task.rpartition("/")[2][:_STEM_LENGTH].rstrip("_-")
+
+
+def pack_job(folder: Path, target: IO[bytes]) -> list[Finding]:
+    """Returns what could not be read, as files that a container wrote as root often cannot."""
+    if not any(next(folder.glob("*/" * level + name), None) for level in range(_LEVELS) for name in MARKERS):
+        raise InvalidError(f"{folder} is not a job folder: neither it nor a folder in it has a result.json")
+    tar, unread = TarWriter(target), list[Finding]()
+    for name, path in _files(str(folder), f"{folder.resolve().name or 'job'}/", unread, top=True):
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+        except OSError as error:
+            unread.append(Finding(file=path, message=f"cannot be read: {error.strerror}"))
+            continue
+        try:
+            size = os.fstat(descriptor).st_size
+            if size > LOG_END_BYTES and not is_read_whole(name):
+                size -= os.lseek(descriptor, size - LOG_END_BYTES, os.SEEK_SET)
+            tar.file(name, size, _chunks(descriptor, size))
+        finally:
+            os.close(descriptor)
+    tar.end()
+    return unread
+
+
+def _files(folder: str, name: str, unread: list[Finding], *, top: bool = False) -> Iterator[tuple[str, str]]:
+    """An agent can leave a link to any file of this machine, so links are followed only to a trial's folder."""
+    try:
+        spare = _SPARE if not top and "__" in name.rsplit("/", 2)[-2] and _has_config(f"{folder}/result.json") else ()
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.is_file(follow_symlinks=False):
+                    if entry.name not in spare and is_read(name + entry.name):
+                        yield name + entry.name, entry.path
+                elif entry.is_dir(follow_symlinks=top and "__" in entry.name) and (
+                    name.endswith("/steps/") or not (entry.name == "artifacts" or entry.name.startswith("."))
+                ):
+                    yield from _files(entry.path, f"{name}{entry.name}/", unread)
+    except OSError as error:
+        unread.append(Finding(file=folder, message=f"cannot be read: {error.strerror}"))
+
+
+def _has_config(path: str) -> bool:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            return bool(from_json(os.read(descriptor, _USUAL_RESULT_BYTES))["config"]["task"])
+        finally:
+            os.close(descriptor)
+    return False
+
+
+def _chunks(descriptor: int, size: int) -> Iterator[bytes]:
+    """Exactly `size` bytes, though a job that still runs changes its files."""
+    while size:
+        chunk = os.read(descriptor, min(size, CHUNK)) or b" " * min(size, CHUNK)
+        size -= len(chunk)
+        yield chunk

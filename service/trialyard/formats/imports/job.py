@@ -2,8 +2,9 @@
 
 import hashlib
 import sqlite3
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -18,26 +19,33 @@ from trialyard.domain.evaluations.evaluation import SampleInfo
 from trialyard.domain.jobs.pins import EvaluationPin
 from trialyard.domain.jobs.request import MAX_TRIALS
 from trialyard.domain.values import Value, plural, shorten
-from trialyard.formats.imports.documents import read_object
 from trialyard.formats.imports.files import OWN_RECORD
-from trialyard.formats.imports.missing import find_missing
-from trialyard.formats.imports.reported import stated_means
-from trialyard.formats.imports.task_names import TaskClue, settle
-from trialyard.formats.imports.treatments import UNKNOWN, Grouping, Treatment, TreatmentKey, agent_version
-from trialyard.formats.imports.trial import Configs, ReadTrial, TrialReader
-from trialyard.formats.imports.upload import Extracted, JobUpload, TrialFolder
+from trialyard.formats.imports.task_names import TaskReference, read_reference, resolve_guesses
+from trialyard.formats.imports.trial import ConfigCache, ImportedTrial, TrialReader
+from trialyard.formats.imports.trial_settings import (
+    UNKNOWN,
+    Grouping,
+    SettingsKey,
+    TrialSettings,
+    agent_version,
+    settings_key,
+)
+from trialyard.formats.imports.upload import ExtractedJob, JobUpload, TrialFolder, read_object
 from trialyard.formats.imports.verdicts import unexplained
-from trialyard.formats.transcripts.fields import count, string, table, tables
-from trialyard.formats.transcripts.loose_json import Object, read_document
+from trialyard.formats.parsers.loose_json import Object, count, read_document, string, table, tables
 
 MAX_GROUPS = 100
 _MAX_TREATMENTS = 1000
 _MAX_WARNINGS = 200
 # A job's own files grow with its trials, and what is needed of them is at their start.
 _HEAD_BYTES = 256 * 1024
+Present = Mapping[SettingsKey | None, Counter[TaskReference]]
+Missing = tuple[SettingsKey | None, TaskReference]
+
+_UNKNOWN_TASK = TaskReference("", "(unknown task)", guessed=True)
 
 
-class Exported(Value):
+class ExportedEvaluation(Value):
     id: UUID
     pin: EvaluationPin
     reported_avg_reward: FiniteFloat | None = Field(None, validation_alias=AliasPath("metrics", "reported_avg_reward"))
@@ -49,12 +57,12 @@ class TrialGroup:
 
     number: int
     blob: IO[bytes]
-    treatments: dict[TreatmentKey | None, Treatment] = field(default_factory=dict)
-    treated: Counter[TreatmentKey | None] = field(default_factory=Counter)
+    settings: dict[SettingsKey | None, TrialSettings] = field(default_factory=dict)
+    settings_counts: Counter[SettingsKey | None] = field(default_factory=Counter)
     """The number of trials of each treatment."""
     versions: set[str] = field(default_factory=set)
     trials: Counter[int] = field(default_factory=Counter)
-    """By the number of their task's clue."""
+    """By the number of their task's reference."""
     graded: int = 0
     digest: "hashlib._Hash" = field(default_factory=hashlib.sha256)
     """Of what makes it the same run, however it was packed."""
@@ -64,8 +72,8 @@ class TrialGroup:
     """With `source_sum`, of the rewards that the source counted."""
 
     @property
-    def first_treatment(self) -> Treatment:
-        return next(iter(self.treatments.values()))
+    def first_settings(self) -> TrialSettings:
+        return next(iter(self.settings.values()))
 
     @property
     def reported_mean(self) -> float | None:
@@ -79,18 +87,18 @@ class JobReader:
     def __init__(self, spool: Callable[[], IO[bytes]], index: sqlite3.Connection) -> None:
         self._spool = spool
         self._index = index
-        self._configs = Configs()
+        self._configs = ConfigCache()
         self._grouping = Grouping({})
-        self._clues: dict[TaskClue, int] = {}
-        self._groups: dict[TreatmentKey | None, TrialGroup] = {}
+        self._clues: dict[TaskReference, int] = {}
+        self._groups: dict[SettingsKey | None, TrialGroup] = {}
         self._warnings: list[Finding] = []
         self._found = self._more_warnings = 0
         self.name: str | None = None
-        self.exported: Exported | None = None
+        self.exported: ExportedEvaluation | None = None
         """If Trialyard wrote the folder."""
         self.reward_key: str | None = None
-        self.clues: list[TaskClue] = []
-        index.execute("CREATE TABLE trials (grp, clue, started, folder, trial)")
+        self.references: list[TaskReference] = []
+        index.execute("CREATE TABLE trials (grp, reference, started, folder, trial)")
 
     @property
     def groups(self) -> list[TrialGroup]:
@@ -106,12 +114,12 @@ class JobReader:
         else:
             self._more_warnings += 1
 
-    def read(self, extracted: Extracted, reward_key: str | None) -> None:
+    def read(self, extracted: ExtractedJob, reward_key: str | None) -> None:
         upload = JobUpload(extracted, self._index)
         job = upload.find_job()
         config, own = ({} if job is None else self._start_of(upload, job, name) for name in ("config.json", OWN_RECORD))
         with suppress(ValidationError):
-            self.exported = Exported.model_validate(table(own, "evaluation"))
+            self.exported = ExportedEvaluation.model_validate(table(own, "evaluation"))
         self._grouping = Grouping(config)
         self.reward_key = reward_key or (self.exported.pin.reward_key if self.exported else None)
         # A trial that does not say which agent ran has to wait for those that do.
@@ -123,7 +131,7 @@ class JobReader:
             raise InvalidError("The job folder has no trials")
         if job is not None:
             self._read_job(upload, job, config)
-        self.clues = settle(list(self._clues))
+        self.references = resolve_guesses(list(self._clues))
 
     def _add(self, folder: TrialFolder, *, last_chance: bool) -> bool:
         findings: list[Finding] = []
@@ -142,7 +150,7 @@ class JobReader:
             self.warn(finding)
         return True
 
-    def _place(self, reader: TrialReader) -> tuple[TrialGroup, Treatment]:
+    def _place(self, reader: TrialReader) -> tuple[TrialGroup, TrialSettings]:
         """Count the trial under its group and its treatment, either of which may be new."""
         key = reader.treatment_key
         group_key = self._grouping.group_of(key) if key else next(iter(self._groups), None)
@@ -152,22 +160,24 @@ class JobReader:
             self._groups[group_key] = TrialGroup(len(self._groups), self._spool())
         group = self._groups[group_key]
         if key is None and group_key is not None:
-            return group, group.first_treatment
-        if key not in group.treatments:
-            if sum(len(each.treatments) for each in self.groups) == _MAX_TREATMENTS:
+            return group, group.first_settings
+        if key not in group.settings:
+            if sum(len(each.settings) for each in self.groups) == _MAX_TREATMENTS:
                 raise TooLargeError(f"The job is past the limit of {_MAX_TREATMENTS:,} different sets of settings")
-            group.treatments[key] = reader.treatment()
-        group.treated[key] += 1
-        return group, group.treatments[key]
+            group.settings[key] = reader.treatment()
+        group.settings_counts[key] += 1
+        return group, group.settings[key]
 
-    def _keep(self, group: TrialGroup, clue: TaskClue, trial: ReadTrial, started: str = "", trial_id: str = "") -> None:
+    def _keep(
+        self, group: TrialGroup, reference: TaskReference, trial: ImportedTrial, started: str = "", trial_id: str = ""
+    ) -> None:
         self._found += 1
         if self._found > MAX_TRIALS:
             raise TooLargeError(f"The job is past the limit of {MAX_TRIALS:,} trials")
-        number, folder = self._clues.setdefault(clue, len(self._clues)), trial.info.trial_name
+        number, folder = self._clues.setdefault(reference, len(self._clues)), trial.info.trial_name
         group.trials[number] += 1
         group.graded += trial.outcome.reward is not None
-        group.digest.update(repr((folder, trial_id, started, clue.name, trial.counted_by_source)).encode())
+        group.digest.update(repr((folder, trial_id, started, reference.name, trial.counted_by_source)).encode())
         if trial.counted_by_source and (reward := find_headline(trial.counted_by_source, self.reward_key)) is not None:
             group.source_sum, group.source_count = group.source_sum + Fraction(reward), group.source_count + 1
         row = group.number, number, started or None, folder, trial.model_dump_json()
@@ -175,7 +185,7 @@ class JobReader:
 
     def _read_job(self, upload: JobUpload, job: str, config: Object) -> None:
         result = self._start_of(upload, job, "result.json")
-        means = stated_means(result, [group.first_treatment for group in self.groups])
+        means = stated_means(result, [group.first_settings for group in self.groups])
         if self.exported and len(means) == 1 and self.exported.reported_avg_reward is not None:
             means = [self.exported.reported_avg_reward]
         for group, mean in zip(self.groups, means, strict=True):
@@ -201,26 +211,78 @@ class JobReader:
 
     def _add_missing(self, locks: list[Object], missing: int, rollouts: int) -> None:
         """A trial that never ran, or whose folder was removed, still counts against coverage."""
-        clues = settle(list(self._clues))
+        references = resolve_guesses(list(self._clues))
         present = {
-            key: Counter(clues[number] for number in group.trials.elements()) for key, group in self._groups.items()
+            key: Counter(references[number] for number in group.trials.elements())
+            for key, group in self._groups.items()
         }
         outcome = unexplained("the trial was planned, but has no folder")
-        trial = ReadTrial(outcome=outcome, info=SampleInfo(state=outcome.state, fault=outcome.fault))
-        for key, clue in find_missing(present, locks, missing, rollouts):
-            self._keep(self._groups[key], clue, trial)
+        trial = ImportedTrial(outcome=outcome, info=SampleInfo(state=outcome.state, fault=outcome.fault))
+        for key, reference in find_missing(present, locks, missing, rollouts):
+            self._keep(self._groups[key], reference, trial)
 
-    def trials(self, group: TrialGroup, names: Sequence[str]) -> Iterator[tuple[int, int, ReadTrial]]:
-        """With the number of the clue and the rollout, which follows the order in which they started."""
+    def trials(self, group: TrialGroup, names: Sequence[str]) -> Iterator[tuple[int, int, ImportedTrial]]:
+        """With the number of the reference and the rollout, which follows the order in which they started."""
         self._index.create_function("task", 1, names.__getitem__, deterministic=True)
         rows = self._index.execute(
-            """SELECT clue, rollout, (SELECT trial FROM trials WHERE rowid = row) FROM (
-                   SELECT rowid AS row, clue, task(clue) AS task,
-                          row_number() OVER (PARTITION BY task(clue) ORDER BY started IS NULL, started, folder) - 1
+            """SELECT reference, rollout, (SELECT trial FROM trials WHERE rowid = row) FROM (
+                   SELECT rowid AS row, reference, task(reference) AS task,
+                          row_number() OVER (PARTITION BY task(reference) ORDER BY started IS NULL, started, folder) - 1
                               AS rollout
                    FROM trials WHERE grp = ?)
                ORDER BY rollout, task""",
             (group.number,),
         )
-        for clue, rollout, trial in rows:
-            yield clue, rollout, ReadTrial.model_validate_json(trial)
+        for reference, rollout, trial in rows:
+            yield reference, rollout, ImportedTrial.model_validate_json(trial)
+
+
+def find_missing(present: Present, locks: list[Object], missing: int, rollouts: int) -> list[Missing]:
+    named = _by_locks(present, locks)
+    # With more than that, the locks spell their tasks otherwise than the trials do.
+    return named if named and len(named) <= missing else list(_by_counts(present, missing, rollouts))
+
+
+def _by_locks(present: Present, locks: list[Object]) -> list[Missing]:
+    left = Counter((key, reference.place) for key, references in present.items() for reference in references.elements())
+    found: list[Missing] = []
+    for lock in locks:
+        wanted, reference = settings_key(lock, {}), read_reference({}, lock, UNKNOWN)
+        if alike := [key for key in present if key and wanted and _fits(wanted, key)]:
+            key = max(alike, key=lambda key: left[key, reference.place])
+            left[key, reference.place] -= 1
+            found += [(key, reference)] * (left[key, reference.place] < 0)
+    return found
+
+
+def _fits(wanted: SettingsKey, group: SettingsKey) -> bool:
+    return group.agent == wanted.agent and group.options in ("", wanted.options)
+
+
+def _by_counts(present: Present, missing: int, rollouts: int) -> Iterator[Missing]:
+    """Each agent was to run the same number of trials: first those of tasks that lack rollouts."""
+    each = (missing + sum(references.total() for references in present.values())) // len(present)
+    for key, references in present.items():
+        wanted = each - references.total()
+        for reference, trials in references.items():
+            short = max(min(rollouts - trials, wanted), 0)
+            wanted -= short
+            yield from [(key, reference)] * short
+        yield from [(key, _UNKNOWN_TASK)] * wanted
+
+
+def stated_means(result: Object, groups: Sequence[TrialSettings]) -> list[float | None]:
+    """Return a mean for each group, or None where the result has none for exactly that group's trials."""
+    evals = table(result, "stats", "evals")
+    prefixes = [f"{each.agent.name}__{each.model.name}" if each.model else each.agent.name for each in groups]
+    means = []
+    for prefix in prefixes:
+        # A key ends in the dataset's name, and one agent may have run several datasets.
+        keys = [key for key in evals if len(groups) == 1 or key.rpartition("__")[0] == prefix]
+        means.append(_mean(table(evals, keys[0])) if len(keys) == prefixes.count(prefix) == 1 else None)
+    return means
+
+
+def _mean(scores: Object) -> float | None:
+    stated = next((metric["mean"] for metric in tables(scores.get("metrics")) if list(metric) == ["mean"]), None)
+    return float(stated) if isinstance(stated, int | float) and abs(stated) <= sys.float_info.max else None

@@ -58,7 +58,7 @@ def _split(data: bytes) -> tuple[bytes, bytes]:
     return data[:end], data[end:]
 
 
-class Mask:
+class CredentialMask:
     def __init__(self, secrets: frozenset[str]) -> None:
         self._redactor = Redactor(secrets)
 
@@ -77,13 +77,13 @@ class Mask:
         return self.data(text.encode(errors="replace")).decode(errors="replace")
 
 
-def mask_for(config: object) -> Mask:
+def mask_for(config: object) -> CredentialMask:
     return _mask(
         frozenset(item for item in _credentials(config) if len(item) >= _MIN_LENGTH and not _HIDDEN.search(item))
     )
 
 
-_mask = lru_cache(maxsize=16)(Mask)
+_mask = lru_cache(maxsize=16)(CredentialMask)
 
 
 def _credentials(value: object) -> Iterator[str]:

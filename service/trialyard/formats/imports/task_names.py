@@ -5,15 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from trialyard.domain.values import shorten
-from trialyard.formats.transcripts.fields import string, table
-from trialyard.formats.transcripts.loose_json import Object
-from trialyard.formats.trial_names import trial_stem
+from trialyard.formats.imports.files import trial_stem
+from trialyard.formats.parsers.loose_json import Object, string, table
 
 _MAX_NAME = 1024
 
 
 @dataclass(frozen=True, slots=True)
-class TaskClue:
+class TaskReference:
     """What one trial says of its task."""
 
     place: str
@@ -37,25 +36,25 @@ class VersionTask:
         return self.harbor_checksum, self.digest.removeprefix("sha256:")
 
 
-def read_clue(result: Object, config: Object, folder: str) -> TaskClue:
+def read_reference(result: Object, config: Object, folder: str) -> TaskReference:
     task = table(config, "task") or table(result, "task_id")
     place = shorten(string(task.get("path")) or string(task.get("name")), _MAX_NAME).replace("\\", "/").rstrip("/")
     if name := shorten(string(result.get("task_name")), _MAX_NAME):
-        return TaskClue(place, name, shorten(string(result.get("task_checksum")), 100))
+        return TaskReference(place, name, shorten(string(result.get("task_checksum")), 100))
     stated = _last(place) if task.get("path") else place
-    return TaskClue(place, stated or folder.rpartition("__")[0] or folder, guessed=True)
+    return TaskReference(place, stated or folder.rpartition("__")[0] or folder, guessed=True)
 
 
-def settle(clues: Sequence[TaskClue]) -> list[TaskClue]:
+def resolve_guesses(clues: Sequence[TaskReference]) -> list[TaskReference]:
     """Each guess gives way to what another trial of that task has recorded."""
     recorded = [clue for clue in clues if not clue.guessed]
     by_place = {clue.place: clue for clue in recorded if clue.place}
-    by_stem: defaultdict[str, dict[tuple[str, str], TaskClue]] = defaultdict(dict)
+    by_stem: defaultdict[str, dict[tuple[str, str], TaskReference]] = defaultdict(dict)
     for clue in (*(clue for clue in clues if clue.place and clue.place not in by_place), *recorded):
         for stem in {trial_stem(clue.name), trial_stem(clue.place)}:
             by_stem[stem][clue.place, clue.name] = clue
 
-    def settled(clue: TaskClue) -> TaskClue:
+    def settled(clue: TaskReference) -> TaskReference:
         if not clue.guessed or clue.place:
             return by_place.get(clue.place, clue) if clue.guessed else clue
         alike = list(by_stem.get(trial_stem(clue.name), {}).values())
@@ -64,7 +63,7 @@ def settle(clues: Sequence[TaskClue]) -> list[TaskClue]:
     return list(map(settled, clues))
 
 
-def own_names(clues: Sequence[TaskClue]) -> list[str]:
+def unique_names(clues: Sequence[TaskReference]) -> list[str]:
     """The recorded name, whole. Tasks from different places that share one are told apart by those."""
     places = Counter(name for name, _ in {(clue.name, clue.place) for clue in clues if clue.place})
     shared = {clue for clue in clues if places[clue.name] > 1 and clue.place}
@@ -75,7 +74,7 @@ def own_names(clues: Sequence[TaskClue]) -> list[str]:
     ]
 
 
-class Matcher:
+class TaskMatcher:
     """Finds a trial's task in a version."""
 
     def __init__(self, tasks: Iterable[VersionTask]) -> None:
@@ -85,7 +84,7 @@ class Matcher:
             for key in keys + [("checksum", checksum) for checksum in task.checksums]:
                 self._by[key].append(task)
 
-    def find(self, clue: TaskClue) -> VersionTask | None:
+    def find(self, clue: TaskReference) -> VersionTask | None:
         parts = clue.place.split("/")
         by_place = [("name", "/".join(parts[start:])) for start in range(len(parts))]
         keys = [("name", clue.name), ("declared", clue.name), *by_place, ("name", _last(clue.name))]

@@ -30,24 +30,21 @@ from trialyard.domain.faults import Fault, FaultKind, TaskError
 from trialyard.domain.values import Value, shorten, storable
 from trialyard.formats.archives.tree import File
 from trialyard.formats.imports import verdicts
-from trialyard.formats.imports.documents import read_object
 from trialyard.formats.imports.files import AGENT_LOG, EXIT_CODE_FILE, KEPT, LOG_END_BYTES, OWN_RECORD
-from trialyard.formats.imports.masking import Mask, mask_for
-from trialyard.formats.imports.provider_limits import provider_limit
-from trialyard.formats.imports.task_names import read_clue
-from trialyard.formats.imports.times import RecordedTimes
+from trialyard.formats.imports.masking import CredentialMask, mask_for
+from trialyard.formats.imports.task_names import read_reference
 from trialyard.formats.imports.transcripts import (
+    RecordedTimes,
     as_valid_atif,
     from_atif,
     from_claude_logs,
     recorded_usage,
 )
-from trialyard.formats.imports.treatments import Treatment, TreatmentKey, read_treatment, treatment_key
-from trialyard.formats.imports.upload import TrialFolder
-from trialyard.formats.imports.verifier_output import unreached_hosts
+from trialyard.formats.imports.trial_settings import SettingsKey, TrialSettings, read_settings, settings_key
+from trialyard.formats.imports.upload import TrialFolder, read_object
+from trialyard.formats.imports.verdicts import provider_limit, unreached_hosts
+from trialyard.formats.parsers.loose_json import Object, spooled, string, table, tables
 from trialyard.formats.transcripts import claimed_usage, summarize, to_chunks
-from trialyard.formats.transcripts.fields import string, table, tables
-from trialyard.formats.transcripts.loose_json import Object, spooled
 
 BLOB = "import"
 _LARGE_BYTES = 4 * 1024 * 1024
@@ -55,7 +52,7 @@ _MAX_STAGES = 1000
 _MAX_MESSAGE = 4000
 
 
-class ReadTrial(Value):
+class ImportedTrial(Value):
     """A sample, but for its task's name and its rollout, which depend on the other trials."""
 
     outcome: Outcome
@@ -88,22 +85,22 @@ class _Part:
         return tables([self.result.get("exception_info") or None])
 
 
-class Configs:
+class ConfigCache:
     """A trial's config is mostly that of the trial before, so what follows from it is worked out once."""
 
     def __init__(self) -> None:
-        self._last: tuple[object, tuple[Mask, TreatmentKey | None]] | None = None
+        self._last: tuple[object, tuple[CredentialMask, SettingsKey | None]] | None = None
 
-    def read(self, config: Object, agent_info: Object) -> tuple[Mask, TreatmentKey | None]:
+    def read(self, config: Object, agent_info: Object) -> tuple[CredentialMask, SettingsKey | None]:
         shared = {key: value for key, value in config.items() if key not in ("task", "trial_name")}
         if self._last is None or self._last[0] != (shared, agent_info):
-            self._last = (shared, agent_info), (mask_for(shared), treatment_key(shared, agent_info))
+            self._last = (shared, agent_info), (mask_for(shared), settings_key(shared, agent_info))
         return self._last[1]
 
 
 class TrialReader:
     def __init__(
-        self, folder: TrialFolder, configs: Configs, reward_key: str | None, report: Callable[[Finding], None]
+        self, folder: TrialFolder, configs: ConfigCache, reward_key: str | None, report: Callable[[Finding], None]
     ) -> None:
         self._reward_key = reward_key
         self._folder = folder
@@ -115,19 +112,19 @@ class TrialReader:
         """The folder of a job that has no trials yet looks like a trial's."""
         self.agent_info = table(self._result, "agent_info")
         self._mask, self.treatment_key = configs.read(self._config, self.agent_info)
-        self.task = read_clue(self._result, self._config, folder.name)
+        self.task = read_reference(self._result, self._config, folder.name)
         self.started = string(self._result.get("started_at"))
         self.id = string(self._result.get("id"))
 
-    def treatment(self) -> Treatment:
-        return read_treatment(self._config, self.agent_info, self._mask)
+    def treatment(self) -> TrialSettings:
+        return read_settings(self._config, self.agent_info, self._mask)
 
-    def read(self, treatment: Treatment, blob: IO[bytes]) -> ReadTrial:
+    def read(self, treatment: TrialSettings, blob: IO[bytes]) -> ImportedTrial:
         """Adds the files that are kept to `blob`."""
         with tempfile.SpooledTemporaryFile(_LARGE_BYTES) as spool:
             return self._read(treatment, blob, spool)
 
-    def _read(self, treatment: Treatment, blob: IO[bytes], spool: IO[bytes]) -> ReadTrial:
+    def _read(self, treatment: TrialSettings, blob: IO[bytes], spool: IO[bytes]) -> ImportedTrial:
         """`spool` takes the transcripts that are made here."""
         listed = tables(self._result.get("step_results"))[:_MAX_STAGES]
         stages = [_Part(shorten(string(each.get("step_name")), 255) or "unnamed", each) for each in listed]
@@ -171,7 +168,7 @@ class TrialReader:
             files=[_store(blob, path, self._mask.chunks(file.chunks())) for path, file in kept.items()],
         )
         counted = recorded if verdicts.let_reward_count(exceptions) else None
-        return ReadTrial(outcome=outcome, info=info, imported=imported, counted_by_source=counted)
+        return ImportedTrial(outcome=outcome, info=info, imported=imported, counted_by_source=counted)
 
     def _document(self, path: str) -> Object:
         if (file := self._folder.files.get(path)) is None:
@@ -299,7 +296,7 @@ class TrialReader:
         return kept
 
     def _transcribe(
-        self, parts: list[_Part], kept: dict[str, File], treatment: Treatment, spool: IO[bytes]
+        self, parts: list[_Part], kept: dict[str, File], treatment: TrialSettings, spool: IO[bytes]
     ) -> tuple[Usage | None, dict[str, TranscriptSummary]]:
         """An export has our own transcript already, and tokens that the relay counted."""
         logs = {} if OWN_RECORD in self._folder.files else self._folder.files
@@ -328,7 +325,7 @@ class TrialReader:
         return summary.model_copy(update={"tool_calls": {self._mask.text(k): n for k, n in summary.tool_calls.items()}})
 
 
-def _check_large(kept: dict[str, File], treatment: Treatment, spool: IO[bytes]) -> list[str]:
+def _check_large(kept: dict[str, File], treatment: TrialSettings, spool: IO[bytes]) -> list[str]:
     """Mends the transcripts that would be slow to open otherwise. Returns the paths of the others."""
     unchecked = []
     for path, file in list(kept.items()):

@@ -3,18 +3,26 @@
 import json
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import IO
 
 from trialyard.domain.errors import Finding, InvalidError, UnavailableError
+from trialyard.domain.text import UndecodableError, decode, decode_chunks
 from trialyard.domain.values import storable
-from trialyard.formats.archives.reader import ArchiveLimits, Receiver, is_litter, split_path, unpack
+from trialyard.formats.archives.reader import ArchiveLimits, ArchiveVisitor, is_os_metadata, split_path, unpack
 from trialyard.formats.archives.tree import CHUNK, File, Folder, Link
 from trialyard.formats.imports.files import MARKERS, TRIAL_PARTS, is_read
+from trialyard.formats.parsers.json_stream import JsonStream
+from trialyard.formats.parsers.loose_json import Object, pieces_of
 
 _JOBS_NAMED = 20
+# A result can hold every token id of its rollout.
+MAX_DOCUMENT_BYTES = 64 * 1024 * 1024
+_TOKEN_IDS = "rollout_details"
+_MAX_WEIGHT = 5 * MAX_DOCUMENT_BYTES // 2
+_MAX_EXPLAINED_BYTES = 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -24,7 +32,7 @@ class TrialFolder:
 
 
 @dataclass(frozen=True)
-class Extracted:
+class ExtractedJob:
     """The files of an archive that an import reads."""
 
     spool: IO[bytes]
@@ -32,7 +40,7 @@ class Extracted:
     """A line of JSON for each: the parts of its path, and its start and size in `spool`."""
 
 
-def extract(archive: IO[bytes], limits: ArchiveLimits, target: Extracted) -> None:
+def extract(archive: IO[bytes], limits: ArchiveLimits, target: ExtractedJob) -> None:
     """It is called in a capped child process."""
     try:
         with closing(sqlite3.connect("")) as index:
@@ -41,8 +49,8 @@ def extract(archive: IO[bytes], limits: ArchiveLimits, target: Extracted) -> Non
         raise UnavailableError(f"The import could not be written to disk: {error}") from None
 
 
-class _Extractor(Receiver):
-    def __init__(self, target: Extracted, so_far: "JobUpload", limits: ArchiveLimits) -> None:
+class _Extractor(ArchiveVisitor):
+    def __init__(self, target: ExtractedJob, so_far: "JobUpload", limits: ArchiveLimits) -> None:
         super().__init__(limits)
         self._target = target
         self._so_far = so_far
@@ -66,13 +74,13 @@ class _Extractor(Receiver):
 
     def _note(self, path: str, start: int, size: int) -> None:
         parts = split_path(storable(path))
-        if not any(map(is_litter, parts)):
+        if not any(map(is_os_metadata, parts)):
             self._so_far.add(parts, start, size)
             self._target.listing.write(json.dumps([parts, start, size]).encode() + b"\n")
 
 
 class JobUpload:
-    def __init__(self, extracted: Extracted, index: sqlite3.Connection) -> None:
+    def __init__(self, extracted: ExtractedJob, index: sqlite3.Connection) -> None:
         self._spool = extracted.spool
         self._index = index
         index.execute("CREATE TABLE files (path TEXT PRIMARY KEY, start, size) WITHOUT ROWID")
@@ -134,3 +142,32 @@ def _name(folder: str) -> str:
 
 def _parent(folder: str) -> str | None:
     return folder.removesuffix(f"{_name(folder)}/") if folder else None
+
+
+def read_object(file: File, path: str) -> Object | Finding:
+    """Or why it cannot be read."""
+    if file.size > MAX_DOCUMENT_BYTES:
+        return Finding(file=path, message=f"is past the limit of {MAX_DOCUMENT_BYTES:,} bytes")
+    stream = JsonStream(decode_chunks(pieces_of(file)), ignored=_TOKEN_IDS)
+    with suppress(UnicodeError):
+        document = stream.read(_MAX_WEIGHT)
+        if stream.lost_members:
+            return Finding(file=path, message="holds too many values")
+        if isinstance(document, dict) and not stream.broken and not stream.peek():
+            return document
+    fault = _fault(file.head(file.size), path) if file.size <= _MAX_EXPLAINED_BYTES else None
+    return fault or Finding(file=path, message="is not a JSON object")
+
+
+def _fault(data: bytes, path: str) -> Finding | None:
+    try:
+        if not (text := decode(data)).strip():
+            return Finding(file=path, message="is empty")
+        json.loads(text)
+    except UndecodableError as error:
+        return Finding(file=path, line=error.line, message="is not valid UTF-8")
+    except json.JSONDecodeError as error:
+        return Finding(file=path, line=error.lineno, message=f"is not valid JSON: {error.msg}")
+    except (ValueError, RecursionError):
+        pass
+    return None

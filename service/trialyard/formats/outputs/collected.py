@@ -12,7 +12,7 @@ from trialyard.domain.attempts.record import StoredFile
 from trialyard.domain.attempts.rewards import MAX_REWARD_BYTES, REWARD_FILES
 from trialyard.domain.redaction.redactor import RedactedStream, Redactor
 from trialyard.domain.values import shorten, storable
-from trialyard.formats.archives.tar_reader import members
+from trialyard.formats.archives.reader import tar_members
 from trialyard.formats.archives.tree import CHUNK
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
@@ -37,7 +37,7 @@ class FileLimits:
     count: int
 
 
-class Collected:
+class CollectedFiles:
     """Regular files, redacted, end to end in one spool file."""
 
     def __init__(
@@ -76,7 +76,7 @@ class Collected:
         room, slots = self._limits.total_bytes, self._limits.count
         # Skipping costs time too: a sparse file of a terabyte arrives as a terabyte.
         may_pass, may_list, may_skip = 2 * room, 4 * slots, _MAX_UNWANTED
-        for member, content in members(stream):
+        for member, content in tar_members(stream):
             inside, may_pass = posixpath.join(parent, member.name), may_pass - member.size
             if self._excludes(inside) or (name := self._name_for(inside)) is None:
                 may_skip -= 1

@@ -4,8 +4,7 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import Any
 
-from trialyard.formats.transcripts.fields import count, string, table, tables
-from trialyard.formats.transcripts.loose_json import Object, parse, read_document
+from trialyard.formats.parsers.loose_json import Object, count, parse, read_document, string, table, tables
 
 # Several times what the calls of one trace take.
 _MAX_WEIGHT = 96 * 1024 * 1024

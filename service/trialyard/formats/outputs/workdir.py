@@ -14,22 +14,22 @@ MAX_BYTES = 8 * 1024**3
 MAX_FILES = 500_000
 
 
-class Original(NamedTuple):
+class OriginalStat(NamedTuple):
     owner: tuple[int, int]
     mode: int
     mode_on_host: int
 
 
 @dataclass
-class Copied:
-    originals: dict[str, Original] = field(default_factory=dict)
+class CopiedWorkdir:
+    originals: dict[str, OriginalStat] = field(default_factory=dict)
     owner: tuple[int, int] = (0, 0)
     """The workdir's, which new files get."""
 
 
-def unpack(stream: IO[bytes], target: Path) -> Copied:
+def unpack(stream: IO[bytes], target: Path) -> CopiedWorkdir:
     """From a tar of one folder. Devices, and links that leave it, stay behind in the sandbox."""
-    copied, size = Copied(), 0
+    copied, size = CopiedWorkdir(), 0
     with tarfile.open(fileobj=stream, mode="r|", encoding="utf-8") as tar:
         for count, member in enumerate(tar):
             if (size := size + member.size) > MAX_BYTES or count > MAX_FILES:
@@ -42,11 +42,11 @@ def unpack(stream: IO[bytes], target: Path) -> Copied:
             with suppress(tarfile.FilterError):
                 tar.extract(member, target, filter="data")
                 on_host = stat.S_IMODE((target / member.name).lstat().st_mode)
-                copied.originals[member.name] = Original((member.uid, member.gid), member.mode, on_host)
+                copied.originals[member.name] = OriginalStat((member.uid, member.gid), member.mode, on_host)
     return copied
 
 
-def pack(folder: Path, tar: tarfile.TarFile, destination: str, copied: Copied) -> set[str]:
+def pack(folder: Path, tar: tarfile.TarFile, destination: str, copied: CopiedWorkdir) -> set[str]:
     """Returns the names that it holds. Links are not followed.
 
     What came from the sandbox gets its owner back, and its mode unless that was changed on the host.

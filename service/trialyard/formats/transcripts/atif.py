@@ -1,16 +1,15 @@
 """The Agent Trajectory Interchange Format. Harbor refuses unknown fields, so what is ours goes into `extra`."""
 
-from collections.abc import Iterator, Sequence
-from datetime import datetime
-from typing import Annotated, Any, Literal, Self
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Annotated, Any, Literal, Self, overload
 
 from pydantic import AfterValidator, Field, FiniteFloat, model_validator
 
-from trialyard.domain.values import Value
-
-# Far above any real run, and low enough that sums stay exact in a bigint and finite in a float.
-MAX_COUNT = 10**15
-MAX_COST = 1e12
+from trialyard.domain.values import Value, storable
+from trialyard.formats.parsers.loose_json import MAX_COST, MAX_COUNT, check_timestamp
+from trialyard.formats.parsers.spool import Spool, SpooledList
 
 # Keys of `extra`: on a result, on metrics and on final metrics.
 FAILED = "is_error"
@@ -28,15 +27,11 @@ MEDIA_TYPES = {
     "audio": {f"audio/{name}" for name in ("aac", "aiff", "flac", "mp4", "mpeg", "ogg", "wav", "webm")},
 }
 
-
-def check_timestamp(text: str) -> str:
-    datetime.fromisoformat(text.replace("Z", "+00:00"))
-    return text
-
-
 Count = Annotated[int, Field(ge=0, le=MAX_COUNT)]
 Cost = Annotated[FiniteFloat, Field(ge=0, le=MAX_COST)]
 Source = Literal["system", "user", "agent"]
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+_CHUNK_BYTES = 256 * 1024
 
 
 class Extensible(Value):
@@ -190,3 +185,85 @@ class Trajectory(Extensible):
         yield from (step for step in self.steps if not step.is_copied_context)
         for subagent in self.subagent_trajectories or ():
             yield from subagent.all_steps()
+
+
+ONE_STEP = (TrajectoryStep(step_id=1, source="user", message=""),)
+"""Stands in for the steps while the other fields of a trajectory are validated."""
+
+
+class SpooledSteps(Sequence[TrajectoryStep]):
+    """Steps as JSON in a spool. Each pass parses them again, so an index costs a pass too."""
+
+    def __init__(self, spool: Spool, steps: Iterable[TrajectoryStep]) -> None:
+        self._list = SpooledList(spool)
+        for step in steps:
+            self._list.add(_step_json(step))
+
+    def as_json(self) -> Iterator[bytes]:
+        return (data for _, data in self._list.entries())
+
+    def __len__(self) -> int:
+        return len(self._list)
+
+    def __iter__(self) -> Iterator[TrajectoryStep]:
+        return map(TrajectoryStep.model_validate_json, self.as_json())
+
+    @overload
+    def __getitem__(self, index: int) -> TrajectoryStep: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[TrajectoryStep]: ...
+    def __getitem__(self, index: int | slice) -> TrajectoryStep | list[TrajectoryStep]:
+        if isinstance(index, slice):
+            return list(self)[index]
+        return TrajectoryStep.model_validate_json(next(islice(self.as_json(), range(len(self))[index], None)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+
+def steps_as_json(trajectory: Trajectory) -> Iterator[bytes]:
+    steps = trajectory.steps
+    return steps.as_json() if isinstance(steps, SpooledSteps) else map(_step_json, steps)
+
+
+def to_chunks(trajectory: Trajectory) -> Iterator[bytes]:
+    """Yield the trajectory as strict JSON in UTF-8."""
+    pending = bytearray()
+    for piece in _pieces(trajectory):
+        for start in range(0, len(piece), _CHUNK_BYTES):
+            pending += piece[start : start + _CHUNK_BYTES]
+            if len(pending) >= _CHUNK_BYTES:
+                yield bytes(pending)
+                pending.clear()
+    yield bytes(pending)
+
+
+def to_bytes(trajectory: Trajectory) -> bytes:
+    """The whole of a trajectory that is known to be short."""
+    return b"".join(to_chunks(trajectory))
+
+
+def _pieces(trajectory: Trajectory) -> Iterator[bytes]:
+    lists: dict[str, Iterable[Iterable[bytes]]] = {"steps": zip(steps_as_json(trajectory))}
+    if trajectory.subagent_trajectories is not None:
+        lists["subagent_trajectories"] = map(_pieces, trajectory.subagent_trajectories)
+    fields = trajectory.model_dump(mode="json", exclude_none=True, exclude=set(lists))
+    for number, name in enumerate(name for name in Trajectory.model_fields if name in fields or name in lists):
+        yield f'{"," if number else "{"}"{name}":'.encode()
+        if name in fields:
+            yield _json(fields[name])
+            continue
+        yield b"["
+        for index, item in enumerate(lists[name]):
+            yield b"," if index else b""
+            yield from item
+        yield b"]"
+    yield b"}"
+
+
+def _step_json(step: TrajectoryStep) -> bytes:
+    return _json(step.model_dump(mode="json", exclude_none=True))
+
+
+def _json(value: Any) -> bytes:
+    return storable(_ENCODER.encode(value)).encode()

@@ -4,11 +4,20 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
+from trialyard.formats.parsers.loose_json import (
+    Content,
+    JsonLines,
+    Object,
+    as_text,
+    count,
+    money,
+    string,
+    table,
+    tables,
+)
 from trialyard.formats.transcripts.atif import CACHE_WRITES_BY_LIFETIME, FOR_AN_HOUR, StepMetrics, Trajectory
-from trialyard.formats.transcripts.draft import AgentRun, Draft, Thread
-from trialyard.formats.transcripts.fields import count, money, prose, string, table, tables
-from trialyard.formats.transcripts.loose_json import Content, Lines, Object
-from trialyard.formats.transcripts.metering import added, metered
+from trialyard.formats.transcripts.builder import AgentRun, Thread, TrajectoryBuilder
+from trialyard.formats.transcripts.usage import sum_metrics, token_metrics
 
 _USAGE = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _MODEL_USAGE = ("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
@@ -20,7 +29,7 @@ _OTHER_SUBAGENTS = "others"
 def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
     sessions, streams = [], []
     for path in sorted(files):
-        log = Lines(path, files[path], run.spool.checkpoint)
+        log = JsonLines(path, files[path], run.spool.checkpoint)
         if any("sessionId" in line and line["type"] in _SPEAKERS for line in log):
             sessions.append(log)
         elif any("session_id" in line for line in log):
@@ -38,13 +47,13 @@ def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
     return reader.draft.finish(run)
 
 
-def _start(log: Lines) -> tuple[bool, str]:
+def _start(log: JsonLines) -> tuple[bool, str]:
     """A subagent's file may repeat its parent's lines, so parents are read first."""
     first = next(line for line in log if line["type"] in _SPEAKERS)
     return first.get("isSidechain") is True, string(first.get("timestamp"))
 
 
-def _main_session(sessions: list[Lines], streams: list[Lines]) -> str:
+def _main_session(sessions: list[JsonLines], streams: list[JsonLines]) -> str:
     """An agent can start Claude Code itself, which leaves more sessions than the one that we started."""
     known = (string(line.get("sessionId")) for line in chain(*sessions))
     started = next((string(line["session_id"]) for line in chain(*streams) if "session_id" in line), "")
@@ -53,7 +62,7 @@ def _main_session(sessions: list[Lines], streams: list[Lines]) -> str:
 
 class _Reader:
     def __init__(self, session_id: str, run: AgentRun) -> None:
-        self.draft = Draft(Thread(run), session_id=session_id)
+        self.draft = TrajectoryBuilder(Thread(run), session_id=session_id)
         self._run = run
         self._ids = run.ids
         self._in_stream = False
@@ -121,7 +130,7 @@ class _Reader:
             thread.say("system", string(line.get("content")), time)
         elif line["type"] == "assistant" and message.get("model") == "<synthetic>":
             # Claude Code's own words, such as an API error: no model was called.
-            thread.say("system", prose(message.get("content")), time)
+            thread.say("system", as_text(message.get("content")), time)
         elif line["type"] == "assistant" and message:
             self._read_reply(message, time, thread)
 
@@ -133,11 +142,13 @@ class _Reader:
             elif thread.awaits(block.get("tool_use_id")) or not self._ids.has("call", string(block.get("tool_use_id"))):
                 self._read_tool_result(block, line, thread)
         injected = any(line.get(flag) is True for flag in ("isMeta", "isCompactSummary", "isSynthetic"))
-        thread.say("system" if injected else "user", prose(said), line.get("timestamp"))
+        thread.say("system" if injected else "user", as_text(said), line.get("timestamp"))
 
     def _read_tool_result(self, block: Object, line: Object, thread: Thread) -> None:
         call_id = string(block.get("tool_use_id"))
-        thread.answer(call_id, prose(block.get("content")), line.get("timestamp"), failed=block.get("is_error") is True)
+        thread.answer(
+            call_id, as_text(block.get("content")), line.get("timestamp"), failed=block.get("is_error") is True
+        )
         if subagent := string(table(line, "toolUseResult").get("agentId")):
             thread.spawned[call_id] = subagent
 
@@ -165,15 +176,15 @@ class _Reader:
                 if not self._ids.has("call", call_id):
                     self._ids.put("call", thread.call(turn, call_id, block.get("name"), block.get("input"), time))
             elif kind.endswith("tool_result"):
-                thread.answer(block.get("tool_use_id"), prose(block.get("content")), time)
+                thread.answer(block.get("tool_use_id"), as_text(block.get("content")), time)
             else:
-                turn.add("text", prose(block))
+                turn.add("text", as_text(block))
 
     def _read_totals(self, line: Object, cost: Any) -> None:
         """`usage` leaves out subagents and side calls, which `modelUsage` has."""
         models = [table(usage) for usage in table(line, "modelUsage").values()]
         parts = [metrics for usage in models if (metrics := _metrics(usage, _MODEL_USAGE))]
-        self.draft.total = added(parts) if parts else _metrics(table(line, "usage"), _USAGE)
+        self.draft.total = sum_metrics(parts) if parts else _metrics(table(line, "usage"), _USAGE)
         # A model that Claude Code does not know is charged at another model's rates.
         guessed = line.get("hasUnknownModelCost") is True or any(
             usage.get("costBasis") == "unknown" for usage in models
@@ -191,4 +202,4 @@ def _metrics(usage: Object, names: tuple[str, str, str, str]) -> StepMetrics | N
     """Anthropic's input tokens are only those that the cache had no part in."""
     fresh, output, cached, written = (count(usage.get(name)) for name in names)
     prompt = None if fresh is None else fresh + (cached or 0) + (written or 0)
-    return metered(prompt, output, cached, written, table(usage, CACHE_WRITES_BY_LIFETIME).get(FOR_AN_HOUR))
+    return token_metrics(prompt, output, cached, written, table(usage, CACHE_WRITES_BY_LIFETIME).get(FOR_AN_HOUR))

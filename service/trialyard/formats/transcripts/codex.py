@@ -4,12 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from trialyard.formats.parsers.loose_json import Content, JsonLines, Object, as_text, count, parse, string, table
 from trialyard.formats.transcripts.atif import StepMetrics, Trajectory
-from trialyard.formats.transcripts.draft import AgentRun, Draft, Thread, Turn
-from trialyard.formats.transcripts.fields import count, prose, string, table
-from trialyard.formats.transcripts.loose_json import Content, Lines, Object, parse
-from trialyard.formats.transcripts.metering import metered
-from trialyard.formats.transcripts.responses import add_output, is_output
+from trialyard.formats.transcripts.builder import AgentRun, Thread, TrajectoryBuilder, Turn, add_output, is_output
+from trialyard.formats.transcripts.usage import token_metrics
 
 _OWN_LINES = ("session_meta", "response_item")
 _EXIT_CODE = re.compile(r"^(?:Process exited with code|Exit code:) (-?\d+)$", re.MULTILINE)
@@ -18,12 +16,12 @@ _INJECTED = ("<environment_context>", "<user_instructions>", "# AGENTS.md instru
 
 
 def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
-    logs = [Lines(path, files[path], run.spool.checkpoint) for path in sorted(files)]
+    logs = [JsonLines(path, files[path], run.spool.checkpoint) for path in sorted(files)]
     rollouts = [_Rollout(log, run) for log in logs if any(line["type"] in _OWN_LINES for line in log)]
     if not rollouts:
         return None
     main, *others = sorted(rollouts, key=lambda rollout: (rollout.is_subagent, rollout.started))
-    draft = Draft(
+    draft = TrajectoryBuilder(
         main=main.thread,
         session_id=main.id,
         version=main.version,
@@ -43,7 +41,7 @@ def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
 
 
 class _Rollout:
-    def __init__(self, log: Lines, run: AgentRun) -> None:
+    def __init__(self, log: JsonLines, run: AgentRun) -> None:
         # A forked thread repeats its parent's history, header included.
         meta = next((table(line, "payload") for line in log if line["type"] == "session_meta"), {})
         self.id, self.started, self.version = (string(meta.get(key)) for key in ("id", "timestamp", "cli_version"))
@@ -89,12 +87,12 @@ class _Rollout:
             self._read_tool_output(item, time)
         elif kind in ("message", "agent_message"):
             self._turn = None
-            text = prose(item.get("content"))
+            text = as_text(item.get("content"))
             from_user = item.get("role", "user") == "user" and not text.startswith(_INJECTED)
             self.thread.say("user" if from_user else "system", text, time)
 
     def _read_tool_output(self, item: Object, time: Any) -> None:
-        call_id, output = string(item.get("call_id")), prose(item.get("output", item.get("tools")))
+        call_id, output = string(item.get("call_id")), as_text(item.get("output", item.get("tools")))
         parsed = table(parse(output)) if output.startswith("{") else {}
         if subagent := string(parsed.get("agent_id")) or string(parsed.get("task_name")):
             self.spawns.setdefault(subagent, call_id)
@@ -127,4 +125,4 @@ class _Rollout:
 
 def _metrics(usage: Object) -> StepMetrics | None:
     names = ("input_tokens", "output_tokens", "cached_input_tokens", "cache_write_input_tokens")
-    return metered(*(usage.get(name) for name in names))
+    return token_metrics(*(usage.get(name) for name in names))

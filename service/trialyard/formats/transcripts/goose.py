@@ -5,23 +5,22 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, groupby
 from typing import Any
 
+from trialyard.formats.parsers.loose_json import Content, JsonLines, Object, as_text, money, string, table, tables
 from trialyard.formats.transcripts.atif import Trajectory
-from trialyard.formats.transcripts.draft import AgentRun, Draft, Thread, Turn
-from trialyard.formats.transcripts.fields import money, prose, string, table, tables
-from trialyard.formats.transcripts.loose_json import Content, Lines, Object
-from trialyard.formats.transcripts.metering import metered
+from trialyard.formats.transcripts.builder import AgentRun, Thread, TrajectoryBuilder, Turn
+from trialyard.formats.transcripts.usage import token_metrics
 
 _USAGE = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_write_input_tokens")
 _MAX_PARAGRAPH = 4_000_000
 
 
 def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
-    logs = [Lines(path, files[path], run.spool.checkpoint) for path in sorted(files)]
+    logs = [JsonLines(path, files[path], run.spool.checkpoint) for path in sorted(files)]
     if len(logs) > 1:
         logs = [max(logs, key=lambda log: sum(1 for _ in _events(log)))]
     if not logs or not any(_events(log := logs[0])):
         return None
-    draft = Draft(Thread(run))
+    draft = TrajectoryBuilder(Thread(run))
     latest_id, turn = "", None
     marked = any(table(line, "message", "metadata", "inference") for line in _events(log))
     for is_reply, group in groupby(_events(log), lambda line: _is_reply(table(line, "message"), marked)):
@@ -43,7 +42,7 @@ def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
     return draft.finish(run)
 
 
-def _events(log: Lines) -> Iterator[Object]:
+def _events(log: JsonLines) -> Iterator[Object]:
     return (
         line
         for line in log
@@ -87,12 +86,12 @@ def _read_reply(fragments: Iterable[Object], turn: Turn, thread: Thread) -> None
     keep()
 
 
-def _read_other(line: Object, draft: Draft) -> None:
+def _read_other(line: Object, draft: TrajectoryBuilder) -> None:
     if line["type"] == "complete":
-        draft.total = metered(*(line.get(name) for name in _USAGE))
+        draft.total = token_metrics(*(line.get(name) for name in _USAGE))
         draft.cost = money(line.get("cost_usd"))
     elif line["type"] == "error":
-        draft.main.say("system", prose(line.get("error")))
+        draft.main.say("system", as_text(line.get("error")))
     else:
         message, said = table(line, "message"), []
         for item in tables(message.get("content")):
@@ -100,7 +99,7 @@ def _read_other(line: Object, draft: Draft) -> None:
                 _read_result(item, message.get("created"), draft.main)
             else:
                 said.append(item.get("message", item))
-        draft.main.say("user" if message.get("role") == "user" else "system", prose(said), message.get("created"))
+        draft.main.say("user" if message.get("role") == "user" else "system", as_text(said), message.get("created"))
 
 
 def _read_result(item: Object, time: Any, thread: Thread) -> None:
@@ -108,5 +107,5 @@ def _read_result(item: Object, time: Any, thread: Thread) -> None:
     value = table(result, "value")
     content = value.get("content") if value else result.get("value", result.get("error"))
     thread.answer(
-        item.get("id"), prose(content), time, failed=result.get("status") == "error" or value.get("isError") is True
+        item.get("id"), as_text(content), time, failed=result.get("status") == "error" or value.get("isError") is True
     )

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
+from trialyard.formats.parsers.json_stream import SpooledArray
+from trialyard.formats.parsers.loose_json import Content, Object, as_text, money, read_document, string, table, tables
 from trialyard.formats.transcripts.atif import FOR_AN_HOUR, StepMetrics, Trajectory
-from trialyard.formats.transcripts.draft import AgentRun, Draft, Thread
-from trialyard.formats.transcripts.fields import money, prose, string, table, tables
-from trialyard.formats.transcripts.json_stream import Items
-from trialyard.formats.transcripts.loose_json import Content, Object, read_document
-from trialyard.formats.transcripts.metering import metered
-from trialyard.formats.transcripts.responses import add_output
+from trialyard.formats.transcripts.builder import AgentRun, Thread, TrajectoryBuilder, add_output
+from trialyard.formats.transcripts.usage import token_metrics
 
 
 def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
@@ -18,7 +16,7 @@ def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
     if document is None:
         return None
     info = table(document.root, "info")
-    draft = Draft(
+    draft = TrajectoryBuilder(
         Thread(run),
         version=string(info.get("mini_version")),
         cost=money(table(info, "model_stats").get("instance_cost")),
@@ -33,7 +31,7 @@ def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
 
 def _messages(root: Object) -> Iterator[Object]:
     listed = root.get("messages")
-    return (item for item in (listed if isinstance(listed, Items) else ()) if isinstance(item, dict))
+    return (item for item in (listed if isinstance(listed, SpooledArray) else ()) if isinstance(item, dict))
 
 
 def _is_trajectory(root: Object) -> bool:
@@ -43,7 +41,7 @@ def _is_trajectory(root: Object) -> bool:
 def _read_message(message: Object, thread: Thread, calls: list[str]) -> list[str]:
     """`calls` are the ids of the latest reply's calls. Return those after this message."""
     role, extra = message.get("role"), table(message, "extra")
-    text, time = prose(message.get("content", message.get("output"))), extra.get("timestamp")
+    text, time = as_text(message.get("content", message.get("output"))), extra.get("timestamp")
     failed = bool(extra.get("returncode"))
     if role == "assistant":
         calls = _read_reply(message, table(extra, "response"), extra, thread)
@@ -70,7 +68,7 @@ def _read_message(message: Object, thread: Thread, calls: list[str]) -> list[str
 
 def _read_reply(message: Object, response: Object, extra: Object, thread: Thread) -> list[str]:
     turn, calls = thread.reply(extra.get("timestamp"), response.get("model")), []
-    turn.add("text", prose(message.get("content")))
+    turn.add("text", as_text(message.get("content")))
     turn.add("reasoning", string(message.get("reasoning_content")))
     for call in tables(message.get("tool_calls")):
         function = table(call, "function")
@@ -87,7 +85,7 @@ def _read_reply(message: Object, response: Object, extra: Object, thread: Thread
 def _metrics(usage: Object) -> StepMetrics | None:
     """Chat completions and the Responses API name the same counts differently."""
     details = table(usage, "prompt_tokens_details") or table(usage, "input_tokens_details")
-    return metered(
+    return token_metrics(
         usage.get("prompt_tokens", usage.get("input_tokens")),
         usage.get("completion_tokens", usage.get("output_tokens")),
         details.get("cached_tokens"),

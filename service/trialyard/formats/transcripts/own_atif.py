@@ -11,15 +11,24 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from trialyard.domain.values import plural
+from trialyard.formats.parsers.json_stream import MAX_WEIGHT, JsonStream, SpooledArray, weight
+from trialyard.formats.parsers.loose_json import (
+    Content,
+    Object,
+    as_arguments,
+    as_text,
+    count,
+    pieces_of,
+    read_document,
+    string,
+    table,
+    tables,
+)
+from trialyard.formats.parsers.spool import Spool
 from trialyard.formats.transcripts import atif
-from trialyard.formats.transcripts.atif import Trajectory, TrajectoryStep
-from trialyard.formats.transcripts.draft import AgentRun
-from trialyard.formats.transcripts.fields import arguments, count, prose, string, table, tables
-from trialyard.formats.transcripts.json_stream import MAX_WEIGHT, Items, JsonStream, weight
-from trialyard.formats.transcripts.loose_json import Content, Object, pieces_of, read_document
-from trialyard.formats.transcripts.metering import priced, stated_total, tally, with_totals
-from trialyard.formats.transcripts.spool import Spool
-from trialyard.formats.transcripts.steps import ONE_STEP, SpooledSteps
+from trialyard.formats.transcripts.atif import ONE_STEP, SpooledSteps, Trajectory, TrajectoryStep
+from trialyard.formats.transcripts.builder import AgentRun
+from trialyard.formats.transcripts.usage import stated_total, sum_steps, with_cost, with_totals
 
 _Model = TypeVar("_Model", bound=atif.Extensible)
 _SOURCES = {"system": "system", "user": "user", "agent": "agent", "assistant": "agent"}
@@ -39,7 +48,7 @@ def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
             trajectory = trajectory.model_copy(update={"notes": " ".join(filter(None, notes)) or None})
             stated = stated_total(trajectory.final_metrics or atif.FinalMetrics())
             complete = document.whole and not reader.skipped and not trajectory.continued_trajectory_ref
-            return with_totals(trajectory, tally(trajectory), stated, run.price, complete=complete)
+            return with_totals(trajectory, sum_steps(trajectory), stated, run.price, complete=complete)
     return None
 
 
@@ -61,7 +70,7 @@ def _strict_json(text: str) -> Any:
 
 def _validate(root: Any) -> Trajectory:
     """Return the trajectory without its steps. Raises ValueError."""
-    if not isinstance(steps := table(root).get("steps"), Items) or not steps:
+    if not isinstance(steps := table(root).get("steps"), SpooledArray) or not steps:
         raise ValueError("has no steps")
     for number, step in enumerate(steps, 1):
         if TrajectoryStep.model_validate(step, strict=True, extra="forbid").step_id != number:
@@ -72,7 +81,7 @@ def _validate(root: Any) -> Trajectory:
     return Trajectory.model_validate(root | checked, strict=True, extra="forbid")
 
 
-def _known(steps: Items) -> Iterator[Object]:
+def _known(steps: SpooledArray) -> Iterator[Object]:
     for step in steps:
         if source := _SOURCES.get(string(table(step).get("source")).strip().lower()):
             yield step | {"source": source}
@@ -84,7 +93,7 @@ class _Reader:
         self.skipped = 0
 
     def trajectory(self, root: Object, instruction: str = "") -> Trajectory | None:
-        if not isinstance(listed := root.get("steps"), Items):
+        if not isinstance(listed := root.get("steps"), SpooledArray):
             return None
         sources = Counter(step["source"] for step in _known(listed))
         self.skipped += len(listed) - sources.total()
@@ -129,7 +138,7 @@ class _Reader:
         results = [_result(result, ids) for result in tables(table(step, "observation").get("results"))]
         metrics = None
         if stated := table(step, "metrics"):
-            metrics = priced(
+            metrics = with_cost(
                 _salvage(atif.StepMetrics, stated), string(step.get("model_name")) or model, self._run.price
             )
         return _salvage(
@@ -152,7 +161,7 @@ def _call(call: Object, spare_id: str, *, unpack: bool) -> atif.ToolCall:
         call,
         tool_call_id=string(call.get("tool_call_id")) or spare_id,
         function_name=string(call.get("function_name")) or "unknown",
-        arguments=arguments(given) if unpack or not string(given) else {"input": given},
+        arguments=as_arguments(given) if unpack or not string(given) else {"input": given},
     )
 
 
@@ -165,14 +174,14 @@ def _result(result: Object, call_ids: set[str]) -> atif.Result:
 
 def _content(content: Any) -> str | list[atif.ContentPart]:
     if not isinstance(content, list) or len(content) > _MAX_PARTS:
-        return prose(content)
+        return as_text(content)
     return [_part(part) for part in content]
 
 
 def _part(part: Any) -> atif.ContentPart:
     with suppress(ValidationError):
         return atif.ContentPart.model_validate(part)
-    return atif.ContentPart(type="text", text=prose(part))
+    return atif.ContentPart(type="text", text=as_text(part))
 
 
 def _salvage(model: type[_Model], stated: Object, **mended: Any) -> _Model:

@@ -15,7 +15,7 @@ import anyio
 from trialyard.domain.faults import FaultError, InfrastructureError, TaskError, says_disk_is_full
 from trialyard.domain.tasks.compose import Build
 from trialyard.formats.archives.tar_writer import TarWriter
-from trialyard.formats.dockerfile import insert_after_each_from
+from trialyard.formats.parsers.dockerfile import insert_after_each_from
 from trialyard.sandbox.docker.address import EngineAddress
 from trialyard.sandbox.platforms import (
     NoSuchImageError,

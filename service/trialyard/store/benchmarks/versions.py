@@ -191,8 +191,8 @@ class Versions:
             digest=row.digest,
             instructions=instructions,
             image=task.environment.image,
-            agent_budget_sec=sum(work.agent.budget for work in task.works),
-            verifier_budget_sec=sum(work.verifier.budget for work in task.works),
+            agent_budget_sec=sum(work.agent.budget for work in task.stage_specs),
+            verifier_budget_sec=sum(work.verifier.budget for work in task.stage_specs),
             has_solution=task.has_solution,
         )
 

@@ -8,7 +8,7 @@ from trialyard.domain.evaluations.evaluation import EvaluationState, Origin
 from trialyard.domain.jobs.pins import EvaluationPin, PinnedAgent, PinnedSelection
 from trialyard.domain.jobs.request import selection_digest
 from trialyard.domain.values import plural
-from trialyard.formats.gateway.ingest import ungraded
+from trialyard.formats.gateway.samples import ungraded
 from trialyard.store.evaluations.ingest import add_samples, finalize
 from trialyard.store.gateway.sample_positions import MAX_SAMPLES, SamplePositions, known_tasks
 from trialyard.store.postgres import notifier

@@ -17,7 +17,7 @@ from trialyard.domain.errors import ConflictError, NotFoundError
 from trialyard.domain.evaluations.evaluation import EvaluationState, Origin
 from trialyard.domain.jobs.pins import EvaluationPin, NamedBenchmark, PinnedAgent, PinnedModel, PinnedSelection
 from trialyard.domain.jobs.request import selection_digest
-from trialyard.formats.gateway.ingest import Filed
+from trialyard.formats.gateway.samples import ReceivedSample
 from trialyard.store.evaluations.ingest import NewEvaluation, open_evaluation
 from trialyard.store.gateway.finalize import SELECT_PARTS, UNKNOWN, settle, take_turns
 from trialyard.store.gateway.sample_positions import place_samples, share_known, unseen
@@ -88,7 +88,7 @@ class GatewayIngest:
             )
             return part_id
 
-    async def add(self, part_id: str, batch: Sequence[Filed]) -> None:
+    async def add(self, part_id: str, batch: Sequence[ReceivedSample]) -> None:
         async with self._database.transaction(LONG) as session:
             evaluation, part = await _lock(session, part_id)
             if not part.idempotency_key:

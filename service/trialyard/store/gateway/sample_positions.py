@@ -6,7 +6,7 @@ from itertools import count
 from uuid import UUID
 
 from trialyard.domain.errors import TooLargeError
-from trialyard.formats.gateway.ingest import Filed, KnownTask, TaskNames
+from trialyard.formats.gateway.samples import KnownTask, ReceivedSample, TaskNames
 from trialyard.store.evaluations.ingest import add_samples
 from trialyard.store.postgres.database import Session
 
@@ -41,7 +41,7 @@ class SamplePositions:
         return wanted
 
 
-async def unseen(session: Session, evaluation_id: UUID, batch: Sequence[Filed]) -> list[Filed]:
+async def unseen(session: Session, evaluation_id: UUID, batch: Sequence[ReceivedSample]) -> list[ReceivedSample]:
     new = {filed.identity: filed for filed in batch}
     for row in await session.all(
         """SELECT DISTINCT identity FROM gateway_samples
@@ -53,7 +53,7 @@ async def unseen(session: Session, evaluation_id: UUID, batch: Sequence[Filed]) 
     return list(new.values())
 
 
-async def share_known(session: Session, evaluation_id: UUID, part_id: str, batch: Sequence[Filed]) -> None:
+async def share_known(session: Session, evaluation_id: UUID, part_id: str, batch: Sequence[ReceivedSample]) -> None:
     """Shards that harvest one folder send each other's trials. Such a trial counts once, and belongs to each."""
     await session.all(
         """INSERT INTO gateway_samples (evaluation_id, part_id, position, identity)
@@ -74,7 +74,7 @@ async def known_tasks(session: Session, version_id: UUID) -> list[KnownTask]:
 
 
 async def place_samples(
-    session: Session, evaluation_id: UUID, version_id: UUID, part_id: str, batch: Sequence[Filed]
+    session: Session, evaluation_id: UUID, version_id: UUID, part_id: str, batch: Sequence[ReceivedSample]
 ) -> None:
     held = await session.one("SELECT count(*) AS n FROM samples WHERE evaluation_id = :id", id=evaluation_id)
     if held.n + len(batch) > MAX_SAMPLES:

@@ -13,13 +13,17 @@ from operator import itemgetter
 from typing import Any, Literal
 
 from trialyard.domain.attempts.usage import Price
-from trialyard.formats.transcripts import fields
+from trialyard.formats.parsers.json_stream import MAX_WEIGHT, weight
+from trialyard.formats.parsers.loose_json import Object, as_arguments, as_text, as_timestamp, string
+from trialyard.formats.parsers.spool import IdIndex, Spool, SpooledList
 from trialyard.formats.transcripts.atif import (
     FAILED,
     LOGGED_AT,
+    ONE_STEP,
     Observation,
     Result,
     Source,
+    SpooledSteps,
     StepMetrics,
     SubagentRef,
     ToolCall,
@@ -27,10 +31,7 @@ from trialyard.formats.transcripts.atif import (
     TrajectoryAgent,
     TrajectoryStep,
 )
-from trialyard.formats.transcripts.json_stream import MAX_WEIGHT, weight
-from trialyard.formats.transcripts.metering import priced, tally, with_totals
-from trialyard.formats.transcripts.spool import IdIndex, Spool, SpooledList
-from trialyard.formats.transcripts.steps import ONE_STEP, SpooledSteps
+from trialyard.formats.transcripts.usage import sum_steps, with_cost, with_totals
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 _Kind = Literal["start", "text", "reasoning", "call", "result", "metrics", "ended"]
@@ -64,7 +65,7 @@ class Turn:
 
     def reaches(self, time: Any) -> None:
         """Another part of the reply was logged."""
-        self.add("ended", fields.timestamp(time))
+        self.add("ended", as_timestamp(time))
 
 
 class Thread:
@@ -95,34 +96,34 @@ class Thread:
             self._start(source, time).add("text", text)
 
     def reply(self, time: Any = None, model: Any = None) -> Turn:
-        return self._start("agent", time, fields.string(model))
+        return self._start("agent", time, string(model))
 
     def _start(self, source: Source, time: Any = None, model: str = "") -> Turn:
         self.first_speaker = self.first_speaker or (None if source == "system" else source)
         self.last_speaker, self.first_model = source, self.first_model or model
         turn = self.turn(self.turns)
-        turn.add("start", [source, fields.timestamp(time), model])
+        turn.add("start", [source, as_timestamp(time), model])
         self._call_counts.append(0)
         self._answered.append(False)
         return turn
 
     def call(self, turn: Turn, call_id: Any, name: Any, arguments: Any, time: Any = None) -> str:
         """Some providers number calls anew in each turn, so an id need only be unique within one."""
-        key = fields.string(call_id)
+        key = string(call_id)
         self._call_counts[turn.number] += 1
         if not key or not self._run.ids.put("call", self.id, turn.number, key):
             key = f"{key or 'call'}#{self.turns}.{self._call_counts[turn.number]}"
-        turn.add("call", [key, fields.string(name) or "unknown", fields.arguments(arguments), _logged(time)])
+        turn.add("call", [key, string(name) or "unknown", as_arguments(arguments), _logged(time)])
         self._run.ids.put("waiting", self.id, key, number=turn.number)
         return key
 
     def awaits(self, call_id: Any) -> bool:
-        return self._run.ids.has("waiting", self.id, fields.string(call_id))
+        return self._run.ids.has("waiting", self.id, string(call_id))
 
     def answer(self, call_id: Any, content: str, time: Any = None, *, failed: bool = False) -> None:
         """A result whose call was lost goes with the latest turn."""
-        asker = self._run.ids.get("waiting", self.id, fields.string(call_id))
-        self._run.ids.remove("waiting", self.id, fields.string(call_id))
+        asker = self._run.ids.get("waiting", self.id, string(call_id))
+        self._run.ids.remove("waiting", self.id, string(call_id))
         if not self.turns:
             self._start("system")
         number = self.turns - 1 if asker is None else asker
@@ -146,7 +147,7 @@ class Thread:
 
 
 @dataclass
-class Draft:
+class TrajectoryBuilder:
     main: Thread
     subagents: dict[str, Thread] = field(default_factory=dict)
     session_id: str = ""
@@ -176,7 +177,10 @@ class Draft:
                 "notes": " ".join(notes) or None,
             }
         )
-        stated, counted = (self.total or StepMetrics()).model_copy(update={"cost_usd": self.cost}), tally(trajectory)
+        stated, counted = (
+            (self.total or StepMetrics()).model_copy(update={"cost_usd": self.cost}),
+            sum_steps(trajectory),
+        )
         # A total below what the steps add up to was written before the last of them, or leaves a session out.
         if self.total and (self.total.prompt_tokens or 0) < (counted.total.prompt_tokens or 0):
             stated = StepMetrics()
@@ -228,7 +232,7 @@ class _Gathered:
             reasoning_content=reasoning,
             tool_calls=list(self.calls.values()) or None,
             observation=Observation(results=results) if results else None,
-            metrics=self.metrics and priced(self.metrics, self.model or None, price),
+            metrics=self.metrics and with_cost(self.metrics, self.model or None, price),
             llm_call_count=0 if self.is_continued and self.source == "agent" else None,
             extra=extra or None,
         )
@@ -264,4 +268,27 @@ def _gather(parts: Iterable[str]) -> Iterator[_Gathered]:
 
 
 def _logged(time: Any) -> dict[str, Any]:
-    return {LOGGED_AT: known} if (known := fields.timestamp(time)) else {}
+    return {LOGGED_AT: known} if (known := as_timestamp(time)) else {}
+
+
+def is_output(item: Object) -> bool:
+    kind = string(item.get("type"))
+    return kind == "reasoning" or kind.endswith("_call") or (kind == "message" and item.get("role") == "assistant")
+
+
+def add_output(item: Object, turn: Turn, thread: Thread, time: Any = None) -> str | None:
+    """Return the id of the call, if the item is one."""
+    turn.reaches(time)
+    kind = string(item.get("type"))
+    if kind == "message":
+        turn.add("text", as_text(item.get("content")))
+    elif kind == "reasoning":
+        turn.add("reasoning", as_text(item.get("content")) or as_text(item.get("summary")))
+    elif kind.endswith("_call"):
+        name = string(item.get("name")) or kind.removesuffix("_call")
+        # Two MCP servers may each have a tool of one name.
+        if (space := string(item.get("namespace"))).startswith("mcp__"):
+            name = f"{space.removesuffix('__')}__{name}"
+        given = next((item[key] for key in ("arguments", "input", "action") if key in item), None)
+        return thread.call(turn, item.get("call_id") or item.get("id"), name, given, time)
+    return None

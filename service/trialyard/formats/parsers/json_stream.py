@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from trialyard.formats.transcripts.spool import Spool, SpooledList
+from trialyard.formats.parsers.spool import Spool, SpooledList
 
 WINDOW = 128 * 1024
 MAX_WEIGHT = 16 * 1024 * 1024
@@ -64,7 +64,7 @@ def loads(text: str, depth: int = 0) -> Any:
     return _DECODER.decode(_tame(text, _MAX_DEPTH - depth))
 
 
-class Items(SpooledList):
+class SpooledArray(SpooledList):
     """A JSON list whose items are on disk."""
 
     def append(self, item: Any) -> None:
@@ -85,7 +85,7 @@ class JsonStream:
         strict: Callable[[str], Any] | None = None,
         ignored: str | None = None,
     ) -> None:
-        """`on_disk` names a list of the root, and of its subagents, that is read as `Items` and may have any length.
+        """`on_disk` names a list of the root and its subagents that is read as a `SpooledArray`, of any length.
 
         `strict` parses values in place of the decoder that mends them, and may raise ValueError. A large list under
         the key `ignored` is stepped over.
@@ -163,18 +163,18 @@ class JsonStream:
         return self._loads(text, depth) if self._strict or _tame(text, _MAX_DEPTH - depth) != text else value
 
     def _members(self, found: Any, depth: int, limit: int, *, spools: bool = False) -> Any:
-        """Fill `found`, which is a dict, a list or `Items`, up to its closing bracket."""
+        """Fill `found`, which is a dict, a list or `SpooledArray`, up to its closing bracket."""
         closer = "}" if isinstance(found, dict) else "]"
         more = self.peek() != closer or not self._take(closer)
         while more:
-            if (room := limit - self._spent) < _MIN_ROOM and not isinstance(found, Items):
+            if (room := limit - self._spent) < _MIN_ROOM and not isinstance(found, SpooledArray):
                 self.shortened = self.lost_members = True
                 self._skip("", self._spent)
                 break
             share, key = limit - room // _RESERVE, ""
             if isinstance(found, dict):
                 key, item = self._field(depth, share, spools=spools)
-            elif isinstance(found, Items):
+            elif isinstance(found, SpooledArray):
                 spent = self._spent
                 item, self._spent = self._value(depth, spent + MAX_WEIGHT), spent
             elif numbers := _NUMBERS.match(self._text, self._at):
@@ -184,10 +184,10 @@ class JsonStream:
                 continue
             else:
                 item = self._value(depth, share, spools=spools)
-            self._spent += 0 if isinstance(found, Items) else weight(",")
+            self._spent += 0 if isinstance(found, SpooledArray) else weight(",")
             more = self._take(",", closer) == ","
             # Only what follows a scalar shows that it is whole, and half a number must never be believed.
-            if not self.broken or isinstance(item, dict | list | Items):
+            if not self.broken or isinstance(item, dict | list | SpooledArray):
                 found.update({key: item}) if isinstance(found, dict) else found.append(item)
         return _MISSING if self.broken and not found else found
 
@@ -201,7 +201,7 @@ class JsonStream:
             return key, None
         if spools and self._on_disk and key == self._on_disk[0] and self.peek() == "[":
             self._at, self._spent = self._at + 1, self._spent + _SPOOLED_WEIGHT
-            return key, self._members(Items(self._on_disk[1]), depth + 1, limit)
+            return key, self._members(SpooledArray(self._on_disk[1]), depth + 1, limit)
         return key, self._value(depth, limit, spools=spools and key == _NESTED and self.peek() == "[")
 
     def _string(self, limit: int) -> Any:

@@ -12,7 +12,7 @@ from typing import IO
 
 from trialyard.domain.errors import Finding, InvalidError
 from trialyard.domain.values import storable
-from trialyard.formats.archives.reader import is_litter
+from trialyard.formats.archives.reader import is_os_metadata
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.archives.tree import CHUNK
 from trialyard.formats.harbor.layout import FRONT_MATTER_START_BYTES, opens_front_matter
@@ -72,7 +72,7 @@ def _pack(part: FolderPart, tar: TarWriter, left_out: Path | None) -> Iterator[F
                 return
             tar.folder(name)
             for child in sorted(path.iterdir()):
-                if not is_litter(child.name) and (in_task or child.name != ".git"):
+                if not is_os_metadata(child.name) and (in_task or child.name != ".git"):
                     yield from add(child, f"{name}/{child.name}", in_task or is_task, (*parents, real))
         elif stat.S_ISLNK(mode):
             tar.link(name, str(path.readlink()))

@@ -3,7 +3,9 @@
 import io
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from itertools import chain, dropwhile, groupby
 from operator import itemgetter
 from typing import IO, Any
@@ -11,16 +13,22 @@ from typing import IO, Any
 from trialyard.domain.text import decode_chunks
 from trialyard.domain.values import plural, shorten, storable
 from trialyard.formats.archives.tree import File
-from trialyard.formats.transcripts.json_stream import MAX_WEIGHT, WINDOW, JsonStream, loads
-from trialyard.formats.transcripts.spool import Spool
+from trialyard.formats.parsers.json_stream import MAX_WEIGHT, WINDOW, JsonStream, loads
+from trialyard.formats.parsers.spool import Spool
 
 Object = dict[str, Any]
 Content = bytes | File
 
 _PIECE = WINDOW // 2
+# Far above any real run, and low enough that sums stay exact in a bigint and finite in a float.
+MAX_COUNT = 10**15
+MAX_COST = 1e12
+_YEARS = range(1971, 2200)
+# Pictures come as base64, which is of no use as text and stays in the agent's own log.
+_MEDIA = {"image": "[image]", "input_image": "[image]", "image_url": "[image]", "document": "[document]"}
 
 
-class Lines:
+class JsonLines:
     """The JSON objects with a `type` in a log. Each pass reads the log again, and holds one line at a time."""
 
     def __init__(self, path: str, content: Content, checkpoint: Callable[[], object]) -> None:
@@ -138,3 +146,76 @@ def _shortened(path: str) -> str:
 
 def _name(path: str) -> str:
     return storable(shorten(path, 200))
+
+
+def table(value: Any, *keys: str) -> Object:
+    """The object at the end of a path of keys."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
+def tables(value: Any) -> list[Object]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def string(value: Any) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def count(value: Any) -> int | None:
+    value = _unquoted(value)
+    return int(value) if type(value) in (int, float) and 0 <= value <= MAX_COUNT and value == int(value) else None
+
+
+def money(value: Any) -> float | None:
+    """Agents write 0 for a model whose price they do not know."""
+    value = _unquoted(value)
+    return float(value) if type(value) in (int, float) and 0 < value <= MAX_COST else None
+
+
+def check_timestamp(text: str) -> str:
+    datetime.fromisoformat(text.replace("Z", "+00:00"))
+    return text
+
+
+def as_timestamp(value: Any) -> str | None:
+    with suppress(ValueError, OverflowError, OSError):
+        if isinstance(value, str):
+            return check_timestamp(value)
+        if type(value) in (int, float) and value > 0:
+            return datetime.fromtimestamp(value, UTC).isoformat()
+    return None
+
+
+def as_datetime(value: Any) -> datetime | None:
+    """A time with no zone is taken as UTC, as it is in a container."""
+    if not (text := as_timestamp(value)):
+        return None
+    time = datetime.fromisoformat(text.replace("Z", "+00:00"))
+    return time.replace(tzinfo=time.tzinfo or UTC) if time.year in _YEARS else None
+
+
+def as_text(content: Any) -> str:
+    """Content as text, whether it is a string or blocks. A block of an unknown kind is kept as JSON."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, list):
+        return "\n".join(filter(None, map(as_text, content)))
+    block = table(content)
+    if isinstance(text := block.get("text"), str):
+        return text
+    return _MEDIA.get(string(block.get("type"))) or json.dumps(content, ensure_ascii=False)
+
+
+def as_arguments(value: Any) -> Object:
+    """ATIF wants an object, where models give JSON in a string or free text."""
+    parsed = parse(value) if isinstance(value, str) else value
+    if isinstance(parsed, dict):
+        return parsed
+    return {} if value is None or value == "" else {"input": value}
+
+
+def _unquoted(value: Any) -> Any:
+    """Some gateways send numbers as strings."""
+    return parse(value) if isinstance(value, str) else value

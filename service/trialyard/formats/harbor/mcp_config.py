@@ -10,7 +10,7 @@ from trialyard.domain.errors import Finding, InvalidError, suggest
 from trialyard.domain.tasks.mcp import McpServer, Transport
 from trialyard.domain.text import UndecodableError, decode
 from trialyard.domain.values import shorten, storable
-from trialyard.formats.plain_yaml import load_yaml
+from trialyard.formats.parsers.plain_yaml import load_yaml
 
 MAX_MCP_BYTES = 256 * 1024
 _MAX_SERVERS = 100

@@ -1,30 +1,45 @@
 """Tokens and cost, of one model call and of a whole trajectory."""
 
 import math
+import re
 from array import array
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trialyard.domain.attempts.usage import Price, PricedTokens, Tokens
+from trialyard.domain.attempts.usage import Price, PricedTokens, Tokens, TranscriptSummary, Usage
+from trialyard.domain.values import shorten, storable
+from trialyard.formats.parsers.loose_json import MAX_COST, MAX_COUNT, as_text, count, money, string, table
 from trialyard.formats.transcripts.atif import (
     CACHE_WRITES,
     CACHE_WRITES_BY_LIFETIME,
     FOR_AN_HOUR,
     INCOMPLETE,
-    MAX_COST,
-    MAX_COUNT,
     TOTAL_CACHE_WRITES,
     FinalMetrics,
     StepMetrics,
+    ToolCall,
     Trajectory,
 )
-from trialyard.formats.transcripts.fields import count, money, table
 
 _SUMMED = ("prompt", "completion", "cached", "written", "for_an_hour")
+_MAX_TOOLS = 200
+_MAX_MODELS = 20
+_MAX_NAME = 128
+# Of different names, while the most common are being found.
+_MAX_COUNTED = 10_000
+_OTHER_TOOLS = "(other)"
+
+_SKILL_TOOLS = {"skill", "loadskill", "activateskill", "useskill", "load"}
+_SKILL_ARGUMENTS = ("skill", "name", "skill_name", "command", "source")
+# Where a tool is told what to open or run. A path in a prompt or a to-do list is only a mention.
+_TARGET_ARGUMENTS = ("file_path", "filePath", "path", "paths", "command", "cmd", "input", "code", "keystrokes")
+_WRITING = re.compile("write|edit(?!or)|patch|create|replace|insert|delete")
+_NAME_CHARACTER = re.compile(r"[\w.-]")
 
 
-def metered(
+def token_metrics(
     prompt: Any, completion: Any, cached: Any = None, written: Any = None, for_an_hour: Any = None
 ) -> StepMetrics | None:
     """No call is free of tokens, so zeros mean that the provider said nothing."""
@@ -67,7 +82,7 @@ def tokens_of(metrics: StepMetrics) -> Tokens | None:
     )
 
 
-def priced(metrics: StepMetrics, model: str | None, price: Price) -> StepMetrics:
+def with_cost(metrics: StepMetrics, model: str | None, price: Price) -> StepMetrics:
     """A cost that the agent gave stays."""
     if metrics.cost_usd:
         return metrics
@@ -75,7 +90,7 @@ def priced(metrics: StepMetrics, model: str | None, price: Price) -> StepMetrics
     return metrics.model_copy(update={"cost_usd": tokens and _cost(_as_priced(tokens, metrics), model, price)})
 
 
-def added(parts: Iterable[StepMetrics]) -> StepMetrics:
+def sum_metrics(parts: Iterable[StepMetrics]) -> StepMetrics:
     """The cost is unknown if that of any part is."""
     costs, is_priced, sums = array("d"), True, dict[str, int]()
     for part in parts:
@@ -95,7 +110,7 @@ def added(parts: Iterable[StepMetrics]) -> StepMetrics:
 
 
 @dataclass
-class Tally:
+class StepTotals:
     """What the steps of a trajectory and its subagents add up to."""
 
     total: StepMetrics = field(default_factory=StepMetrics)
@@ -106,8 +121,8 @@ class Tally:
     """At most two, which is enough to tell whether there is one."""
 
 
-def tally(trajectory: Trajectory) -> Tally:
-    found = Tally()
+def sum_steps(trajectory: Trajectory) -> StepTotals:
+    found = StepTotals()
 
     def metrics() -> Iterator[StepMetrics]:
         for step in trajectory.all_steps():
@@ -118,7 +133,7 @@ def tally(trajectory: Trajectory) -> Tally:
             if step.metrics:
                 yield step.metrics
 
-    found.total = added(metrics())
+    found.total = sum_metrics(metrics())
     return found
 
 
@@ -134,7 +149,7 @@ def stated_total(final: FinalMetrics) -> StepMetrics:
 
 
 def with_totals(
-    trajectory: Trajectory, counted: Tally, stated: StepMetrics, price: Price, *, complete: bool
+    trajectory: Trajectory, counted: StepTotals, stated: StepMetrics, price: Price, *, complete: bool
 ) -> Trajectory:
     """What the agent stated for the whole run comes first, as it covers calls that left no step."""
     summed = counted.total
@@ -163,7 +178,7 @@ def with_totals(
     return trajectory.model_copy(update={"final_metrics": final})
 
 
-def _estimate(counted: Tally, total: Tokens, price: Price) -> float | None:
+def _estimate(counted: StepTotals, total: Tokens, price: Price) -> float | None:
     """Priced as so many average calls, since one call of this size would be charged long-context rates."""
     if len(counted.models) > 1:
         return None
@@ -178,3 +193,68 @@ def _cost(tokens: Tokens, model: str | None, price: Price) -> float | None:
         return None
     cost = price(model, tokens)
     return cost if cost == 0 else money(cost)
+
+
+def summarize(trajectory: Trajectory, skills: Sequence[str]) -> TranscriptSummary:
+    """Subagents' steps and calls count too."""
+    steps = 0
+    tools: Counter[str] = Counter()
+    uses = dict.fromkeys(skills, 0)
+    for step in trajectory.all_steps():
+        steps += 1
+        failed = {result.source_call_id for result in step.results if result.failed}
+        for call in step.calls:
+            name = _label(call.function_name)
+            tools[name if name in tools or len(tools) < _MAX_COUNTED else _OTHER_TOOLS] += 1
+            if uses and call.tool_call_id not in failed:
+                for skill in set(_skills_used(call, skills)):
+                    uses[skill] += 1
+    if len(tools) > _MAX_TOOLS:
+        common = Counter(dict(tools.most_common(_MAX_TOOLS - 1)))
+        tools = common + Counter({_OTHER_TOOLS: tools.total() - common.total()})
+    return TranscriptSummary(steps=steps, tool_calls=dict(tools.most_common()), skill_uses=uses)
+
+
+def claimed_usage(trajectory: Trajectory) -> Usage | None:
+    """None if the trajectory shows no call to a model, no tokens and no cost."""
+    final = trajectory.final_metrics
+    total = stated_total(final) if final else sum_steps(trajectory).total
+    tokens = tokens_of(total)
+    complete = tokens is not None and not table(final and final.extra).get(INCOMPLETE)
+    calls, unmetered, models = 0, 0, Counter[str]()
+    for step in (step for step in trajectory.all_steps() if step.model_calls):
+        calls += step.model_calls
+        unmetered += 0 if complete or (step.metrics and tokens_of(step.metrics)) else step.model_calls
+        name = _label(step.model_name or trajectory.agent.model_name or "")
+        if name in models or (name and len(models) < _MAX_COUNTED):
+            models[name] += 1
+    if not calls and tokens is None and total.cost_usd is None:
+        return None
+    return Usage(
+        source="transcript",
+        calls=min(calls, MAX_COUNT),
+        unmetered_calls=min(unmetered, MAX_COUNT),
+        tokens=tokens,
+        cost_usd=total.cost_usd,
+        models=sorted(name for name, _ in models.most_common(_MAX_MODELS)),
+        complete=complete,
+    )
+
+
+def _label(name: str) -> str:
+    return storable(shorten(name, _MAX_NAME))
+
+
+def _skills_used(call: ToolCall, skills: Sequence[str]) -> Iterator[str]:
+    tool = call.function_name.rpartition("__")[2].replace("_", "").replace("-", "").lower()
+    if tool in _SKILL_TOOLS:
+        # A skill may be named as a slash command, or after its plugin.
+        named = {string(call.arguments.get(key)).strip(" /").rpartition(":")[2] for key in _SKILL_ARGUMENTS}
+        yield from named.intersection(skills)
+    if _WRITING.search(tool) or _WRITING.fullmatch(string(call.arguments.get("command")).removeprefix("str_")):
+        return
+    for key in _TARGET_ARGUMENTS:
+        for before in as_text(call.arguments.get(key)).split("/SKILL.md")[:-1]:
+            for skill in skills:
+                if before.endswith(skill) and not _NAME_CHARACTER.match(before[-len(skill) - 1 : -len(skill)]):
+                    yield skill

@@ -3,18 +3,18 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pydantic import JsonValue, ValidationError
 
-from trialyard.domain.jobs.pins import Overrides, PinnedAgent, PinnedModel, Skill
+from trialyard.domain.jobs.pins import EvaluationPin, Overrides, PinnedAgent, PinnedModel, Skill, Variant, differences
 from trialyard.domain.tasks.mcp import McpServer
 from trialyard.domain.values import shorten
-from trialyard.formats.imports.masking import Mask, is_credential
-from trialyard.formats.transcripts.fields import count, prose, string, table, tables
-from trialyard.formats.transcripts.loose_json import Object
+from trialyard.formats.imports.masking import CredentialMask, is_credential
+from trialyard.formats.parsers.loose_json import Object, as_text, count, string, table, tables
 
 UNKNOWN = "unknown"
 _MAX_NAME = 200
@@ -28,10 +28,11 @@ _OTHER_CHANGES = (
     "environment.extra_docker_compose",
     "verifier.import_path",
 )
+_MAX_VALUES = 20
 
 
 @dataclass(frozen=True)
-class Treatment:
+class TrialSettings:
     """The agent, the model and the settings that a trial ran with."""
 
     agent: PinnedAgent
@@ -45,7 +46,7 @@ class Treatment:
         return dict(vars(self))
 
 
-class TreatmentKey(NamedTuple):
+class SettingsKey(NamedTuple):
     """Tells treatments apart, from the most telling part to the least."""
 
     agent: str
@@ -57,7 +58,7 @@ class TreatmentKey(NamedTuple):
     overrides: str = ""
 
 
-def treatment_key(config: Object, agent_info: Object) -> TreatmentKey | None:
+def settings_key(config: Object, agent_info: Object) -> SettingsKey | None:
     """None if they name no agent."""
     agent = table(config, "agent")
     name = string(agent.get("import_path")) or string(agent.get("name"))
@@ -66,7 +67,7 @@ def treatment_key(config: Object, agent_info: Object) -> TreatmentKey | None:
     options, extras = ({key: _without_credentials(agent[key]) for key in keys if agent.get(key)} for keys in _TELLING)
     named = [name, agent.get("model_name") or None] if name else [agent_info.get("name"), agent_info.get("model_info")]
     parts = named, options, [extras, _overrides({"agent": agent}).model_dump()], _overrides(config).model_dump()
-    return TreatmentKey(*(json.dumps(part, sort_keys=True) for part in parts))
+    return SettingsKey(*(json.dumps(part, sort_keys=True) for part in parts))
 
 
 class Grouping:
@@ -77,28 +78,28 @@ class Grouping:
     """
 
     def __init__(self, job_config: Object) -> None:
-        listed = {treatment_key({"agent": agent}, {}) for agent in tables(job_config.get("agents"))}
+        listed = {settings_key({"agent": agent}, {}) for agent in tables(job_config.get("agents"))}
         self._entries = Counter(key.agent for key in listed if key)
 
-    def group_of(self, key: TreatmentKey) -> TreatmentKey:
-        return key._replace(overrides="") if self._entries[key.agent] > 1 else TreatmentKey(key.agent)
+    def group_of(self, key: SettingsKey) -> SettingsKey:
+        return key._replace(overrides="") if self._entries[key.agent] > 1 else SettingsKey(key.agent)
 
 
-def read_treatment(config: Object, agent_info: Object, mask: Mask) -> Treatment:
+def read_settings(config: Object, agent_info: Object, mask: CredentialMask) -> TrialSettings:
     config = _masked(config, mask)
     agent = table(config, "agent")
     name = next(filter(None, map(string, (agent_info.get("name"), agent.get("name"), agent.get("import_path")))), "")
     skills = agent["skills"] if isinstance(agent.get("skills"), list) else []
-    return Treatment(
+    return TrialSettings(
         agent=PinnedAgent(
             name=shorten(name, _MAX_NAME) or UNKNOWN,
             version=agent_version(agent_info),
             options=table(_without_credentials(agent.get("kwargs"))),
         ),
         model=_model(agent, table(agent_info, "model_info")),
-        env={key: prose(value) for key, value in table(_without_credentials(agent.get("env"))).items()},
+        env={key: as_text(value) for key, value in table(_without_credentials(agent.get("env"))).items()},
         mcp_servers=[server for stated in tables(agent.get("mcp_servers")) if (server := _mcp_server(stated))],
-        skills=[Skill(name=shorten(prose(skill), _MAX_NAME), digest=UNKNOWN) for skill in skills],
+        skills=[Skill(name=shorten(as_text(skill), _MAX_NAME), digest=UNKNOWN) for skill in skills],
         overrides=_overrides(config),
     )
 
@@ -157,9 +158,22 @@ def _without_credentials(value: Any) -> JsonValue:
     return [_without_credentials(item) for item in value] if isinstance(value, list) else value
 
 
-def _masked(value: Any, mask: Mask) -> Any:
+def _masked(value: Any, mask: CredentialMask) -> Any:
     if isinstance(value, dict):
         return {key: _masked(item, mask) for key, item in value.items()}
     if isinstance(value, list):
         return [_masked(item, mask) for item in value]
     return mask.text(value) if isinstance(value, str) else value
+
+
+def merge_pins(counted: Sequence[tuple[EvaluationPin, int]]) -> EvaluationPin:
+    """Return the pin that most trials ran under, with what `varied`. Each pin comes with its number of trials."""
+    pins, trials = zip(*sorted(counted, key=lambda each: -each[1]), strict=True)
+    varied = {}
+    for field, values in differences(pins):
+        uses = Counter[str]()
+        for value, number in zip(values, trials, strict=True):
+            uses[json.dumps(value, sort_keys=True)] += number
+        varied[field] = [Variant(value=json.loads(text), trials=n) for text, n in uses.most_common(_MAX_VALUES)]
+    commonest: EvaluationPin = pins[0]
+    return commonest.model_copy(update={"varied": varied})

@@ -1,0 +1,370 @@
+"""Every static finding about an upload."""
+
+import json
+import posixpath
+import re
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import IO, Any
+
+import yaml
+
+from trialyard.domain.errors import Finding, InvalidError
+from trialyard.domain.evaluations.checks import CheckFinding, Level, Rule
+from trialyard.domain.tasks.compose import MAIN, Compose
+from trialyard.domain.tasks.task import Task
+from trialyard.domain.text import decode_loosely, with_lf
+from trialyard.domain.values import shorten, storable
+from trialyard.formats.archives.reader import ArchiveLimits
+from trialyard.formats.archives.tree import File, Folder, Parts
+from trialyard.formats.compose.file import read_documents
+from trialyard.formats.compose.project import unsupported_keys
+from trialyard.formats.compose.rules import as_list, as_table, bound_path, build_paths
+from trialyard.formats.harbor import omissions
+from trialyard.formats.harbor.bundle import WarningCollector, examine_task, read_mcp_servers, require_kind
+from trialyard.formats.harbor.layout import UploadLayout, find_layout
+from trialyard.formats.parsers.dockerfile import instructions
+from trialyard.formats.parsers.plain_yaml import load_yaml
+from trialyard.formats.uploads import unpacked
+from trialyard.system.capped_child import parsing, reading
+
+_HIDDEN = ("tests", "verifier", "solution", "oracle")
+_ENTRY_SCRIPTS = ("test.sh", "solve.sh")
+_MAX_COPIES = 10
+_BLANK_BYTES = 64
+_VARIABLE = re.compile(r"\$(?:\{(\w+)(?::?-([^}]*))?\}|(\w+))")
+_Use = tuple[int | None, str]
+DOCKERFILE = "environment/Dockerfile"
+COMPOSE_PATH = "environment/docker-compose.yaml"
+_MAX_TEXT_BYTES = 1024 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class CheckedTask:
+    """What decides whether a task that is not broken can be run, and by which agents."""
+
+    has_solution: bool
+    is_supported: bool
+    composes: list[Compose]
+
+
+def lint_archive(
+    archive: IO[bytes], limits: ArchiveLimits, benchmark: str
+) -> tuple[list[str], dict[str, CheckedTask], list[CheckFinding]]:
+    """The names of all its tasks, and what `lint` returns. It is called in a capped child process."""
+    with unpacked(archive, limits) as root:
+        layout = find_layout(root, benchmark)
+        return sorted(each.name for each in layout.tasks), *lint(layout)
+
+
+def lint(layout: UploadLayout) -> tuple[dict[str, CheckedTask], list[CheckFinding]]:
+    """The tasks that are not broken, and the findings. Raises InvalidError if it is no kind of bundle."""
+    kind = require_kind(layout)
+    if not layout.tasks:
+        return {}, as_broken([Finding(message=f"this is a bundle of the kind {kind}, which has no tasks to check")])
+    tasks: dict[str, CheckedTask] = {}
+    remarks: list[CheckFinding] = []
+    unused = WarningCollector()
+    unused.add(omissions.outside_tasks(layout))
+    for each in layout.tasks:
+        with reading("/".join(each.path)):
+            task, findings = examine_task(each)
+            found = [*leaks(each.folder), *unpinned_images(each.folder)]
+            if task is None:
+                remarks += as_broken(findings)
+            else:
+                tasks[each.name] = CheckedTask(task.has_solution, not task.unsupported, task.composes)
+                found += compose_remarks(each.folder, task)
+                remarks += [
+                    CheckFinding(level=Level.WARNING, rule=Rule.FORMAT, **dict(finding)) for finding in findings
+                ]
+                unused.add(map(each.place, omissions.inside_task(each, task)))
+        if task and not task.has_solution:
+            script = "solution/solve.sh" if "task.toml" in each.folder.entries else "oracle/solve.sh"
+            message = "the file is missing, so nothing shows that the task can be solved"
+            found.append(CheckFinding(level=Level.WARNING, rule=Rule.NO_SOLUTION, file=script, message=message))
+        remarks += map(each.place, found)
+    remarks += [CheckFinding(level=Level.WARNING, rule=Rule.FORMAT, **dict(finding)) for finding in unused]
+    try:
+        read_mcp_servers(layout)
+    except InvalidError as error:
+        remarks += as_broken(error.findings or [Finding(message=str(error))])
+    return tasks, remarks
+
+
+def as_broken(findings: Iterable[Finding]) -> list[CheckFinding]:
+    return [CheckFinding(level=Level.ERROR, rule=Rule.BROKEN, **dict(finding)) for finding in findings]
+
+
+@dataclass(frozen=True)
+class Copy:
+    line: int
+    sources: list[str]
+    target: str
+
+
+def leaks(task: Folder) -> Iterator[CheckFinding]:
+    copies = list(copies_in(read_text(task, DOCKERFILE)))
+    # An entry script is never the agent's input, so those come first.
+    twins = sorted(_twins(task, copies), key=lambda remark: remark.level is not Level.ERROR)
+    yield from twins[:_MAX_COPIES]
+    if len(twins) > _MAX_COPIES:
+        message = f"{len(twins) - _MAX_COPIES:,} more files are copies of the tests or the solution"
+        yield CheckFinding(level=Level.WARNING, rule=Rule.LEAK, file="environment", message=message)
+    reported = {remark.line for remark in twins}
+    for copy in copies:
+        if copy.line not in reported and (source := _suspect(task, copy)):
+            message = f"copies {shorten(source, 200)} to {shorten(copy.target, 200)}, where the agent can read it"
+            yield CheckFinding(level=Level.WARNING, rule=Rule.LEAK, file=DOCKERFILE, line=copy.line, message=message)
+
+
+def _suspect(task: Folder, copy: Copy) -> str | None:
+    """By name. A tests/ folder in environment/ that goes elsewhere than /tests is the project's own."""
+    for source in copy.sources:
+        parts = _parts(source)
+        top = parts[0] if parts else ""
+        is_own = top in ("tests", "verifier") and task.lookup(f"environment/{top}") is not None
+        if copy.target.startswith("/") and _parts(copy.target)[:1] in [(name,) for name in _HIDDEN]:
+            return source
+        if (top in _HIDDEN and not is_own) or parts[-1:] == ("solve.sh",):
+            return source
+    return None
+
+
+def _twins(task: Folder, copies: list[Copy]) -> Iterator[CheckFinding]:
+    """By content."""
+    hidden: dict[str, Parts] = {}
+    for parts, file in task.walk():
+        inside = parts[2:] if parts[0] == "steps" else parts
+        if len(inside) > 1 and inside[0] in _HIDDEN and isinstance(file, File) and not _is_blank(file):
+            hidden[file.sha256] = parts if parts[-1] in _ENTRY_SCRIPTS else hidden.get(file.sha256, parts)
+    context = task.lookup("environment")
+    if not isinstance(context, Folder):
+        return
+    # With no Dockerfile all of it goes into the workdir, and Compose can mount or build any of it.
+    takes_all = not task.lookup(DOCKERFILE) or bool(task.lookup(COMPOSE_PATH))
+    ignores = read_text(task, "environment/.dockerignore").split("\n")
+    for parts, file in context.walk():
+        if not isinstance(file, File) or parts == ("Dockerfile",) or (original := hidden.get(file.sha256)) is None:
+            continue
+        path, of = "/".join(("environment", *parts)), "/".join(original)
+        level = Level.ERROR if original[-1] in _ENTRY_SCRIPTS else Level.WARNING
+        copy = next((copy for copy in copies if any(covers(source, parts) for source in copy.sources)), None)
+        if copy and not _is_ignored(ignores, parts):
+            message = f"puts {path}, a copy of {of}, where the agent can read it"
+            yield CheckFinding(level=level, rule=Rule.LEAK, file=DOCKERFILE, line=copy.line, message=message)
+        elif takes_all:
+            yield CheckFinding(
+                level=level, rule=Rule.LEAK, file=path, message=f"is a copy of {of} that the agent may read"
+            )
+
+
+def entry_scripts(task: Folder) -> Iterator[Parts]:
+    return (parts for parts, _ in task.walk() if parts[-1] in _ENTRY_SCRIPTS and parts[0] in (*_HIDDEN, "steps"))
+
+
+def _is_blank(file: File) -> bool:
+    return file.size <= _BLANK_BYTES and not file.head(_BLANK_BYTES).strip()
+
+
+def copies_in(dockerfile: str) -> Iterator[Copy]:
+    for instruction in instructions(dockerfile):
+        if instruction.keyword not in ("COPY", "ADD"):
+            continue
+        rest = instruction.arguments
+        flags: list[str] = []
+        while rest.startswith("--"):
+            flag, *after = rest.split(maxsplit=1)
+            rest, flags = "".join(after), [*flags, flag]
+        words = _words(rest)
+        if len(words) > 1 and not any(flag.startswith("--from=") for flag in flags):
+            yield Copy(instruction.line, words[:-1], words[-1])
+
+
+def _words(arguments: str) -> list[str]:
+    try:
+        listed = json.loads(arguments)
+    except (ValueError, RecursionError):
+        listed = None
+    return list(map(str, listed)) if isinstance(listed, list) else [word.strip("\"'") for word in arguments.split()]
+
+
+def _parts(path: str) -> Parts:
+    """As Docker reads a source: `..` cannot leave the context."""
+    return tuple(filter(None, posixpath.normpath(f"/{path}").split("/")))
+
+
+def covers(pattern: str, path: Parts) -> bool:
+    """Whether it matches the file, or a folder above it."""
+    wanted = _parts(pattern)
+    if "**" in wanted:
+        at = wanted.index("**")
+        before, after = "/".join(wanted[:at]), "/".join(part for part in wanted[at:] if part != "**")
+        return covers(before, path) and any(covers(after, path[skipped:]) for skipped in range(at, len(path)))
+    return len(wanted) <= len(path) and all(map(fnmatchcase, path, wanted))
+
+
+def _is_ignored(patterns: list[str], path: Parts) -> bool:
+    """The last line that matches decides."""
+    for pattern in map(str.strip, reversed(patterns)):
+        if pattern and not pattern.startswith("#") and covers(pattern.removeprefix("!"), path):
+            return not pattern.startswith("!")
+    return False
+
+
+def compose_remarks(folder: Folder, task: Task) -> Iterator[CheckFinding]:
+    for compose in task.composes:
+        for privilege, place in compose.needs.items():
+            yield _warning(f"{place} needs {privilege}, so it runs only where the compose_allow setting has that")
+    try:
+        with parsing(COMPOSE_PATH):
+            documents = read_documents(read_text(folder, COMPOSE_PATH))
+    except (yaml.YAMLError, RecursionError):
+        return
+    for document in documents:
+        for name, service in as_table(as_table(document).get("services")).items():
+            for key in sorted(unsupported_keys(service) - {"extends"})[:10]:
+                yield _warning(f"{name}.{key} is unknown or not supported")
+            if name == MAIN:
+                yield from _leaks(folder, as_table(service))
+
+
+def _warning(message: str) -> CheckFinding:
+    return CheckFinding(
+        level=Level.WARNING, rule=Rule.FORMAT, file=COMPOSE_PATH, message=shorten(storable(message), 300)
+    )
+
+
+def _leaks(folder: Folder, main: dict[str, Any]) -> Iterator[CheckFinding]:
+    ways: list[tuple[str, int | None, str, str]] = [
+        (COMPOSE_PATH, None, "mounts", _from_task(path))
+        for path in filter(None, map(bound_path, as_list(main.get("volumes"))))
+    ]
+    if build := main.get("build"):
+        context, dockerfile = build_paths(build)
+        context = _from_task(context)
+        dockerfile = posixpath.normpath(posixpath.join(context, dockerfile))
+        for copy in copies_in(read_text(folder, dockerfile)):
+            ways += [(dockerfile, copy.line, "copies", f"{context}/{source}") for source in copy.sources]
+    for file, line, verb, path in ways:
+        if not path.startswith(("/", "..")) and (
+            script := next((each for each in entry_scripts(folder) if covers(path, each)), None)
+        ):
+            message = f"{verb} {'/'.join(script)} where the agent can read it"
+            yield CheckFinding(level=Level.ERROR, rule=Rule.LEAK, file=file, line=line, message=message)
+
+
+def _from_task(path: str) -> str:
+    return posixpath.normpath(posixpath.join("environment", path))
+
+
+def unpinned_images(task: Folder) -> Iterator[CheckFinding]:
+    uses = {path: _in_settings(path, read_text(task, path)) for path in ("task.toml", "task.md")}
+    uses[COMPOSE_PATH] = _in_compose(read_text(task, COMPOSE_PATH))
+    uses |= {path: _in_dockerfile(read_text(task, path)) for path in _dockerfiles(task)}
+    for file, found in uses.items():
+        for line, image in found:
+            # What a variable will hold cannot be told from here.
+            if not image or "$" in image or "@" in image:
+                continue
+            tag, name = image.rpartition("/")[2].partition(":")[2], shorten(image, 200)
+            if tag in ("", "latest"):
+                level, message = Level.WARNING, f"{name} changes with every release; give a version or a digest"
+            else:
+                level, message = Level.NOTE, f"{name} has a tag, which can move, and no digest"
+            yield CheckFinding(level=level, rule=Rule.UNPINNED_IMAGE, file=file, line=line, message=message)
+
+
+def _dockerfiles(task: Folder) -> list[str]:
+    """Those that may be built. Without Compose, one deeper in environment/ is only the agent's material."""
+    built = rf"{DOCKERFILE}|(steps/[^/]+/)?(tests|verifier)/Dockerfile"
+    if task.lookup(COMPOSE_PATH):
+        built += r"|environment/(.*/)?(Dockerfile(\.(?!dockerignore)[^/]+)?|[^/]+\.Dockerfile)"
+    return [path for parts, _ in task.walk() if re.fullmatch(built, path := "/".join(parts))]
+
+
+def _in_dockerfile(text: str) -> Iterator[_Use]:
+    defaults: dict[str, str] = {}
+    stages: set[str] | None = None
+    for instruction in instructions(text):
+        words = [word for word in instruction.arguments.split() if not word.startswith("--")]
+        if instruction.keyword == "ARG" and stages is None:
+            pairs = (word.partition("=") for word in words if "=" in word)
+            defaults |= {name: shorten(_fill(value.strip("\"'"), defaults), 1000) for name, _, value in pairs}
+        elif instruction.keyword == "FROM" and words:
+            stages = stages or {"scratch"}
+            image = _fill(words[0].strip("\"'"), defaults)
+            if image.lower() not in stages:
+                yield instruction.line, image
+            stages.update(name.lower() for name in words[2:3])
+
+
+def _fill(text: str, values: Mapping[str, str]) -> str:
+    return _VARIABLE.sub(lambda match: values.get(match[1] or match[3]) or match[2] or match[0], text)
+
+
+def _in_compose(text: str) -> Iterator[_Use]:
+    """From the parser's nodes, which have lines, and in which an alias is not expanded."""
+    try:
+        with parsing(COMPOSE_PATH):
+            document = yaml.compose(text, yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError):
+        return
+    for service in _entries(_entries(document).get("services")).values():
+        keys = _entries(service)
+        # With `build`, `image` only names the result.
+        if isinstance(image := keys.get("image"), yaml.ScalarNode) and "build" not in keys:
+            yield image.start_mark.line + 1, _fill(image.value, {})
+
+
+def _entries(node: yaml.Node | None) -> dict[str, yaml.Node]:
+    """With what `<<` merges in, however deep, each mapping read once."""
+    entries: dict[str, yaml.Node] = {}
+    pending, seen = [node], set()
+    while pending:
+        if id(each := pending.pop(0)) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, yaml.MappingNode):
+            own = {key.value: value for key, value in each.value if isinstance(key, yaml.ScalarNode)}
+            merged = own.pop("<<", None)
+            pending += merged.value if isinstance(merged, yaml.SequenceNode) else [merged]
+            entries = own | entries
+    return entries
+
+
+def _in_settings(path: str, text: str) -> Iterator[_Use]:
+    if path == "task.md":
+        text = match[1] if (match := re.match(r"(---.*?)\n---", text, re.DOTALL)) else ""
+    if "docker_image" not in text:
+        return
+    try:
+        with parsing(path):
+            images = sorted(set(_docker_images(load_yaml(text) if path == "task.md" else tomllib.loads(text))))
+    except (ValueError, RecursionError):
+        return
+    for image in images:
+        setting = re.compile(rf"^[^#\n]*docker_image\W+{re.escape(image)}(?![\w:@./-])", re.MULTILINE)
+        yield text.count("\n", 0, found.start()) + 1 if (found := setting.search(text)) else None, image
+
+
+def _docker_images(value: object) -> Iterator[str]:
+    """Of the environment, of a separate verifier, and of each step's."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _docker_images(item)
+    elif isinstance(value, dict):
+        if isinstance(image := value.get("docker_image"), str):
+            yield image
+        yield from _docker_images(
+            [value[key] for key in ("environment", "sandbox", "verifier", "steps") if key in value]
+        )
+
+
+def read_text(task: Folder, path: str) -> str:
+    """Empty if there is no such file."""
+    file = task.lookup(path)
+    # Docker builds a file with a Latin-1 comment, so it is still worth reading.
+    return with_lf(decode_loosely(file.head(_MAX_TEXT_BYTES))) if isinstance(file, File) else ""

@@ -1,1 +1,0 @@
-"""What can be told about a task from its files alone."""

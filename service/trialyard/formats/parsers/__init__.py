@@ -1,0 +1,1 @@
+"""Parsers for JSON, YAML and Dockerfiles that the other formats share."""
