@@ -1,4 +1,4 @@
-# A whole installation on one machine. See docs/deploying.md.
+# A whole installation on one machine. See docs/how-to/deploy.md.
 name: trialyard
 
 x-shared: &shared

@@ -1,4 +1,4 @@
-# Added to compose.yaml, it lets workers on other machines join. See docs/deploying.md.
+# Added to compose.yaml, it lets workers on other machines join. See docs/how-to/deploy.md.
 x-blobs: &blobs
   environment:
     TRIALYARD_BLOB_URL: ${TRIALYARD_BLOB_URL:?set it to the s3:// address that all machines share}

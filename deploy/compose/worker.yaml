@@ -1,4 +1,4 @@
-# A worker on one more Docker host. See docs/deploying.md.
+# A worker on one more Docker host. See docs/how-to/deploy.md.
 name: trialyard-worker
 
 services:

@@ -1,4 +1,4 @@
-"""Times how long the largest pages take to open. docs/dashboard.md has the command."""
+"""Times how long the largest pages take to open. docs/explanation/performance.md has the command."""
 
 import statistics
 import tempfile

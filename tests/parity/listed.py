@@ -1,4 +1,4 @@
-"""The differences that docs/tasks.md lists, in the last column of the tables under "Differences from Harbor".
+"""Reads the differences that docs/reference/harbor.md lists in the last column of its tables.
 
 An entry there is a case's name or a glob of facts, in backticks. Words in brackets after it narrow it to some agents,
 to one phase or to some networks: `env.HTTP_PROXY` (real agents, verifier, allowlist, no-network).

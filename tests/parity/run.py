@@ -1,4 +1,4 @@
-"""Runs the same tasks under Harbor and Trialyard, and fails unless they differ just as docs/tasks.md says."""
+"""Runs tasks under Harbor and Trialyard, and fails unless they differ just as docs/reference/harbor.md says."""
 
 import argparse
 import shutil
@@ -56,9 +56,9 @@ def _check(harnesses, agent, tasks, listed, folder):
 
 def main():
     options, known = (parser := _parser()).parse_args(), all_tasks()
-    listed = Listed.read((PROJECT / "docs/tasks.md").read_text())
+    listed = Listed.read((PROJECT / "docs/reference/harbor.md").read_text())
     if unknown := {entry.name for entry in listed.cases} - known.keys():
-        sys.exit(f"docs/tasks.md lists cases that are not run: {', '.join(sorted(unknown))}")
+        sys.exit(f"docs/reference/harbor.md lists cases that are not run: {', '.join(sorted(unknown))}")
     chosen = {}
     for glob in options.cases:
         if not (found := {name: task for name, task in known.items() if fnmatchcase(name, glob) or task.group == glob}):
@@ -79,7 +79,7 @@ def main():
         sys.exit(f"{problems} problems. The job folders are in {folder}")
     if not options.keep:
         shutil.rmtree(folder)
-    print(f"{sum(map(len, plan.values()))} pairs of trials differ only as docs/tasks.md says.")
+    print(f"{sum(map(len, plan.values()))} pairs of trials differ only as docs/reference/harbor.md says.")
 
 
 if __name__ == "__main__":

@@ -90,6 +90,6 @@ def test_facts_must_differ_just_where_the_page_says(trial, places, expected):
 
 
 def test_the_real_page_names_only_cases_that_are_run():
-    listed = Listed.read((PROJECT / "docs/tasks.md").read_text())
+    listed = Listed.read((PROJECT / "docs/reference/harbor.md").read_text())
     assert listed.cases
     assert {entry.name for entry in listed.cases} <= TASKS.keys()

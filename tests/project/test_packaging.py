@@ -23,7 +23,7 @@ def test_the_wheel_runs_an_example_from_outside_the_checkout(embedded_site):
 
 
 def test_the_curl_walk_through_works_as_written(daemon, tmp_path):
-    blocks = re.findall(r"```sh\n(.*?)```", (PROJECT / "docs/walk-through.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", (PROJECT / "docs/how-to/run-a-job-with-curl.md").read_text(), re.DOTALL)
     script = "\n".join(["set -euo pipefail", f"cd {PROJECT}", *blocks[1:]])
     env = daemon.site.environment(url=daemon.url, env={"PATH": f"{sys.prefix}/bin:/usr/bin:/bin"})
     process = Process(["-c", script], env, tmp_path, ("bash",))

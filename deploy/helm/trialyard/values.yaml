@@ -1,4 +1,4 @@
-# See docs/deploying.md. Required: image.repository, secrets.name, and blobs.url or blobs.claim.
+# See docs/how-to/deploy.md. Required: image.repository, secrets.name, and blobs.url or blobs.claim.
 
 image:
   # Where you pushed the image of deploy/image/Dockerfile.

@@ -1,4 +1,4 @@
-"""What an agent is handed: its variables, and the files of its run folder. docs/agents.md lists them."""
+"""What an agent is handed: its variables, and the files of its run folder. docs/reference/agents.md lists them."""
 
 import io
 import json

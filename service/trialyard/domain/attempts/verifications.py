@@ -1,6 +1,6 @@
 """The runs of a verifier, and the experiment that decides whose failure a doubtful one is.
 
-docs/scores.md describes the experiment under "Whose failure is it?".
+docs/explanation/scores.md describes the experiment under "Whose failure is it?".
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""An agent's profile: how it is installed, launched and read. docs/agents.md describes the file."""
+"""An agent's profile: how it is installed, launched and read. docs/reference/agents.md describes the file."""
 
 import hashlib
 from enum import StrEnum
