@@ -17,7 +17,7 @@ from botocore.exceptions import EventStreamError
 from tests.support.model_server import aws_frame, chunk_of
 from tests.support.models import KEY
 from tests.support.relay import ASK, TOKEN, relay
-from trialyard.egress.relay.eventstream import take_messages
+from trialyard.egress.relay.responses import take_messages
 
 USED = {"input_tokens": 1000, "cached_tokens": 400, "cache_write_tokens": 0, "output_tokens": 50}
 GEMINI = {"api": "gemini", "root": "/v1beta", "key_header": "x-goog-api-key"}

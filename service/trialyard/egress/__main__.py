@@ -6,9 +6,8 @@ import sys
 from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 
-from .commands import CANARY_PORT, CONTROL_SOCKET, PORT, AddressRanges
+from .commands import CANARY_PORT, CONTROL_SOCKET, PORT, AddressRanges, EventLog
 from .dns import Resolver
-from .events import EventLog
 from .proxy import ProxyServer
 
 

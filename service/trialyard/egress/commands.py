@@ -1,5 +1,11 @@
-"""What a worker tells the proxy, and what the proxy tells it. All of it travels as JSON."""
+"""The protocol between a worker and the proxy: the commands that the proxy takes, and the log that it writes.
 
+Both are JSON. A worker may adopt a proxy that an earlier release started, so their keys must not change.
+"""
+
+import json
+from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Literal, NotRequired, TypedDict
 
 HOST = "trialyard-proxy"
@@ -8,6 +14,7 @@ PORT = 3128
 CANARY_PORT = 3129
 CONTROL_SOCKET = "trialyard-orders"
 COMMAND_VARIABLE = "TRIALYARD_ORDER"
+MAX_DECISIONS = 20_000
 
 
 class PhaseRules(TypedDict):
@@ -88,3 +95,22 @@ class ProxyCommand(TypedDict):
 
 
 Decision = Literal["allowed", "denied", "error"]
+
+
+class EventLog:
+    def __init__(self, write: Callable[[bytes], None]) -> None:
+        self._write = write
+        self._decisions = 0
+        self.count = 0
+
+    def emit(self, kind: str, **fields: object) -> None:
+        self.count += 1
+        time = datetime.now(UTC).isoformat(timespec="milliseconds")
+        self._write(json.dumps({"seq": self.count, "event": kind, "time": time, **fields}).encode() + b"\n")
+
+    def decide(self, decision: Decision, host: str, port: int, phase: str, reason: str) -> None:
+        self._decisions += 1
+        if self._decisions <= MAX_DECISIONS:
+            self.emit("egress", decision=decision, host=host[:255], port=port, phase=phase, reason=reason[:200])
+        elif self._decisions == MAX_DECISIONS + 1:
+            self.emit("egress_cut")

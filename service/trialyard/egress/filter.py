@@ -8,9 +8,8 @@ from urllib.parse import SplitResult
 
 import h11
 
-from .commands import AddressRanges, PhaseRules
+from .commands import AddressRanges, EventLog, PhaseRules
 from .dial import Dialer, ForbiddenAddressError, Guard
-from .events import EventLog
 from .rules import Address, matches, normalize_host
 from .wire import BROKEN, CHUNK, Peer, end_to_end, splice
 

@@ -7,9 +7,8 @@ from urllib.parse import urlsplit
 
 import h11
 
-from .commands import HOST, AddressRanges, ProxyCommand
+from .commands import HOST, AddressRanges, EventLog, ProxyCommand
 from .dial import Dialer
-from .events import EventLog
 from .filter import EgressFilter, read_hello
 from .relay.relay import Relay
 from .rules import normalize_host

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 import anyio
 
 from trialyard.domain.attempts.verifications import Verification
-from trialyard.sandbox.fetching import BoundedCache
+from trialyard.sandbox.images import BoundedCache
 
 
 class SharedControls:

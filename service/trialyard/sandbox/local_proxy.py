@@ -8,8 +8,7 @@ from typing import Any
 import anyio
 import certifi
 
-from trialyard.egress.commands import ProxyCommand
-from trialyard.egress.events import EventLog
+from trialyard.egress.commands import EventLog, ProxyCommand
 from trialyard.egress.proxy import ProxyServer
 
 

@@ -19,21 +19,21 @@ SIGNALLED = (137, 143)
 NO_CHECK = "has no health check, and another waits for it to be healthy"
 
 
-class Starter(Protocol):
+class ServiceStarter(Protocol):
     async def start(self) -> None:
         """Never a second time, not even for an adopter that finds it ended."""
 
-    async def trouble(self, *, must_end: bool, needs_check: bool) -> str | None:
+    async def wait_until_ready(self, *, must_end: bool, needs_check: bool) -> str | None:
         """Waits until it is ready, or says why it will not be."""
 
-    async def last_words(self) -> str: ...
+    async def log_tail(self) -> str: ...
 
 
 def unhealthy(said: str) -> str:
     return f"is unhealthy ({said.strip()[:300]})".removesuffix(" ()")
 
 
-async def bring_up(project: Project, starters: Mapping[str, Starter], budget: float) -> None:
+async def start_services(project: Project, starters: Mapping[str, ServiceStarter], budget: float) -> None:
     """Start each once what it depends on is ready, and wait until all are, as `up --wait` does."""
     waited_for = [dependency for service in project.services.values() for dependency in service.depends_on.items()]
     one_shots = {name for name, how in waited_for if how.condition == "service_completed_successfully"}
@@ -42,14 +42,14 @@ async def bring_up(project: Project, starters: Mapping[str, Starter], budget: fl
     ready = {name: anyio.Event() for name in project.services}
 
     async def failure(name: str, what: str) -> TaskError:
-        return TaskError(f"the service {name} {what}\n{await starters[name].last_words()}".strip())
+        return TaskError(f"the service {name} {what}\n{await starters[name].log_tail()}".strip())
 
     async def start(name: str) -> None:
         for other, how in project.services[name].depends_on.items():
             await (started if how.condition == "service_started" else ready)[other].wait()
         await starters[name].start()
         started[name].set()
-        if trouble := await starters[name].trouble(must_end=name in one_shots, needs_check=name in checked):
+        if trouble := await starters[name].wait_until_ready(must_end=name in one_shots, needs_check=name in checked):
             raise await failure(name, trouble)
         ready[name].set()
 
@@ -65,7 +65,7 @@ async def bring_up(project: Project, starters: Mapping[str, Starter], budget: fl
 
 
 @asynccontextmanager
-async def packed(files: list[ServiceFile], folders: Mapping[str, Path]) -> AsyncIterator[IO[bytes]]:
+async def pack_files(files: list[ServiceFile], folders: Mapping[str, Path]) -> AsyncIterator[IO[bytes]]:
     """A tar of a service's files, and of the contents of `folders` under those paths."""
 
     def write(target: IO[bytes]) -> None:

@@ -8,7 +8,7 @@ import pytest
 from tests.support.daemon import verdict
 from tests.support.tasks import tar, task, write
 from trialyard.domain.faults import TaskError
-from trialyard.sandbox.platforms import architecture_of, stated_platform
+from trialyard.sandbox.images import architecture_of, stated_platform
 from trialyard.sandbox.protocol import MACHINES
 
 OWN, OTHER = ("amd64", "arm64") if platform.machine() == "x86_64" else ("arm64", "amd64")

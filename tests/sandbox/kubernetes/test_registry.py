@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.tasks import task
 from trialyard.domain.faults import InfrastructureError, TaskError
-from trialyard.sandbox.kubernetes.registry import Registries
+from trialyard.sandbox.kubernetes.registry import RegistryClient
 from trialyard.settings import Settings
 from trialyard.store.postgres.database import Database
 from trialyard.store.queue.resolved_images import ResolvedImageStore
@@ -74,7 +74,7 @@ async def resolve(host, name, job_id=None, *, known=None, lock=None):
     """As a worker that has just started."""
     settings = Settings(registry_mirror=f"http://{host}/hub")
     async with AsyncExitStack() as stack:
-        registries = Registries(
+        registries = RegistryClient(
             ClientPool(OutboundConfig.from_settings(settings), stack), settings, known, lambda _: lock
         )
         return await registries.resolve(name, job_id)

@@ -14,7 +14,7 @@ from trialyard.domain.faults import FaultError
 from trialyard.sandbox.backends import open_backend
 from trialyard.sandbox.docker import backend
 from trialyard.sandbox.docker.address import find_engine
-from trialyard.sandbox.docker.builder import Builder
+from trialyard.sandbox.docker.builder import ImageBuilder
 from trialyard.sandbox.docker.firewall import EVERYWHERE
 from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.protocol import ImageSpec, UnreachableError
@@ -106,10 +106,10 @@ async def _cluster(settings: Settings) -> str:
     async with open_backend(settings, uuid4(), OutboundConfig.from_settings(settings), settings.home) as cluster:
         version = (await cluster.describe()).version
     # Only now is it known that the extra is installed.
-    from trialyard.sandbox.kubernetes import client, rights
+    from trialyard.sandbox.kubernetes import client
 
     async with client.connect(settings) as connection:
-        if lacking := await rights.lacking(connection):
+        if lacking := await client.missing_permissions(connection):
             raise SetupError(f"in {settings.kubernetes_namespace} the worker lacks rights to {', '.join(lacking)}")
     restricted = "run"
     if not settings.kubernetes_enforces_policies:
@@ -125,7 +125,9 @@ async def _registry(settings: Settings) -> str:
 
 
 async def _builder(settings: Settings) -> str:
-    command = await Builder(find_engine(), settings, OutboundConfig.from_settings(settings), settings.home).command()
+    command = await ImageBuilder(
+        find_engine(), settings, OutboundConfig.from_settings(settings), settings.home
+    ).command()
     return f"BuildKit through {' '.join(command)}"
 
 

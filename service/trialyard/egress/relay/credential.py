@@ -1,13 +1,16 @@
-"""The provider's real credential: how a request carries it, and how it is kept out of an answer."""
+"""The provider's real credential: how a request carries it, and how it is kept out of a response."""
 
-from urllib.parse import SplitResult
+import hashlib
+import hmac
+import time
+from urllib.parse import SplitResult, quote
 
 from ..commands import ModelConfig
 from ..wire import Headers
 from .routing import Request
-from .sigv4 import sign
 
 _MIN_LENGTH = 6
+_ALGORITHM = "AWS4-HMAC-SHA256"
 
 
 class Credential:
@@ -42,3 +45,22 @@ def _start_of_prefix(data: bytes, secret: bytes) -> int:
     while at >= 0 and not secret.startswith(data[at:]):
         at = data.find(secret[:1], at + 1)
     return len(data) if at < 0 else at
+
+
+def sign(
+    method: bytes, url: SplitResult, body: bytes, region: str, key_id: str, secret: str, session_token: str = ""
+) -> Headers:
+    """Return the headers that authorize a request. `url` has no query."""
+    moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    added = {"x-amz-date": moment} | ({"x-amz-security-token": session_token} if session_token else {})
+    signed = {"host": url.netloc} | added
+    names, scope = ";".join(signed), f"{moment[:8]}/{region}/bedrock/aws4_request"
+    lines = "".join(f"{name}:{value}\n" for name, value in signed.items())
+    # Every service but S3 wants the path escaped a second time.
+    canonical = "\n".join([method.decode(), quote(url.path), "", lines, names, hashlib.sha256(body).hexdigest()])
+    statement = "\n".join([_ALGORITHM, moment, scope, hashlib.sha256(canonical.encode()).hexdigest()])
+    digest = f"AWS4{secret}".encode()
+    for part in (*scope.split("/"), statement):
+        digest = hmac.digest(digest, part.encode(), "sha256")
+    authorization = f"{_ALGORITHM} Credential={key_id}/{scope}, SignedHeaders={names}, Signature={digest.hex()}"
+    return [(name.encode(), value.encode()) for name, value in (added | {"authorization": authorization}).items()]

@@ -10,18 +10,15 @@ from urllib.parse import SplitResult, urlsplit
 
 import h11
 
-from ..commands import ModelConfig
+from ..commands import EventLog, ModelConfig
 from ..dial import Dialer
-from ..events import EventLog
 from ..wire import BROKEN, Peer, end_to_end
-from .call_stats import CallStatsRecorder
-from .calls import Call
+from .accounting import CallStatsRecorder, SpendLimiter
 from .credential import Credential
-from .endings import AnswerEnding
 from .failures import CallFailure, FailureCause, retry_after
 from .metering import Charge, cost_at, total_cost, total_tokens
+from .responses import AnswerEnding, Call
 from .routing import RefusedRequestError, Request, names_of, offered_tokens, read_request
-from .spend_limiter import SpendLimiter
 
 _AT_ONCE, _AT_ONCE_UNDER_A_LIMIT = 16, 8
 _MAX_CALLS = 100_000

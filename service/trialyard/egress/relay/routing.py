@@ -1,8 +1,8 @@
-"""Which requests the relay takes, and the form in which it sends them on."""
+"""Decides which requests the relay accepts, and rewrites them into the form that the provider gets."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlencode
@@ -12,8 +12,7 @@ import h11
 from ..commands import Api, ModelConfig
 from ..wire import Headers, Peer, end_to_end, header
 from .documents import parse_table, table, tables
-from .endings import MAX_DOCUMENT_BYTES
-from .web_access import web_access
+from .responses import MAX_DOCUMENT_BYTES
 
 _GEMINI = r"/v1(?:beta|alpha)?"
 _GEMINI_MODEL = r"/(?:models|tunedModels)/(?P<model>\w[\w.-]*)"
@@ -55,6 +54,26 @@ _UNPRICED_TOOLS = re.compile(
 )
 _HELLO = [{"role": "user", "content": "Hi"}]
 _COMPACTION = b'"type":"compaction_trigger"'
+_TOOLS = re.compile(
+    r"(openrouter:)?web(_(search|fetch)\w*)?|mcp(_toolset)?|nova_grounding|google_?(search|maps)\w*|url_?context",
+    re.IGNORECASE,
+)
+_MODELS = re.compile(r":online|search|sonar")
+_FIELDS = ("web_search_options", "mcp_servers")
+# The keys that lead to a message's attachments, and not to the arguments of the agent's own tools.
+_TO_ATTACHMENTS = (
+    "messages",
+    "contents",
+    "content",
+    "parts",
+    "output",
+    "source",
+    "image_url",
+    "file",
+    "fileData",
+    "file_data",
+)
+_ADDRESSES = ("url", "image_url", "file_url", "file_data", "fileUri", "file_uri")
 
 
 class RefusedRequestError(Exception):
@@ -190,3 +209,26 @@ async def _read_body(client: Peer) -> bytes:
         if len(body) > MAX_DOCUMENT_BYTES:
             raise RefusedRequestError(413, f"the request is past the limit of {MAX_DOCUMENT_BYTES:,} bytes")
     return bytes(body)
+
+
+def web_access(document: dict[str, Any], tools: Iterable[str], other_models: Iterable[str]) -> str | None:
+    """Return the name of the first such tool, model, field or address, if the call has one."""
+    plugins = [str(plugin.get("id")) for plugin in tables(document.get("plugins"))]
+    found = [
+        *filter(_TOOLS.fullmatch, (*tools, *plugins)),
+        *filter(_MODELS.search, other_models),
+        *(field for field in _FIELDS if document.get(field) not in (None, [])),
+    ]
+    return found[0] if found else _address_in([document, *tables(document.get("input"))])
+
+
+def _address_in(pending: list[Any]) -> str | None:
+    while pending:
+        if isinstance(item := pending.pop(), list):
+            pending += item
+        elif isinstance(item, dict):
+            for value in map(item.get, _ADDRESSES):
+                if isinstance(value, str) and value.lstrip().lower().startswith(("http:", "https:")):
+                    return value
+            pending += filter(None, map(item.get, _TO_ATTACHMENTS))
+    return None

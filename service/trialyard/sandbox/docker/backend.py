@@ -12,18 +12,18 @@ import anyio
 from trialyard.domain.attempts.record import Engine, Image, Installed
 from trialyard.domain.faults import InfrastructureError
 from trialyard.domain.tasks.compose import Project
+from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.docker.address import find_engine
-from trialyard.sandbox.docker.bridge import Bridges
-from trialyard.sandbox.docker.builder import Builder
-from trialyard.sandbox.docker.built_images import BuiltImages
-from trialyard.sandbox.docker.client import EngineClient, ignoring
+from trialyard.sandbox.docker.builder import ImageBuilder
+from trialyard.sandbox.docker.client import EngineClient
 from trialyard.sandbox.docker.container import DockerSandbox
-from trialyard.sandbox.docker.disk import check_disk
 from trialyard.sandbox.docker.firewall import Firewall
+from trialyard.sandbox.docker.image_store import BuiltImages, check_disk
 from trialyard.sandbox.docker.images import DockerImages
 from trialyard.sandbox.docker.installs import VolumeInstalls
 from trialyard.sandbox.docker.isolation import IsolationCheck
-from trialyard.sandbox.docker.watchdog import Watchdog
+from trialyard.sandbox.docker.networks import Bridges
+from trialyard.sandbox.docker.services import Watchdog
 from trialyard.sandbox.labels import ATTEMPT_LABEL, INSTALLATION_LABEL, is_check_id
 from trialyard.sandbox.protocol import Begin, ImageSpec, InstallSpec, Platform, Sandbox, SandboxSpec, Sink
 from trialyard.settings import MIB, Settings
@@ -81,7 +81,7 @@ class DockerBackend:
         self._settings = settings
         self._installation = installation
         self._built = BuiltImages(client, installation, settings.image_budget_mb * MIB, settings.sweep_sec)
-        builder = Builder(client.address, settings, outbound, scratch)
+        builder = ImageBuilder(client.address, settings, outbound, scratch)
         self._images = DockerImages(client, builder, self._built, outbound, settings.retry_delay_sec)
         self._bridges = Bridges(client, Firewall(client, self._images, settings, installation), settings, installation)
         self._installs = VolumeInstalls(client, installation, scratch)
@@ -91,7 +91,7 @@ class DockerBackend:
         self.isolation = IsolationCheck(client, self._images, self.sandbox, settings)
 
     async def describe(self) -> Engine:
-        self._bridges.distrust()
+        self._bridges.invalidate_rules()
         engine = await describe(self._client)
         self._cpus = engine.cpus or self._cpus
         await self.isolation.require()

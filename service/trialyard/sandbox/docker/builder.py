@@ -17,7 +17,7 @@ from trialyard.domain.tasks.compose import Build
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.parsers.dockerfile import insert_after_each_from
 from trialyard.sandbox.docker.address import EngineAddress
-from trialyard.sandbox.platforms import (
+from trialyard.sandbox.images import (
     NoSuchImageError,
     NoSuchPlatformError,
     architecture_of,
@@ -66,7 +66,7 @@ _VERDICTS: list[tuple[re.Pattern[str], type[FaultError]]] = [
 ]
 
 
-class Builder:
+class ImageBuilder:
     def __init__(self, address: EngineAddress, settings: Settings, outbound: OutboundConfig, scratch: Path) -> None:
         self._start_budget = min(settings.housekeeping_budget_sec, _START_BUDGET)
         self._scratch = scratch

@@ -1,22 +1,29 @@
-"""Calls that sandboxes, proxies and installers all make on a container."""
+"""The Engine API calls that sandboxes, proxies and installers all make on a container."""
 
 import json
 import re
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import IO, Any
 
 import anyio
+from aiodocker.execs import Exec
 
 from trialyard.domain.attempts.record import Image
 from trialyard.domain.faults import InfrastructureError
-from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring
+from trialyard.sandbox.api_errors import ignoring
+from trialyard.sandbox.docker.client import EngineClient, EngineError, EngineTimeoutError
+from trialyard.sandbox.protocol import Sink
 
 CHUNK = 256 * 1024
 _FRAME_HEADER = 8
 _CLEAN_UP_SECONDS = 10
 # What an agent can put at a path, and the engine answers with a 500.
 LEADS_NOWHERE = re.compile("not a directory|too many links|too many levels of symbolic links|file name too long")
+_STDOUT = 1
+_CANNOT_START = 126
+_UNKNOWN_USER = re.compile(r"unable to find (user|group).*")
+_POLLS_AFTER_STREAM_END = 8
 
 
 async def inspect(client: EngineClient, name: str) -> dict[str, Any] | None:
@@ -102,7 +109,7 @@ async def remove_container(client: EngineClient, name: str) -> None:
             await docker.containers.container(name).delete(force=True, v=True)
 
 
-async def last_words(client: EngineClient, name: str, lines: int = 20) -> str:
+async def log_tail(client: EngineClient, name: str, lines: int = 20) -> str:
     with ignoring(404, 409, 500, 501):
         async with client.call("read the container's log") as docker:
             has_terminal = (await docker.containers.container(name).show())["Config"]["Tty"]
@@ -127,3 +134,56 @@ async def unframed(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
             at = end
         data = data[at:]
         yield b"".join(pieces)
+
+
+async def execute(
+    client: EngineClient,
+    container: str,
+    command: Sequence[str],
+    *,
+    user: str,
+    env: Mapping[str, str],
+    stdout: Sink,
+    stderr: Sink,
+    before_start: Callable[[], Awaitable[None]] | None,
+) -> int:
+    async with AsyncExitStack() as stack:
+        try:
+            async with client.call("create a command") as docker:
+                execution = await docker.containers.container(container).exec(
+                    list(command), user=user, environment=dict(env), workdir="/"
+                )
+        except EngineError as error:
+            if not (unknown := _UNKNOWN_USER.search(str(error))):
+                raise
+            # Newer engines refuse here what older ones report as a command that could not start.
+            await stdout(f"{unknown[0]}\n".encode())
+            return _CANNOT_START
+        if before_start:
+            await before_start()
+        async with client.call("start a command"):
+            stream = execution.start(detach=False)
+            await stream.__aenter__()
+            stack.push_async_callback(stream.close)
+        while True:
+            with client.errors("read a command's output"):
+                message = await stream.read_out()
+            if message is None:
+                break
+            await (stdout if message.stream == _STDOUT else stderr)(message.data)
+    return await _exit_code(client, execution)
+
+
+async def _exit_code(client: EngineClient, execution: Exec) -> int:
+    """A cut stream looks like a clean end, and the code can lag behind the end of the process."""
+    pause, polls_while_running = 0.005, 0
+    async with client.call("report a command's exit code"):
+        while polls_while_running < _POLLS_AFTER_STREAM_END:
+            state = await execution.inspect()
+            if state["Running"]:
+                polls_while_running += 1
+            elif state["ExitCode"] is not None:
+                return int(state["ExitCode"])
+            await anyio.sleep(pause)
+            pause = min(2 * pause, 1)
+    raise EngineTimeoutError("the connection to a running command was cut")

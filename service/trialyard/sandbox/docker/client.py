@@ -13,6 +13,7 @@ from packaging.version import Version
 
 from trialyard.domain.errors import SetupError
 from trialyard.domain.faults import InfrastructureError
+from trialyard.sandbox.api_errors import BackendCallError
 from trialyard.sandbox.docker.address import EngineAddress
 from trialyard.sandbox.protocol import UnreachableError
 
@@ -22,11 +23,8 @@ _PREFERRED_API = Version("1.47")
 _NO_ANSWER = (502, 503, 504, 900)
 
 
-class EngineError(InfrastructureError):
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        """The engine's HTTP status, 0 for an error inside a stream, None if it did not answer."""
+class EngineError(BackendCallError):
+    """A call to the Docker engine failed."""
 
 
 class EngineTimeoutError(EngineError, UnreachableError):
@@ -137,15 +135,6 @@ class EngineClient:
         self.api_version = str(max(min(_PREFERRED_API, newest), oldest))
         self._docker = aiodocker.Docker(self._url, self._connector, self._session, api_version=f"v{self.api_version}")
         return self._docker
-
-
-@contextmanager
-def ignoring(*statuses: int) -> Iterator[None]:
-    try:
-        yield
-    except EngineError as error:
-        if error.status not in statuses:
-            raise
 
 
 def _tls(address: EngineAddress) -> ssl.SSLContext | None:

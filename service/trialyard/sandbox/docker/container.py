@@ -14,16 +14,16 @@ from trialyard.domain.attempts.record import Image
 from trialyard.domain.faults import TaskError
 from trialyard.domain.tasks.compose import MAIN, Project, Service
 from trialyard.egress import commands
+from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.docker import calls, networks
-from trialyard.sandbox.docker.bridge import Bridge, Bridges
-from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring
+from trialyard.sandbox.docker.calls import execute
+from trialyard.sandbox.docker.client import EngineClient, EngineError
 from trialyard.sandbox.docker.ending import explain_ending
-from trialyard.sandbox.docker.execs import execute
 from trialyard.sandbox.docker.installs import mount
+from trialyard.sandbox.docker.networks import Bridge, Bridges
 from trialyard.sandbox.docker.service_config import gpu_requests, overlay, restart_policy
-from trialyard.sandbox.docker.services import ServiceContainer, Services
-from trialyard.sandbox.docker.sidecar import Sidecar
-from trialyard.sandbox.docker.watchdog import Watchdog
+from trialyard.sandbox.docker.services import ComposeServices, ServiceContainer, Watchdog
+from trialyard.sandbox.docker.sidecar import ProxySidecar
 from trialyard.sandbox.labels import labels_of
 from trialyard.sandbox.protocol import FileSource, Fill, SandboxSpec, Script, Sink
 from trialyard.settings import MIB, Settings
@@ -63,10 +63,10 @@ class DockerSandbox:
         self._watchdog = watchdog
         self._labels = labels_of(spec, installation)
         self.handle = spec.handle
-        self._services = Services(client, bridges.firewall, spec, settings, self._labels)
-        self.proxy: Sidecar | None = None
+        self._services = ComposeServices(client, bridges.firewall, spec, settings, self._labels)
+        self.proxy: ProxySidecar | None = None
         if spec.proxy:
-            self.proxy = Sidecar(
+            self.proxy = ProxySidecar(
                 client, bridges, spec, settings, network=self.handle, labels=self._labels, ca_bundle=ca_bundle
             )
 
@@ -86,7 +86,7 @@ class DockerSandbox:
         with _blaming_the_task():
             await (self._bridges.with_id(bridge, create, undo=undo) if bridge else create(None))
         if project and not (bridge or self.proxy):
-            await self._bridges.cover_internal()
+            await self._bridges.write_internal_rules()
 
     def _bridge(self, *, public: bool) -> Bridge | None:
         """Return the shared network to be on. With a proxy or services, a sandbox has an address without one."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio
 
-from trialyard.sandbox.docker.calls import last_words
+from trialyard.sandbox.docker.calls import log_tail
 from trialyard.sandbox.docker.client import EngineClient
 from trialyard.sandbox.protocol import SandboxEndedError
 from trialyard.sandbox.startup import SIGNALLED
@@ -34,7 +34,7 @@ async def explain_ending(client: EngineClient, found: dict[str, Any] | None, lif
     if state["OOMKilled"]:
         return SandboxEndedError("the container ran out of memory", from_inside=True, out_of_memory=True)
     message = f"the container's main process ended with code {state['ExitCode']}"
-    message += "\n" + await last_words(client, found["Id"])
+    message += "\n" + await log_tail(client, found["Id"])
     return SandboxEndedError(message.strip(), from_inside=True)
 
 

@@ -129,7 +129,7 @@ class Firewall:
             await client.json("create a container", "containers/create", {"name": name}, "POST", json.dumps(config))
             await calls.start(client, name)
             ended = await client.json("wait for a container", f"containers/{name}/wait", {}, "POST")
-            said = (await calls.last_words(client, name, 1)).strip()
+            said = (await calls.log_tail(client, name, 1)).strip()
         finally:
             with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True), suppress(InfrastructureError):
                 await calls.remove_container(client, name)

@@ -15,13 +15,18 @@ from trialyard.domain.attempts.record import Image
 from trialyard.domain.errors import SetupError
 from trialyard.domain.faults import FaultError, InfrastructureError, TaskError
 from trialyard.sandbox.docker.address import qualify, registry_credentials
-from trialyard.sandbox.docker.builder import NO_LOGIN, NO_SUCH_IMAGE, NO_SUCH_PLATFORM, Builder
-from trialyard.sandbox.docker.built_images import BuiltImages
+from trialyard.sandbox.docker.builder import NO_LOGIN, NO_SUCH_IMAGE, NO_SUCH_PLATFORM, ImageBuilder
 from trialyard.sandbox.docker.client import EngineClient, EngineError
-from trialyard.sandbox.docker.local_images import COMMON_ARCHITECTURES, LocalImages
-from trialyard.sandbox.fetching import RATE_LIMITED, BoundedCache, Fetcher
+from trialyard.sandbox.docker.image_store import COMMON_ARCHITECTURES, BuiltImages, LocalImages
+from trialyard.sandbox.images import (
+    RATE_LIMITED,
+    BoundedCache,
+    ImageFetcher,
+    NoSuchImageError,
+    NoSuchPlatformError,
+    architecture_of,
+)
 from trialyard.sandbox.labels import ATTEMPT_LABEL, new_check_id
-from trialyard.sandbox.platforms import NoSuchImageError, NoSuchPlatformError, architecture_of
 from trialyard.sandbox.protocol import Begin, ImageSpec, Sink
 from trialyard.system.outbound import OutboundConfig
 
@@ -30,13 +35,18 @@ _DEFAULT_PLATFORM = "DOCKER_DEFAULT_PLATFORM"
 
 class DockerImages:
     def __init__(
-        self, client: EngineClient, builder: Builder, built: BuiltImages, outbound: OutboundConfig, retry_delay: float
+        self,
+        client: EngineClient,
+        builder: ImageBuilder,
+        built: BuiltImages,
+        outbound: OutboundConfig,
+        retry_delay: float,
     ) -> None:
         self._client = client
         self._builder = builder
         self._built = built
         self._ca_bundle = outbound.ca_bundle or b""
-        self._fetcher = Fetcher(retry_delay)
+        self._fetcher = ImageFetcher(retry_delay)
         self.attempt_id = new_check_id()
         """On the containers with which it examines an image, so that a sweeper removes any that are left."""
         self._local = LocalImages(client, built.labels | {ATTEMPT_LABEL: str(self.attempt_id)})

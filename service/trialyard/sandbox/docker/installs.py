@@ -20,8 +20,9 @@ import anyio
 from trialyard.domain.attempts.record import Image, Installed
 from trialyard.domain.faults import InfrastructureError
 from trialyard.domain.values import now
+from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.docker import calls
-from trialyard.sandbox.docker.client import EngineClient, ignoring
+from trialyard.sandbox.docker.client import EngineClient
 from trialyard.sandbox.labels import ATTEMPT_LABEL, INSTALLATION_LABEL
 from trialyard.sandbox.protocol import AGENT_FOLDER, MACHINES, ROOT, InstallSpec, Platform, Sink
 from trialyard.sandbox.script_texts import script_text
@@ -138,7 +139,7 @@ class VolumeInstalls:
     async def _run(self, name: str) -> str:
         await calls.start(self._client, name)
         ended = await self._client.json("wait for the installer", f"containers/{name}/wait", {}, "POST")
-        output = await calls.last_words(self._client, name)
+        output = await calls.log_tail(self._client, name)
         if ended["StatusCode"] != 0:
             raise InfrastructureError(f"the agent could not be installed: {output.strip()}")
         return output

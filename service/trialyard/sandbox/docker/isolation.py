@@ -13,7 +13,8 @@ import structlog
 
 from trialyard.domain.attempts.record import Image
 from trialyard.domain.faults import FaultError, InfrastructureError, TaskError
-from trialyard.sandbox.docker.client import EngineClient, UnsuitableEngineError, ignoring
+from trialyard.sandbox.api_errors import ignoring
+from trialyard.sandbox.docker.client import EngineClient, UnsuitableEngineError
 from trialyard.sandbox.docker.images import DockerImages
 from trialyard.sandbox.exec.housekeeping import Captured, explain_failure, run_checked
 from trialyard.sandbox.labels import new_check_id

@@ -2,32 +2,88 @@
 
 import json
 import re
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import anyio
 
 from trialyard.domain.attempts.record import Image
-from trialyard.domain.faults import TaskError
+from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.domain.tasks.compose import MAIN, Project, Service
 from trialyard.sandbox import startup
+from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.docker import calls, networks
-from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring
+from trialyard.sandbox.docker.calls import execute
+from trialyard.sandbox.docker.client import EngineClient, EngineError
 from trialyard.sandbox.docker.ending import explain_service
-from trialyard.sandbox.docker.execs import execute
 from trialyard.sandbox.docker.firewall import Firewall
+from trialyard.sandbox.docker.images import DockerImages
 from trialyard.sandbox.docker.service_config import service_container, shared_with
-from trialyard.sandbox.docker.watchdog import Watchdog
+from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.labels import SANDBOX_LABEL
-from trialyard.sandbox.protocol import SandboxSpec, Sink
+from trialyard.sandbox.protocol import ROOT, ImageSpec, SandboxSpec, Sink
+from trialyard.sandbox.script_texts import script_text
 from trialyard.settings import Settings
 
 _OUTWARD_LABEL = "trialyard.outward"
 _POLL_SECONDS = 0.25
 _CANNOT_JOIN = re.compile(r"join \w+ .*(non running|not running|restarting)")
+
+
+class Watchdog:
+    """The container that ends one sandbox's services at the end of its lifetime."""
+
+    def __init__(self, client: EngineClient, images: DockerImages, settings: Settings, spec: SandboxSpec) -> None:
+        self._client = client
+        self._images = images
+        self._settings = settings
+        self._spec = spec
+
+    async def start(self, container_ids: Iterable[str], labels: Mapping[str, str]) -> None:
+        """Call it once those containers exist, and before any of them starts."""
+        client, name = self._client, f"{self._spec.handle}-watchdog"
+        try:
+            wanted = ImageSpec(self._settings.proxy_image, "", uuid4(), client.budget / 2)
+            image = await self._images.get(wanted, Captured().write, lambda **_: None)
+            config = _config(image.id, [str(self._spec.lifetime), *container_ids], labels)
+            with ignoring(409):
+                await client.json(
+                    "create the watchdog", "containers/create", {"name": name}, "POST", json.dumps(config)
+                )
+            await self._spec.confirm_lease()
+            await calls.start(client, name)
+        except (TaskError, EngineError) as error:
+            if isinstance(error, EngineError) and error.status is None:
+                raise
+            needs = "the proxy_image, and a container in the host's process namespace"
+            raise InfrastructureError(f"the services' watchdog cannot start. It needs {needs}: {error}") from None
+
+
+def _config(image: str, args: list[str], labels: Mapping[str, str]) -> dict[str, object]:
+    return {
+        "Image": image,
+        "Entrypoint": ["python3", "-ISc", script_text("watchdog", "py"), *args],
+        "User": ROOT,
+        "Healthcheck": {"Test": ["NONE"]},
+        "Labels": dict(labels),
+        "NetworkDisabled": True,
+        "HostConfig": {
+            "NetworkMode": "none",
+            "PidMode": "host",
+            "UsernsMode": "host",
+            # The engine's default may be one with a kernel of its own.
+            "Runtime": "runc",
+            "CapDrop": ["ALL"],
+            "CapAdd": ["KILL"],
+            # Under the default profile it could not signal a privileged service.
+            "SecurityOpt": ["no-new-privileges", "apparmor=unconfined"],
+            "RestartPolicy": {"Name": "on-failure"},
+        },
+    }
 
 
 class ServiceContainer:
@@ -72,7 +128,7 @@ class ServiceContainer:
         return calls.copy_out(self._client, self._name, path)
 
     async def log(self) -> str:
-        return await calls.last_words(self._client, self._name, startup.LOG_LINES)
+        return await calls.log_tail(self._client, self._name, startup.LOG_LINES)
 
     async def kill(self) -> None:
         await calls.kill(self._client, self._name)
@@ -96,7 +152,7 @@ class _Starter:
                     raise TaskError(f"the service {self._name} shares a namespace with one that has ended") from None
                 raise
 
-    async def trouble(self, *, must_end: bool, needs_check: bool) -> str | None:
+    async def wait_until_ready(self, *, must_end: bool, needs_check: bool) -> str | None:
         while True:
             if (found := await calls.inspect(self._client, self._container)) is None:
                 raise EngineError(f"the service {self._name} is gone from the engine")
@@ -113,11 +169,11 @@ class _Starter:
                 return None
             await anyio.sleep(_POLL_SECONDS)
 
-    async def last_words(self) -> str:
-        return await calls.last_words(self._client, self._container, 10)
+    async def log_tail(self) -> str:
+        return await calls.log_tail(self._client, self._container, 10)
 
 
-class Services:
+class ComposeServices:
     def __init__(
         self, client: EngineClient, firewall: Firewall, spec: SandboxSpec, settings: Settings, labels: Mapping[str, str]
     ) -> None:
@@ -141,7 +197,7 @@ class Services:
     ) -> None:
         """`outward` are the networks of a service that reaches out."""
         for name in sorted({network for service in project.services.values() for network in service.networks}):
-            await networks.create(
+            await networks.create_internal(
                 self._client, self._firewall, self._network(name), self._labels, self._settings.sandbox_subnets
             )
         await self._create_volumes(project, images[MAIN])
@@ -179,7 +235,7 @@ class Services:
         for network, endpoint in joined.items():
             await networks.connect(self._client, network, container, endpoint)
         if service.files:
-            async with startup.packed(service.files, {}) as tar:
+            async with startup.pack_files(service.files, {}) as tar:
                 await calls.copy_in(self._client, container, tar)
 
     async def _create_volumes(self, project: Project, image: Image) -> None:
@@ -191,7 +247,7 @@ class Services:
         # Through a container that never starts, since a service may mount them read-only.
         mounts = [{"Type": "volume", "Source": f"{self._handle}-{name}", "Target": f"/{name}"} for name in folders]
         filler = await calls.create_for_files(self._client, image, self._labels, mounts=mounts)
-        async with startup.packed([], folders) as tar:
+        async with startup.pack_files([], folders) as tar:
             await calls.copy_in(self._client, filler, tar)
         await calls.remove_container(self._client, filler)
 
@@ -200,7 +256,7 @@ class Services:
         await watchdog.start([found["Id"] for found in await self._list("containers/json")], self._labels)
 
     async def up(self, project: Project, budget: float) -> None:
-        await startup.bring_up(
+        await startup.start_services(
             project, {name: _Starter(self._client, self._spec, name) for name in project.services}, budget
         )
 

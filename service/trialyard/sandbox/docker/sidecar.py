@@ -10,11 +10,12 @@ from trialyard.domain.faults import InfrastructureError
 from trialyard.domain.tasks.hosts import PRIVATE_RANGES
 from trialyard.egress.commands import COMMAND_VARIABLE, ProxyCommand
 from trialyard.sandbox import proxy_files
+from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.docker import calls, networks
-from trialyard.sandbox.docker.bridge import PROXIES, Bridges
-from trialyard.sandbox.docker.client import EngineClient, EngineError, ignoring
-from trialyard.sandbox.docker.execs import execute
+from trialyard.sandbox.docker.calls import execute
+from trialyard.sandbox.docker.client import EngineClient, EngineError
 from trialyard.sandbox.docker.firewall import ENGINES_HOST
+from trialyard.sandbox.docker.networks import PROXIES, Bridges
 from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.protocol import SandboxEndedError, SandboxSpec
 from trialyard.settings import MIB, Settings
@@ -29,7 +30,7 @@ _SYSCTLS = {
 }
 
 
-class Sidecar:
+class ProxySidecar:
     def __init__(
         self,
         client: EngineClient,
@@ -54,7 +55,9 @@ class Sidecar:
 
     async def start(self) -> None:
         within = self._settings.sandbox_subnets
-        subnet = await networks.create(self._client, self._bridges.firewall, self.network, self._labels, within)
+        subnet = await networks.create_internal(
+            self._client, self._bridges.firewall, self.network, self._labels, within
+        )
         # The last address, because the engine hands them out from the first.
         self.address = str(subnet[-2])
         await self._bridges.with_id(
@@ -113,7 +116,7 @@ class Sidecar:
             found = await calls.inspect(self._client, self._name)
             if found is None or not found["State"]["Running"]:
                 words = [
-                    line for line in (await calls.last_words(self._client, self._name)).splitlines() if line[:1] != "{"
+                    line for line in (await calls.log_tail(self._client, self._name)).splitlines() if line[:1] != "{"
                 ]
                 raise SandboxEndedError(
                     "\n".join(["the egress proxy has stopped", *words]), from_inside=False

@@ -9,14 +9,14 @@ from uuid import UUID
 from trialyard.domain.attempts.record import Engine, Image, Installed
 from trialyard.domain.tasks.compose import Project
 from trialyard.domain.values import now
-from trialyard.sandbox.kubernetes import refusals
+from trialyard.sandbox.kubernetes import layout
 from trialyard.sandbox.kubernetes.client import ClusterClient, Object, connect
 from trialyard.sandbox.kubernetes.images import RegistryImages
 from trialyard.sandbox.kubernetes.installs import ImageInstalls
-from trialyard.sandbox.kubernetes.lock import Locks
-from trialyard.sandbox.kubernetes.pod import REMOVAL_SECONDS, Pods
-from trialyard.sandbox.kubernetes.policies import Policies
-from trialyard.sandbox.kubernetes.registry import Registries
+from trialyard.sandbox.kubernetes.lock import LeaseLocks
+from trialyard.sandbox.kubernetes.pod import REMOVAL_SECONDS, PodContext
+from trialyard.sandbox.kubernetes.policies import NetworkPolicies
+from trialyard.sandbox.kubernetes.registry import RegistryClient
 from trialyard.sandbox.kubernetes.sandbox import PodSandbox
 from trialyard.sandbox.labels import ATTEMPT_LABEL, INSTALLATION_LABEL
 from trialyard.sandbox.protocol import (
@@ -41,8 +41,8 @@ async def open_backend(
     settings: Settings, installation: UUID, outbound: OutboundConfig, scratch: Path, resolved: ResolvedImages | None
 ) -> AsyncIterator["KubernetesBackend"]:
     async with connect(settings) as client, AsyncExitStack() as stack:
-        locks = Locks(client, {INSTALLATION_LABEL: str(installation)}, settings.lease_sec)
-        registries = Registries(ClientPool(outbound, stack), settings, resolved, locks.holding)
+        locks = LeaseLocks(client, {INSTALLATION_LABEL: str(installation)}, settings.lease_sec)
+        registries = RegistryClient(ClientPool(outbound, stack), settings, resolved, locks.holding)
         yield KubernetesBackend(client, registries, locks, settings, installation, outbound, scratch)
 
 
@@ -67,8 +67,8 @@ class KubernetesBackend:
     def __init__(
         self,
         client: ClusterClient,
-        registries: Registries,
-        locks: Locks,
+        registries: RegistryClient,
+        locks: LeaseLocks,
         settings: Settings,
         installation: UUID,
         outbound: OutboundConfig,
@@ -78,8 +78,8 @@ class KubernetesBackend:
         self._settings = settings
         self._installation = installation
         self._ca_bundle = outbound.ca_bundle
-        self._pods = Pods(client, settings)
-        self._policies = Policies(client, settings, installation)
+        self._pods = PodContext(client, settings)
+        self._policies = NetworkPolicies(client, settings, installation)
         self._locks = locks
         self._images = RegistryImages(registries, self._locks, settings, outbound, scratch)
         self._installs = ImageInstalls(self._pods, self._images, installation, scratch)
@@ -104,9 +104,9 @@ class KubernetesBackend:
 
     def check(self, *, restricted: bool = False, project: Project | None = None) -> None:
         if restricted and not self._settings.kubernetes_enforces_policies:
-            refusals.refuse_restriction()
+            layout.refuse_restriction()
         if project:
-            refusals.check_project(project)
+            layout.check_project(project)
 
     async def image(self, spec: ImageSpec, output: Sink, begin: Begin) -> Image:
         return await self._images.get(spec, output, begin)

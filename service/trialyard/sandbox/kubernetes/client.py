@@ -1,4 +1,4 @@
-"""kubernetes_asyncio, with a budget on every call and one kind of error."""
+"""A client of the API server: kubernetes_asyncio, with a time limit on every call and one kind of error."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from kubernetes_asyncio import config
 from kubernetes_asyncio.client import ApiClient, Configuration
 
 from trialyard.domain.errors import SetupError
-from trialyard.domain.faults import InfrastructureError
+from trialyard.sandbox.api_errors import BackendCallError, ignoring
 from trialyard.sandbox.protocol import UnreachableError
 from trialyard.settings import Settings
 
@@ -36,13 +36,19 @@ _TOKEN_SECONDS = 60
 _HEARTBEAT_SECONDS = 30
 _NO_ANSWER = (429, 502, 503, 504)
 _RETRY_DELAYS = (0.25, 0.75, 2, 4, 8)
+_REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+_NEEDED = (
+    ("", "pods", "create get list patch delete"),
+    ("", "pods/exec", "create get"),
+    ("", "pods/log", "get"),
+    ("", "resourcequotas", "list"),
+    ("networking.k8s.io", "networkpolicies", "create list patch delete"),
+    ("coordination.k8s.io", "leases", "create get list patch delete"),
+)
 
 
-class ClusterError(InfrastructureError):
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        """The API server's HTTP status, 0 for an error inside a stream, None if it did not answer."""
+class ClusterError(BackendCallError):
+    """A call to the API server failed."""
 
 
 class ClusterTimeoutError(ClusterError, UnreachableError):
@@ -213,15 +219,6 @@ class ClusterClient:
             raise ClusterTimeoutError(f"could not {what}: no answer from the cluster at {self.url} ({error})") from None
 
 
-@contextmanager
-def ignoring(*statuses: int) -> Iterator[None]:
-    try:
-        yield
-    except ClusterError as error:
-        if error.status not in statuses:
-            raise
-
-
 def _refusal(what: str, status: int, message: str) -> ClusterError:
     said = f"the cluster could not {what}: {message}"
     return ClusterTimeoutError(said) if status in _NO_ANSWER else ClusterError(said, status)
@@ -232,3 +229,21 @@ def _message(data: bytes) -> str:
         return str(json.loads(data)["message"])
     except (ValueError, KeyError, TypeError):
         return data[:500].decode(errors="replace")
+
+
+async def missing_permissions(client: ClusterClient) -> list[str]:
+    """Most would show only in the middle of a trial, and some only of a rare one."""
+    found = []
+    for group, kind, verbs in _NEEDED:
+        if denied := [verb for verb in verbs.split() if not await _may(client, verb, group, kind)]:
+            found.append(f"{kind} ({', '.join(denied)})")
+    return found
+
+
+async def _may(client: ClusterClient, verb: str, group: str, kind: str) -> bool:
+    resource, _, part = kind.partition("/")
+    asked = {"namespace": client.namespace, "verb": verb, "group": group, "resource": resource, "subresource": part}
+    review = await client.json(
+        "review the worker's rights", "POST", _REVIEWS, {}, {"spec": {"resourceAttributes": asked}}
+    )
+    return bool(review["status"]["allowed"])

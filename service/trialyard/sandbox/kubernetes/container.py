@@ -20,7 +20,7 @@ from trialyard.domain.faults import InfrastructureError, TaskError, unwrapped
 from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.kubernetes import execs
 from trialyard.sandbox.kubernetes.client import ClusterError
-from trialyard.sandbox.kubernetes.pod import Pod, Pods, container_ending
+from trialyard.sandbox.kubernetes.pod import Pod, PodContext, container_ending
 from trialyard.sandbox.protocol import SandboxEndedError, Sink
 from trialyard.sandbox.script_texts import script_text
 
@@ -82,7 +82,7 @@ def run_text(user: str, command: Sequence[str], env: Mapping[str, str]) -> str:
 
 
 class PodContainer:
-    def __init__(self, pods: Pods, pod: Pod, name: str, bash: Sequence[str] | None = None) -> None:
+    def __init__(self, pods: PodContext, pod: Pod, name: str, bash: Sequence[str] | None = None) -> None:
         self._client = pods.client
         self._pod = pod
         self._target = execs.ExecTarget(pod.name, name, bash or tool("bash"))
@@ -160,7 +160,7 @@ class PodContainer:
     async def stream(self, what: str, text: str) -> AsyncIterator[AsyncIterator[bytes]]:
         """Its stdout, which ends with no error only if it printed all, or had nothing to print."""
 
-        async def chunks(execution: execs.Exec) -> AsyncGenerator[bytes, None]:
+        async def chunks(execution: execs.PodExec) -> AsyncGenerator[bytes, None]:
             noise, printed = Captured(), False
             while piece := await read(execution):
                 if piece[0]:
@@ -172,7 +172,7 @@ class PodContainer:
                 await self._await_ending()
                 raise InfrastructureError(f"could not {what} (exit code {execution.exit_code}): {noise}")
 
-        async def read(execution: execs.Exec) -> tuple[bool, bytes] | None:
+        async def read(execution: execs.PodExec) -> tuple[bool, bytes] | None:
             async with self._explained():
                 return await execution.read()
 

@@ -30,7 +30,7 @@ class ExecTarget:
     bash: Sequence[str]
 
 
-class Exec:
+class PodExec:
     def __init__(self, client: ClusterClient, socket: aiohttp.ClientWebSocketResponse) -> None:
         self._client = client
         self._socket = socket
@@ -65,13 +65,13 @@ class Exec:
 
 
 @asynccontextmanager
-async def started(client: ClusterClient, target: ExecTarget, text: str) -> AsyncIterator[Exec]:
+async def started(client: ClusterClient, target: ExecTarget, text: str) -> AsyncIterator[PodExec]:
     data = text.encode(errors="surrogateescape")
     command = [*target.bash, "-pc", _READ_AND_RUN, "trialyard", str(len(data))]
     query = [("container", target.container), *((name, "true") for name in ("stdin", "stdout", "stderr"))]
     query += [("command", word) for word in command]
     async with client.websocket("start a command", client.path("pods", target.pod, "exec"), query, _PROTOCOL) as socket:
-        execution = Exec(client, socket)
+        execution = PodExec(client, socket)
         with client.bounded("start a command"):
             await execution.send(data)
         yield execution

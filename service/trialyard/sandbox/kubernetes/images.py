@@ -13,12 +13,18 @@ from trialyard.domain.errors import SetupError
 from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.domain.tasks.compose import Build
 from trialyard.sandbox.docker import backend as docker
-from trialyard.sandbox.docker.builder import Builder
+from trialyard.sandbox.docker.builder import ImageBuilder
 from trialyard.sandbox.docker.images import push
-from trialyard.sandbox.fetching import BoundedCache, Fetcher, describe_image
-from trialyard.sandbox.kubernetes.lock import Locks
-from trialyard.sandbox.kubernetes.registry import Registries, Resolved, without_scheme
-from trialyard.sandbox.platforms import NoSuchImageError, NoSuchPlatformError, architecture_of
+from trialyard.sandbox.images import (
+    BoundedCache,
+    ImageFetcher,
+    NoSuchImageError,
+    NoSuchPlatformError,
+    architecture_of,
+    describe_image,
+)
+from trialyard.sandbox.kubernetes.lock import LeaseLocks
+from trialyard.sandbox.kubernetes.registry import ImageManifest, RegistryClient, without_scheme
 from trialyard.sandbox.protocol import Begin, ImageSpec, Sink, UnreachableError
 from trialyard.settings import Settings
 from trialyard.system.outbound import OutboundConfig
@@ -26,14 +32,14 @@ from trialyard.system.outbound import OutboundConfig
 
 class RegistryImages:
     def __init__(
-        self, registries: Registries, locks: Locks, settings: Settings, outbound: OutboundConfig, scratch: Path
+        self, registries: RegistryClient, locks: LeaseLocks, settings: Settings, outbound: OutboundConfig, scratch: Path
     ) -> None:
         self._registries = registries
         self._locks = locks
         self._settings = settings
         self._outbound = outbound
         self._scratch = scratch
-        self._fetcher = Fetcher(settings.retry_delay_sec)
+        self._fetcher = ImageFetcher(settings.retry_delay_sec)
         self._tools: Image | None = None
         self._named: BoundedCache[tuple[UUID, str], Image] = BoundedCache()
         self._configs: BoundedCache[str, dict[str, Any]] = BoundedCache()
@@ -80,7 +86,7 @@ class RegistryImages:
             self._configs.put(reference, config := (await self._of_our_own(reference)).config)
         return config
 
-    async def _of_our_own(self, name: str) -> Resolved:
+    async def _of_our_own(self, name: str) -> ImageManifest:
         try:
             return await self._registries.resolve(name)
         except TaskError as error:
@@ -92,7 +98,7 @@ class RegistryImages:
         content = f"{digest}\0{self._settings.kubernetes_architecture}".encode() + (self._outbound.ca_bundle or b"")
         return f"{without_scheme(self._settings.registry)}:{hashlib.sha256(content).hexdigest()[:32]}"
 
-    async def _pushed(self, tag: str) -> Resolved | None:
+    async def _pushed(self, tag: str) -> ImageManifest | None:
         try:
             return await self._registries.resolve(tag)
         except NoSuchImageError:
@@ -107,7 +113,7 @@ class RegistryImages:
         output: Sink,
         begin: Begin,
         prepare: Callable[[], Awaitable[None]] | None,
-    ) -> Resolved:
+    ) -> ImageManifest:
         async with self._locks.holding(f"trialyard-build-{tag.rpartition(':')[2]}"):
             if found := await self._pushed(tag):
                 return found
@@ -125,7 +131,7 @@ class RegistryImages:
     async def _build_and_push(self, build: Build, tag: str, output: Sink, begin: Begin) -> None:
         async with docker.connect(self._settings) as engine:
             await docker.describe(engine)
-            builder = Builder(engine.address, self._settings, self._outbound, self._scratch)
+            builder = ImageBuilder(engine.address, self._settings, self._outbound, self._scratch)
             platform = f"linux/{self._settings.kubernetes_architecture}"
             try:
                 await builder.build(build, tag, {}, output, platform)

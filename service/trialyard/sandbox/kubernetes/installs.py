@@ -13,10 +13,10 @@ import anyio
 from trialyard.domain.attempts.record import Image, Installed
 from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.domain.tasks.compose import Build
-from trialyard.sandbox.fetching import BoundedCache
+from trialyard.sandbox.images import BoundedCache
 from trialyard.sandbox.kubernetes import manifests
 from trialyard.sandbox.kubernetes.images import RegistryImages
-from trialyard.sandbox.kubernetes.pod import Pod, Pods
+from trialyard.sandbox.kubernetes.pod import Pod, PodContext
 from trialyard.sandbox.labels import ATTEMPT_LABEL, INSTALLATION_LABEL
 from trialyard.sandbox.protocol import AGENT_FOLDER, MACHINES, ImageSpec, InstallSpec, Platform, Sink
 from trialyard.sandbox.script_texts import script_text
@@ -36,7 +36,7 @@ _IS_MUSL = ["bash", "-pc", "[[ ! -e /etc/alpine-release ]] || echo musl"]
 
 
 class ImageInstalls:
-    def __init__(self, pods: Pods, images: RegistryImages, installation: UUID, scratch: Path) -> None:
+    def __init__(self, pods: PodContext, images: RegistryImages, installation: UUID, scratch: Path) -> None:
         self._pods = pods
         self._images = images
         self._installation = installation

@@ -8,7 +8,8 @@ import anyio
 
 from trialyard.domain.faults import unwrapped
 from trialyard.domain.values import now
-from trialyard.sandbox.kubernetes.client import ClusterClient, ClusterError, Object, ignoring
+from trialyard.sandbox.api_errors import ignoring
+from trialyard.sandbox.kubernetes.client import ClusterClient, ClusterError, Object
 
 _KIND = "leases"
 _RENEWALS = 4
@@ -16,7 +17,7 @@ _RELEASE_SECONDS = 5
 _ABANDONED_AFTER = timedelta(hours=24)
 
 
-class Locks:
+class LeaseLocks:
     def __init__(self, client: ClusterClient, labels: Mapping[str, str], seconds: float) -> None:
         self._client = client
         self._labels = dict(labels)

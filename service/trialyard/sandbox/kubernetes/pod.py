@@ -12,9 +12,10 @@ import anyio
 from anyio.lowlevel import checkpoint
 
 from trialyard.domain.faults import InfrastructureError, TaskError
-from trialyard.sandbox.fetching import RATE_LIMITED
+from trialyard.sandbox.api_errors import ignoring
+from trialyard.sandbox.images import RATE_LIMITED
 from trialyard.sandbox.kubernetes import manifests, quotas
-from trialyard.sandbox.kubernetes.client import ClusterClient, ClusterError, Object, ignoring
+from trialyard.sandbox.kubernetes.client import ClusterClient, ClusterError, Object
 from trialyard.sandbox.protocol import NoRoomError, SandboxEndedError
 from trialyard.settings import Settings
 
@@ -30,7 +31,7 @@ _TASKS_FIELDS = re.compile(r"\.(env|volumeMounts)\[")
 _FROM_OUTSIDE = (137, 255)
 
 
-class Pods:
+class PodContext:
     """What the pods of one worker share."""
 
     def __init__(self, client: ClusterClient, settings: Settings) -> None:
@@ -43,7 +44,7 @@ class Pods:
 
 
 class Pod:
-    def __init__(self, pods: Pods, name: str) -> None:
+    def __init__(self, pods: PodContext, name: str) -> None:
         self._pods = pods
         self._client = pods.client
         self.name = name

@@ -10,8 +10,9 @@ import anyio
 
 from trialyard.domain.tasks.hosts import METADATA_RANGES
 from trialyard.egress import commands
+from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.destinations import EVERY_PORT, Destinations, Range, allowed_destinations
-from trialyard.sandbox.kubernetes.client import ClusterClient, Object, ignoring
+from trialyard.sandbox.kubernetes.client import ClusterClient, Object
 from trialyard.sandbox.kubernetes.manifests import PUBLIC_LABEL, ROLE_LABEL
 from trialyard.sandbox.labels import INSTALLATION_LABEL, SANDBOX_LABEL
 from trialyard.settings import Settings
@@ -23,7 +24,7 @@ _CANARY = [{"protocol": "TCP", "port": commands.CANARY_PORT}]
 _PROXY = [*_DNS, *({"protocol": "TCP", "port": port} for port in (80, 443, commands.PORT))]
 
 
-class Policies:
+class NetworkPolicies:
     def __init__(self, client: ClusterClient, settings: Settings, installation: UUID) -> None:
         self._client = client
         self._settings = settings
@@ -32,7 +33,7 @@ class Policies:
         self._for_proxies = f"trialyard-{installation.hex[:12]}-proxies-public"
         self._trusted_until = 0.0
 
-    async def open_to_the_public(self) -> None:
+    async def create_shared(self) -> None:
         """A pod that is labelled public may reach all but the blocked ranges. Nothing may reach it."""
         if anyio.current_time() < self._trusted_until:
             return
@@ -46,7 +47,7 @@ class Policies:
         await self._put(_policy(self._for_proxies, self._labels, proxies, [], [_all_but(for_proxies)]))
         self._trusted_until = anyio.current_time() + settings.sweep_sec
 
-    async def open_to_hosts(self, handle: str, labels: Mapping[str, str], hosts: Sequence[str]) -> None:
+    async def allow_hosts(self, handle: str, labels: Mapping[str, str], hosts: Sequence[str]) -> None:
         """Let a sandbox reach its job's hosts while it is public, unless the operator's own list blocks them."""
         if "kubernetes_blocked_ranges" in self._settings.model_fields_set:
             return
@@ -54,7 +55,7 @@ class Policies:
             sandbox = {SANDBOX_LABEL: handle, ROLE_LABEL: "sandbox", PUBLIC_LABEL: "true"}
             await self._create(_policy(f"{handle}-hosts", labels, sandbox, [], egress))
 
-    async def join_to_its_proxy(self, handle: str, labels: Mapping[str, str]) -> None:
+    async def allow_proxy(self, handle: str, labels: Mapping[str, str]) -> None:
         """The canary lets the sandbox in, so that only the sandbox's own egress rules decide whether it is reached."""
         pair = {SANDBOX_LABEL: handle}
         ingress = [{"from": [_pods(pair | {ROLE_LABEL: "sandbox"})], "ports": _PROXY + _CANARY}]

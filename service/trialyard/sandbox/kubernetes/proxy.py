@@ -13,8 +13,8 @@ from trialyard.sandbox import proxy_files
 from trialyard.sandbox.kubernetes import manifests
 from trialyard.sandbox.kubernetes.client import Object
 from trialyard.sandbox.kubernetes.container import PodContainer
-from trialyard.sandbox.kubernetes.pod import Pod, Pods, ending
-from trialyard.sandbox.kubernetes.policies import Policies
+from trialyard.sandbox.kubernetes.pod import Pod, PodContext, ending
+from trialyard.sandbox.kubernetes.policies import NetworkPolicies
 from trialyard.sandbox.protocol import SandboxEndedError, SandboxSpec
 
 SIZE = manifests.resources() | {"limits": {"memory": f"{proxy_files.MEMORY_MB}Mi"}}
@@ -30,8 +30,8 @@ _UNPACK = "{ [[ -e ready ]] || { tar -xf - -C / && : >ready; }; code=$?; cat >/d
 class ProxyPod:
     def __init__(
         self,
-        pods: Pods,
-        policies: Policies,
+        pods: PodContext,
+        policies: NetworkPolicies,
         spec: SandboxSpec,
         *,
         handle: str,
@@ -48,8 +48,8 @@ class ProxyPod:
         self._container = PodContainer(pods, self._pod, "proxy", ["bash"])
 
     async def start(self) -> None:
-        await self._policies.open_to_the_public()
-        await self._policies.join_to_its_proxy(self._handle, self._labels)
+        await self._policies.create_shared()
+        await self._policies.allow_proxy(self._handle, self._labels)
         await self._pod.await_start(await self._pod.create(self._manifest(), self._spec.confirm_lease))
         files = proxy_files.packed(self._ca_bundle)
         await self._container.ask("start the egress proxy", f"head -c {len(files)} | {_UNPACK}", io.BytesIO(files))

@@ -18,7 +18,7 @@ import httpx
 from trialyard.domain.errors import SetupError
 from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.sandbox.docker.address import qualify, registry_credentials
-from trialyard.sandbox.platforms import NoSuchImageError
+from trialyard.sandbox.images import NoSuchImageError
 from trialyard.sandbox.protocol import ResolvedImages
 from trialyard.settings import MIB, Settings
 from trialyard.system.http_clients import ClientPool
@@ -42,7 +42,7 @@ _BUDGET = 60
 
 
 @dataclass(frozen=True)
-class Resolved:
+class ImageManifest:
     repository: str
     digest: str
     architecture: str
@@ -61,7 +61,7 @@ def _digest(data: bytes) -> str:
     return f"sha256:{hashlib.sha256(data).hexdigest()}"
 
 
-class Registries:
+class RegistryClient:
     def __init__(
         self,
         http: ClientPool,
@@ -78,7 +78,7 @@ class Registries:
         own = filter(None, [settings.registry, settings.registry_mirror])
         self._plain = {without_scheme(place).partition("/")[0] for place in own if place.startswith("http://")}
 
-    async def resolve(self, name: str, job_id: UUID | None = None) -> Resolved:
+    async def resolve(self, name: str, job_id: UUID | None = None) -> ImageManifest:
         """Within a job, a name stands for the same image on every worker."""
         repository, version = qualify(name)
         if not (_REPOSITORY.fullmatch(repository) and (_TAG.fullmatch(version) or _DIGEST.fullmatch(version))):
@@ -93,7 +93,7 @@ class Registries:
                 is_digest = _DIGEST.fullmatch(version)
                 digest = version if is_digest else await self._digest_of(session, repository, version, job_id)
                 image = await self._contents_of(session, repository, digest)
-                return Resolved(repository, image["digest"], self._architecture, image["config"])
+                return ImageManifest(repository, image["digest"], self._architecture, image["config"])
         except (httpx.HTTPError, httpx.InvalidURL, OSError, SetupError) as error:
             raise InfrastructureError(f"cannot ask {host} for {name}: {error or type(error).__name__}") from None
         except (ValueError, KeyError, TypeError, AttributeError) as error:

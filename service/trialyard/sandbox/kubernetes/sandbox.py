@@ -15,13 +15,14 @@ from trialyard.domain.tasks.compose import MAIN, Project, Service
 from trialyard.egress import commands
 from trialyard.formats.compose.rules import as_list
 from trialyard.sandbox import startup
+from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.kubernetes import layout, manifests, proxy, quotas, services
-from trialyard.sandbox.kubernetes.client import Object, ignoring
+from trialyard.sandbox.kubernetes.client import Object
 from trialyard.sandbox.kubernetes.container import ENDED, PodContainer, call, run_text
-from trialyard.sandbox.kubernetes.health import HealthCheck
 from trialyard.sandbox.kubernetes.images import RegistryImages
-from trialyard.sandbox.kubernetes.pod import Pod, Pods, container_ending
-from trialyard.sandbox.kubernetes.policies import Policies
+from trialyard.sandbox.kubernetes.pod import Pod, PodContext, container_ending
+from trialyard.sandbox.kubernetes.policies import NetworkPolicies
+from trialyard.sandbox.kubernetes.services import HealthCheck
 from trialyard.sandbox.labels import SANDBOX_LABEL, labels_of
 from trialyard.sandbox.protocol import FileSource, Fill, NoRoomError, SandboxEndedError, SandboxSpec, Script, Sink
 from trialyard.settings import MIB
@@ -34,8 +35,8 @@ _RETRY_DELAYS_FOR_A_POLICY = 30
 class PodSandbox:
     def __init__(
         self,
-        pods: Pods,
-        policies: Policies,
+        pods: PodContext,
+        policies: NetworkPolicies,
         images: RegistryImages,
         spec: SandboxSpec,
         *,
@@ -84,8 +85,8 @@ class PodSandbox:
             await self._main.release(services.process(MAIN, await self._images.config(image.name), Service()))
 
     async def _start_pod(self, image: Image, project: Project | None, proxy_address: str | None) -> None:
-        await self._policies.open_to_the_public()
-        await self._policies.open_to_hosts(self.handle, self._labels, self._spec.hosts)
+        await self._policies.create_shared()
+        await self._policies.allow_hosts(self.handle, self._labels, self._spec.hosts)
         # Not the cluster's resolver, which knows its services.
         resolver: Object = {"dnsPolicy": "Default"}
         if self._is_restricted:
@@ -135,11 +136,11 @@ class PodSandbox:
         await self._spec.confirm_lease()
         places = {name: f"{layout.VOLUMES[1:]}/{layout.volume_name(project, name)}" for name in project.volumes}
         if folders := {places[name]: Path(folder) for name, folder in project.volumes.items() if folder}:
-            async with startup.packed([], folders) as tar:
+            async with startup.pack_files([], folders) as tar:
                 await PodContainer(self._pods, self._pod, layout.FILLER).upload(tar)
         for name, service in project.services.items():
             if service.files:
-                async with startup.packed(service.files, {}) as tar:
+                async with startup.pack_files(service.files, {}) as tar:
                     await self._container(name).upload(tar)
 
     async def up(self, project: Project, budget: float) -> None:
@@ -149,7 +150,7 @@ class PodSandbox:
         }
         await self._spec.confirm_lease()
         with unwrapped():
-            await startup.bring_up(project, starters, budget)
+            await startup.start_services(project, starters, budget)
 
     def service(self, name: str) -> services.PodServiceContainer:
         return services.PodServiceContainer(self._container(name), partial(self._has_memory_limit, name))

@@ -1,21 +1,61 @@
-"""The services of a Compose task, as containers of the sandbox's pod."""
+"""The services of a Compose task as containers of the sandbox's pod, and their health checks."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import anyio
 
 from trialyard.domain.faults import TaskError
 from trialyard.domain.tasks.compose import MAIN, Service
 from trialyard.sandbox import startup
+from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.kubernetes.container import ContainerProcess, PodContainer
-from trialyard.sandbox.kubernetes.health import HealthCheck
 from trialyard.sandbox.protocol import SandboxEndedError, Sink
 
+_DEFAULTS = {"interval": 30.0, "timeout": 30.0, "start_period": 0.0}
+_LONGEST_PAUSE = 1.0
 # Given to an entrypoint as its command. Under the keeper it ends at once, so that no `kill -9 -1` can end it later.
 _KEEP_ALIVE = ["bash", "-pc", "((PPID != 1)) || exit 199; exec 9<> <(:); while :; do read -r -u 9; done"]
 _POLL_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class HealthCheck:
+    command: list[str]
+    retries: int
+    interval: float
+    timeout: float
+    start_period: float
+
+    @classmethod
+    def of(cls, image: dict[str, Any], service: dict[str, Any] | None = None) -> Self | None:
+        """From an image's configuration, under a Compose service's `healthcheck`."""
+        built, given = image.get("Healthcheck") or {}, service or {}
+        kind, *words = given.get("test") or built.get("Test") or ["NONE"]
+        if kind == "NONE" or given.get("disable"):
+            return None
+        times = {
+            key: given.get(key) or built.get(key.title().replace("_", ""), 0) / 1e9 or default
+            for key, default in _DEFAULTS.items()
+        }
+        shell = (image.get("Shell") or ["/bin/sh", "-c"]) if kind == "CMD-SHELL" else []
+        return cls([*shell, *words], given.get("retries") or built.get("Retries") or 3, **times)
+
+    async def failure(self, container: PodContainer) -> str | None:
+        """What it last said, once Docker would call it unhealthy. None once it passes or its process has ended."""
+        last_chance, failures = anyio.current_time() + self.start_period + self.retries * self.interval, 0
+        while True:
+            said, began = Captured(), anyio.current_time()
+            try:
+                if not await container.run_bounded(self.command, "", self.timeout, said.write):
+                    return None
+            except TimeoutError:
+                await said.write(b"it overran")
+            if (failures := failures + 1) >= self.retries and began >= last_chance:
+                return str(said)
+            await anyio.sleep(min(self.interval, _LONGEST_PAUSE))
 
 
 def process(name: str, image: dict[str, Any], service: Service) -> ContainerProcess:
@@ -76,7 +116,7 @@ class PodServiceContainer:
 
 
 class PodServiceStarter:
-    """Starts one service, for `startup.bring_up`."""
+    """Starts one service, for `startup.start_services`."""
 
     def __init__(self, name: str, service: Service, image: dict[str, Any], container: PodContainer) -> None:
         self._name = name
@@ -87,7 +127,7 @@ class PodServiceStarter:
     async def start(self) -> None:
         await self._container.release(self._process)
 
-    async def trouble(self, *, must_end: bool, needs_check: bool) -> str | None:
+    async def wait_until_ready(self, *, must_end: bool, needs_check: bool) -> str | None:
         if needs_check and not self._check:
             return startup.NO_CHECK
         if self._check and not must_end and (said := await self._check.failure(self._container)) is not None:
@@ -98,5 +138,5 @@ class PodServiceStarter:
             return f"ended with code {code}"
         return None
 
-    async def last_words(self) -> str:
+    async def log_tail(self) -> str:
         return await self._container.log(10)

@@ -13,9 +13,10 @@ import anyio
 
 from trialyard.domain.errors import SetupError
 from trialyard.domain.faults import FaultError
+from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.docker.backend import connect
 from trialyard.sandbox.docker.calls import remove_container
-from trialyard.sandbox.docker.client import EngineClient, ignoring
+from trialyard.sandbox.docker.client import EngineClient
 from trialyard.sandbox.docker.images import pull
 from trialyard.settings import Settings
 from trialyard.store.postgres.embedded.layout import INITDB_OPTIONS, SERVER_SETTINGS, STOP_SECONDS, ClusterLayout

@@ -1,15 +1,22 @@
-"""Reads how a model's answer ends, as the answer passes: Messages, Chat, Responses, Gemini's or Bedrock's."""
+"""Parses a model's response as it streams past, in the Messages, Chat, Responses, Gemini or Bedrock API."""
 
 import base64
 import re
+import struct
+import time
+import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..wire import Headers, header
-from . import eventstream
+import h11
+
+from ..wire import Headers, Peer, header
 from .documents import parse_table, parse_tables, table, tables
+from .failures import CallFailure, read_failure
 from .metering import BEDROCK_METRICS, UsageMeter
+from .routing import Request
 
 MAX_DOCUMENT_BYTES = 32 * 1024 * 1024
 _MAX_ERRORS = 8
@@ -37,6 +44,13 @@ _OUTPUT = re.compile(rb'"(content|delta|text|tool_calls)":\s*("[^"]|\[\s*\{)')
 _MODELS_OWN = re.compile(
     r"malformed_\w+|\w+_tool_calls?|\w*safety|\w*recitation|\w*prohibited_content|blocklist|spii|refusal", re.IGNORECASE
 )
+CONTENT_TYPE = "application/vnd.amazon.eventstream"
+
+# A message's whole length, the length of its headers, and a checksum of the two.
+_PRELUDE = struct.Struct(">III")
+_CHECKSUM_BYTES = 4
+# The size of a header's value, by the number of its type. Bytes and text come after a length of their own.
+_VALUE_BYTES = (0, 0, 1, 2, 4, 8, None, None, 8, 16)
 
 
 @dataclass
@@ -58,13 +72,13 @@ class AnswerEnding:
 
     @property
     def _is_aws_stream(self) -> bool:
-        return eventstream.CONTENT_TYPE in header(self.headers, b"content-type")
+        return CONTENT_TYPE in header(self.headers, b"content-type")
 
     def feed(self, data: bytes) -> None:
         if len(self._pending) < MAX_DOCUMENT_BYTES:
             self._pending += data
         if self._is_aws_stream:
-            for headers, payload in eventstream.take_messages(self._pending):
+            for headers, payload in take_messages(self._pending):
                 self._read_aws_message(headers, parse_table(payload))
         elif self.streamed and b"\n" in data:
             *lines, self._pending = self._pending.split(b"\n")
@@ -152,3 +166,55 @@ def _bedrock_counts(headers: Headers) -> dict[str, int]:
     """Return the counts that InvokeModel has in its headers, whatever the model, under their names in a stream."""
     said = {name: header(headers, b"x-amzn-bedrock-" + suffix) for name, suffix in _BEDROCK_COUNTS.items()}
     return {name: int(text) for name, text in said.items() if re.fullmatch("[0-9]{1,12}", text)}
+
+
+def take_messages(pending: bytearray) -> Iterator[tuple[dict[str, str], bytes]]:
+    """Remove each whole message from `pending`, and yield its headers and payload. Stop at one that is damaged."""
+    while len(pending) >= _PRELUDE.size:
+        length, header_bytes, _ = _PRELUDE.unpack_from(pending)
+        start, end = _PRELUDE.size + header_bytes, length - _CHECKSUM_BYTES
+        if len(pending) < length or start > end or zlib.crc32(pending[:end]) != int.from_bytes(pending[end:length]):
+            return
+        message = bytes(pending[:end])
+        del pending[:length]
+        yield _headers(message[_PRELUDE.size : start]), message[start:]
+
+
+def _headers(data: bytes) -> dict[str, str]:
+    found, at = {}, 0
+    while at < len(data) and (kind_at := at + 1 + data[at]) < len(data) and data[kind_at] < len(_VALUE_BYTES):
+        name, size, at = data[at + 1 : kind_at], _VALUE_BYTES[data[kind_at]], kind_at + 1
+        if size is None:
+            size, at = int.from_bytes(data[at : at + 2]), at + 2
+            found[name.decode(errors="replace")] = data[at : at + size].decode(errors="replace")
+        at += size
+    return found
+
+
+@dataclass(eq=False)
+class Call:
+    request: Request
+    client: Peer | None
+    began: float = field(default_factory=time.monotonic)
+    heard: float = field(default_factory=time.monotonic)
+    reading: AnswerEnding = field(default_factory=AnswerEnding)
+    status: int | None = None
+    received: int = 0
+    broke: str | None = None
+    abandoned: bool = False
+    retry_after: float | None = None
+    held_back: tuple[h11.Response, bytes] | None = None
+    """An error, which the agent gets only if the call is not tried again."""
+
+    def failure(self) -> CallFailure | None:
+        reading = self.reading
+        if self.status is not None and self.status >= 300:
+            return read_failure(next(iter(reading.errors), {}), self.status, self.retry_after)
+        if failures := [read_failure(error) for error in reading.errors]:
+            # A stream may report one error twice, and name it only once.
+            return max(failures, key=lambda failure: (failure.cause is not None, bool(failure.message)))
+        if self.abandoned:
+            return CallFailure(None, "the agent's step ended first")
+        if reading.ended and (reading.streamed or not self.broke):
+            return None
+        return CallFailure(None, self.broke or "it was cut off, or is not this API's")
