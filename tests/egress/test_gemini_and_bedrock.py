@@ -17,7 +17,7 @@ from botocore.exceptions import EventStreamError
 from tests.support.model_server import aws_frame, chunk_of
 from tests.support.models import KEY
 from tests.support.relay import ASK, TOKEN, relay
-from trialyard.egress.relay.responses import take_messages
+from trialyard.egress.relay.responses import take_aws_messages
 
 USED = {"input_tokens": 1000, "cached_tokens": 400, "cache_write_tokens": 0, "output_tokens": 50}
 GEMINI = {"api": "gemini", "root": "/v1beta", "key_header": "x-goog-api-key"}
@@ -157,7 +157,7 @@ def test_an_event_stream_is_read_however_it_is_split_and_not_past_damage():
         pending, found = bytearray(), []
         for byte in data:
             pending.append(byte)
-            found += [(headers[":event-type"], payload) for headers, payload in take_messages(pending)]
+            found += [(headers[":event-type"], payload) for headers, payload in take_aws_messages(pending)]
         return found
 
     assert read(whole) == [("one", b'{"a": 1}'), ("two", b"{}")]

@@ -38,12 +38,12 @@ def with_relay(setup: Setup, pin: Pin) -> Setup:
 
 @cache
 def built_in(name: str) -> Profile:
-    """A profile as it ships, whatever the operator has put in its place."""
+    """Return a profile as it ships, even if the operator has replaced it."""
     return Profile.model_validate(_read(shipped("config") / "agents" / f"{name}.toml") | {"name": name})
 
 
 class Catalog:
-    """Reads the files each time, so that a new profile needs no restart and a broken one stops no other."""
+    """The agent profiles. Files are read each time, so a new one needs no restart and a broken one stops no other."""
 
     def __init__(self, settings: Settings) -> None:
         self._folders = [settings.agents_dir or settings.home / "agents", shipped("config") / "agents"]
@@ -53,7 +53,7 @@ class Catalog:
         return sorted(name for name in found if re.fullmatch(AGENT_NAME, name))
 
     def get(self, name: str) -> Profile:
-        """One of `names`. Raises SetupError if its file is broken."""
+        """Return the profile with one of the `names`. Raises SetupError if its file is broken."""
         path, tables = self._tables(name, ())
         try:
             profile = Profile.model_validate(tables | {"name": name})
@@ -69,7 +69,7 @@ class Catalog:
         return profile
 
     def _tables(self, name: str, seen: tuple[Path, ...]) -> tuple[Path, dict[str, Any]]:
-        """A file that extends its own name extends the built-in profile that it hides."""
+        """Return a profile's path and its merged tables. One that extends its own name extends the built-in one."""
         paths = [folder / f"{name}.toml" for folder in self._folders if name in self.names()]
         path = next((path for path in paths if path.exists() and path not in seen), None)
         if path is None:
@@ -87,7 +87,7 @@ class Catalog:
 
 
 def bare_profile(name: str, command: str) -> Profile:
-    """For a job's own command, which gets all that can be handed to a program."""
+    """Return the profile for a job that brings its own command. It supports every provider, MCP and skills."""
     return Profile(
         name=name,
         command=command,

@@ -26,7 +26,7 @@ _Named = Mapping[str, McpServer]
 
 
 def render(format: McpFormat, servers: Sequence[McpServer]) -> str:  # noqa: A002
-    """The servers are resolved already, and have only transports that the agent's profile lists."""
+    """Return the configuration for servers whose variables are resolved and whose transports the agent supports."""
     match format:
         case "claude":
             return _claude(_by_safe_name(servers, _CLAUDE_NAMES))

@@ -34,30 +34,30 @@ _CREDENTIALS_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
 
 @dataclass(frozen=True)
 class AgentPackage:
+    """One version of an agent, for one platform."""
+
     profile: Profile
     version: str
     platform: Platform
 
     @property
     def variant(self) -> str:
-        """Names the files among others of the same version."""
+        """The name that tells this package from others of the same version, such as x86_64-musl."""
         machine = self.platform.machine
         if self.profile.install.pypi:
             return f"{machine}-python{self.platform.python}"
-        return (
-            f"{machine}-musl" if self.platform.musl and f"{machine}-musl" in self.profile.install.packages else machine
-        )
+        musl = f"{machine}-musl"
+        return musl if self.platform.musl and musl in self.profile.install.packages else machine
 
     @property
     def path(self) -> Path:
-        """Within the `agent_files` folder. Wheels are left uncompressed, which makes their install much faster."""
-        return Path(
-            self.profile.name, self.version, self.variant + (".tar" if self.profile.install.pypi else ".tar.gz")
-        )
+        """Its path in the `agent_files` folder. Wheels are left uncompressed, which makes them install faster."""
+        suffix = ".tar" if self.profile.install.pypi else ".tar.gz"
+        return Path(self.profile.name, self.version, self.variant + suffix)
 
 
 class PackageFetcher:
-    """Every method raises InfrastructureError."""
+    """Resolves agents' versions and fetches their packages. Every method raises InfrastructureError."""
 
     def __init__(self, settings: Settings, scratch: Path) -> None:
         self._supplied = settings.agent_files
@@ -73,7 +73,7 @@ class PackageFetcher:
         return self._supplied is not None and (self._supplied / profile.name / version).is_dir()
 
     async def resolve(self, profile: Profile, version: str) -> str:
-        """The exact version that the registry has for a version or for `latest`."""
+        """Return the exact version that the registry has for a version or for `latest`."""
         install = profile.install
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             if install.npm:
@@ -88,7 +88,7 @@ class PackageFetcher:
         return found.strip()
 
     async def fetch(self, package: AgentPackage, folder: Path) -> Path:
-        """The supplied file, or a new one in `folder`."""
+        """Return the file that the operator supplied, or download one into `folder`."""
         if self._supplied and (supplied := self._supplied / package.path).is_file():
             return supplied
         return await self.download(package, folder)
@@ -119,8 +119,8 @@ class PackageFetcher:
             env |= dict.fromkeys(("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"), str(bundle))
         result = await host.run(command, budget=budget, env=env, cwd=Path(folder))
         if not result.ok:
-            complaint = shorten(_CREDENTIALS_IN_URL.sub("", " ".join(result.error_text.split())), 500)
-            raise InfrastructureError(f"{Path(command[0]).name} failed: {complaint}")
+            why = shorten(_CREDENTIALS_IN_URL.sub("", " ".join(result.error_text.split())), 500)
+            raise InfrastructureError(f"{Path(command[0]).name} failed: {why}")
         return result.stdout
 
 

@@ -10,21 +10,25 @@ from typing import Literal, NotRequired, TypedDict
 
 HOST = "trialyard-proxy"
 PORT = 3128
-# Only takes connections. A sandbox in a cluster can reach it just while its network is public.
+# Only accepts connections. A pod can reach it only while its network is public, which shows that a policy is in effect.
 CANARY_PORT = 3129
 CONTROL_SOCKET = "trialyard-orders"
 COMMAND_VARIABLE = "TRIALYARD_ORDER"
 MAX_DECISIONS = 20_000
 
+Decision = Literal["allowed", "denied", "error"]
+
 
 class PhaseRules(TypedDict):
+    """What a sandbox may reach in one phase of an attempt: everything public, or only `hosts`."""
+
     name: str
     public: bool
     hosts: list[str]
 
 
 class AddressRanges(TypedDict):
-    """The addresses that a public phase or a `*.suffix` does not lead to."""
+    """The addresses that stay closed even in a public phase, or to a host that matches a `*.suffix`."""
 
     private: list[str]
     """Ranges that are reached only by a host that is allowed by its full name, or if the address is allowed."""
@@ -35,7 +39,7 @@ class AddressRanges(TypedDict):
 
 
 class Upstream(TypedDict):
-    """The operator's own proxy."""
+    """The operator's own proxy, through which this one connects."""
 
     http_proxy: str
     https_proxy: str
@@ -43,7 +47,7 @@ class Upstream(TypedDict):
 
 
 class Rates(TypedDict):
-    """USD for a million tokens, in calls with more input tokens than `above`."""
+    """Prices in USD per million tokens, for calls with more input tokens than `above`."""
 
     above: int
     input_tokens: float
@@ -57,20 +61,22 @@ class Rates(TypedDict):
 
 
 Api = Literal["standard", "gemini", "bedrock"]
-"""The standard ones are Messages, Chat and Responses."""
+"""`standard` stands for Anthropic's Messages and OpenAI's Chat and Responses."""
 
 
 class ModelConfig(TypedDict):
+    """The model that the relay serves, its real key, and the token that the sandbox uses in place of that key."""
+
     name: str
     api: NotRequired[Api]
     api_root: str
     region: NotRequired[str]
     key: str
-    """Or the id, secret and any session token of an AWS access key, on a line each."""
+    """An API key, or the id, secret and any session token of an AWS access key, on a line each."""
     key_header: str
     token: str
     lifetime: float
-    """Of the token, from its first use. It dies then even with no worker."""
+    """Seconds from the token's first use until it expires, even if no worker revokes it."""
     rates: list[Rates]
     rates_by_mode: NotRequired[dict[str, list[Rates]]]
     """For each of `metering.MODES` that the model has other rates in."""
@@ -81,7 +87,7 @@ class ModelConfig(TypedDict):
 
 
 class ProxyCommand(TypedDict):
-    """Each is safe to repeat. Of two phases, the one with the higher rank holds, whichever comes last."""
+    """A command from a worker. It is safe to repeat. Of two phases, the one with the higher rank holds."""
 
     upstream: NotRequired[Upstream]
     phase: NotRequired[PhaseRules]
@@ -89,15 +95,14 @@ class ProxyCommand(TypedDict):
     model: NotRequired[ModelConfig]
     allowance: NotRequired[float]
     stage: NotRequired[int]
-    """Of `model` and `revoke`. Each stage has a token of its own, and an earlier stage's orders do nothing."""
+    """The stage that `model` and `revoke` are for. Each has its own token; an earlier stage's commands do nothing."""
     revoke: NotRequired[float]
-    """End the token, and wait this many seconds for calls under way to say what they used."""
-
-
-Decision = Literal["allowed", "denied", "error"]
+    """Revoke the token, and wait this many seconds for running calls to report their usage."""
 
 
 class EventLog:
+    """Writes the proxy's log as numbered JSON lines, so that a reader can tell when it has them all."""
+
     def __init__(self, write: Callable[[bytes], None]) -> None:
         self._write = write
         self._decisions = 0
@@ -108,7 +113,7 @@ class EventLog:
         time = datetime.now(UTC).isoformat(timespec="milliseconds")
         self._write(json.dumps({"seq": self.count, "event": kind, "time": time, **fields}).encode() + b"\n")
 
-    def decide(self, decision: Decision, host: str, port: int, phase: str, reason: str) -> None:
+    def emit_decision(self, decision: Decision, host: str, port: int, phase: str, reason: str) -> None:
         self._decisions += 1
         if self._decisions <= MAX_DECISIONS:
             self.emit("egress", decision=decision, host=host[:255], port=port, phase=phase, reason=reason[:200])

@@ -1,6 +1,6 @@
 """The sandbox's only resolver.
 
-In a restricted phase no question leaves it. An allowed name gets the proxy's own address, so that
+In a restricted phase no query leaves it. An allowed name gets the proxy's own address, so that
 programs that ignore the proxy variables arrive here too.
 """
 
@@ -21,24 +21,26 @@ _AT_ONCE = 32
 _LOOKUP_SECONDS = 5
 
 
-class Resolver:
-    def __init__(self, gate: EgressFilter, address: str) -> None:
-        self._gate = gate
+class DnsServer:
+    """Answers DNS queries over UDP by the rules of the current phase."""
+
+    def __init__(self, egress_filter: EgressFilter, address: str) -> None:
+        self._filter = egress_filter
         self._address = address
         self._socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         self._socket.setblocking(False)
         self._socket.bind((address, PORT))
 
     async def serve(self) -> None:
-        loop, room = asyncio.get_running_loop(), asyncio.Semaphore(_AT_ONCE)
+        loop, slots = asyncio.get_running_loop(), asyncio.Semaphore(_AT_ONCE)
 
         async def reply(query: bytes, sender: tuple[str, int]) -> None:
             with suppress(OSError, ValueError, IndexError, struct.error):
                 self._socket.sendto(await self._answer(query), sender)
-            room.release()
+            slots.release()
 
         async with asyncio.TaskGroup() as group:
-            while await room.acquire():
+            while await slots.acquire():
                 group.create_task(reply(*await loop.sock_recvfrom(self._socket, 4096)))
 
     async def _answer(self, query: bytes) -> bytes:
@@ -47,8 +49,8 @@ class Resolver:
             labels.append(query[at + 1 : at + 1 + length].decode("ascii", "replace").lower())
             at += length + 1
         name, (kind, _), question = ".".join(labels), struct.unpack_from("!HH", query, at + 1), query[: at + 5]
-        if not self._gate.phase["public"]:
-            if not self._gate.decide(name, PORT):
+        if not self._filter.phase["public"]:
+            if not self._filter.decide(name, PORT):
                 return _response(question, code=_NO_SUCH_NAME)
             return _response(question, *([self._address] if kind == _A else []))
         try:
@@ -60,7 +62,7 @@ class Resolver:
 
 
 def _response(question: bytes, *addresses: str, code: int = 0) -> bytes:
-    """Nothing may be cached, because the next phase may answer otherwise."""
+    """Build an answer with a TTL of 0, because the next phase may answer differently."""
     records = [struct.pack("!HHHIH", 0xC00C, _A, 1, 0, 4) + socket.inet_aton(address) for address in addresses[:12]]
     header = _HEADER.pack(question[:2], 0x8180 | code, 1, len(records), 0, 0)
     return header + question[_HEADER.size :] + b"".join(records)

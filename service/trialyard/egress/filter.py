@@ -1,4 +1,4 @@
-"""Lets connections out by the rules of the phase, and logs each decision."""
+"""The network filter: lets connections out by the rules of the current phase, and logs each decision."""
 
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -9,58 +9,73 @@ from urllib.parse import SplitResult
 import h11
 
 from .commands import AddressRanges, EventLog, PhaseRules
-from .dial import Dialer, ForbiddenAddressError, Guard
+from .connections import (
+    CHUNK,
+    CONNECTION_ERRORS,
+    AddressFilter,
+    Connection,
+    Dialer,
+    ForbiddenAddressError,
+    end_to_end,
+    splice,
+)
 from .rules import Address, matches, normalize_host
-from .wire import BROKEN, CHUNK, Peer, end_to_end, splice
 
 
 class EgressFilter:
-    def __init__(self, dialer: Dialer, events: EventLog, limits: AddressRanges) -> None:
+    """Holds the current phase's rules, and carries the connections that they allow."""
+
+    def __init__(self, dialer: Dialer, events: EventLog, ranges: AddressRanges) -> None:
         self._dialer = dialer
         self._events = events
-        self._limits = limits
+        self._ranges = ranges
         self._rank = -1
-        self._open: dict[Peer, str] = {}
+        self._open: dict[Connection, str] = {}
         self.phase = PhaseRules(name="start", public=False, hosts=[])
 
     def enter(self, phase: PhaseRules, rank: int) -> None:
-        """What was open under the phase before, and is not allowed now, is cut."""
+        """Switch to a later phase, and cut the open connections that it does not allow."""
         if rank > self._rank:
             self.phase, self._rank = phase, rank
-            for peer, host in self._open.items():
+            for connection, host in self._open.items():
                 if not self._allows(host):
-                    peer.writer.transport.abort()
+                    connection.writer.transport.abort()
 
     def decide(self, host: str, port: int) -> bool:
+        """Return whether the host is allowed, and log the decision."""
         allowed = self._allows(host)
         reason = "public" if self.phase["public"] else "on the allow-list" if allowed else "not on the allow-list"
-        self._events.decide("allowed" if allowed else "denied", host, port, self.phase["name"], reason)
+        self._events.emit_decision("allowed" if allowed else "denied", host, port, self.phase["name"], reason)
         return allowed
 
-    async def tunnel(self, client: Peer, host: str, port: int) -> None:
-        """For a CONNECT."""
-        async with self._passage(client, host, port, lambda guard: self._dialer.tunnel(host, port, guard)) as server:
+    async def tunnel(self, client: Connection, host: str, port: int) -> None:
+        """Serve a CONNECT request."""
+        async with self._connect(
+            client, host, port, lambda may_connect: self._dialer.tunnel(host, port, may_connect)
+        ) as server:
             if server:
                 await client.send(h11.Response(status_code=200, headers=[], reason="Connection established"))
                 server.writer.write(client.restart())
                 client.writer.write(server.restart())
                 await splice(client, server)
 
-    async def tunnel_by_hello(self, client: Peer, name: str | None, hello: bytes) -> None:
-        """For a TLS client that knows of no proxy, and came here by DNS."""
+    async def tunnel_by_hello(self, client: Connection, name: str | None, hello: bytes) -> None:
+        """Serve a TLS client that ignores the proxy variables and was sent here by DNS."""
         host = normalize_host(name or "")
-        async with self._passage(None, host, 443, lambda guard: self._dialer.tunnel(host, 443, guard)) as server:
+        async with self._connect(
+            None, host, 443, lambda may_connect: self._dialer.tunnel(host, 443, may_connect)
+        ) as server:
             if server:
                 server.writer.write(hello)
                 await splice(client, server)
 
-    async def forward(self, client: Peer, request: h11.Request, url: SplitResult) -> None:
-        """One plain request. It is not spliced: a second one on the connection could name another host."""
+    async def forward(self, client: Connection, request: h11.Request, url: SplitResult) -> None:
+        """Forward one plain HTTP request. It is not spliced, because a second one could name another host."""
 
-        def dial(guard: Guard) -> Awaitable[Peer]:
-            return self._dialer.request(url, request.method, end_to_end(request.headers, b"host"), guard)
+        def dial(may_connect: AddressFilter) -> Awaitable[Connection]:
+            return self._dialer.request(url, request.method, end_to_end(request.headers, b"host"), may_connect)
 
-        async with self._passage(client, normalize_host(url.hostname or ""), url.port or 80, dial) as server:
+        async with self._connect(client, normalize_host(url.hostname or ""), url.port or 80, dial) as server:
             if server:
                 await _copy_body(client, server)
                 response = await server.response()
@@ -75,22 +90,22 @@ class EgressFilter:
         """Whoever owns a name can point it at this proxy, the private network or a cloud's metadata service."""
         if address.is_loopback or address.is_unspecified:
             return False
-        listed = [*self.phase["hosts"], *self._limits["opened"]]
-        closed = self._limits["metadata"] + ([] if host in listed else self._limits["private"])
+        listed = [*self.phase["hosts"], *self._ranges["opened"]]
+        closed = self._ranges["metadata"] + ([] if host in listed else self._ranges["private"])
         return matches(str(address), listed) or not matches(str(address), closed)
 
     @asynccontextmanager
-    async def _passage(
-        self, client: Peer | None, host: str, port: int, dial: Callable[[Guard], Awaitable[Peer]]
-    ) -> AsyncIterator[Peer | None]:
-        """Yields None, having told `client` why, if there is no way through."""
+    async def _connect(
+        self, client: Connection | None, host: str, port: int, dial: Callable[[AddressFilter], Awaitable[Connection]]
+    ) -> AsyncIterator[Connection | None]:
+        """Yield a connection to the host. If it is denied or unreachable, tell `client` why and yield None."""
         status, why = 403, "not on the allow-list"
         if self.decide(host, port):
             try:
                 server = await dial(partial(self._may_lead_to, host))
-            except (*BROKEN, UnicodeError) as error:
+            except (*CONNECTION_ERRORS, UnicodeError) as error:
                 forbidden, why = isinstance(error, ForbiddenAddressError), str(error) or type(error).__name__
-                self._events.decide("denied" if forbidden else "error", host, port, self.phase["name"], why)
+                self._events.emit_decision("denied" if forbidden else "error", host, port, self.phase["name"], why)
                 status = 403 if forbidden else 502
             else:
                 self._open[server] = host
@@ -106,14 +121,14 @@ class EgressFilter:
         yield None
 
 
-async def _copy_body(source: Peer, target: Peer) -> None:
+async def _copy_body(source: Connection, target: Connection) -> None:
     async for chunk in source.body():
         await target.send(h11.Data(chunk))
     await target.send(h11.EndOfMessage())
 
 
-async def read_hello(client: Peer) -> tuple[str | None, bytes]:
-    """The server name in a TLS client's first message, and the bytes read. OpenSSL does the parsing."""
+async def read_hello(client: Connection) -> tuple[str | None, bytes]:
+    """Return the server name in a TLS ClientHello, and the bytes that were read. OpenSSL does the parsing."""
     names: list[str | None] = []
     context, incoming, hello = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.MemoryBIO(), b""
     context.sni_callback = lambda _, name, __: names.append(name)

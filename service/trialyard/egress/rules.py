@@ -22,7 +22,7 @@ def as_address(host: str) -> Address | None:
 
 
 def matches(host: str, rules: Iterable[str]) -> bool:
-    """A range covers only a literal address: looking a name up to find out would let the name out."""
+    """Return whether a rule covers the host. A range covers only a literal address: a lookup would leak the name."""
     if address := as_address(host):
         return any(_covers(rule, address) for rule in rules)
     if not _NAME.fullmatch(host):
@@ -31,7 +31,7 @@ def matches(host: str, rules: Iterable[str]) -> bool:
 
 
 def bypasses(host: str, no_proxy: str) -> bool:
-    """By curl's reading of `no_proxy`, in which a name also covers its subdomains."""
+    """Return whether `no_proxy` covers the host. As in curl, a name also covers its subdomains."""
     entries = [
         normalize_host(entry).removeprefix("*.").removeprefix(".") for entry in no_proxy.replace(",", " ").split()
     ]

@@ -1,6 +1,6 @@
-"""Hands one order to the sidecar's main process, and prints the reply: SOCKET VARIABLE.
+"""Sends the command in a variable to the proxy's process, and prints the reply: send.py SOCKET VARIABLE.
 
-It runs for every order, so it imports only what is built in: stock images have no compiled modules.
+It runs for every command, so it imports only built-in modules: stock images have no compiled bytecode.
 """
 
 import _socket

@@ -29,7 +29,7 @@ class LocalProxy:
     def close(self) -> None:
         if self._server:
             self._server.close()
-        self._proxy.hang_up()
+        self._proxy.disconnect_clients()
 
     async def send(self, command: ProxyCommand) -> dict[str, Any]:
         return await self._proxy.handle(command)

@@ -19,16 +19,18 @@ import anyio
 
 from trialyard.domain.errors import Finding, InvalidError, TrialyardError, UnavailableError
 from trialyard.system import capped_child, host
-from trialyard.system.capped_child import FILE_SECONDS, OUT_OF_MEMORY, PLACE_BYTES, READY, TOO_DEEP
+from trialyard.system.capped_child import FILE_SECONDS, LOCATION_BYTES, OUT_OF_MEMORY, READY, TOO_DEEP
 
 T = TypeVar("T")
 
-# Imports take longer than most calls, so one child waits for the next call.
+# Imports take longer than limit calls, so one child waits for the next call.
 _idle: dict[Path, host.Interpreter] = {}
 
 
 @dataclass(frozen=True)
 class Cap:
+    """The limits of one call."""
+
     cpu_seconds: float
     memory_mb: int
 
@@ -45,7 +47,7 @@ async def call(function: Callable[[], T], cap: Cap, scratch: Path) -> T:
     The child's temporary files go in `scratch`.
     """
     with tempfile.TemporaryFile(dir=scratch) as exchange:
-        exchange.write(bytes(PLACE_BYTES))
+        exchange.write(bytes(LOCATION_BYTES))
         pickler = _Pickler(exchange)
         pickler.dump((function, cap.cpu_seconds, cap.memory_mb * 2**20))
         _rewind(pickler.files)
@@ -61,9 +63,9 @@ async def call(function: Callable[[], T], cap: Cap, scratch: Path) -> T:
             else:
                 exit_code = await child.end()
         _rewind(pickler.files)
-        place = exchange.read(PLACE_BYTES).partition(b"\0")[0].decode(errors="replace")
+        location = exchange.read(LOCATION_BYTES).partition(b"\0")[0].decode(errors="replace")
         if not answer:
-            raise _explain(exit_code, cap, place)
+            raise _error_for(exit_code, cap, location)
         result, error = pickle.load(exchange)
     if error:
         raise error
@@ -80,7 +82,7 @@ async def _take(scratch: Path) -> host.Interpreter:
 
 
 class _Pickler(pickle.Pickler):
-    """Puts each open file aside in `files`, the first of which is the one that it writes."""
+    """Pickles each open file as its index in `files`. The first of those is the file that the pickle goes to."""
 
     def __init__(self, exchange: IO[bytes]) -> None:
         super().__init__(exchange)
@@ -100,7 +102,7 @@ def _rewind(files: list[IO[bytes]]) -> None:
         file.seek(0)
 
 
-def _explain(exit_code: int, cap: Cap, place: str) -> TrialyardError:
+def _error_for(exit_code: int, cap: Cap, location: str) -> TrialyardError:
     too_large = f"takes more than {cap.memory_mb:,} MiB of memory to read"
     causes = {
         -signal.SIGPROF: f"takes more than {FILE_SECONDS} s of CPU time to read, the limit for one file",
@@ -112,6 +114,6 @@ def _explain(exit_code: int, cap: Cap, place: str) -> TrialyardError:
     }
     if exit_code not in causes:
         return UnavailableError(f"The process that was reading the input ended with the status {exit_code}")
-    if not place:
+    if not location:
         return PastCapError(f"The input {causes[exit_code]}")
-    return PastCapError("The input cannot be read", [Finding(file=place, message=causes[exit_code])])
+    return PastCapError("The input cannot be read", [Finding(file=location, message=causes[exit_code])])

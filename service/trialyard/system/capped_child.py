@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import IO, Any
 
-PLACE_BYTES = 4096
+LOCATION_BYTES = 4096
 """The exchange file starts with the path that is being read. The call follows, and later its outcome."""
 FILE_SECONDS = 2
 OUT_OF_MEMORY, TOO_DEEP = 71, 72
@@ -26,23 +26,23 @@ _REUSE_SECONDS = 1
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 _exchange: int | None = None
-_place: list[str] = []
+_location: list[str] = []
 
 
 @contextmanager
 def reading(path: str) -> Iterator[None]:
     """Names the file or folder to blame if the cap is passed. A nested path starts from the one around it."""
-    _place.append(path)
+    _location.append(path)
     try:
-        _note_place()
+        _write_location()
         yield
     except MemoryError:
         if _exchange is None:
             raise
         os._exit(OUT_OF_MEMORY)
     finally:
-        _place.pop()
-        _note_place()
+        _location.pop()
+        _write_location()
 
 
 @contextmanager
@@ -52,14 +52,14 @@ def parsing(path: str) -> Iterator[None]:
         yield
 
 
-def _note_place() -> None:
+def _write_location() -> None:
     if _exchange is not None:
-        os.pwrite(_exchange, "/".join(_place).encode(errors="replace")[: PLACE_BYTES - 1] + b"\0", 0)
+        os.pwrite(_exchange, "/".join(_location).encode(errors="replace")[: LOCATION_BYTES - 1] + b"\0", 0)
 
 
 @contextmanager
 def _timer(which: int, seconds: float) -> Iterator[None]:
-    """The signals of the CPU timers have no handler, so they end the process even inside a C library."""
+    """Set an interval timer. The CPU timers' signals have no handler, so they end the process even in a C library."""
     signal.setitimer(which, seconds, seconds)
     try:
         yield
@@ -68,7 +68,7 @@ def _timer(which: int, seconds: float) -> Iterator[None]:
 
 
 def serve() -> None:
-    """Standard input is a socket to the parent, on which each call arrives as open files."""
+    """Run calls until the parent leaves. Standard input is a socket, on which each call arrives as open files."""
     channel, parent = socket.socket(fileno=0), os.getppid()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ConnectionError):
@@ -85,12 +85,12 @@ def _answer(descriptors: list[int], parent: int) -> float:
     global _exchange
     _exchange = descriptors[0]
     with os.fdopen(_exchange, "r+b") as exchange:
-        exchange.seek(PLACE_BYTES)
+        exchange.seek(LOCATION_BYTES)
         call = _Call(exchange, descriptors)
         function, seconds, memory = call.load()
         began = time.process_time()
         try:
-            with _timer(signal.ITIMER_VIRTUAL, seconds), _watched(memory, parent), call.files:
+            with _timer(signal.ITIMER_VIRTUAL, seconds), _memory_limit(memory, parent), call.files:
                 outcome = pickle.dumps((function(), None))
         except MemoryError:
             os._exit(OUT_OF_MEMORY)
@@ -99,7 +99,7 @@ def _answer(descriptors: list[int], parent: int) -> float:
         except Exception as error:
             error.add_note(f"In the child process:\n{traceback.format_exc()}")
             outcome = pickle.dumps((None, error))
-        exchange.seek(PLACE_BYTES)
+        exchange.seek(LOCATION_BYTES)
         exchange.write(outcome)
     return time.process_time() - began
 
@@ -117,17 +117,17 @@ class _Call(pickle.Unpickler):
         return self.files.enter_context(os.fdopen(self._descriptors[number], mode, _BUFFER_BYTES))
 
 
-def _watched(memory: int, parent: int) -> AbstractContextManager[None]:
-    """Linux refuses memory past the limit. macOS does not, so the process also keeps looking at its own peak."""
+def _memory_limit(memory: int, parent: int) -> AbstractContextManager[None]:
+    """Limit memory. Linux refuses allocations past it. macOS does not, so the process also polls its own peak."""
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_DATA, (memory, resource.getrlimit(resource.RLIMIT_DATA)[1]))
-    most = _peak() + memory
+    limit = _peak() + memory
 
-    def look(*_: object) -> None:
-        if _peak() > most or os.getppid() != parent:
+    def check(*_: object) -> None:
+        if _peak() > limit or os.getppid() != parent:
             os._exit(OUT_OF_MEMORY)
 
-    signal.signal(signal.SIGALRM, look)
+    signal.signal(signal.SIGALRM, check)
     return _timer(signal.ITIMER_REAL, _WATCH_SECONDS)
 
 

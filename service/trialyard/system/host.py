@@ -25,11 +25,11 @@ _EXIT_POLL_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class ProcessResult:
+    """How a program ended, with the last 64 KiB of each stream. `exit_code` is None if the deadline passed."""
+
     exit_code: int | None
-    """None if the deadline passed."""
     stdout: str
     stderr: str
-    """Each holds the end of its stream."""
 
     @property
     def ok(self) -> bool:
@@ -41,7 +41,7 @@ class ProcessResult:
 
 
 def inherited(*names: str) -> dict[str, str]:
-    """The part of this process's environment that a program is allowed to see."""
+    """Return those of this process's environment variables that are named."""
     return {name: os.environ[name] for name in names if name in os.environ}
 
 
@@ -55,7 +55,10 @@ async def run(
     user: tuple[int, int] | None = None,
     cwd: Path = Path("/"),
 ) -> ProcessResult:
-    """With `output`, both streams go there in order. Raises OSError if the program cannot start."""
+    """Run a program for at most `budget` seconds. Raises OSError if it cannot start.
+
+    With `output`, both streams are passed to it in order, as they arrive.
+    """
     with anyio.CancelScope(shield=True):
         process = await anyio.open_process(
             [str(part) for part in command],
@@ -119,7 +122,7 @@ class Interpreter:
 
 
 async def _start_guard(process: Process) -> Process:
-    """Its stdin closes when this process dies, even by SIGKILL."""
+    """Start a shell that kills the program's group once its stdin closes, which even a SIGKILL of ours does."""
     command = ["/bin/sh", "-c", 'read -r _; kill -s KILL -- "-$0"', str(process.pid)]
     return await anyio.open_process(
         command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd="/", env={}, start_new_session=True

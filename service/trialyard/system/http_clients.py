@@ -19,6 +19,8 @@ _HEADERS = {"User-Agent": f"trialyard/{__version__}", "Accept-Encoding": "identi
 
 
 class ClientPool:
+    """Keeps one client for each scheme and proxy, until `stack` closes."""
+
     def __init__(self, outbound: OutboundConfig, stack: AsyncExitStack) -> None:
         self._outbound = outbound
         self._stack = stack

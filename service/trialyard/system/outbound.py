@@ -1,4 +1,4 @@
-"""An operator's proxy and certificate authority."""
+"""How the daemon and its sandboxes reach the outside: the operator's proxy and certificate authority."""
 
 from dataclasses import dataclass, field
 from typing import Self
@@ -30,6 +30,8 @@ _LOCAL_DOMAINS = (".localhost", ".localdomain", ".local", ".test", ".example")
 
 @dataclass(frozen=True)
 class OutboundConfig:
+    """The operator's proxy variables, the passwords in them, and the certificates to trust."""
+
     proxy_env: dict[str, str] = field(default_factory=dict, repr=False)
     passwords: list[str] = field(default_factory=list, repr=False)
     ca_bundle: bytes | None = field(default=None, repr=False)
@@ -60,7 +62,7 @@ class OutboundConfig:
         return commands.Upstream(http_proxy=http, https_proxy=https, no_proxy=bypassed)
 
     def env(self, access: NetworkAccess, *, proxied: bool, neighbours: list[str]) -> dict[str, str]:
-        """For a sandbox. Only its own proxy gets a URL that has a password.
+        """Return a sandbox's proxy and certificate variables. Only its egress proxy gets a URL with a password.
 
         A program that is told of a proxy sends it local names too, so a phase that needs none is told of none.
         """

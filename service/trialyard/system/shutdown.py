@@ -1,4 +1,4 @@
-"""Lets a request that is under way come to its end when the process stops."""
+"""Lets a running request finish when the process stops."""
 
 from collections.abc import Awaitable, Callable
 
@@ -6,7 +6,7 @@ import anyio
 
 
 async def run_with_grace(work: Callable[[], Awaitable[None]], grace: float) -> None:
-    """A cancel reaches `work` only `grace` seconds later."""
+    """Run `work`. If the caller is cancelled, cancel `work` only `grace` seconds later."""
     await anyio.lowlevel.checkpoint_if_cancelled()
     working = anyio.CancelScope(shield=True)
     raised = None

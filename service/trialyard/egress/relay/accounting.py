@@ -8,6 +8,8 @@ from .failures import CallFailure, FailureCause
 
 
 class CallStatsRecorder:
+    """Counts how the provider answered an agent's calls. From its report, the worker decides whose fault it was."""
+
     def __init__(self) -> None:
         self._failing_since: float | None = None
         self._lost = 0.0
@@ -18,10 +20,10 @@ class CallStatsRecorder:
         self.answers = 0
 
     def record(self, began: float, failure: CallFailure | None) -> None:
-        """A refusal is the model's answer, whether it comes as a success or as an error."""
+        """Count a finished call. A refusal is the model's answer, whether it comes as a success or as an error."""
         if failure and failure.cause is not FailureCause.REFUSAL:
             self.failure, self._refusal = failure, None
-            if self._failing_since is None and failure.passes:
+            if self._failing_since is None and failure.is_transient:
                 self._failing_since = began
             return
         if self._failing_since is not None:
@@ -41,11 +43,11 @@ class CallStatsRecorder:
         }
 
     @staticmethod
-    def checked(failure: CallFailure | None) -> dict[str, object]:
-        """What the trivial call's ending changes in the report. Its failure counts if it says whether to retry."""
-        is_telling = failure and (failure.passes or failure.limit or failure.cause is FailureCause.KEY)
+    def control_result(failure: CallFailure | None) -> dict[str, object]:
+        """Return what the control call changes in the report. Its failure counts if it says whether to retry."""
+        is_decisive = failure and (failure.is_transient or failure.limit or failure.cause is FailureCause.KEY)
         return {"refuses_everything": failure is not None} | (
-            {"last_failure": _describe(failure)} if failure and is_telling else {}
+            {"last_failure": _describe(failure)} if failure and is_decisive else {}
         )
 
 
@@ -60,11 +62,13 @@ def _describe(failure: CallFailure) -> dict[str, object]:
 
 
 class SpendLimiter:
+    """Keeps an attempt's calls within its allowance in USD. With `may_ask`, it waits for the worker to raise it."""
+
     def __init__(self, allowance: float | None, events: EventLog, *, may_ask: bool) -> None:
         self._allowance = allowance
         self._events = events
         self._may_ask = may_ask
-        self._answered: asyncio.Event | None = None
+        self._granted: asyncio.Event | None = None
         self._asked_at = 0.0
         self._waited = 0.0
         self.spent = 0.0
@@ -75,33 +79,33 @@ class SpendLimiter:
         return self._allowance is not None
 
     @property
-    def is_empty(self) -> bool:
+    def is_exhausted(self) -> bool:
         return self._allowance is not None and self.spent >= self._allowance
 
     def grant(self, allowance: float) -> None:
         if self._allowance is not None:
             self._allowance = max(self._allowance, allowance)
-        if self._answered:
-            self._answered.set()
-            self._answered, self._waited = None, self.waited(time.monotonic())
+        if self._granted:
+            self._granted.set()
+            self._granted, self._waited = None, self.waited(time.monotonic())
 
     def waited(self, until: float) -> float:
-        """For a worker, which is no more the agent's doing than an outage is."""
-        return self._waited + (max(until - self._asked_at, 0) if self._answered else 0)
+        """Return the seconds spent waiting for the worker, which do not count against the agent."""
+        return self._waited + (max(until - self._asked_at, 0) if self._granted else 0)
 
     def close(self) -> None:
         self._may_ask = False
         self.grant(0)
 
     async def admits(self) -> bool:
-        """Whether one more call may start. What it will cost is not known until it has ended."""
-        while self.is_empty:
+        """Return whether one more call may start. What it will cost is not known until it has ended."""
+        while self.is_exhausted:
             if not self._may_ask:
                 return False
-            if self._answered is None:
-                self._answered, self._asked_at = asyncio.Event(), time.monotonic()
+            if self._granted is None:
+                self._granted, self._asked_at = asyncio.Event(), time.monotonic()
                 self._events.emit("needs_more", spent_usd=self.spent)
-            await self._answered.wait()
+            await self._granted.wait()
         return True
 
     def refuse(self) -> None:

@@ -6,14 +6,16 @@ import time
 from urllib.parse import SplitResult, quote
 
 from ..commands import ModelConfig
-from ..wire import Headers
-from .routing import Request
+from ..connections import Headers
+from .routing import ModelRequest
 
 _MIN_LENGTH = 6
 _ALGORITHM = "AWS4-HMAC-SHA256"
 
 
 class Credential:
+    """A provider's API key, or an AWS access key."""
+
     def __init__(self, model: ModelConfig) -> None:
         self._model = model
         self._parts = model["key"].splitlines()
@@ -21,7 +23,7 @@ class Credential:
         spellings = {each.encode() for part in self._parts for each in (part, part.replace("/", "\\/"))}
         self._masked = sorted((each for each in spellings if len(each) >= _MIN_LENGTH), key=len, reverse=True)
 
-    def headers(self, request: Request, url: SplitResult) -> Headers:
+    def headers(self, request: ModelRequest, url: SplitResult) -> Headers:
         if len(self._parts) > 1:
             return sign(request.method, url, request.body, self._model["region"], *self._parts)
         # A provider's copy of OpenAI's API takes the key as OpenAI does.
@@ -29,7 +31,7 @@ class Credential:
         return [(name.encode(), b"Bearer " * (name == "authorization") + key.encode()) for key in self._parts]
 
     def mask(self, data: bytes) -> bytes:
-        """Providers quote a credential that they refuse."""
+        """Redact the credential, which providers quote when they refuse it."""
         for secret in self._masked:
             data = data.replace(secret, b"[REDACTED]")
         return data
@@ -50,7 +52,7 @@ def _start_of_prefix(data: bytes, secret: bytes) -> int:
 def sign(
     method: bytes, url: SplitResult, body: bytes, region: str, key_id: str, secret: str, session_token: str = ""
 ) -> Headers:
-    """Return the headers that authorize a request. `url` has no query."""
+    """Return the headers that sign a request to Bedrock with AWS Signature Version 4. `url` has no query."""
     moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
     added = {"x-amz-date": moment} | ({"x-amz-security-token": session_token} if session_token else {})
     signed = {"host": url.netloc} | added

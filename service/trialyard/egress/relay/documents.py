@@ -6,14 +6,14 @@ from typing import Any
 _MAX_COUNT = 10**12
 
 
-def parse_table(text: str | bytes | bytearray) -> dict[str, Any]:
-    return table(_parse(text))
+def parse_object(text: str | bytes | bytearray) -> dict[str, Any]:
+    return as_object(_parse(text))
 
 
-def parse_tables(text: bytes | bytearray) -> list[dict[str, Any]]:
+def parse_objects(text: bytes | bytearray) -> list[dict[str, Any]]:
     """Return the one object in `text`, or those of its array."""
     value = _parse(text)
-    return tables(value if isinstance(value, list) else [value])
+    return as_objects(value if isinstance(value, list) else [value])
 
 
 def _parse(text: str | bytes | bytearray) -> object:
@@ -23,11 +23,11 @@ def _parse(text: str | bytes | bytearray) -> object:
         return None
 
 
-def table(value: object) -> dict[str, Any]:
+def as_object(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def tables(value: object) -> list[dict[str, Any]]:
+def as_objects(value: object) -> list[dict[str, Any]]:
     return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
@@ -36,4 +36,4 @@ def amount(value: object) -> float | None:
 
 
 def count(holder: object, key: str) -> int:
-    return int(amount(table(holder).get(key)) or 0)
+    return int(amount(as_object(holder).get(key)) or 0)

@@ -1,4 +1,4 @@
-"""Tells from a provider's error why a call failed. A status alone does not: each one has several meanings."""
+"""Classifies a provider's errors. The status is not enough, because each one has several meanings."""
 
 import math
 import re
@@ -9,15 +9,17 @@ from email.utils import parsedate_to_datetime
 from enum import StrEnum
 from typing import Any
 
-from ..wire import Headers, header
-from .documents import parse_table, table, tables
+from ..connections import Headers, header
+from .documents import as_object, as_objects, parse_object
 
 # 424 is Bedrock's status for an error of the model behind it.
-_PASSING = (408, 409, 424, 429)
+_TRANSIENT_STATUSES = (408, 409, 424, 429)
 _LONGEST_WAIT = 3600
 
 
 class FailureCause(StrEnum):
+    """The causes of a failed call that decide whether it is retried, and whose fault it is."""
+
     REFUSAL = "refusal"
     """The provider declines the content, by its policy or as an image that it cannot take."""
     LENGTH = "length"
@@ -42,7 +44,7 @@ _CODES = {
     FailureCause.KEY: r"API_KEY_\w+|(AccessDenied|UnrecognizedClient|InvalidSignature|ExpiredToken)Exception",
 }
 # How the messages begin of the errors that have no code of their own. These come before the codes.
-_WORDS = {
+_MESSAGES = {
     FailureCause.REFUSAL: r"Output blocked by content filtering policy|Could not process image"
     r"|messages\.[\w.]+\.image\.|Unable to process input image|Model produced invalid sequence as part of ToolUse",
     FailureCause.LENGTH: r"prompt is too long|Could not finish the message because max_tokens"
@@ -56,29 +58,18 @@ _WORDS = {
 # Bedrock puts this before the words of the model's own API.
 _PASSED_ON = "The model returned the following errors: "
 # An error that comes after a 200 has only a code where its status would have been.
-_STATUS_OF_CODE = {
-    "authentication": 401,
-    "authentication_error": 401,
-    "invalid_api_key": 401,
-    "billing_error": 402,
-    "payment_required": 402,
-    "permission_denied": 403,
-    "permission_error": 403,
-    "model_not_found": 404,
-    "not_found": 404,
-    "not_found_error": 404,
-    "precondition_failed": 412,
-    "payload_too_large": 413,
-    "request_too_large": 413,
-    "unprocessable": 422,
-    "data_residency_mismatch": 400,
-    "invalid_request": 400,
-    "invalid_request_error": 400,
-    "token_limit_exceeded": 400,
-    "ValidationException": 400,
-    "ModelTimeoutException": 408,
-    "ModelStreamErrorException": 424,
-    "ServiceUnavailableException": 503,
+_CODES_OF_STATUS = {
+    400: r"data_residency_mismatch|invalid_request(_error)?|token_limit_exceeded|ValidationException",
+    401: r"authentication(_error)?|invalid_api_key",
+    402: r"billing_error|payment_required",
+    403: r"permission_(denied|error)",
+    404: r"model_not_found|not_found(_error)?",
+    408: r"ModelTimeoutException",
+    412: r"precondition_failed",
+    413: r"(payload|request)_too_large",
+    422: r"unprocessable",
+    424: r"ModelStreamErrorException",
+    503: r"ServiceUnavailableException",
 }
 _STATUS_OF_LIMIT = {
     FailureCause.LASTING_LIMIT: 402,
@@ -89,6 +80,8 @@ _STATUS_OF_LIMIT = {
 
 @dataclass(frozen=True)
 class CallFailure:
+    """Why a call to a provider failed."""
+
     status: int | None
     """None if the provider could not be reached, or its answer was cut."""
     message: str
@@ -100,28 +93,28 @@ class CallFailure:
         return self.cause if self.cause in _STATUS_OF_LIMIT else None
 
     @property
-    def passes(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether the same call may succeed later."""
         if self.cause:
             return self.cause is FailureCause.TEMPORARY_LIMIT
-        return self.status is None or self.status >= 500 or self.status in _PASSING
+        return self.status is None or self.status >= 500 or self.status in _TRANSIENT_STATUSES
 
     @property
     def is_ambiguous(self) -> bool:
         """Providers answer 400 or 403 both to a bad request and to a closed account, and may quote the request."""
-        return not self.passes and self.status not in (401, 402, 429) and self.cause is not FailureCause.LENGTH
+        return not self.is_transient and self.status not in (401, 402, 429) and self.cause is not FailureCause.LENGTH
 
 
 def read_failure(envelope: dict[str, Any], status: int | None = None, wait: float | None = None) -> CallFailure:
-    """`envelope` is or holds the error. `status` is that of the response, unless it was a success."""
-    error = table(envelope.get("error")) or envelope
+    """Classify the error that `envelope` is or holds. `status` is the response's, unless that was a success."""
+    error = as_object(envelope.get("error")) or envelope
     message = str(error.get("message") or envelope.get("error") or "")
     codes, wait = _codes(envelope), _retry_delay(error) if wait is None else wait
-    cause = FailureCause.REFUSAL if _is_passed_on_refusal(table(error.get("metadata"))) else _cause(codes, message)
+    cause = FailureCause.REFUSAL if _is_passed_on_refusal(as_object(error.get("metadata"))) else _cause(codes, message)
     if status is None and re.fullmatch(r"[45][0-9][0-9]", str(error.get("code"))):
         status = int(error["code"])
     if status is None:
-        known = (_STATUS_OF_CODE[code] for code in codes if code in _STATUS_OF_CODE)
+        known = (each for code in codes for each, pattern in _CODES_OF_STATUS.items() if re.fullmatch(pattern, code))
         status = _STATUS_OF_LIMIT.get(cause, 400) if cause else next(known, 500)
     if cause is None and status in (402, 429):
         # OpenRouter sends a Retry-After only with the 402 that is worth waiting out.
@@ -132,7 +125,7 @@ def read_failure(envelope: dict[str, Any], status: int | None = None, wait: floa
 
 
 def retry_after(headers: Headers) -> float | None:
-    """In seconds from now."""
+    """Return the seconds that the headers ask a client to wait, if they do."""
     for name, unit in ((b"retry-after-ms", 0.001), (b"retry-after", 1)):
         with suppress(ValueError):
             if 0 <= (seconds := float(header(headers, name)) * unit) < math.inf:
@@ -144,20 +137,20 @@ def retry_after(headers: Headers) -> float | None:
 
 def _retry_delay(error: dict[str, Any]) -> float | None:
     """Google says how long to wait among an error's details, and not in a header."""
-    delays = (
-        re.fullmatch(r"([0-9]{1,9}(\.[0-9]+)?)s", str(each.get("retryDelay"))) for each in tables(error.get("details"))
-    )
+    texts = (str(each.get("retryDelay")) for each in as_objects(error.get("details")))
+    delays = (re.fullmatch(r"([0-9]{1,9}(\.[0-9]+)?)s", text) for text in texts)
     return next((float(delay[1]) for delay in delays if delay), None)
 
 
 def _codes(envelope: dict[str, Any]) -> list[str]:
-    error = table(envelope.get("error")) or envelope
+    error = as_object(envelope.get("error")) or envelope
     # A whole response has metadata too, but that is the agent's own.
     is_bare = envelope.keys() == {"error", "metadata"}
-    metadata = table(error.get("metadata")) or table(envelope["metadata"] if is_bare else None)
-    codes = [metadata.get("limit_source"), table(error.get("details")).get("error_code")]
-    codes += [each.get("reason") for each in tables(error.get("details"))]
-    codes += [quota.get("quotaId") for each in tables(error.get("details")) for quota in tables(each.get("violations"))]
+    metadata = as_object(error.get("metadata")) or as_object(envelope["metadata"] if is_bare else None)
+    details = as_objects(error.get("details"))
+    codes = [metadata.get("limit_source"), as_object(error.get("details")).get("error_code")]
+    codes += [each.get("reason") for each in details]
+    codes += [quota.get("quotaId") for each in details for quota in as_objects(each.get("violations"))]
     # OpenRouter's own type is exact, and the API's code beside it is only the nearest that there is.
     if exact := [holder["error_type"] for holder in (metadata, error, envelope) if holder.get("error_type")]:
         codes += exact
@@ -171,15 +164,15 @@ def _codes(envelope: dict[str, Any]) -> list[str]:
 
 def _cause(codes: list[str], message: str) -> FailureCause | None:
     words = message[:500].removeprefix(_PASSED_ON)
-    said = [cause for cause, pattern in _WORDS.items() if re.match(pattern, words)]
-    named = [cause for cause, pattern in _CODES.items() if any(re.fullmatch(pattern, code) for code in codes)]
-    return next(iter(said + named), None)
+    by_message = [cause for cause, pattern in _MESSAGES.items() if re.match(pattern, words)]
+    by_code = [cause for cause, pattern in _CODES.items() if any(re.fullmatch(pattern, code) for code in codes)]
+    return next(iter(by_message + by_code), None)
 
 
 def _is_passed_on_refusal(metadata: dict[str, Any]) -> bool:
-    """Of OpenRouter's moderation or guardrails, or of the provider behind it, whose limits are not the key's."""
+    """Return whether OpenRouter's moderation or guardrails, or the provider behind it, refused the content."""
     raw = metadata.get("raw")
-    upstream = parse_table(raw) if isinstance(raw, str) else table(raw)
+    upstream = parse_object(raw) if isinstance(raw, str) else as_object(raw)
     codes = [str(metadata.get("provider_code"))[:100], *_codes(upstream)]
-    said = str(table(upstream.get("error")).get("message"))
-    return bool(metadata.keys() & {"flagged_input", "patterns"}) or _cause(codes, said) is FailureCause.REFUSAL
+    message = str(as_object(upstream.get("error")).get("message"))
+    return bool(metadata.keys() & {"flagged_input", "patterns"}) or _cause(codes, message) is FailureCause.REFUSAL

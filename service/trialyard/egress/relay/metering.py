@@ -1,4 +1,4 @@
-"""Counts the tokens and searches that a model's answer says it used, by how they are priced."""
+"""Reads the tokens and searches that a model's response reports, and prices them."""
 
 import math
 import re
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NotRequired, TypedDict
 
 from ..commands import Rates
-from .documents import amount, count, table, tables
+from .documents import amount, as_object, as_objects, count
 
 Kind = Literal["input_tokens", "cached_tokens", "cache_write_tokens", "output_tokens"]
 KINDS: tuple[Kind, ...] = ("input_tokens", "cached_tokens", "cache_write_tokens", "output_tokens")
@@ -28,6 +28,7 @@ BEDROCK_METRICS = "amazon-bedrock-invocationMetrics"
 _US_ONLY = 1.1
 _BILLED_REFUSALS = {"bio", "frontier_llm", "reasoning_extraction"}
 _ATTEMPTS = ("message", "fallback_message")
+_INPUT_COUNTS = ("input_tokens", "prompt_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _MAX_ITERATIONS = 200
 
 
@@ -45,6 +46,8 @@ class Charge(TypedDict):
 
 
 class UsageMeter:
+    """Collects the usage in one response, whichever API it is in."""
+
     def __init__(self) -> None:
         self._usage: dict[str, Any] = {}
         self._counted_by_bedrock: dict[str, Any] = {}
@@ -53,33 +56,33 @@ class UsageMeter:
         self._google_queries: set[str] = set()
 
     def read(self, document: dict[str, Any]) -> None:
-        """A whole answer, or one event of a stream."""
-        if gemini := table(document.get("usageMetadata")):
+        """Take in a whole response, or one event of a stream."""
+        if gemini := as_object(document.get("usageMetadata")):
             self._usage |= _from_gemini(gemini)
-        if bedrock := table(document.get(BEDROCK_METRICS)):
+        if bedrock := as_object(document.get(BEDROCK_METRICS)):
             self._counted_by_bedrock = _from_bedrock(bedrock)
-        if "inputTokens" in table(document.get("usage")):
-            tier = table(document.get("serviceTier")).get("type") or self._usage.get("service_tier")
+        if "inputTokens" in as_object(document.get("usage")):
+            tier = as_object(document.get("serviceTier")).get("type") or self._usage.get("service_tier")
             self._usage |= _from_bedrock(document["usage"]) | {"service_tier": tier}
-        for holder in (document, *(table(document.get(key)) for key in ("message", "response", "delta"))):
-            said = {"service_tier": holder.get("service_tier")} | table(holder.get("usage"))
-            self._usage |= {key: value for key, value in said.items() if value}
+        for holder in (document, *(as_object(document.get(key)) for key in ("message", "response", "delta"))):
+            stated = {"service_tier": holder.get("service_tier")} | as_object(holder.get("usage"))
+            self._usage |= {key: value for key, value in stated.items() if value}
             self._searches |= _searches(holder)
             if holder.get("stop_reason") == "refusal":
-                self._refusals.add(str(table(holder.get("stop_details")).get("category")))
-        for block in (table(document.get("content_block")), *tables(document.get("content"))):
+                self._refusals.add(str(as_object(holder.get("stop_details")).get("category")))
+        for block in (as_object(document.get("content_block")), *as_objects(document.get("content"))):
             if block.get("type") == "fallback":
-                self._refusals.add(str(table(block.get("trigger")).get("category")))
-        for candidate in tables(document.get("candidates")):
-            if isinstance(queries := table(candidate.get("groundingMetadata")).get("webSearchQueries"), list):
+                self._refusals.add(str(as_object(block.get("trigger")).get("category")))
+        for candidate in as_objects(document.get("candidates")):
+            if isinstance(queries := as_object(candidate.get("groundingMetadata")).get("webSearchQueries"), list):
                 self._google_queries |= {str(query) for query in queries if query}
 
     def charges(self, model: str) -> list[Charge]:
-        """Empty if the answer does not say. `model` is the one that was asked for."""
+        """Return a charge for each run of a model, or none if no usage was given. `model` is the requested one."""
         # The model's own count says more, such as how long a cache write lasts.
         usage = self._usage if _has_counts(self._usage) else self._counted_by_bedrock | self._usage
         # Anthropic's totals leave out compaction, advisors and the attempts that were refused.
-        runs = tables(usage.get("iterations"))[:_MAX_ITERATIONS]
+        runs = as_objects(usage.get("iterations"))[:_MAX_ITERATIONS]
         if not any(run.get("type") in _ATTEMPTS for run in runs) and _has_counts(usage):
             runs.append(usage)
         elif len(attempts := [run for run in runs if run.get("type") in _ATTEMPTS]) == 1:
@@ -93,10 +96,10 @@ class UsageMeter:
 
     @property
     def reported_cost(self) -> float | None:
-        """OpenRouter says what it charged. With the user's own key, the provider's bill is beside it."""
+        """What OpenRouter says it charged, plus the provider's bill if the user brought their own key."""
         parts = [self._usage.get("cost")]
         if self._usage.get("is_byok"):
-            parts.append(table(self._usage.get("cost_details")).get("upstream_inference_cost"))
+            parts.append(as_object(self._usage.get("cost_details")).get("upstream_inference_cost"))
         amounts = [known for part in parts if (known := amount(part)) is not None]
         return math.fsum(amounts) if len(amounts) == len(parts) else None
 
@@ -117,15 +120,14 @@ def total_tokens(charges: list[Charge]) -> dict[str, int]:
 
 
 def total_cost(charges: list[Charge], rates_of: Callable[[Charge], list[Rates]]) -> float | None:
-    """None if the price of any is not known."""
+    """Return the cost in USD, or None if the price of any charge is not known."""
     costs = []
     for charge in charges:
         if (cost := cost_at(rates := rates_of(charge), charge["tokens"])) is None:
             return None
-        fees = (
-            rates[0].get("searches", {}).get(kind, 0) * number for kind, number in charge.get("searches", {}).items()
-        )
-        costs.append(cost * charge["factor"] + sum(fees) / 1000)
+        prices = rates[0].get("searches", {})
+        fees = sum(prices.get(kind, 0) * number for kind, number in charge.get("searches", {}).items())
+        costs.append(cost * charge["factor"] + fees / 1000)
     return math.fsum(costs)
 
 
@@ -145,18 +147,16 @@ def cost_at(rates: list[Rates], tokens: Mapping[str, int]) -> float | None:
 
 
 def _has_counts(usage: dict[str, Any]) -> bool:
-    return bool(
-        usage.keys() & {"input_tokens", "prompt_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"}
-    )
+    return any(key in usage for key in _INPUT_COUNTS)
 
 
 def _searches(answer: dict[str, Any]) -> dict[str, int]:
-    """Return those that an answer of Messages or Responses reports. To open a page or to search within it is free."""
-    items = [item for item in tables(answer.get("output")) if item.get("status") != "failed"]
-    kinds = [item.get("type") for item in items if table(item.get("action")).get("type") in (None, "search")]
+    """Count the searches in a response of Messages or Responses. To open a page or to search within it is free."""
+    items = [item for item in as_objects(answer.get("output")) if item.get("status") != "failed"]
+    kinds = [item.get("type") for item in items if as_object(item.get("action")).get("type") in (None, "search")]
     on_the_web = (
-        count(table(answer.get("usage")).get("server_tool_use"), "web_search_requests")
-        or count(table(answer.get("tool_usage")).get("web_search"), "num_requests")
+        count(as_object(answer.get("usage")).get("server_tool_use"), "web_search_requests")
+        or count(as_object(answer.get("tool_usage")).get("web_search"), "num_requests")
         or kinds.count("web_search_call")
     )
     found = {"web_searches": on_the_web, "storage_searches": kinds.count("file_search_call")}
@@ -166,13 +166,12 @@ def _searches(answer: dict[str, Any]) -> dict[str, int]:
 def _from_gemini(usage: dict[str, Any]) -> dict[str, Any]:
     """Return Gemini's usage in the shape of Chat's. It counts thoughts, and what its own tools read, apart."""
 
-    def by_modality(key: str, without: str = "") -> dict[str, int]:
-        def total(key: str, modality: str) -> int:
-            return sum(count(each, "tokenCount") for each in tables(usage.get(key)) if each.get("modality") == modality)
+    def total(key: str, modality: str) -> int:
+        details = as_objects(usage.get(key))
+        return sum(count(each, "tokenCount") for each in details if each.get("modality") == modality.upper())
 
-        return {
-            f"{kind.lower()}_tokens": max(total(key, kind) - total(without, kind), 0) for kind in ("AUDIO", "IMAGE")
-        }
+    def by_modality(key: str, without: str = "") -> dict[str, int]:
+        return {f"{kind}_tokens": max(total(key, kind) - total(without, kind), 0) for kind in ("audio", "image")}
 
     cached = {"cached_tokens": count(usage, "cachedContentTokenCount")}
     counts = {
@@ -191,7 +190,9 @@ def _from_bedrock(usage: dict[str, Any]) -> dict[str, Any]:
     def tokens(kind: str) -> int:
         return count(usage, f"{kind}Tokens") or count(usage, f"{kind}TokenCount")
 
-    for_an_hour = [count(each, "inputTokens") for each in tables(usage.get("cacheDetails")) if each.get("ttl") == "1h"]
+    for_an_hour = [
+        count(each, "inputTokens") for each in as_objects(usage.get("cacheDetails")) if each.get("ttl") == "1h"
+    ]
     return {
         "input_tokens": tokens("input"),
         "output_tokens": tokens("output"),
@@ -202,7 +203,7 @@ def _from_bedrock(usage: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tokens(usage: dict[str, Any]) -> dict[str, int]:
-    details = table(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+    details = as_object(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
     of_output = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
     # Messages counts the cache beside the input; the others count it within.
     read, written = count(usage, "cache_read_input_tokens"), count(usage, "cache_creation_input_tokens")

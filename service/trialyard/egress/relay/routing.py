@@ -10,8 +10,8 @@ from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlencode
 import h11
 
 from ..commands import Api, ModelConfig
-from ..wire import Headers, Peer, end_to_end, header
-from .documents import parse_table, table, tables
+from ..connections import Connection, Headers, end_to_end, header
+from .documents import as_object, as_objects, parse_object
 from .responses import MAX_DOCUMENT_BYTES
 
 _GEMINI = r"/v1(?:beta|alpha)?"
@@ -54,72 +54,70 @@ _UNPRICED_TOOLS = re.compile(
 )
 _HELLO = [{"role": "user", "content": "Hi"}]
 _COMPACTION = b'"type":"compaction_trigger"'
-_TOOLS = re.compile(
+_WEB_TOOLS = re.compile(
     r"(openrouter:)?web(_(search|fetch)\w*)?|mcp(_toolset)?|nova_grounding|google_?(search|maps)\w*|url_?context",
     re.IGNORECASE,
 )
-_MODELS = re.compile(r":online|search|sonar")
-_FIELDS = ("web_search_options", "mcp_servers")
+_WEB_MODELS = re.compile(r":online|search|sonar")
+_WEB_FIELDS = ("web_search_options", "mcp_servers")
 # The keys that lead to a message's attachments, and not to the arguments of the agent's own tools.
-_TO_ATTACHMENTS = (
-    "messages",
-    "contents",
-    "content",
-    "parts",
-    "output",
-    "source",
-    "image_url",
-    "file",
-    "fileData",
-    "file_data",
-)
+_CONTENT_KEYS = ("messages", "contents", "content", "parts", "output")
+_TO_ATTACHMENTS = (*_CONTENT_KEYS, "source", "image_url", "file", "fileData", "file_data")
 _ADDRESSES = ("url", "image_url", "file_url", "file_data", "fileUri", "file_uri")
 
 
 class RefusedRequestError(Exception):
+    """The relay itself refuses a request, with this HTTP status."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
 @dataclass(frozen=True)
-class Request:
+class ModelRequest:
+    """An accepted request, ready to be sent to the provider."""
+
     method: bytes
     route: str
     query: str
     headers: Headers = field(repr=False)
     body: bytes = field(repr=False)
     model: str | None = None
-    """None for one that costs nothing."""
+    """None if the request is free."""
     has_unpriced_tool: bool = False
 
-    def control(self, failed: "Request") -> "Request":
-        """Return the least that can be asked of the same model in the same API, with nothing of the agent's in it."""
-        route, ask = self.route.removesuffix("/compact"), dict[str, object](model=self.model)
+    def as_control_call(self, failed: "ModelRequest") -> "ModelRequest":
+        """Return the smallest request to the same model in the same API, with nothing of the agent's in it."""
+        route, payload = self.route.removesuffix("/compact"), dict[str, object](model=self.model)
         if route.endswith("enerateContent"):
             route = f"{route.rpartition(':')[0]}:generateContent"
-            ask = {"contents": [{"parts": [{"text": "Hi"}]}], "generationConfig": {"maxOutputTokens": 16}}
-        elif route.startswith("/model/") and (version := parse_table(self.body).get("anthropic_version")):
-            ask = {"anthropic_version": version, "messages": _HELLO, "max_tokens": 1}
+            payload = {"contents": [{"parts": [{"text": "Hi"}]}], "generationConfig": {"maxOutputTokens": 16}}
+        elif route.startswith("/model/") and (version := parse_object(self.body).get("anthropic_version")):
+            payload = {"anthropic_version": version, "messages": _HELLO, "max_tokens": 1}
         elif route.startswith("/model/"):
             # InvokeModel has another body for each family of models, and Converse one for all.
             route = f"{route.rpartition('/')[0]}/converse{'-stream' * route.endswith('-stream')}"
-            ask = {"messages": [{"role": "user", "content": [{"text": "Hi"}]}], "inferenceConfig": {"maxTokens": 16}}
+            payload = {
+                "messages": [{"role": "user", "content": [{"text": "Hi"}]}],
+                "inferenceConfig": {"maxTokens": 16},
+            }
         elif route.endswith("/messages"):
-            ask |= {"messages": _HELLO, "max_tokens": 1}
+            payload |= {"messages": _HELLO, "max_tokens": 1}
         elif route.endswith("/chat/completions"):
-            ask |= {"messages": _HELLO, "max_completion_tokens": 16}
+            payload |= {"messages": _HELLO, "max_completion_tokens": 16}
         elif _COMPACTION in failed.body:
             # A compatible server may answer every call but those that ask it to compact.
-            ask |= {"input": [*_HELLO, {"type": "compaction_trigger"}], "store": False}
+            payload |= {"input": [*_HELLO, {"type": "compaction_trigger"}], "store": False}
         else:
-            ask |= {"input": _HELLO, "max_output_tokens": 16, "store": False}
+            payload |= {"input": _HELLO, "max_output_tokens": 16, "store": False}
         headers = [pair for pair in self.headers if pair[0] == b"anthropic-version"]
-        body = json.dumps(ask).encode()
-        return Request(b"POST", route, "", [*headers, (b"content-type", b"application/json")], body, self.model)
+        body = json.dumps(payload).encode()
+        return ModelRequest(b"POST", route, "", [*headers, (b"content-type", b"application/json")], body, self.model)
 
 
 def names_of(model: str) -> set[str]:
+    """Return the names by which an agent may call the job's model."""
     return {model, _OPTIONS.sub("", model)}
 
 
@@ -131,18 +129,18 @@ def offered_tokens(head: h11.Request, url: SplitResult) -> list[str]:
 
 
 async def read_request(
-    client: Peer, head: h11.Request, url: SplitResult, own: ModelConfig, *, limited: bool
-) -> Request:
-    """Under a spend limit, only the job's `own` model may be called. Raises RefusedError."""
-    api, names = own.get("api", "standard"), names_of(own["name"])
+    client: Connection, head: h11.Request, url: SplitResult, config: ModelConfig, *, limited: bool
+) -> ModelRequest:
+    """Read and check a request, or raise RefusedRequestError. If `limited`, only the job's model may be called."""
+    api, names = config.get("api", "standard"), names_of(config["name"])
     body, query = await _read_body(client), _query(url.query, api)
     headers = [pair for pair in end_to_end(head.headers) if not _NOT_SENT.fullmatch(pair[0])]
     line = f"{head.method.decode()} {unquote(url.path)}"
     if free := _route(_FREE[api], line):
-        return Request(head.method, free[0], query, headers, body)
+        return ModelRequest(head.method, free[0], query, headers, body)
     if not (metered := _route(_METERED[api], line)):
         raise RefusedRequestError(404, "only calls to a model are relayed")
-    (route, in_path), document = metered, parse_table(body)
+    (route, in_path), document = metered, parse_object(body)
     if not document or not isinstance(model := in_path or document.get("model"), str):
         raise RefusedRequestError(400, "the body must be uncompressed JSON" + " that names a model" * (not in_path))
     if document.get("background"):
@@ -150,19 +148,22 @@ async def read_request(
     model, *others = (str(name).removeprefix("models/" * (api == "gemini")) for name in (model, *_models_in(document)))
     foreign = [name for name in (model, *others) if name not in names]
     if limited and foreign:
-        raise RefusedRequestError(400, f"under a spend limit only {own['name']} can be called, not {foreign[0][:100]}")
-    if own.get("restricted") and (way := web_access(document, _tools_in(document), foreign)):
-        raise RefusedRequestError(400, f"in a restricted network the provider may not reach the web, as by {way[:100]}")
+        raise RefusedRequestError(
+            400, f"under a spend limit only {config['name']} can be called, not {foreign[0][:100]}"
+        )
+    if config.get("restricted") and (feature := _web_access(document, _tools_in(document), foreign)):
+        raise RefusedRequestError(
+            400, f"in a restricted network the provider may not reach the web, as by {feature[:100]}"
+        )
     unpriced = next(filter(_UNPRICED_TOOLS.fullmatch, _tools_in(document)), None)
     if limited and unpriced:
-        raise RefusedRequestError(
-            400, f"under a spend limit the tool {unpriced[:100]} cannot be used: its price is not known"
-        )
+        why = f"the tool {unpriced[:100]} cannot be used: its price is not known"
+        raise RefusedRequestError(400, f"under a spend limit {why}")
     if route.endswith("/chat/completions") and document.get("stream"):
-        document["stream_options"] = table(document.get("stream_options")) | {"include_usage": True}
+        document["stream_options"] = as_object(document.get("stream_options")) | {"include_usage": True}
     # Written anew, so that the provider cannot read a repeated key otherwise than this did.
     body = json.dumps(document, separators=(",", ":")).encode()
-    return Request(head.method, route, query, headers, body, model, unpriced is not None)
+    return ModelRequest(head.method, route, query, headers, body, model, unpriced is not None)
 
 
 def _route(patterns: list[str], line: str) -> tuple[str, str | None] | None:
@@ -184,25 +185,25 @@ def _models_in(document: dict[str, Any]) -> list[object]:
     """A request can also name models to fall back on, and one for an advisor tool."""
     names = []
     # Converse hands these additional fields to the model's own API.
-    for holder in (document, table(document.get("additionalModelRequestFields"))):
+    for holder in (document, as_object(document.get("additionalModelRequestFields"))):
         fallbacks = holder.get("fallbacks") or []
-        names += [table(each).get("model") for each in fallbacks] if isinstance(fallbacks, list) else [fallbacks]
-        names += [tool["model"] for tool in tables(holder.get("tools")) if "model" in tool]
+        names += [as_object(each).get("model") for each in fallbacks] if isinstance(fallbacks, list) else [fallbacks]
+        names += [tool["model"] for tool in as_objects(holder.get("tools")) if "model" in tool]
         names += filter(None, [holder.get("model"), holder.get("models")])
     return names
 
 
 def _tools_in(document: dict[str, Any]) -> Iterator[str]:
     """Yield the kind of each tool, which is a key in Gemini's API. The names of the agent's own are left out."""
-    in_converse = [table(document.get(key)) for key in ("toolConfig", "additionalModelRequestFields")]
-    for holder in (document, *in_converse, *tables(document.get("input"))):
+    in_converse = [as_object(document.get(key)) for key in ("toolConfig", "additionalModelRequestFields")]
+    for holder in (document, *in_converse, *as_objects(document.get("input"))):
         # Gemini also takes one tool in place of a list.
-        for tool in tables(holder.get("tools")) or [table(holder.get("tools"))]:
-            within = table(tool.get("environment")).get("type"), table(tool.get("systemTool")).get("name")
+        for tool in as_objects(holder.get("tools")) or [as_object(holder.get("tools"))]:
+            within = as_object(tool.get("environment")).get("type"), as_object(tool.get("systemTool")).get("name")
             yield from map(str, (*tool, tool.get("type"), *within))
 
 
-async def _read_body(client: Peer) -> bytes:
+async def _read_body(client: Connection) -> bytes:
     body = bytearray()
     async for chunk in client.body():
         body += chunk
@@ -211,15 +212,15 @@ async def _read_body(client: Peer) -> bytes:
     return bytes(body)
 
 
-def web_access(document: dict[str, Any], tools: Iterable[str], other_models: Iterable[str]) -> str | None:
-    """Return the name of the first such tool, model, field or address, if the call has one."""
-    plugins = [str(plugin.get("id")) for plugin in tables(document.get("plugins"))]
+def _web_access(document: dict[str, Any], tools: Iterable[str], other_models: Iterable[str]) -> str | None:
+    """Return the first tool, model, field or URL in a request that would make the provider reach the web."""
+    plugins = [str(plugin.get("id")) for plugin in as_objects(document.get("plugins"))]
     found = [
-        *filter(_TOOLS.fullmatch, (*tools, *plugins)),
-        *filter(_MODELS.search, other_models),
-        *(field for field in _FIELDS if document.get(field) not in (None, [])),
+        *filter(_WEB_TOOLS.fullmatch, (*tools, *plugins)),
+        *filter(_WEB_MODELS.search, other_models),
+        *(field for field in _WEB_FIELDS if document.get(field) not in (None, [])),
     ]
-    return found[0] if found else _address_in([document, *tables(document.get("input"))])
+    return found[0] if found else _address_in([document, *as_objects(document.get("input"))])
 
 
 def _address_in(pending: list[Any]) -> str | None:
