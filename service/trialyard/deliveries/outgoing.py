@@ -9,8 +9,7 @@ import anyio
 import httpx
 
 from trialyard.domain.errors import TrialyardError
-from trialyard.system.http_clients import ClientPool
-from trialyard.system.outbound import OutboundConfig
+from trialyard.system.outbound import ClientPool, OutboundConfig
 from trialyard.system.retries import retry_after
 
 _MAX_ANSWER_BYTES = 1024 * 1024

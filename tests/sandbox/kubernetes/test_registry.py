@@ -18,8 +18,7 @@ from trialyard.sandbox.kubernetes.registry import RegistryClient
 from trialyard.settings import Settings
 from trialyard.store.postgres.database import Database
 from trialyard.store.queue.resolved_images import ResolvedImageStore
-from trialyard.system.http_clients import ClientPool
-from trialyard.system.outbound import OutboundConfig
+from trialyard.system.outbound import ClientPool, OutboundConfig
 
 LOGIN = base64.b64encode(b"me:secret").decode()
 MANIFEST = json.dumps({"config": {"digest": "sha256:config"}}).encode()

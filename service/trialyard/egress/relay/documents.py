@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+MAX_DOCUMENT_BYTES = 32 * 1024 * 1024
 _MAX_COUNT = 10**12
 
 

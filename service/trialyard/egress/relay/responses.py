@@ -13,12 +13,11 @@ from typing import Any
 import h11
 
 from ..connections import Connection, Headers, header
-from .documents import as_object, as_objects, parse_object, parse_objects
+from .documents import MAX_DOCUMENT_BYTES, as_object, as_objects, parse_object, parse_objects
 from .failures import CallFailure, read_failure
 from .metering import BEDROCK_METRICS, UsageMeter
 from .routing import ModelRequest
 
-MAX_DOCUMENT_BYTES = 32 * 1024 * 1024
 _MAX_ERRORS = 8
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
 _ERROR_EVENTS = ("error", "response.error", "response.failed")

@@ -11,8 +11,7 @@ import h11
 
 from ..commands import Api, ModelConfig
 from ..connections import Connection, Headers, end_to_end, header
-from .documents import as_object, as_objects, parse_object
-from .responses import MAX_DOCUMENT_BYTES
+from .documents import MAX_DOCUMENT_BYTES, as_object, as_objects, parse_object
 
 _GEMINI = r"/v1(?:beta|alpha)?"
 _GEMINI_MODEL = r"/(?:models|tunedModels)/(?P<model>\w[\w.-]*)"

@@ -1,9 +1,10 @@
-"""The Engine API calls that sandboxes, proxies and installers all make on a container."""
+"""The Engine API calls that sandboxes, proxies and installers all make on containers and volumes."""
 
 import json
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from datetime import datetime
 from typing import IO, Any
 
 import anyio
@@ -12,8 +13,9 @@ from aiodocker.execs import Exec
 from trialyard.domain.attempts.record import Image
 from trialyard.domain.faults import InfrastructureError
 from trialyard.sandbox.api_errors import ignoring
+from trialyard.sandbox.compose import SIGNALLED
 from trialyard.sandbox.docker.client import EngineClient, EngineError, EngineTimeoutError
-from trialyard.sandbox.protocol import Sink
+from trialyard.sandbox.protocol import SandboxEndedError, Sink
 
 CHUNK = 256 * 1024
 _FRAME_HEADER = 8
@@ -24,6 +26,7 @@ _STDOUT = 1
 _CANNOT_START = 126
 _UNKNOWN_USER = re.compile(r"unable to find (user|group).*")
 _POLLS_AFTER_STREAM_END = 8
+_EVENT_TRIES = 5
 
 
 async def inspect(client: EngineClient, name: str) -> dict[str, Any] | None:
@@ -187,3 +190,55 @@ async def _exit_code(client: EngineClient, execution: Exec) -> int:
             await anyio.sleep(pause)
             pause = min(2 * pause, 1)
     raise EngineTimeoutError("the connection to a running command was cut")
+
+
+async def explain_ending(client: EngineClient, found: dict[str, Any] | None, lifetime: float) -> SandboxEndedError:
+    if found is None:
+        return SandboxEndedError("the container is gone from the engine", from_inside=False)
+    state = found["State"]
+    # Not from its start: with services, the time runs while it waits for them.
+    created, finished = map(datetime.fromisoformat, (found["Created"], state["FinishedAt"]))
+    if (finished - created).total_seconds() >= lifetime - 1:
+        return SandboxEndedError("the container reached the end of its lifetime", from_inside=False)
+    events = await _exit_events(client, found["Id"], created)
+    # An engine that restarted has forgotten its events, and every kill through the API leaves one.
+    if "die" not in events or "kill" in events:
+        return SandboxEndedError("the container was stopped from outside, or its engine restarted", from_inside=False)
+    if state["OOMKilled"] and not found["HostConfig"].get("Memory"):
+        return SandboxEndedError("the engine's machine ran out of memory", from_inside=False)
+    if state["OOMKilled"]:
+        return SandboxEndedError("the container ran out of memory", from_inside=True, out_of_memory=True)
+    message = f"the container's main process ended with code {state['ExitCode']}"
+    message += "\n" + await log_tail(client, found["Id"])
+    return SandboxEndedError(message.strip(), from_inside=True)
+
+
+async def explain_service(client: EngineClient, found: dict[str, Any] | None) -> str | None:
+    """Health checks soon push a service's events out. But no agent can signal it, so here the exit code tells."""
+    if found is None:
+        raise SandboxEndedError("is gone from the engine", from_inside=False)
+    if (state := found["State"])["Running"]:
+        return None
+    if state["OOMKilled"] and found["HostConfig"].get("Memory"):
+        return "ran out of memory"
+    created = datetime.fromisoformat(found["Created"])
+    if state["ExitCode"] in SIGNALLED or "kill" in await _exit_events(client, found["Id"], created, tries=1):
+        raise SandboxEndedError("was stopped from outside, or its machine ran out of memory", from_inside=False)
+    return f"ended with code {state['ExitCode']}" if state["ExitCode"] else None
+
+
+async def _exit_events(client: EngineClient, container_id: str, since: datetime, tries: int = _EVENT_TRIES) -> set[str]:
+    filters = json.dumps({"container": [container_id], "event": ["die", "kill"]})
+    actions: set[str] = set()
+    # The event can trail the change of state.
+    for number in range(tries):
+        await anyio.sleep(0.1 * number)
+        async with client.call("list events") as docker:
+            # By the engine's own clock: an `until` in its future would keep the call open.
+            until = datetime.fromisoformat((await docker.system.info())["SystemTime"])
+            params = {"since": f"{since.timestamp():.6f}", "until": f"{until.timestamp():.6f}", "filters": filters}
+            async with client.stream("list events", "events", params) as response:
+                actions = {json.loads(line)["Action"] for line in (await response.read()).splitlines()}
+        if "die" in actions:
+            break
+    return actions

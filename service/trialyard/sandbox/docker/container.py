@@ -16,9 +16,8 @@ from trialyard.domain.tasks.compose import MAIN, Project, Service
 from trialyard.egress import commands
 from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.docker import calls, networks
-from trialyard.sandbox.docker.calls import execute
+from trialyard.sandbox.docker.calls import execute, explain_ending
 from trialyard.sandbox.docker.client import EngineClient, EngineError
-from trialyard.sandbox.docker.ending import explain_ending
 from trialyard.sandbox.docker.installs import mount
 from trialyard.sandbox.docker.networks import Bridge, Bridges
 from trialyard.sandbox.docker.service_config import gpu_requests, overlay, restart_policy

@@ -14,12 +14,11 @@ import anyio
 from trialyard.domain.attempts.record import Image
 from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.domain.tasks.compose import MAIN, Project, Service
-from trialyard.sandbox import startup
+from trialyard.sandbox import compose
 from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.docker import calls, networks
-from trialyard.sandbox.docker.calls import execute
+from trialyard.sandbox.docker.calls import execute, explain_service
 from trialyard.sandbox.docker.client import EngineClient, EngineError
-from trialyard.sandbox.docker.ending import explain_service
 from trialyard.sandbox.docker.firewall import Firewall
 from trialyard.sandbox.docker.images import DockerImages
 from trialyard.sandbox.docker.service_config import service_container, shared_with
@@ -128,7 +127,7 @@ class ServiceContainer:
         return calls.copy_out(self._client, self._name, path)
 
     async def log(self) -> str:
-        return await calls.log_tail(self._client, self._name, startup.LOG_LINES)
+        return await calls.log_tail(self._client, self._name, compose.LOG_LINES)
 
     async def kill(self) -> None:
         await calls.kill(self._client, self._name)
@@ -162,9 +161,9 @@ class _Starter:
                 failed = state["ExitCode"] or self._name == MAIN or (health and not must_end)
                 return f"ended with code {state['ExitCode']}" if failed else None
             if needs_check and not health:
-                return startup.NO_CHECK
+                return compose.NO_CHECK
             if health.get("Status") == "unhealthy" and not must_end:
-                return startup.unhealthy((health.get("Log") or [{}])[-1].get("Output", ""))
+                return compose.unhealthy((health.get("Log") or [{}])[-1].get("Output", ""))
             if not must_end and not state["Restarting"] and health.get("Status") != "starting":
                 return None
             await anyio.sleep(_POLL_SECONDS)
@@ -235,7 +234,7 @@ class ComposeServices:
         for network, endpoint in joined.items():
             await networks.connect(self._client, network, container, endpoint)
         if service.files:
-            async with startup.pack_files(service.files, {}) as tar:
+            async with compose.pack_files(service.files, {}) as tar:
                 await calls.copy_in(self._client, container, tar)
 
     async def _create_volumes(self, project: Project, image: Image) -> None:
@@ -247,7 +246,7 @@ class ComposeServices:
         # Through a container that never starts, since a service may mount them read-only.
         mounts = [{"Type": "volume", "Source": f"{self._handle}-{name}", "Target": f"/{name}"} for name in folders]
         filler = await calls.create_for_files(self._client, image, self._labels, mounts=mounts)
-        async with startup.pack_files([], folders) as tar:
+        async with compose.pack_files([], folders) as tar:
             await calls.copy_in(self._client, filler, tar)
         await calls.remove_container(self._client, filler)
 
@@ -256,7 +255,7 @@ class ComposeServices:
         await watchdog.start([found["Id"] for found in await self._list("containers/json")], self._labels)
 
     async def up(self, project: Project, budget: float) -> None:
-        await startup.start_services(
+        await compose.start_services(
             project, {name: _Starter(self._client, self._spec, name) for name in project.services}, budget
         )
 

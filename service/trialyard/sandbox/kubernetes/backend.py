@@ -10,10 +10,8 @@ from trialyard.domain.attempts.record import Engine, Image, Installed
 from trialyard.domain.tasks.compose import Project
 from trialyard.domain.values import now
 from trialyard.sandbox.kubernetes import layout
-from trialyard.sandbox.kubernetes.client import ClusterClient, Object, connect
-from trialyard.sandbox.kubernetes.images import RegistryImages
-from trialyard.sandbox.kubernetes.installs import ImageInstalls
-from trialyard.sandbox.kubernetes.lock import LeaseLocks
+from trialyard.sandbox.kubernetes.client import ClusterClient, LeaseLocks, Object, connect
+from trialyard.sandbox.kubernetes.images import ImageInstalls, RegistryImages
 from trialyard.sandbox.kubernetes.pod import REMOVAL_SECONDS, PodContext
 from trialyard.sandbox.kubernetes.policies import NetworkPolicies
 from trialyard.sandbox.kubernetes.registry import RegistryClient
@@ -30,8 +28,7 @@ from trialyard.sandbox.protocol import (
     Sink,
 )
 from trialyard.settings import Settings
-from trialyard.system.http_clients import ClientPool
-from trialyard.system.outbound import OutboundConfig
+from trialyard.system.outbound import ClientPool, OutboundConfig
 
 _DESCRIBE_BUDGET = 20
 

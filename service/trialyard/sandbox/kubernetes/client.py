@@ -1,9 +1,10 @@
-"""A client of the API server: kubernetes_asyncio, with a time limit on every call and one kind of error."""
+"""A client of the API server, with a time limit on every call and one kind of error, and locks built on it."""
 
 import json
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,8 @@ from kubernetes_asyncio import config
 from kubernetes_asyncio.client import ApiClient, Configuration
 
 from trialyard.domain.errors import SetupError
+from trialyard.domain.faults import unwrapped
+from trialyard.domain.values import now
 from trialyard.sandbox.api_errors import BackendCallError, ignoring
 from trialyard.sandbox.protocol import UnreachableError
 from trialyard.settings import Settings
@@ -45,6 +48,10 @@ _NEEDED = (
     ("networking.k8s.io", "networkpolicies", "create list patch delete"),
     ("coordination.k8s.io", "leases", "create get list patch delete"),
 )
+_KIND = "leases"
+_RENEWALS = 4
+_RELEASE_SECONDS = 5
+_ABANDONED_AFTER = timedelta(hours=24)
 
 
 class ClusterError(BackendCallError):
@@ -247,3 +254,51 @@ async def _may(client: ClusterClient, verb: str, group: str, kind: str) -> bool:
         "review the worker's rights", "POST", _REVIEWS, {}, {"spec": {"resourceAttributes": asked}}
     )
     return bool(review["status"]["allowed"])
+
+
+class LeaseLocks:
+    def __init__(self, client: ClusterClient, labels: Mapping[str, str], seconds: float) -> None:
+        self._client = client
+        self._labels = dict(labels)
+        self._seconds = seconds
+
+    @asynccontextmanager
+    async def holding(self, name: str) -> AsyncIterator[None]:
+        """It only saves work, so a holder that cannot renew it goes on."""
+        held = await self._take(name)
+        try:
+            with unwrapped():
+                async with anyio.create_task_group() as renewing:
+                    renewing.start_soon(self._renew, name)
+                    yield
+                    renewing.cancel_scope.cancel()
+        finally:
+            with anyio.move_on_after(_RELEASE_SECONDS, shield=True), suppress(ClusterError):
+                await self._client.delete(_KIND, name, preconditions={"uid": held["metadata"]["uid"]})
+
+    async def _take(self, name: str) -> Object:
+        """One that has not changed for its whole term is dead, whatever its holder's clock said."""
+        manifest = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease"}
+        version, dead_at = None, 0.0
+        while True:
+            with ignoring(409):
+                return await self._client.create(_KIND, manifest | {"metadata": {"name": name, "labels": self._labels}})
+            while found := await self._client.get(_KIND, name):
+                if found["metadata"]["resourceVersion"] != version:
+                    version, dead_at = found["metadata"]["resourceVersion"], anyio.current_time() + self._seconds
+                elif anyio.current_time() > dead_at:
+                    with ignoring(409):
+                        await self._client.delete(_KIND, name, preconditions={"resourceVersion": version})
+                await anyio.sleep(min(self._seconds / _RENEWALS, 1))
+
+    async def _renew(self, name: str) -> None:
+        while True:
+            await anyio.sleep(self._seconds / _RENEWALS)
+            with suppress(ClusterError):
+                await self._client.patch(_KIND, name, {"spec": {"renewTime": f"{now():%Y-%m-%dT%H:%M:%S.%fZ}"}})
+
+    async def remove_abandoned(self) -> None:
+        selector = ",".join(f"{key}={value}" for key, value in self._labels.items())
+        for found in await self._client.metadata(_KIND, selector):
+            if now() - datetime.fromisoformat(found["creationTimestamp"]) > _ABANDONED_AFTER:
+                await self._client.delete(_KIND, found["name"])

@@ -21,7 +21,7 @@ from trialyard.sandbox.docker.address import qualify, registry_credentials
 from trialyard.sandbox.images import NoSuchImageError
 from trialyard.sandbox.protocol import ResolvedImages
 from trialyard.settings import MIB, Settings
-from trialyard.system.http_clients import ClientPool
+from trialyard.system.outbound import ClientPool
 
 _HUB, _HUB_API = "docker.io", "registry-1.docker.io"
 _MANIFESTS = ", ".join(

@@ -14,7 +14,7 @@ from trialyard.domain.faults import InfrastructureError, TaskError, unwrapped
 from trialyard.domain.tasks.compose import MAIN, Project, Service
 from trialyard.egress import commands
 from trialyard.formats.compose.rules import as_list
-from trialyard.sandbox import startup
+from trialyard.sandbox import compose
 from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.kubernetes import layout, manifests, proxy, quotas, services
 from trialyard.sandbox.kubernetes.client import Object
@@ -136,11 +136,11 @@ class PodSandbox:
         await self._spec.confirm_lease()
         places = {name: f"{layout.VOLUMES[1:]}/{layout.volume_name(project, name)}" for name in project.volumes}
         if folders := {places[name]: Path(folder) for name, folder in project.volumes.items() if folder}:
-            async with startup.pack_files([], folders) as tar:
+            async with compose.pack_files([], folders) as tar:
                 await PodContainer(self._pods, self._pod, layout.FILLER).upload(tar)
         for name, service in project.services.items():
             if service.files:
-                async with startup.pack_files(service.files, {}) as tar:
+                async with compose.pack_files(service.files, {}) as tar:
                     await self._container(name).upload(tar)
 
     async def up(self, project: Project, budget: float) -> None:
@@ -150,7 +150,7 @@ class PodSandbox:
         }
         await self._spec.confirm_lease()
         with unwrapped():
-            await startup.start_services(project, starters, budget)
+            await compose.start_services(project, starters, budget)
 
     def service(self, name: str) -> services.PodServiceContainer:
         return services.PodServiceContainer(self._container(name), partial(self._has_memory_limit, name))
@@ -234,7 +234,7 @@ class PodSandbox:
             raise SandboxEndedError("the container was stopped from outside", from_inside=False)
         if (state := await self._main.state()).code is None:
             return
-        if state.oom_kills and state.code in startup.SIGNALLED:
+        if state.oom_kills and state.code in compose.SIGNALLED:
             limited = await self._has_memory_limit(MAIN)
             what = "the container" if limited else "the node, or a limit that the cluster set,"
             raise SandboxEndedError(f"{what} ran out of memory", from_inside=limited, out_of_memory=limited)

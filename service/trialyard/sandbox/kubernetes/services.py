@@ -9,7 +9,7 @@ import anyio
 
 from trialyard.domain.faults import TaskError
 from trialyard.domain.tasks.compose import MAIN, Service
-from trialyard.sandbox import startup
+from trialyard.sandbox import compose
 from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.kubernetes.container import ContainerProcess, PodContainer
 from trialyard.sandbox.protocol import SandboxEndedError, Sink
@@ -92,7 +92,7 @@ class PodServiceContainer:
             if error.out_of_memory:
                 return "ran out of memory"
             raise SandboxEndedError(f"has stopped: {error}", from_inside=False) from None
-        if state.code in startup.SIGNALLED:
+        if state.code in compose.SIGNALLED:
             if state.oom_kills and await self._has_memory_limit():
                 return "ran out of memory"
             raise SandboxEndedError("was stopped from outside, or its node ran out of memory", from_inside=False)
@@ -109,7 +109,7 @@ class PodServiceContainer:
             yield chunks
 
     async def log(self) -> str:
-        return await self._container.log(startup.LOG_LINES)
+        return await self._container.log(compose.LOG_LINES)
 
     async def kill(self) -> None:
         await self._container.kill()
@@ -129,9 +129,9 @@ class PodServiceStarter:
 
     async def wait_until_ready(self, *, must_end: bool, needs_check: bool) -> str | None:
         if needs_check and not self._check:
-            return startup.NO_CHECK
+            return compose.NO_CHECK
         if self._check and not must_end and (said := await self._check.failure(self._container)) is not None:
-            return startup.unhealthy(said)
+            return compose.unhealthy(said)
         while (code := (await self._container.state()).code) is None and must_end:  # noqa: ASYNC110
             await anyio.sleep(_POLL_SECONDS)
         if code is not None and (code or self._name == MAIN or (self._check and not must_end)):
