@@ -207,6 +207,41 @@ def test_a_reward_key_and_what_an_import_found_are_shown(api, browser):
     expect(page.get_by_text("score is the reward")).to_have_count(0)
 
 
+def test_typing_focus_open_details_and_a_selection_survive_a_redraw(daemon, browser):
+    page = browser.page
+    name = daemon.push({"a": task(f"{WAIT}\necho more")})
+
+    def redraw():
+        page.evaluate("dispatchEvent(new HashChangeEvent('hashchange')); new Promise(requestAnimationFrame)")
+
+    browser.sign_in(daemon, f"benchmarks/{name}?tab=tasks")
+    page.locator("summary").click()
+    page.get_by_label("Find a task").fill("a")
+    redraw()
+    expect(page).to_have_url(re.compile("search=a"))
+    expect(page.get_by_label("Find a task")).to_be_focused()
+    browser.sees("Do it.", "details[open]")
+
+    browser.go("jobs/new")
+    page.get_by_label("Rollouts of each task").fill("3")
+    page.get_by_label("Variables").fill("A=b")
+    page.locator("[name=benchmark]").select_option(name)
+    redraw()
+    expect(page.get_by_label("Rollouts of each task")).to_have_value("3")
+    expect(page.get_by_label("Variables")).to_have_value("A=b")
+    # A spell checker may send what it reads to a server.
+    expect(page.get_by_label("Secrets")).to_have_attribute("spellcheck", "false")
+
+    browser.go(f"jobs/{daemon.post('jobs', {'benchmark': name, 'agent': 'oracle'})['id']}")
+    browser.click("link", "a, rollout 0: running")
+    browser.sees("working", ".output")
+    page.locator(".output pre").evaluate("pre => getSelection().setBaseAndExtent(pre.firstChild, 0, pre.firstChild, 4)")
+    selected = page.evaluate("getSelection().toString()")
+    daemon.release(daemon.get(page.url.partition("#/")[2]))
+    browser.sees("more", ".output")
+    assert (len(selected), page.evaluate("getSelection().toString()")) == (4, selected)
+
+
 def test_the_link_signs_in_once_and_an_outage_is_said_and_outlived(site, browser):
     daemon = site.serve(slots=0)
     page, (link,) = browser.page, re.findall(r"http\S+", daemon.process.stdout)

@@ -16,29 +16,30 @@ _HEADERS = {
     "Cross-Origin-Opener-Policy": "same-origin",
     "Referrer-Policy": "same-origin",
 }
-_MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_MEDIA_TYPES = {".js": "text/javascript", ".mjs": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _FOLDER = Path(__file__).with_name("static")
 
 
 @cache
 def _files() -> tuple[str, dict[str, bytes]]:
+    """Return the digest of all static files, and their contents by path."""
     paths = sorted(path for path in _FOLDER.rglob("*") if path.suffix in _MEDIA_TYPES)
     files = {path.relative_to(_FOLDER).as_posix(): path.read_bytes() for path in paths}
     return hashlib.blake2s(repr(files).encode(), digest_size=6).hexdigest(), files
 
 
 @cache
-def _shell() -> str:
+def _index_page() -> str:
     digest, files = _files()
-    # Or the browser would find the modules level by level.
-    modules = (name for name in files if name.endswith(".js") and name != "theme.js")
+    # Without preloading, the browser would need a round trip for each level of imports.
+    modules = (name for name in files if name.endswith((".js", ".mjs")) and name != "theme.js")
     preloads = "".join(f'<link rel="modulepreload" href="static/{name}" />' for name in modules)
     page = (_FOLDER / "index.html").read_text(encoding="utf-8").replace("</head>", f"{preloads}</head>")
     return page.replace('"static/', f'"static/{digest}/')
 
 
-async def _send_shell(request: Request) -> Response:
-    return Response(_shell(), headers=_HEADERS | {"Cache-Control": "no-cache"}, media_type="text/html")
+async def _send_index(request: Request) -> Response:
+    return Response(_index_page(), headers=_HEADERS | {"Cache-Control": "no-cache"}, media_type="text/html")
 
 
 async def _send_file(request: Request) -> Response:
@@ -56,4 +57,4 @@ def install(app: FastAPI) -> None:
     app.add_route("/static/{digest}/{name:path}", _send_file, include_in_schema=False)
     # FastAPI's own /docs would run a CDN's script in this origin.
     for path in ("/", "/docs"):
-        app.add_route(path, _send_shell, include_in_schema=False)
+        app.add_route(path, _send_index, include_in_schema=False)

@@ -1,30 +1,31 @@
 // The REST API, and the session that it is called with.
 
 const CSRF_TOKEN = "trialyard.csrf";
-const PATIENCE_MS = 20_000;
+const TIMEOUT_MS = 20_000;
 
-/** Fires "change" when the scope, or whether the daemon can be reached, does. */
-export const connection = Object.assign(new EventTarget(), { scope: undefined, problem: null, heardAt: null });
+/** The session's scope, and why the daemon cannot be reached. Fires "change" when either changes. */
+export const connection = Object.assign(new EventTarget(), { scope: undefined, problem: null, lastResponseAt: null });
 
 const csrfToken = () => localStorage.getItem(CSRF_TOKEN) ?? "";
 
-function note(news) {
-  if (Object.entries(news).every(([name, value]) => connection[name] === value)) return;
-  Object.assign(connection, news).dispatchEvent(new Event("change"));
+function updateConnection(changes) {
+  if (Object.entries(changes).every(([name, value]) => connection[name] === value)) return;
+  Object.assign(connection, changes).dispatchEvent(new Event("change"));
 }
 
-export class Problem extends Error {
+/** A failed request. The status is 0 if there was no response. */
+export class ApiError extends Error {
   constructor(status, message, findings = []) {
     super(message);
     Object.assign(this, { status, findings });
   }
 
-  get passes() {
+  get isTransient() {
     return this.status === 0 || this.status >= 502;
   }
 }
 
-/** A tag for templates: path`jobs/${id}` escapes each value. */
+/** A template tag that URL-encodes each value, as in path`jobs/${id}`. */
 export const path = (parts, ...values) => String.raw({ raw: parts }, ...values.map(encodeURIComponent));
 
 export function withQuery(address, params = {}) {
@@ -32,12 +33,12 @@ export function withQuery(address, params = {}) {
   return given.length ? `${address}?${new URLSearchParams(given)}` : address;
 }
 
-/** Relative, so that a proxy may serve all this under a path. One that starts with a slash is outside /v1. */
+/** The URL of a route under /v1, or outside it after a slash. It is relative, so that a proxy may add a prefix. */
 export const url = (route, params) => withQuery(route.startsWith("/") ? route.slice(1) : `v1/${route}`, params);
 
-export async function request(method, route, { params, body, headers, signal, patient } = {}) {
-  const impatience = new AbortController();
-  const timer = patient || setTimeout(() => impatience.abort(), PATIENCE_MS);
+export async function request(method, route, { params, body, headers, signal, noTimeout } = {}) {
+  const timeout = new AbortController();
+  const timer = noTimeout || setTimeout(() => timeout.abort(), TIMEOUT_MS);
   const token = csrfToken();
   let response;
   try {
@@ -46,53 +47,55 @@ export async function request(method, route, { params, body, headers, signal, pa
       body: body instanceof Blob || body === undefined ? body : JSON.stringify(body),
       headers: { "X-CSRF-Token": token, ...headers },
       cache: "no-store",
-      signal: AbortSignal.any([impatience.signal, signal].filter(Boolean)),
+      signal: AbortSignal.any([timeout.signal, signal].filter(Boolean)),
     });
   } catch (error) {
     if (signal?.aborted) throw error;
-    note({ problem: "The daemon cannot be reached." });
-    throw new Problem(0, connection.problem);
+    updateConnection({ problem: "The daemon cannot be reached." });
+    throw new ApiError(0, connection.problem);
   } finally {
     clearTimeout(timer);
   }
   if (response.ok || response.status === 304) {
-    connection.heardAt = new Date();
-    note({ problem: null });
+    connection.lastResponseAt = new Date();
+    updateConnection({ problem: null });
     return response;
   }
-  const stated = await response.json().catch(() => ({}));
-  const problem = new Problem(response.status, stated.detail ?? `The answer was ${response.status}.`, stated.errors);
-  if (problem.passes) note({ problem: stated.detail ? `${stated.detail}.` : "The daemon cannot be reached." });
+  const details = await response.json().catch(() => ({}));
+  const problem = new ApiError(response.status, details.detail ?? `The answer was ${response.status}.`, details.errors);
+  if (problem.isTransient)
+    updateConnection({ problem: details.detail ? `${details.detail}.` : "The daemon cannot be reached." });
   // A refused key or link, or an answer from before signing in, says nothing of the session that there is.
-  if (response.status === 401 && route !== "/session" && token === csrfToken()) note({ scope: null, problem: null });
+  if (response.status === 401 && route !== "/session" && token === csrfToken())
+    updateConnection({ scope: null, problem: null });
   throw problem;
 }
 
 export async function send(method, route, options) {
-  const response = await request(method, route, { patient: method !== "GET", ...options });
+  const response = await request(method, route, { noTimeout: method !== "GET", ...options });
   return response.status === 204 ? null : response.json();
 }
 
 export async function checkSession() {
   const token = csrfToken();
   const { scope } = await send("GET", "/session");
-  if (token === csrfToken()) note({ scope });
+  if (token === csrfToken()) updateConnection({ scope });
 }
 
 export async function signIn(key) {
-  if (/[^\x21-\x7e]/.test(key)) throw new Problem(401, "That is not an API key: it has a space or an odd character");
+  if (/[^\x21-\x7e]/.test(key)) throw new ApiError(401, "That is not an API key: it has a space or an odd character");
   const session = await send("POST", "/session", { headers: { Authorization: `Bearer ${key}` } });
   localStorage.setItem(CSRF_TOKEN, session.csrf_token);
-  note({ scope: session.scope });
+  updateConnection({ scope: session.scope });
 }
 
 export async function signOut() {
   await send("DELETE", "/session");
   localStorage.removeItem(CSRF_TOKEN);
-  note({ scope: null });
+  updateConnection({ scope: null });
 }
 
-export function may(needed) {
+export function hasScope(needed) {
   const scopes = ["read", "submit", "admin"];
   return scopes.indexOf(connection.scope) >= scopes.indexOf(needed);
 }

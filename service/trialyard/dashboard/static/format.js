@@ -2,39 +2,40 @@
 
 export const NONE = "–";
 
-const whole = new Intl.NumberFormat("en");
+const grouped = new Intl.NumberFormat("en");
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
-const known = (format) => (value) => (value == null ? NONE : format(value));
+const orDash = (format) => (value) => (value == null ? NONE : format(value));
 
-export const number = known((value) => whole.format(value));
-export const roughly = known((value) => compact.format(value));
+export const number = orDash((value) => grouped.format(value));
+export const compactNumber = orDash((value) => compact.format(value));
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+export const captioned = (name) => [name, sentence(name)];
 export const words = (name) => name.replaceAll("_", " ");
 export const shortId = (id) => id.replace("sha256:", "").slice(0, 8);
 export const modelOf = (pin) => (pin.model ? [pin.model.provider, pin.model.name].filter(Boolean).join("/") : null);
 export const runName = (run) => run.name ?? `${run.pin.benchmark.name} ${shortId(run.job_id ?? run.id)}`;
 
-/** Never rounded to 0 or 1, which would say more than is true. */
-export const score = known((value) => {
+/** Formats a score. It is never rounded to 0 or 1, which would overstate the result. */
+export const score = orDash((value) => {
   if (Math.abs(value) >= 1e6 || (value && Math.abs(value) < 0.0005)) return value.toExponential(1);
   return (value < 1 ? Math.min(value, 0.999) : value).toFixed(3);
 });
 export const signed = (value) => (value > 0 ? "+" : "") + score(value).replace(/^-/, "−");
 export const range = (bounds, format = score) => `${format(bounds.low)} to ${format(bounds.high)}`;
-export const percent = known((share) => `${Number((share < 1 ? Math.min(share * 100, 99.9) : 100).toFixed(1))}%`);
+export const percent = orDash((share) => `${Number((share < 1 ? Math.min(share * 100, 99.9) : 100).toFixed(1))}%`);
 
-export const dollars = known((amount) => {
+export const dollars = orDash((amount) => {
   const digits = { minimumFractionDigits: 2, maximumFractionDigits: amount < 0.1 ? 4 : 2 };
   return amount > 0 && amount < 0.0001 ? "< $0.0001" : `$${amount.toLocaleString("en", digits)}`;
 });
 
-export const bytes = known((size) => {
+export const bytes = orDash((size) => {
   const power = Math.min(Math.floor(Math.log2(size || 1) / 10), 3);
   return `${Number((size / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB"][power]}`;
 });
 
-export const duration = known((seconds) => {
+export const duration = orDash((seconds) => {
   if (seconds < 0.9995) return `${Math.max(Math.round(seconds * 1000), 0)} ms`;
   if (seconds < 59.5) return `${Number(seconds.toFixed(seconds < 10 ? 1 : 0))} s`;
   const units = [
@@ -49,7 +50,7 @@ export const duration = known((seconds) => {
 });
 
 export const secondsBetween = (start, end) => ((end ? Date.parse(end) : Date.now()) - Date.parse(start)) / 1000;
-export const clock = (time) => new Date(time).toLocaleTimeString();
+export const timeOfDay = (time) => new Date(time).toLocaleTimeString();
 
 export function ago(time) {
   const seconds = secondsBetween(time);
@@ -58,11 +59,16 @@ export function ago(time) {
   return seconds < -1 ? `in ${span}` : seconds < 60 ? "just now" : `${span} ago`;
 }
 
-/** Without a terminal's colour codes, and with only the last state of a line that redraws itself. */
+/** Removes a terminal's escape codes, and keeps only the last state of a line that redraws itself. */
 export function plainText(output) {
+  // eslint-disable-next-line no-control-regex
   const text = output.replace(/\x1b(?:\[[0-?]{0,40}[ -/]{0,5}[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\))/g, "");
-  return text
-    .split("\n")
-    .map((line) => line.split("\r").findLast(Boolean) ?? "")
-    .join("\n");
+  const lastState = (line) => line.split("\r").findLast(Boolean) ?? "";
+  return text.split("\n").map(lastState).join("\n");
 }
+
+/** Returns a string as it is, and any other value as JSON. */
+export const asText = (value, indent) => (typeof value === "string" ? value : JSON.stringify(value, null, indent));
+export const dotted = (parts) => parts.filter(Boolean).join(" · ");
+export const tokensUsed = (tokens) =>
+  `${compactNumber(tokens.input_tokens)} tokens in, ${compactNumber(tokens.output_tokens)} out`;

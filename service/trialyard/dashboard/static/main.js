@@ -1,8 +1,9 @@
-// The frame around the pages, and which page an address means.
+// The entry point: routes the URL's hash to a page, and draws the header around it.
 
 import { checkSession, connection, signIn, signOut } from "./api.js";
+import { toast } from "./controls.js";
 import { h, update } from "./dom.js";
-import { clock } from "./format.js";
+import { timeOfDay } from "./format.js";
 import { apiPage } from "./pages/api.js";
 import { benchmarkPage, benchmarksPage } from "./pages/benchmarks.js";
 import { comparePage } from "./pages/compare.js";
@@ -14,7 +15,7 @@ import { signInPage } from "./pages/sign-in.js";
 import { samplePage, trialPage } from "./pages/trial.js";
 import { workersPage } from "./pages/workers.js";
 import { View } from "./view.js";
-import { empty, toast } from "./widgets.js";
+import { empty } from "./widgets.js";
 
 const SECTIONS = ["Jobs", "Evaluations", "Benchmarks", "Compare", "Workers"];
 const ROUTES = [
@@ -35,14 +36,15 @@ const ROUTES = [
 const SESSION_CHECK_MS = 5000;
 
 const main = document.querySelector("main");
+const ignore = () => {};
 let view = null;
 let section = "";
 
-async function useLink() {
+async function signInFromLink() {
   const token = location.hash.match(/^#\/sign-in\/(.+)$/)?.[1];
   if (!token) return;
   history.replaceState(null, "", "#/jobs");
-  await checkSession().catch(() => {});
+  await checkSession().catch(ignore);
   await signIn(token).catch((error) => {
     const why = error.status === 401 ? "That link has been used, or is more than 30 minutes old." : error.message;
     if (!connection.scope) toast(why, "bad");
@@ -50,23 +52,23 @@ async function useLink() {
 }
 
 function show() {
-  const place = location.hash.slice(1).split("?")[0] || (location.pathname.endsWith("/docs") ? "/api" : "/");
-  const [pattern, name, wanted] = ROUTES.find(([pattern]) => pattern.test(place));
-  const outside = connection.scope === null ? signInPage : () => h("p.loading", "Loading…");
-  const page = connection.scope || wanted === apiPage ? wanted : outside;
+  const route = location.hash.slice(1).split("?")[0] || (location.pathname.endsWith("/docs") ? "/api" : "/");
+  const [pattern, name, wanted] = ROUTES.find(([pattern]) => pattern.test(route));
+  const signedOut = connection.scope === null ? signInPage : () => h("p.loading", "Loading…");
+  const page = connection.scope || wanted === apiPage ? wanted : signedOut;
   section = name;
-  if (view?.page !== page || view.place !== place) {
+  if (view?.page !== page || view.pageRoute !== route) {
     view?.close();
-    main.replaceChildren();
-    view = new View(main, page, place, place.match(pattern).slice(1));
+    update(main, null);
+    view = new View(main, page, route, route.match(pattern).slice(1));
     scrollTo(0, 0);
     main.focus({ preventScroll: true });
   }
   view.redraw();
-  drawFrame();
+  drawHeader();
 }
 
-function drawFrame() {
+function drawHeader() {
   const link = (name) => h("a", { href: `#/${name.toLowerCase()}`, "aria-current": name === section && "page" }, name);
   const leave = () => signOut().catch((error) => toast(error.message, "bad"));
   update(document.querySelector("#bar"), [
@@ -80,13 +82,13 @@ function drawFrame() {
       connection.scope && h("button.quiet", { onclick: leave, title: `Signed in to ${connection.scope}` }, "Sign out"),
     ),
   ]);
-  const since = connection.heardAt && ` What you see is from ${clock(connection.heardAt)}.`;
+  const since = connection.lastResponseAt && ` What you see is from ${timeOfDay(connection.lastResponseAt)}.`;
   const notice = connection.problem && h("p", h("strong", connection.problem), since, " Trying again…");
   update(document.querySelector("#notice"), notice);
 }
 
-/** For Back. The browser would restore the position before the page has its content. */
-function notePlace({ target }) {
+/** Saves the position for Back. The browser's own restoring happens before the page has its content. */
+function saveScrollPosition({ target }) {
   const link = target.closest("a[href^='#']");
   if (link && link.href !== location.href) history.replaceState({ top: scrollY, href: link.href }, "");
 }
@@ -99,18 +101,15 @@ function switchTheme() {
   localStorage.setItem("trialyard.theme", root.dataset.theme);
 }
 
-await useLink();
-addEventListener("hashchange", () => useLink().then(show));
+main.replaceChildren();
+await signInFromLink();
+addEventListener("hashchange", () => signInFromLink().then(show));
 connection.addEventListener("change", show);
-addEventListener("click", notePlace, { capture: true });
+addEventListener("click", saveScrollPosition, { capture: true });
 for (const type of ["wheel", "pointerdown", "keydown"])
-  addEventListener(type, () => (view.returning = null), { passive: true });
+  addEventListener(type, () => (view.toRestore = null), { passive: true });
 show();
-// It also finds an outage on a page that polls nothing, and keeps "3 min ago" true.
-const check = () =>
-  checkSession().then(
-    () => view.redraw(),
-    () => {},
-  );
+// Checking the session also detects an outage on a page that polls nothing, and keeps "3 min ago" true.
+const check = () => checkSession().then(() => view.redraw(), ignore);
 check();
 setInterval(() => document.hidden || check(), SESSION_CHECK_MS);

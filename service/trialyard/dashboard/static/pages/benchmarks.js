@@ -1,26 +1,10 @@
-import { may, path, url } from "../api.js";
+import { hasScope, path, url } from "../api.js";
+import { collapsible, cursorPager, dropdown, pagedTable, searchBox, tabs } from "../controls.js";
 import { h } from "../dom.js";
-import { bytes, duration, number, plural, shortId } from "../format.js";
+import { asText, bytes, captioned, duration, number, plural, shortId } from "../format.js";
 import { leaderboard } from "../parts/leaderboard.js";
 import { warnings } from "../parts/results.js";
-import {
-  badge,
-  card,
-  choice,
-  command,
-  cursorPager,
-  empty,
-  facts,
-  fold,
-  heading,
-  joined,
-  loaded,
-  muted,
-  searchBox,
-  table,
-  tabs,
-  time,
-} from "../widgets.js";
+import { badge, card, command, empty, facts, heading, joined, loaded, muted, table, time } from "../widgets.js";
 
 const NAMES_SHOWN = 300;
 
@@ -31,21 +15,12 @@ export function benchmarksPage(view) {
     ["Versions", (benchmark) => number(benchmark.versions), "number"],
     ["First pushed", (benchmark) => time(benchmark.created_at), "number"],
   ];
-  const nothing = empty(
+  const emptyState = empty(
     "No benchmarks yet",
     h("p", "Upload one with a new job, or from a terminal:"),
     command(`TRIALYARD_URL=${location.origin} trialyard push TASKS`),
   );
-  return [
-    heading(view, "Benchmarks"),
-    h(
-      ".card",
-      loaded(source, ({ items, next }) => [
-        items.length ? table(columns, items, ({ name }) => name) : nothing,
-        cursorPager(view, next),
-      ]),
-    ),
-  ];
+  return [heading(view, "Benchmarks"), h(".card", pagedTable(view, source, columns, "name", emptyState))];
 }
 
 export function benchmarkPage(view, name) {
@@ -56,7 +31,7 @@ export function benchmarkPage(view, name) {
     const panels = {
       leaderboard: () => leaderboard(view, route, version),
       tasks: () => tasks(view, route),
-      versions: () => history(view, route, version, versions),
+      versions: () => versionHistory(view, route, version, versions),
     };
     const tab = Object.hasOwn(panels, view.query.tab ?? "") ? view.query.tab : "leaderboard";
     const run = h("a.button.primary", { href: path`#/jobs/new?benchmark=${name}@${version.number}` }, "Run it");
@@ -71,23 +46,13 @@ export function benchmarkPage(view, name) {
           ["pushed ", time(version.created_at)],
         ]),
         actions: [
-          choice(view, "version", "Version", versions.map(versionChoice), version.id),
-          may("submit") && version.task_count > 0 && run,
+          dropdown(view, "version", "Version", versions.map(versionChoice), version.id),
+          hasScope("submit") && version.task_count > 0 && run,
         ],
       }),
       warnings(view, [...version.skipped, ...version.warnings]),
-      tabs(
-        view,
-        "tab",
-        [
-          ["leaderboard", "Leaderboard"],
-          ["tasks", "Tasks"],
-          ["versions", "Versions"],
-        ],
-        tab,
-        { also: { page: null } },
-      ),
-      h(".stack", { "data-key": tab }, panels[tab]()),
+      tabs(view, "tab", Object.keys(panels).map(captioned), tab, { also: { page: null } }),
+      h(".stack", { key: tab }, panels[tab]()),
     ];
   });
 }
@@ -98,21 +63,11 @@ function tasks(view, route) {
   const { search, page, task: wanted } = view.query;
   const source = view.get(`${route}/tasks`, { params: { search, cursor: page } });
   const entry = (task) => {
-    const labels = ["category", "difficulty"]
-      .map((key) => task.metadata[key])
-      .filter((value) => typeof value === "string");
-    const summary = [
-      h("strong", task.name),
-      muted(joined(labels)),
-      task.unsupported.length > 0 && badge("failed", "cannot run"),
-    ];
-    return fold(
-      view,
-      `task ${task.name}`,
-      summary,
-      () => loaded(view.get(`${route}/tasks/${encodeURIComponent(task.name)}`), taskDetail),
-      task.name === wanted,
-    );
+    const labels = [task.metadata.category, task.metadata.difficulty].filter((value) => typeof value === "string");
+    const warning = task.unsupported.length > 0 && badge("failed", "cannot run");
+    const summary = [h("strong", task.name), muted(joined(labels)), warning];
+    const content = () => loaded(view.get(`${route}/tasks/${encodeURIComponent(task.name)}`), taskDetail);
+    return collapsible(view, `task ${task.name}`, summary, content, task.name === wanted);
   };
   const draw = ({ items, next }) => [
     items.length ? h(".folds", items.map(entry)) : empty(search ? "No task matches" : "This version has no tasks"),
@@ -122,16 +77,11 @@ function tasks(view, route) {
 }
 
 function taskDetail(task) {
-  const metadata = Object.entries(task.metadata).map(([key, value]) => [
-    key,
-    typeof value === "string" ? value : JSON.stringify(value),
-  ]);
+  const metadata = Object.entries(task.metadata).map(([key, value]) => [key, asText(value)]);
+  const instruction = ({ stage, text, cut }) => [stage && h("h3", stage), h("p.prose", text.trim(), cut && "…")];
   return h(
     ".columns.steps",
-    h(
-      "",
-      task.instructions.map(({ stage, text, cut }) => [stage && h("h3", stage), h("p.prose", text.trim(), cut && "…")]),
-    ),
+    h("", task.instructions.map(instruction)),
     facts({
       ...Object.fromEntries(metadata),
       Image: task.image ?? "built from its Dockerfile",
@@ -143,53 +93,30 @@ function taskDetail(task) {
   );
 }
 
-function history(view, route, version, versions) {
+function versionHistory(view, route, version, versions) {
   const base = view.query.base ?? versions.find((other) => other.number < version.number)?.id;
   const others = versions.filter((other) => other.id !== version.id);
+  const versionCell = ({ id, number, tags }) => {
+    const props = { href: view.link({ version: id, base: null }), "aria-current": id === version.id && "true" };
+    return [h("a.strong", props, `Version ${number}`), tags.map((tag) => [" ", badge("", tag)])];
+  };
+  const download = ({ benchmark, id, size }) =>
+    h("a", { href: url(path`benchmarks/${benchmark}/versions/${id}/download`), download: "" }, bytes(size));
   const columns = [
-    [
-      "Version",
-      (each) => [
-        h(
-          "a.strong",
-          { href: view.link({ version: each.id, base: null }), "aria-current": each.id === version.id && "true" },
-          `Version ${each.number}`,
-        ),
-        each.tags.map((tag) => [" ", badge("", tag)]),
-      ],
-    ],
+    ["Version", versionCell],
     ["Digest", (each) => h("code", { title: each.digest }, shortId(each.digest)), "wide"],
     ["Tasks", (each) => number(each.task_count), "number"],
     ["Pushed", (each) => time(each.created_at), "number"],
-    [
-      "Download",
-      (each) =>
-        h(
-          "a",
-          { href: url(path`benchmarks/${each.benchmark}/versions/${each.id}/download`), download: "" },
-          bytes(each.size),
-        ),
-      "number wide",
-    ],
+    ["Download", download, "number wide"],
   ];
-  const picker =
-    others.length > 0 &&
-    choice(
-      view,
-      "base",
-      "Against",
-      others.map(({ id, number }) => [id, `Against version ${number}`]),
-      base ?? others[0].id,
-    );
   const against = base ?? others[0]?.id;
+  const choices = others.map(({ id, number }) => [id, `Against version ${number}`]);
+  const picker = others.length > 0 && dropdown(view, "base", "Against", choices, against);
   const changes = against
     ? loaded(view.get(`${route}/diff`, { params: { base: against } }), diff)
     : h("p.muted", "This is the only version.");
   return [
-    card(
-      "Versions",
-      table(columns, versions, ({ id }) => id),
-    ),
+    card("Versions", table(columns, versions, "id")),
     card(`Changes in version ${version.number}`, changes, picker),
   ];
 }

@@ -1,4 +1,5 @@
 import { path } from "../api.js";
+import { dropdown, pagedTable } from "../controls.js";
 import { h } from "../dom.js";
 import { dollars, modelOf, percent, runName, score, shortId } from "../format.js";
 import { gridCard } from "../parts/grid.js";
@@ -8,14 +9,14 @@ import {
   detailCards,
   failureNotice,
   failuresCard,
+  pinSummary,
   resultLinks,
   runLink,
   scoreStats,
   warnings,
-  whatRan,
 } from "../parts/results.js";
-import { ended } from "../source.js";
-import { badge, choice, command, cursorPager, empty, heading, joined, loaded, stat, table, time } from "../widgets.js";
+import { hasEnded } from "../view.js";
+import { badge, command, empty, heading, joined, loaded, stat, statsCard, time } from "../widgets.js";
 import { namesOf } from "./jobs.js";
 
 const ORIGINS = { job: "Run here", import: "Imported", gateway: "Filed by a client" };
@@ -23,12 +24,12 @@ const ORIGINS = { job: "Run here", import: "Imported", gateway: "Filed by a clie
 export function evaluationsPage(view) {
   const { benchmark, page } = view.query;
   const source = view.get("evaluations", { params: { benchmark, cursor: page, limit: 30 }, every: 5000 });
-  const named = (run) => [
+  const nameCell = (run) => [
     h("a.strong", { href: runLink(run.job_id, run.id) }, runName(run)),
     h(".muted", joined([benchmarkLink(run.pin.benchmark), run.pin.agent.name, modelOf(run.pin)])),
   ];
   const columns = [
-    ["Evaluation", named, "lead"],
+    ["Evaluation", nameCell, "lead"],
     ["State", (run) => badge(run.state)],
     ["Samples", (run) => progress(countsOfEvaluation(run)), "trials"],
     ["Score", (run) => [h("span.narrow.muted", "Score "), score(run.metrics.avg_reward)], "number"],
@@ -36,7 +37,7 @@ export function evaluationsPage(view) {
     ["Cost", (run) => dollars(run.metrics.cost_usd), "number"],
     ["Filed", (run) => [time(run.created_at), h(".muted", ORIGINS[run.origin] ?? run.origin)], "when"],
   ];
-  const nothing = empty(
+  const emptyState = empty(
     "No evaluations yet",
     h("p", "Every job makes one. To bring in results from Harbor:"),
     command("trialyard import JOB_FOLDER --benchmark NAME"),
@@ -44,45 +45,35 @@ export function evaluationsPage(view) {
   const benchmarks = namesOf(view.get("benchmarks", { params: { limit: 1000 } }));
   return [
     heading(view, "Evaluations", { below: "The results of jobs, of imports and of Gateway clients." }),
-    h(".filters", choice(view, "benchmark", "Benchmark", [["", "Any benchmark"], ...benchmarks])),
-    h(
-      ".card.stacks",
-      loaded(source, ({ items, next }) => [
-        items.length ? table(columns, items, (run) => run.id) : nothing,
-        cursorPager(view, next),
-      ]),
-    ),
+    h(".filters", dropdown(view, "benchmark", "Benchmark", [["", "Any benchmark"], ...benchmarks])),
+    h(".card.stacks", pagedTable(view, source, columns, "id", emptyState)),
   ];
 }
 
 export function evaluationPage(view, id) {
-  const source = view.get(path`evaluations/${id}`, { every: 2000, until: ended });
+  const source = view.get(path`evaluations/${id}`, { every: 2000, until: hasEnded });
   return loaded(source, (evaluation) => {
     if (evaluation.job_id) return void location.replace(`#/jobs/${evaluation.job_id}`);
     const live = !evaluation.finished_at;
-    const [grid, shown] = gridCard(view, id, evaluation.pin, live);
+    const [grid, gridLoaded] = gridCard(view, id, evaluation.pin, live);
+    const origin = stat("Origin", ORIGINS[evaluation.origin] ?? evaluation.origin, time(evaluation.created_at));
     return [
       heading(view, runName(evaluation), {
         above: [h("a", { href: "#/evaluations" }, "Evaluations"), shortId(id)],
         beside: badge(evaluation.state),
-        below: whatRan(evaluation.pin),
+        below: pinSummary(evaluation.pin),
         actions: resultLinks(id),
       }),
       failureNotice(evaluation),
       warnings(view, evaluation.warnings),
-      h(
-        ".card",
-        { "data-key": "summary" },
-        h(
-          ".stats",
-          scoreStats(evaluation),
-          stat("Origin", ORIGINS[evaluation.origin] ?? evaluation.origin, time(evaluation.created_at)),
-        ),
+      statsCard(
+        "summary",
+        [scoreStats(evaluation), origin],
         progress(countsOfEvaluation(evaluation), { inWords: true }),
       ),
-      shown && failuresCard(view, id, live),
+      gridLoaded && failuresCard(view, id, live),
       grid,
-      shown && detailCards(view, evaluation),
+      gridLoaded && detailCards(view, evaluation),
     ];
   });
 }

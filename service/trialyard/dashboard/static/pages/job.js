@@ -2,58 +2,49 @@ import { path } from "../api.js";
 import { h } from "../dom.js";
 import { duration, runName, secondsBetween, shortId } from "../format.js";
 import { gridCard } from "../parts/grid.js";
-import { jobActions, jobBadge, timeLeft, whyHalted } from "../parts/job-status.js";
+import { cancelReason, jobActions, jobBadge, timeLeft } from "../parts/job-status.js";
 import { countsOfJob, progress } from "../parts/outcomes.js";
 import {
   detailCards,
   failureNotice,
   failuresCard,
+  pinSummary,
   resultLinks,
   scoreStats,
   warnings,
-  whatRan,
 } from "../parts/results.js";
-import { ended } from "../source.js";
-import { callout, command, heading, joined, loaded, stat, time } from "../widgets.js";
+import { hasEnded } from "../view.js";
+import { callout, command, heading, joined, loaded, stat, statsCard, time } from "../widgets.js";
 
 export function jobPage(view, id) {
-  const source = view.get(path`jobs/${id}`, { every: 1000, until: ended });
+  const source = view.get(path`jobs/${id}`, { every: 1000, until: hasEnded });
   return loaded(source, (job) => {
     const live = !job.finished_at;
-    const [grid, shown] = gridCard(view, job.evaluation_id, job.pin, live);
+    const [grid, gridLoaded] = gridCard(view, job.evaluation_id, job.pin, live);
     const evaluation =
-      live && !shown ? undefined : view.get(path`evaluations/${job.evaluation_id}`, { every: live && 2000 }).data;
+      live && !gridLoaded ? undefined : view.get(path`evaluations/${job.evaluation_id}`, { every: live && 2000 }).data;
     const earlier = job.retry_of && ["a retry of ", h("a", { href: `#/jobs/${job.retry_of}` }, shortId(job.retry_of))];
     const left = timeLeft(view, job);
     const elapsed = job.started_at && duration(Math.floor(secondsBetween(job.started_at, job.finished_at)) || 1);
+    const notices = [job.waiting && waiting(job.waiting), cancelReason(job) && callout("warn", cancelReason(job))];
+    const stats = [
+      scoreStats(evaluation ?? fromCounts(job)),
+      stat("Time", elapsed ?? "–", left ? `${left} left` : ["Submitted ", time(job.created_at)]),
+    ];
     return [
       heading(view, runName(job), {
         above: [h("a", { href: "#/jobs" }, "Jobs"), shortId(job.id)],
         beside: jobBadge(job),
-        below: joined([whatRan(job.pin), earlier]),
+        below: joined([pinSummary(job.pin), earlier]),
         actions: [jobActions(view, job), resultLinks(job.evaluation_id)],
       }),
-      h(
-        "",
-        { "data-key": "why", "aria-live": "polite" },
-        job.waiting && waiting(job.waiting),
-        whyHalted(job) && callout("warn", whyHalted(job)),
-      ),
+      h("", { key: "why", "aria-live": "polite" }, notices),
       failureNotice(evaluation),
       warnings(view, job.warnings),
-      h(
-        ".card",
-        { "data-key": "summary" },
-        h(
-          ".stats",
-          scoreStats(evaluation ?? fromCounts(job)),
-          stat("Time", elapsed ?? "–", left ? `${left} left` : ["Submitted ", time(job.created_at)]),
-        ),
-        progress(countsOfJob(job), { inWords: true }),
-      ),
-      shown && failuresCard(view, job.evaluation_id, live),
+      statsCard("summary", stats, progress(countsOfJob(job), { inWords: true })),
+      gridLoaded && failuresCard(view, job.evaluation_id, live),
       grid,
-      shown && evaluation && detailCards(view, evaluation),
+      gridLoaded && evaluation && detailCards(view, evaluation),
     ];
   });
 }
@@ -64,7 +55,7 @@ function waiting(why) {
   return callout("warn", h("strong", "Waiting: "), `${why}.`, workers, remedy);
 }
 
-/** Until the evaluation is there, which takes a while to measure if it is large and still running. */
+/** A stand-in for the evaluation, made from the job's counts. A large running evaluation is slow to load. */
 function fromCounts({ score, counts, cost_usd, finished_at }) {
   const n = score.graded + counts.ungraded + counts.cancelled;
   return {

@@ -1,35 +1,24 @@
-import { may } from "../api.js";
+import { hasScope } from "../api.js";
+import { dropdown, pagedTable, searchBox } from "../controls.js";
 import { h } from "../dom.js";
-import { dollars, duration, modelOf, runName, score, secondsBetween, sentence } from "../format.js";
+import { captioned, duration, modelOf, runName, score, secondsBetween } from "../format.js";
 import { jobActions, jobBadge, timeLeft } from "../parts/job-status.js";
 import { countsOfJob, progress } from "../parts/outcomes.js";
-import {
-  choice,
-  command,
-  cursorPager,
-  empty,
-  heading,
-  joined,
-  loaded,
-  muted,
-  searchBox,
-  table,
-  time,
-} from "../widgets.js";
+import { costCell } from "../parts/results.js";
+import { command, empty, heading, joined, time } from "../widgets.js";
 
 const STATES = ["queued", "running", "paused", "completed", "failed", "cancelled"];
 const JOBS = 30;
 
-export const namesOf = (source) => (source.data?.items ?? []).map(({ name }) => [name, name]);
+export const namesOf = (source) => (source.data?.items ?? []).map(({ name }) => name);
 
 export function jobsPage(view) {
   const { state, benchmark, agent, search, page } = view.query;
-  const jobs = view.get("jobs", {
-    params: { state, benchmark, agent, search, cursor: page, limit: JOBS },
-    every: 1500,
-  });
+  const params = { state, benchmark, agent, search, cursor: page, limit: JOBS };
+  const jobs = view.get("jobs", { params, every: 1500 });
+  const benchmarks = namesOf(view.get("benchmarks", { params: { limit: 1000 } }));
   const filtered = state || benchmark || agent || search || page;
-  const nothing = filtered
+  const emptyState = filtered
     ? empty("No job matches", h("a", { href: "#/jobs" }, "Clear the filters"))
     : empty(
         "No jobs yet",
@@ -37,29 +26,20 @@ export function jobsPage(view) {
         command(`TRIALYARD_URL=${location.origin} trialyard run -p TASKS -a oracle`),
       );
   return [
-    heading(view, "Jobs", { actions: may("submit") && h("a.button.primary", { href: "#/jobs/new" }, "New job") }),
+    heading(view, "Jobs", { actions: hasScope("submit") && h("a.button.primary", { href: "#/jobs/new" }, "New job") }),
     h(
       ".filters",
       searchBox(view, "Find by name, model or id"),
-      choice(view, "state", "State", [["", "Any state"], ...STATES.map((name) => [name, sentence(name)])]),
-      choice(view, "benchmark", "Benchmark", [
-        ["", "Any benchmark"],
-        ...namesOf(view.get("benchmarks", { params: { limit: 1000 } })),
-      ]),
-      choice(view, "agent", "Agent", [["", "Any agent"], ...namesOf(view.get("agents"))]),
+      dropdown(view, "state", "State", [["", "Any state"], ...STATES.map(captioned)]),
+      dropdown(view, "benchmark", "Benchmark", [["", "Any benchmark"], ...benchmarks]),
+      dropdown(view, "agent", "Agent", [["", "Any agent"], ...namesOf(view.get("agents"))]),
     ),
-    h(
-      ".card.stacks",
-      loaded(jobs, ({ items, next }) => [
-        items.length ? table(columns(view), items, (job) => job.id) : nothing,
-        cursorPager(view, next),
-      ]),
-    ),
+    h(".card.stacks", pagedTable(view, jobs, columns(view), "id", emptyState)),
   ];
 }
 
 function columns(view) {
-  const named = (job) => [
+  const nameCell = (job) => [
     h("a.strong", { href: `#/jobs/${job.id}` }, runName(job)),
     h(".muted", joined([job.pin.benchmark.name, job.pin.agent.name, modelOf(job.pin)])),
   ];
@@ -70,12 +50,16 @@ function columns(view) {
     return [time(job.created_at), h(".muted", left ? `${left} left` : took)];
   };
   return [
-    ["Job", named, "lead"],
+    ["Job", nameCell, "lead"],
     ["State", (job) => [jobBadge(job), job.waiting && job.state !== "paused" && h(".muted.why", job.waiting)]],
     ["Trials", (job) => progress(countsOfJob(job)), "trials"],
     ["Score", (job) => [h("span.narrow.muted", "Score "), score(job.score.avg_reward)], "number"],
-    ["Cost", (job) => (job.cost_usd == null ? muted(dollars(null)) : dollars(job.cost_usd)), "number"],
+    ["Cost", (job) => costCell(job.cost_usd), "number"],
     ["Submitted", timing, "when"],
-    may("submit") && [h("span.unseen", "Actions"), (job) => h(".actions", jobActions(view, job, "small")), "number"],
+    hasScope("submit") && [
+      h("span.sr-only", "Actions"),
+      (job) => h(".actions", jobActions(view, job, "small")),
+      "number",
+    ],
   ];
 }

@@ -1,7 +1,9 @@
 import { path, url } from "../api.js";
+import { tabs } from "../controls.js";
 import { h } from "../dom.js";
 import {
   bytes,
+  captioned,
   duration,
   number,
   plural,
@@ -12,13 +14,12 @@ import {
   shortId,
   words,
 } from "../format.js";
+import { rewardList, usageStat, verdict, waterfall } from "../parts/attempt.js";
 import { egressDecisions, fileList, output, verifierOutput } from "../parts/files.js";
 import { outcomeLabel } from "../parts/outcomes.js";
-import { whatRan } from "../parts/results.js";
+import { pinSummary } from "../parts/results.js";
 import { transcript } from "../parts/transcript.js";
-import { rewardList, usageStat, verdict } from "../parts/verdict.js";
-import { waterfall } from "../parts/waterfall.js";
-import { ended } from "../source.js";
+import { hasEnded } from "../view.js";
 import {
   badge,
   callout,
@@ -30,47 +31,34 @@ import {
   loaded,
   muted,
   stat,
+  statsCard,
   table,
-  tabs,
   time,
 } from "../widgets.js";
 
 const LOG_BYTES = 128 * 1024;
 
 export function trialPage(view, id) {
-  const source = view.get(path`trials/${id}`, { every: 1000, until: ended });
+  const source = view.get(path`trials/${id}`, { every: 1000, until: hasEnded });
   return loaded(source, (trial) => {
     const job = view.get(path`jobs/${trial.job_id}`, { every: trial.state === "queued" && 2000 }).data;
     const last = trial.attempts.at(-1);
     const attempt = trial.attempts.find(({ number }) => `${number}` === view.query.attempt) ?? last;
     const outcome = attempt === last && trial.finished_at ? trial : { fault: attempt?.fault };
-    const waits = job?.waiting ? `${sentence(job.waiting)}.` : "It is waiting for its turn.";
+    const whyWaiting = job?.waiting ? `${sentence(job.waiting)}.` : "It is waiting for its turn.";
+    const jobLink = h("a", { href: `#/jobs/${trial.job_id}` }, job ? runName(job) : "…");
+    const tabOptions = { kind: "segments", also: { page: null, step: null, files: null } };
+    const noAttempt = trial.state === "graded" ? "Its attempts were deleted with their job" : "No attempt was made";
     return [
-      title(
-        view,
-        trial,
-        trial.state,
-        [h("a", { href: "#/jobs" }, "Jobs"), h("a", { href: `#/jobs/${trial.job_id}` }, job ? runName(job) : "…")],
-        job?.pin,
-      ),
-      trial.attempts.length > 1 &&
-        tabs(view, "attempt", trial.attempts.map(attemptTab), attempt.number, {
-          kind: "segments",
-          also: { page: null, step: null, files: null },
-        }),
+      title(view, trial, trial.state, [h("a", { href: "#/jobs" }, "Jobs"), jobLink], job?.pin),
+      trial.attempts.length > 1 && tabs(view, "attempt", trial.attempts.map(attemptTab), attempt.number, tabOptions),
       trial.kept_from &&
-        h("p.muted", { "data-key": "kept" }, "This retry did not run it again: its score is that of the job before."),
-      attempt && trial.state === "queued" && h("p.muted", { "data-key": "again" }, `It will be tried again. ${waits}`),
+        h("p.muted", { key: "kept" }, "This retry did not run it again: its score is that of the job before."),
+      attempt && trial.state === "queued" && h("p.muted", { key: "again" }, `It will be tried again. ${whyWaiting}`),
       verdict(outcome, attempt),
       attempt
         ? attemptCards(view, trial, attempt, job)
-        : h(
-            ".card",
-            empty(
-              trial.state === "graded" ? "Its attempts were deleted with their job" : "No attempt was made",
-              !trial.finished_at && h("p", waits),
-            ),
-          ),
+        : h(".card", empty(noAttempt, !trial.finished_at && h("p", whyWaiting))),
     ];
   });
 }
@@ -86,7 +74,7 @@ function title(view, { task, rollout, reward }, state, above, pin) {
   return heading(view, task, {
     above: [...above, `rollout ${rollout}`],
     beside: outcomeLabel(state, reward),
-    below: pin && whatRan(pin),
+    below: pin && pinSummary(pin),
     actions: href && h("a.button", { href }, "See the task"),
   });
 }
@@ -95,7 +83,7 @@ function attemptCards(view, trial, attempt, job) {
   const live = !attempt.finished_at;
   const done = attempt.steps.filter((step) => step.finished_at).length;
   const stages = [...new Set(attempt.steps.map((step) => step.stage))];
-  const run = { route: path`trials/${trial.id}`, attempt: attempt.number, live, stages, stamp: `${done} ${live}` };
+  const run = { route: path`trials/${trial.id}`, attempt: attempt.number, live, stages, revision: `${done} ${live}` };
   const panels = {
     log: () => log(view, run),
     transcript: () => transcript(view, run),
@@ -107,11 +95,8 @@ function attemptCards(view, trial, attempt, job) {
   const agentSteps = attempt.steps.filter((step) => step.name === "agent");
   const agentSeconds = agentSteps.reduce((sum, step) => sum + secondsBetween(step.started_at, step.finished_at), 0);
   // The first choice stays, so that a log that is being read does not vanish when the trial ends.
-  view.state.panel ??= attempt.transcript
-    ? "transcript"
-    : trial.state === "graded" && trial.reward < 1 && !attempt.timed_out
-      ? "verifier"
-      : "log";
+  const failedTests = trial.state === "graded" && trial.reward < 1 && !attempt.timed_out;
+  view.state.panel ??= attempt.transcript ? "transcript" : failedTests ? "verifier" : "log";
   return [
     summary(reward, {
       ...attempt,
@@ -120,7 +105,7 @@ function attemptCards(view, trial, attempt, job) {
     }),
     h(
       ".columns.steps",
-      { "data-key": "steps" },
+      { key: "steps" },
       card("Steps", waterfall(attempt)),
       h(".stack", rewardsCard(reward.rewards), stagesCard(attempt.stages), card("Attempt", attemptFacts(attempt))),
     ),
@@ -131,17 +116,12 @@ function attemptCards(view, trial, attempt, job) {
 
 function summary({ reward }, { usage, duration_sec, agent_sec, transcript }) {
   const calls = transcript && Object.values(transcript.tool_calls).reduce((sum, count) => sum + count, 0);
-  return h(
-    ".card",
-    { "data-key": "summary" },
-    h(
-      ".stats",
-      stat("Reward", score(reward), reward == null && "No score"),
-      stat("Time", duration(duration_sec), agent_sec != null && `The agent took ${duration(agent_sec)}`),
-      usageStat(usage),
-      stat("Model calls", usage?.calls ? number(usage.calls) : "–", transcript && plural(calls, "tool call")),
-    ),
-  );
+  return statsCard("summary", [
+    stat("Reward", score(reward), reward == null && "No score"),
+    stat("Time", duration(duration_sec), agent_sec != null && `The agent took ${duration(agent_sec)}`),
+    usageStat(usage),
+    stat("Model calls", usage?.calls ? number(usage.calls) : "–", transcript && plural(calls, "tool call")),
+  ]);
 }
 
 const rewardsCard = (rewards) => Object.keys(rewards ?? {}).length > 1 && card("Sub-rewards", rewardList(rewards));
@@ -155,11 +135,14 @@ function stagesCard(stages) {
   return stages.length > 0 && card("Stages", table(columns, stages));
 }
 
-// The runs that it took to decide whose failure it is. Most attempts have none.
+/** Lists the verifier runs that decided whose fault a doubtful result was. Most attempts have none. */
 function verificationsCard(verifications) {
   const runs = verifications.filter((run) => run.conclusion);
   const control = (run) => `Control run, with ${run.with_solution ? "the reference solution" : "no agent"}`;
-  const where = (run) => [run.stage && muted(`${run.stage} · `), run.sandbox === "agent" ? "The agent's" : control(run)];
+  const where = (run) => [
+    run.stage && muted(`${run.stage} · `),
+    run.sandbox === "agent" ? "The agent's" : control(run),
+  ];
   const hosts = ({ unreachable }) => unreachable.filter(Boolean).join(", ") || "an unnamed host";
   const changes = ({ changed_files }) => changed_files.length > 0 && `${changed_files.slice(0, 3).join(", ")} changed`;
   const seen = (run) =>
@@ -187,34 +170,25 @@ function attemptFacts(attempt) {
 
 function panelsCard(view, panels) {
   const current = Object.hasOwn(panels, view.query.tab ?? "") ? view.query.tab : view.state.panel;
-  const choices = Object.keys(panels).map((name) => [name, sentence(name)]);
-  return h(
-    "section.card",
-    { "data-key": "panels" },
-    tabs(view, "tab", choices, current),
-    h(".panel", { "data-key": current }, panels[current]()),
-  );
+  const nav = tabs(view, "tab", Object.keys(panels).map(captioned), current);
+  return h("section.card", { key: "panels" }, nav, h(".panel", { key: current }, panels[current]()));
 }
 
 function log(view, { route, attempt, live }) {
   const read = (response) =>
     response.blob().then(async (blob) => ({ text: await blob.text(), cut: blob.size >= LOG_BYTES }));
-  const source = view.get(`${route}/logs`, {
-    params: { attempt, tail: LOG_BYTES },
-    slot: attempt,
-    every: live && 700,
-    read,
-  });
+  const params = { attempt, tail: LOG_BYTES };
+  const source = view.get(`${route}/logs`, { params, slot: attempt, every: live && 700, read });
   // A long log loses its start as it grows, which would move the lines that are being read.
   const key = `log ${attempt}`;
-  const held = view.state[key] && isBeingRead(view) && !source.data?.text.startsWith(view.state[key]);
-  if (!held) view.state[key] = source.data?.text;
+  const frozen = view.state[key] && isBeingRead(view) && !source.data?.text.startsWith(view.state[key]);
+  if (!frozen) view.state[key] = source.data?.text;
   return loaded(source, ({ cut }) => [
     h(".follows", output(view.state[key] || "Nothing has been printed yet.", "Log")),
     h(
       "p",
       joined([
-        held ? badge("paused", "held while you read") : live && badge("running", "live"),
+        frozen ? badge("paused", "held while you read") : live && badge("running", "live"),
         h("a", { href: url(`${route}/logs`, { attempt }), download: "trial.log" }, "Download"),
         cut && muted(`only its last ${bytes(LOG_BYTES)} are shown`),
       ]),
@@ -228,7 +202,7 @@ function isBeingRead(view) {
   return box && (box.scrollTop < -1 || (!selection.isCollapsed && box.contains(selection.anchorNode)));
 }
 
-/** One that was imported or filed, or whose job has been deleted. Any other has a trial to show. */
+/** The page of a sample that came from elsewhere, or whose job was deleted. Other samples redirect to their trial. */
 export function samplePage(view, evaluationId, position) {
   const route = path`evaluations/${evaluationId}/samples/${position}`;
   const source = view.get(route);

@@ -1,21 +1,21 @@
-import { may, path, send } from "../api.js";
+import { hasScope, path, send } from "../api.js";
+import { button, confirmed, toast } from "../controls.js";
 import { h } from "../dom.js";
 import { bytes, number, plural, shortId } from "../format.js";
+import { meter } from "../parts/charts.js";
 import {
   badge,
-  button,
   card,
   command,
-  confirmed,
   empty,
   heading,
   joined,
   loaded,
   muted,
   stat,
+  statsCard,
   table,
   time,
-  toast,
 } from "../widgets.js";
 
 const DELIVERIES = 50;
@@ -25,71 +25,43 @@ export function workersPage(view) {
   const queue = view.get("queue", { every: 2000 }).data;
   const active = workers.data?.items.filter((worker) => worker.state === "active");
   const slots = active?.reduce((sum, worker) => sum + worker.slots, 0);
-  const nothing = empty(
+  const emptyState = empty(
     "No worker is running",
     h("p", "Jobs wait until there is one. On a machine with Docker:"),
     command("trialyard worker --slots 4"),
   );
+  const ofAll = workers.data && `of ${plural(workers.data.items.length, "worker")}`;
+  const machines = ({ items }) => (items.length ? h(".stacks", table(workerColumns(view), items, "id")) : emptyState);
   return [
     heading(view, "Workers"),
-    h(
-      ".card",
-      h(
-        ".stats",
-        stat(
-          "Taking trials",
-          number(active?.length),
-          workers.data && `of ${plural(workers.data.items.length, "worker")}`,
-        ),
-        stat("Running", number(queue?.running), slots != null && `${plural(slots, "slot")} on active workers`),
-        stat("Queued", number(queue?.queued), queue?.paused > 0 && `and ${number(queue.paused)} in paused jobs`),
-        stat("Open jobs", number(queue?.jobs), h("a", { href: "#/jobs" }, "See the jobs")),
-      ),
-    ),
-    card(
-      "Machines",
-      loaded(workers, ({ items }) =>
-        items.length
-          ? h(
-              ".stacks",
-              table(workerColumns(view), items, ({ id }) => id),
-            )
-          : nothing,
-      ),
-    ),
+    statsCard("summary", [
+      stat("Taking trials", number(active?.length), ofAll),
+      stat("Running", number(queue?.running), slots != null && `${plural(slots, "slot")} on active workers`),
+      stat("Queued", number(queue?.queued), queue?.paused > 0 && `and ${number(queue.paused)} in paused jobs`),
+      stat("Open jobs", number(queue?.jobs), h("a", { href: "#/jobs" }, "See the jobs")),
+    ]),
+    card("Machines", loaded(workers, machines)),
     deliveriesCard(view),
   ];
 }
 
 function workerColumns(view) {
-  const named = ({ name, engine, only_job }) => [
-    h("strong", name),
-    h(
-      ".muted",
-      joined([
-        engine && `${engine.kind} ${engine.version}`,
-        engine?.cpus && `${engine.cpus} CPUs, ${bytes(engine.memory_mb * 2 ** 20)}`,
-        only_job && `only for job ${shortId(only_job)}`,
-      ]),
-    ),
+  const about = ({ engine, only_job }) => [
+    engine && `${engine.kind} ${engine.version}`,
+    engine?.cpus && `${engine.cpus} CPUs, ${bytes(engine.memory_mb * 2 ** 20)}`,
+    only_job && `only for job ${shortId(only_job)}`,
   ];
-  const slots = ({ running, slots }) =>
-    h(
-      ".budget",
-      h(".meter", h("span", { style: { width: `${Math.min((running / slots) * 100, 100)}%` } })),
-      `${running} of ${slots}`,
-    );
   const control = ({ id, state }) => {
     const [label, action] = state.startsWith("drain") ? ["Resume", "resume"] : ["Drain", "drain"];
     return state !== "lost" && button(view, label, () => send("POST", path`workers/${id}/${action}`), "small");
   };
   return [
-    ["Worker", named, "lead"],
+    ["Worker", (worker) => [h("strong", worker.name), h(".muted", joined(about(worker)))], "lead"],
     ["Health", (worker) => [badge(worker.state), worker.problem && h(".muted.why", worker.problem)]],
-    ["Slots in use", slots],
+    ["Slots in use", ({ running, slots }) => meter(running, slots, `${running} of ${slots}`)],
     ["Started", (worker) => time(worker.started_at), "nowrap wide"],
     ["Last heard", (worker) => time(worker.seen_at), "nowrap wide"],
-    may("admin") && [h("span.unseen", "Actions"), control, "number"],
+    hasScope("admin") && [h("span.sr-only", "Actions"), control, "number"],
   ];
 }
 
@@ -106,33 +78,21 @@ function deliveriesCard(view) {
     h("strong", destination ?? "The trace collector"),
     h(".muted", `${kind} of `, h("a", { href: `#/evaluations/${evaluation_id}` }, shortId(evaluation_id))),
   ];
+  const stateCell = ({ state, tries, next_try_at }) => [
+    badge(state),
+    h(".muted", `${number(tries)} ${tries === 1 ? "try" : "tries"}`, next_try_at && [", next ", time(next_try_at)]),
+  ];
+  const buttons = ({ id }) => [
+    button(view, "Replay", () => replay(id), "small"),
+    button(view, "Discard", () => discard(id), "small"),
+  ];
   const columns = [
     ["To", subject, "nowrap"],
-    [
-      "State",
-      (each) => [
-        badge(each.state),
-        h(
-          ".muted",
-          `${number(each.tries)} ${each.tries === 1 ? "try" : "tries"}`,
-          each.next_try_at && [", next ", time(each.next_try_at)],
-        ),
-      ],
-      "nowrap",
-    ],
+    ["State", stateCell, "nowrap"],
     ["Last error", (each) => h("code.message", each.last_error), "lead"],
-    may("admin") && [
-      h("span.unseen", "Actions"),
-      ({ id }) =>
-        h(
-          ".actions",
-          button(view, "Replay", () => replay(id), "small"),
-          button(view, "Discard", () => discard(id), "small"),
-        ),
-      "number",
-    ],
+    hasScope("admin") && [h("span.sr-only", "Actions"), (each) => h(".actions", buttons(each)), "number"],
   ];
-  const nothing = empty(
+  const emptyState = empty(
     "No delivery is failing",
     h("p", "To send results to a webhook or a Gateway host:"),
     command("trialyard destinations --help"),
@@ -141,18 +101,8 @@ function deliveriesCard(view) {
     const items = [...first.items, ...second.items];
     const more =
       (first.next || second.next) && h("p", muted("There are more: "), h("code", "trialyard deliveries list"));
-    return items.length
-      ? [
-          h(
-            ".stacks",
-            table(columns, items, ({ id }) => id),
-          ),
-          more,
-        ]
-      : nothing;
+    return items.length ? [h(".stacks", table(columns, items, "id")), more] : emptyState;
   };
-  return card(
-    "Failed deliveries",
-    loaded(failed, (first) => loaded(retrying, (second) => draw(first, second))),
-  );
+  const content = loaded(failed, (first) => loaded(retrying, (second) => draw(first, second)));
+  return card("Failed deliveries", content);
 }

@@ -1,9 +1,9 @@
-// Intervals, and score against cost.
+// Error bars, and the chart of score against cost.
 
 import { h } from "../dom.js";
 import { dollars, range, score } from "../format.js";
 
-/** At least 0 to 1, and wide enough for all these. */
+/** Returns an axis range that covers 0, 1 and all the values. */
 export function scaleFor(values) {
   const known = values.filter((value) => value != null);
   return { low: Math.min(0, ...known), high: Math.max(1, ...known) };
@@ -24,9 +24,15 @@ export function errorBar(value, interval, scale, { zero = false } = {}) {
   );
 }
 
+export const cssShare = (part, total) => `${Math.min((part / total) * 100, 100)}%`;
+
+/** A labelled bar that shows how much of a limit is used. */
+export const meter = (used, limit, label, kind) =>
+  h(".budget", h(".meter", h("span", { class: kind, style: { width: cssShare(used, limit) } })), label);
+
 const BOX = { width: 560, height: 300, left: 44, right: 36, top: 14, bottom: 44 };
 
-/** `points` are { cost, value, interval, label, title, href }, best first. */
+/** A scatter plot. `points` are { cost, value, interval, label, title }, best first. */
 export function scoreAgainstCost(points, scale) {
   const costs = points.map((point) => point.cost);
   const logarithmic = Math.min(...costs) > 0 && Math.max(...costs) / Math.min(...costs) > 30;
@@ -36,9 +42,15 @@ export function scoreAgainstCost(points, scale) {
   const x = (cost) => BOX.left + shareOf(stretch(cost), costScale) * (BOX.width - BOX.left - BOX.right);
   const y = (value) => BOX.top + (1 - shareOf(value, scale)) * (BOX.height - BOX.top - BOX.bottom);
   const text = (kind, at, below, content) => h("text", { class: kind, x: at, y: below }, content);
-  // Those that nothing both cheaper and better beats.
+  // The Pareto frontier: no other point is both cheaper and better.
   const frontier = points.filter((point, at) => points.slice(0, at).every((better) => better.cost > point.cost));
   const levels = [0, 0.25, 0.5, 0.75, 1].map((share) => scale.low * (1 - share) + scale.high * share);
+  const marker = ({ cost, value, interval, label, title }) => [
+    h("title", `${title}: ${score(value)} for ${dollars(cost)} a trial`),
+    interval && h("line", { x1: x(cost), x2: x(cost), y1: y(interval.low), y2: y(interval.high) }),
+    h("circle", { cx: x(cost), cy: y(value), r: 9 }),
+    text("middle", x(cost), y(value) + 4, label),
+  ];
   return h(
     "svg.chart",
     { viewBox: `0 0 ${BOX.width} ${BOX.height}`, role: "img", "aria-label": "Score against cost for a trial" },
@@ -49,17 +61,7 @@ export function scoreAgainstCost(points, scale) {
     ticks.map((tick) => text("middle", x(tick), BOX.height - 26, dollars(tick))),
     text("middle", BOX.width / 2, BOX.height - 6, `Cost for a trial${logarithmic ? " (logarithmic)" : ""}`),
     h("polyline.frontier", { points: frontier.map((point) => `${x(point.cost)},${y(point.value)}`).join(" ") }),
-    points
-      .toReversed()
-      .map(({ cost, value, interval, label, title }) =>
-        h(
-          "g.run",
-          h("title", `${title}: ${score(value)} for ${dollars(cost)} a trial`),
-          interval && h("line", { x1: x(cost), x2: x(cost), y1: y(interval.low), y2: y(interval.high) }),
-          h("circle", { cx: x(cost), cy: y(value), r: 9 }),
-          text("middle", x(cost), y(value) + 4, label),
-        ),
-      ),
+    points.toReversed().map((point) => h("g.run", marker(point))),
   );
 }
 

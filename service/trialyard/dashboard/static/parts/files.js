@@ -1,9 +1,11 @@
-// A trial's files. None is ever shown as anything but text, or downloaded as anything but an attachment.
+// A trial's files. They are only ever shown as text, or downloaded as attachments.
+// `run` is { route, attempt, live, stages, revision }; an imported sample has only the route.
 
 import { url } from "../api.js";
+import { collapsible, cursorPager, offsetOf, pager } from "../controls.js";
 import { h } from "../dom.js";
-import { bytes, clock, number, plainText } from "../format.js";
-import { badge, callout, cursorPager, empty, fold, loaded, muted, offsetOf, pager, table } from "../widgets.js";
+import { bytes, number, plainText, timeOfDay } from "../format.js";
+import { badge, callout, empty, loaded, muted, table } from "../widgets.js";
 
 const PREVIEW_BYTES = 256 * 1024;
 const EGRESS_BYTES = 8 * 1024 * 1024;
@@ -11,8 +13,8 @@ const ROWS = 100;
 
 const routeOf = (run, file) => `${run.route}/files/${file.split("/").map(encodeURIComponent).join("/")}`;
 
-/** Reads only the start, since a file can be huge. */
-const startOf = (limit) => async (response) => {
+/** Returns a reader of a response's first `limit` bytes, since a file can be huge. */
+const readStart = (limit) => async (response) => {
   const reader = response.body.getReader();
   const chunks = [];
   for (let size = 0; size < limit; size += chunks.at(-1).length) {
@@ -24,53 +26,56 @@ const startOf = (limit) => async (response) => {
   return new Blob(chunks).slice(0, limit).text();
 };
 
-/** At most 1,000, as one page has. */
+/** Returns the source of one page of files, which has at most 1,000. */
 function filesOf(view, run, cursor) {
   const params = { attempt: run.attempt, cursor: cursor || null };
-  return view.get(`${run.route}/files`, { params, stamp: run.stamp, slot: `${run.attempt} ${cursor ?? 0}` });
+  return view.get(`${run.route}/files`, { params, revision: run.revision, slot: `${run.attempt} ${cursor ?? 0}` });
 }
 
-/** Draws the files of that path, from every page. Those of a multi-step task come in the order of its stages. */
+/** Calls `draw` with the files on all pages whose path matches `pattern`, in the order of their stages. */
 export function withFiles(view, run, pattern, draw, cursor, before = []) {
   return loaded(filesOf(view, run, cursor), ({ items, next }) => {
     const found = [...before, ...items.filter((file) => pattern.test(file.path))];
     if (next) return withFiles(view, run, pattern, draw, next, found);
-    const turn = (file) => run.stages?.indexOf(file.path.split("/")[1]) ?? 0;
-    return draw(found.sort((one, other) => turn(one) - turn(other)));
+    const stageIndex = (file) => run.stages?.indexOf(file.path.split("/")[1]) ?? 0;
+    return draw(found.sort((one, other) => stageIndex(one) - stageIndex(other)));
   });
 }
 
-export const output = (text, label) =>
-  h(".output", { tabindex: 0, role: "region", "aria-label": label }, h("pre", plainText(text)));
+/** A scrollable box of a program's output. */
+export function output(text, label) {
+  const pre = h("pre", { key: "text", ref: (element) => element && setText(element, plainText(text)) });
+  return h(".output", { tabindex: 0, role: "region", "aria-label": label }, pre);
+}
 
-export function preview(view, run, file) {
-  const options = { params: { attempt: run.attempt }, slot: run.attempt, read: startOf(PREVIEW_BYTES) };
-  const download = h(
-    "a",
-    { href: url(routeOf(run, file.path), options.params), download: "" },
-    `Download (${bytes(file.size)})`,
-  );
-  const draw = (text) =>
-    text.includes("\0")
-      ? h("p.muted", "This is not text.")
-      : text
-        ? output(text, file.path)
-        : h("p.muted", "It is empty.");
-  return [
-    loaded(view.get(routeOf(run, file.path), options), draw),
-    h(
-      "p",
-      download,
-      file.size > PREVIEW_BYTES && muted(` · only its first ${bytes(PREVIEW_BYTES)} are shown`),
-      file.cut && muted(" · it passed a limit, and was cut"),
-    ),
+// Preact would replace the whole text, which drops the user's selection in a log that is growing.
+function setText(element, text) {
+  const node = element.firstChild ?? element.appendChild(new Text());
+  if (text.startsWith(node.data)) node.appendData(text.slice(node.length));
+  else node.data = text;
+}
+
+function preview(view, run, file) {
+  const route = routeOf(run, file.path);
+  const options = { params: { attempt: run.attempt }, slot: run.attempt, read: readStart(PREVIEW_BYTES) };
+  const draw = (text) => {
+    if (text.includes("\0")) return h("p.muted", "This is not text.");
+    return text ? output(text, file.path) : h("p.muted", "It is empty.");
+  };
+  const footer = [
+    h("a", { href: url(route, options.params), download: "" }, `Download (${bytes(file.size)})`),
+    file.size > PREVIEW_BYTES && muted(` · only its first ${bytes(PREVIEW_BYTES)} are shown`),
+    file.cut && muted(" · it passed a limit, and was cut"),
   ];
+  return [loaded(view.get(route, options), draw), h("p", footer)];
 }
 
 export function fileList(view, run) {
   const start = offsetOf(view, "files");
   const entry = (file) =>
-    fold(view, `file ${file.path}`, [h("code", file.path), muted(bytes(file.size))], () => preview(view, run, file));
+    collapsible(view, `file ${file.path}`, [h("code", file.path), muted(bytes(file.size))], () =>
+      preview(view, run, file),
+    );
   return loaded(filesOf(view, run, start), ({ items, next }) => [
     items.length ? h(".folds", items.map(entry)) : empty(run.live ? "Files appear as steps end" : "No files were kept"),
     cursorPager(view, next, "files"),
@@ -86,24 +91,21 @@ export function verifierOutput(view, run) {
 }
 
 export function egressDecisions(view, run, egress) {
-  if (!egress)
-    return empty(
-      "No decisions were logged",
-      h("p", "The attempt had no proxy: its network was public, or there was none."),
-    );
+  const noProxy = "The attempt had no proxy: its network was public, or there was none.";
+  if (!egress) return empty("No decisions were logged", h("p", noProxy));
   const caveat = {
     cut: "Only the first decisions were logged.",
     unknown: "The proxy's log could not be read to its end.",
   }[egress.state];
   const columns = [
-    ["Time", (event) => clock(event.time), "wide"],
+    ["Time", (event) => timeOfDay(event.time), "wide"],
     ["Decision", (event) => badge(event.decision)],
     ["Host", (event) => h("code", event.host, Boolean(event.port) && `:${event.port}`)],
     ["Phase", (event) => event.phase, "wide"],
     ["Why", (event) => event.reason],
   ];
   const read = async (response) => {
-    const lines = (await startOf(EGRESS_BYTES)(response)).split("\n").slice(0, -1);
+    const lines = (await readStart(EGRESS_BYTES)(response)).split("\n").slice(0, -1);
     return lines.map((line) => JSON.parse(line)).filter((event) => event.decision);
   };
   const draw = (events) => {

@@ -1,31 +1,30 @@
-// Every task by every rollout.
+// The grid of trials: a row for each task, and a cell for each rollout.
 
 import { path } from "../api.js";
+import { offsetOf, pager, searchBox, tabs } from "../controls.js";
 import { h } from "../dom.js";
 import { score } from "../format.js";
-import { card, empty, loaded, offsetOf, pager, searchBox, tabs } from "../widgets.js";
+import { card, empty, loaded } from "../widgets.js";
 import { legend, outcomeOf, signOf, wordFor } from "./outcomes.js";
 
 const CELLS = 600;
-const MOST_TASKS = 120;
+const MAX_TASKS = 120;
 const ROLLOUTS = 20;
-const SHOWN = [
+const FILTERS = [
   ["", "All"],
   ["incorrect", "Failed"],
   ["ungraded", "Ungraded"],
   ["correct", "Passed"],
 ];
 
-/** Also whether it has been loaded: slower routes wait for that, so as not to hold it up. */
+/** Returns the card, and whether its data has loaded. Slower requests wait for that, so as not to delay it. */
 export function gridCard(view, evaluationId, pin, live) {
-  const tasks = Math.min(Math.floor(CELLS / Math.min(pin.rollouts || 1, ROLLOUTS)), MOST_TASKS);
+  const tasks = Math.min(Math.floor(CELLS / Math.min(pin.rollouts || 1, ROLLOUTS)), MAX_TASKS);
   const { show, search } = view.query;
-  const window = { cursor: offsetOf(view), limit: tasks, first_rollout: offsetOf(view, "rollout"), rollouts: ROLLOUTS };
-  const source = view.get(path`evaluations/${evaluationId}/grid`, {
-    params: { show, search, ...window },
-    every: live && 1500,
-  });
-  const choices = live || show === "running" ? [...SHOWN, ["running", "Running"]] : SHOWN;
+  const paging = { cursor: offsetOf(view), limit: tasks, first_rollout: offsetOf(view, "rollout"), rollouts: ROLLOUTS };
+  const params = { show, search, ...paging };
+  const source = view.get(path`evaluations/${evaluationId}/grid`, { params, every: live && 1500 });
+  const choices = live || show === "running" ? [...FILTERS, ["running", "Running"]] : FILTERS;
   const tools = [
     tabs(view, "show", choices, show ?? "", { kind: "segments", also: { page: null } }),
     searchBox(view, "Find a task"),
@@ -41,39 +40,26 @@ export function gridCard(view, evaluationId, pin, live) {
 function rows(view, grid, evaluationId) {
   const cells = grid.items.flatMap((row) => row.cells);
   // One stop for Tab, and arrow keys within.
-  const entry = cells.find((cell) => cell.position === view.state.cell) ?? cells[0];
+  const tabStop = cells.find((cell) => cell.position === view.state.cell) ?? cells[0];
   const widest = Math.max(...grid.items.map((row) => row.cells.length));
   const link = (task, cell) => {
     const outcome = outcomeOf(cell.state, cell.reward);
     const remarks = [cell.reward != null && `reward ${score(cell.reward)}`, cell.timed_out && "timed out"];
-    const said = [wordFor(outcome), ...remarks, cell.fault_kind && `${cell.fault_kind} fault`].filter(Boolean);
-    const label = `${task}, rollout ${cell.rollout}: ${said.join(", ")}`;
+    const description = [wordFor(outcome), ...remarks, cell.fault_kind && `${cell.fault_kind} fault`].filter(Boolean);
+    const label = `${task}, rollout ${cell.rollout}: ${description.join(", ")}`;
     const href = cell.trial_id ? `#/trials/${cell.trial_id}` : `#/evaluations/${evaluationId}/samples/${cell.position}`;
-    const attributes = { class: outcome + (cell.timed_out ? " late" : ""), tabindex: cell === entry ? 0 : -1 };
-    return h(
-      "a.cell",
-      { ...attributes, href, title: label, "aria-label": label, "data-key": cell.position },
-      signOf(outcome),
-    );
+    const attributes = { class: outcome + (cell.timed_out ? " timed-out" : ""), tabindex: cell === tabStop ? 0 : -1 };
+    return h("a.cell", { ...attributes, href, title: label, "aria-label": label, key: cell.position }, signOf(outcome));
   };
-  return h(
-    ".grid",
-    { "data-key": "grid", style: { columnWidth: `${14 + widest * 1.6}rem` }, onkeydown: (event) => move(view, event) },
-    grid.items.map(({ task, cells }) =>
-      h(
-        ".grid-row",
-        { "data-key": task },
-        h("span.name", { title: task }, task),
-        h(
-          "span.cells",
-          cells.map((cell) => link(task, cell)),
-        ),
-      ),
-    ),
-  );
+  const row = ({ task, cells }) => {
+    const links = cells.map((cell) => link(task, cell));
+    return h(".grid-row", { key: task }, h("span.name", { title: task }, task), h("span.cells", links));
+  };
+  const style = { columnWidth: `${14 + widest * 1.6}rem` };
+  return h(".grid", { key: "grid", style, onkeydown: (event) => moveFocus(view, event) }, grid.items.map(row));
 }
 
-function move(view, event) {
+function moveFocus(view, event) {
   const cell = event.target;
   const row = cell.closest(".grid-row");
   const inRow = (other) => {

@@ -1,21 +1,22 @@
-// What the list of jobs and a job's page both show and do.
+// A job's state, time left and buttons, for both the list of jobs and the job's own page.
 
-import { may, path, send } from "../api.js";
+import { hasScope, path, send } from "../api.js";
+import { button, confirmed } from "../controls.js";
 import { duration, secondsBetween } from "../format.js";
-import { badge, button, confirmed } from "../widgets.js";
+import { badge } from "../widgets.js";
 
-const HALTS = {
+const CANCEL_REASONS = {
   deadline: "It passed its deadline.",
   spend: "It reached its spend limit.",
   provider: "The model's provider refuses its calls.",
   agent: "Its agent cannot start.",
 };
 
-export const whyHalted = (job) => HALTS[job.cancel_reason];
+export const cancelReason = (job) => CANCEL_REASONS[job.cancel_reason];
 export const jobBadge = (job) =>
   job.cancel_requested && !job.finished_at ? badge("paused", "cancelling") : badge(job.state);
 
-/** At the pace so far. A retry starts with trials that are done, so its pace is what this page has seen. */
+/** Estimates the time left. A retry starts with finished trials, so its pace is measured from when the page opened. */
 export function timeLeft(view, job) {
   const { queued, running, total } = job.counts;
   const done = total - queued - running;
@@ -26,12 +27,12 @@ export function timeLeft(view, job) {
   }
   // Those that run are half done, on average.
   const seconds = (secondsBetween(since.at) * (queued + running / 2)) / (done - since.done + running / 2);
-  const grain = seconds > 120 ? 60 : 5;
-  return `about ${duration(Math.max(Math.round(seconds / grain), 1) * grain)}`;
+  const roundTo = seconds > 120 ? 60 : 5;
+  return `about ${duration(Math.max(Math.round(seconds / roundTo), 1) * roundTo)}`;
 }
 
 export function jobActions(view, job, kind) {
-  if (!may("submit") || (job.cancel_requested && !job.finished_at)) return [];
+  if (!hasScope("submit") || (job.cancel_requested && !job.finished_at)) return [];
   const control = (action) => send("POST", path`jobs/${job.id}/${action}`);
   const retry = async () => (location.hash = path`#/jobs/${(await control("retry")).id}`);
   if (job.finished_at) return [job.counts.graded < job.counts.total && button(view, "Retry", retry, kind)];

@@ -1,10 +1,11 @@
-// A version's runs: those that can be ranked, and why the others cannot.
+// A version's leaderboard: the ranked runs, and why the others are not ranked.
 
+import { cursorPager, dropdown } from "../controls.js";
 import { h } from "../dom.js";
-import { dollars, number, percent, range, score, sentence, shortId } from "../format.js";
-import { card, choice, command, cursorPager, empty, joined, loaded, muted, table, time } from "../widgets.js";
+import { dotted, number, percent, range, score, sentence, shortId } from "../format.js";
+import { card, command, empty, joined, loaded, table, time } from "../widgets.js";
 import { errorBar, scaleFor, scoreAgainstCost } from "./charts.js";
-import { runLink } from "./results.js";
+import { costCell, runLink } from "./results.js";
 
 const POLICIES = [
   ["", "Standard policy"],
@@ -16,27 +17,20 @@ const COVERAGES = [
   ["0.9", "90% graded"],
 ];
 
-const contestant = (entry) => joined([entry.agent, entry.model]).join("");
+const agentAndModel = (entry) => dotted([entry.agent, entry.model]);
 
-function named(entry) {
-  const about = [
-    entry.name ?? shortId(entry.evaluation_id),
-    entry.origin !== "job" && entry.origin,
-    time(entry.created_at),
-  ];
-  return [
-    h("a.strong", { href: runLink(entry.job_id, entry.evaluation_id) }, contestant(entry)),
-    h(".muted", joined(about)),
-  ];
+function runCell({ name, job_id, evaluation_id, origin, created_at, ...entry }) {
+  const about = joined([name ?? shortId(evaluation_id), origin !== "job" && origin, time(created_at)]);
+  return [h("a.strong", { href: runLink(job_id, evaluation_id) }, agentAndModel(entry)), h(".muted", about)];
 }
+
+const runTable = (columns, entries) => h(".stacks", table(columns, entries, "evaluation_id"));
 
 export function leaderboard(view, route, version) {
   const { policy, coverage, reward_key, page } = view.query;
-  const source = view.get(`${route}/leaderboard`, {
-    params: { policy, min_coverage: coverage, reward_key, cursor: page },
-    every: 10_000,
-  });
-  const rules = [choice(view, "policy", "Policy", POLICIES), choice(view, "coverage", "Least coverage", COVERAGES)];
+  const params = { policy, min_coverage: coverage, reward_key, cursor: page };
+  const source = view.get(`${route}/leaderboard`, { params, every: 10_000 });
+  const rules = [dropdown(view, "policy", "Policy", POLICIES), dropdown(view, "coverage", "Least coverage", COVERAGES)];
   return loaded(source, ({ items, next }) => {
     const keys = [...new Set([reward_key, ...items.map((entry) => entry.reward_key)].filter(Boolean))].sort();
     const scores = [["", "Default reward"], ...keys.map((key) => [key, `Scored by ${key}`])];
@@ -49,45 +43,25 @@ export function leaderboard(view, route, version) {
       value: entry.score,
       interval: entry.interval,
       label: entry.rank,
-      title: contestant(entry),
+      title: agentAndModel(entry),
     });
-    const nothing = empty(
+    const emptyState = empty(
       "No run is ranked yet",
       h("p", "A run is ranked once it has graded every task of this version, with the tasks' own budgets:"),
       command(`trialyard run -d ${version.benchmark}@${version.number} -a AGENT -m PROVIDER/MODEL`),
     );
     const reasons = [
-      ["Run", named, "lead"],
+      ["Run", runCell, "lead"],
       ["Why not", (entry) => sentence(entry.reasons.map((reason) => reason.message).join("; ")), "lead"],
       ["Score", (entry) => score(entry.score), "number wide"],
     ];
-    const key = h(
-      "p.muted",
-      "Each point is labelled with its rank. The line joins the runs that nothing cheaper beats.",
-    );
+    const caption = "Each point is labelled with its rank. The line joins the runs that nothing cheaper beats.";
+    const chart = priced.length > 0 && [scoreAgainstCost(priced.map(point), scale), h("p.muted", caption)];
+    const notRanked = unranked.length > 0 && card("Not ranked", runTable(reasons, unranked));
+    const tools = [rules, keys.length > 0 && dropdown(view, "reward_key", "Reward key", scores)];
     return [
-      card(
-        "Leaderboard",
-        ranked.length
-          ? h(
-              ".stacks",
-              table(columns(scale, ranked[0]), ranked, (entry) => entry.evaluation_id),
-            )
-          : nothing,
-        [rules, keys.length > 0 && choice(view, "reward_key", "Reward key", scores)],
-      ),
-      h(
-        ".columns",
-        priced.length > 0 && card("Score against cost", [scoreAgainstCost(priced.map(point), scale), key]),
-        unranked.length > 0 &&
-          card(
-            "Not ranked",
-            h(
-              ".stacks",
-              table(reasons, unranked, (entry) => entry.evaluation_id),
-            ),
-          ),
-      ),
+      card("Leaderboard", ranked.length ? runTable(columns(scale, ranked[0]), ranked) : emptyState, tools),
+      h(".columns", chart && card("Score against cost", chart), notRanked),
       cursorPager(view, next),
     ];
   });
@@ -96,22 +70,15 @@ export function leaderboard(view, route, version) {
 function columns(scale, best) {
   const against = (entry) =>
     entry !== best && h("a", { href: `#/compare?a=${entry.evaluation_id}&b=${best.evaluation_id}` }, "Compare");
+  const scoreCell = (entry) => [h("strong", score(entry.score)), entry.interval && h(".muted", range(entry.interval))];
   return [
     ["Rank", (entry) => h("span.rank", entry.rank)],
-    ["Run", named, "grows"],
-    [
-      "Score",
-      (entry) => [h("strong", score(entry.score)), entry.interval && h(".muted", range(entry.interval))],
-      "number",
-    ],
+    ["Run", runCell, "grows"],
+    ["Score", scoreCell, "number"],
     ["95% interval", (entry) => errorBar(entry.score, entry.interval, scale), "plot trials"],
     ["Coverage", (entry) => percent(entry.coverage), "number wide"],
     ["Rollouts", (entry) => number(entry.rollouts), "number wide"],
-    [
-      "Cost a trial",
-      (entry) => (entry.cost_per_trial_usd == null ? muted("–") : dollars(entry.cost_per_trial_usd)),
-      "number wide",
-    ],
-    [h("span.unseen", "Compare with the best"), against, "number wide"],
+    ["Cost a trial", (entry) => costCell(entry.cost_per_trial_usd), "number wide"],
+    [h("span.sr-only", "Compare with the best"), against, "number wide"],
   ];
 }

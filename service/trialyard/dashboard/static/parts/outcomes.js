@@ -28,14 +28,11 @@ export function outcomeLabel(state, reward) {
 }
 
 export function legend() {
-  return h(
-    ".legend",
-    Object.keys(OUTCOMES).map((outcome) => h("span.outcome", mark(outcome), wordFor(outcome))),
-    h("span.outcome", h("span.cell.small.queued.late"), "timed out"),
-  );
+  const entries = Object.keys(OUTCOMES).map((outcome) => h("span.outcome", mark(outcome), wordFor(outcome)));
+  return h(".legend", entries, h("span.outcome", h("span.cell.small.queued.timed-out"), "timed out"));
 }
 
-/** A graded trial counts as running for the moment until its sample is filed. */
+/** Counts trials by outcome. A graded trial counts as running until the harvester has stored its sample. */
 export function countsOfJob({ counts, score }) {
   const { ungraded, cancelled, queued } = counts;
   const running = counts.running + counts.graded - score.graded;
@@ -51,16 +48,10 @@ export function progress(counts, { inWords = false } = {}) {
   const parts = Object.entries(counts).filter(([, count]) => count > 0);
   // These counts do not tell the partly right from the failed.
   const word = (outcome) => (outcome === "incorrect" ? "not passed" : wordFor(outcome));
-  const said = parts.map(([outcome, count]) => `${number(count)} ${word(outcome)}`);
+  const labels = parts.map(([outcome, count]) => `${number(count)} ${word(outcome)}`);
   const tally = ([outcome, count], at) =>
-    h("span.outcome", { title: said[at] }, mark(outcome), inWords ? said[at] : number(count));
-  return h(
-    ".progress",
-    { role: "img", "aria-label": said.join(", ") || "no trials" },
-    h(
-      ".bar",
-      parts.map(([outcome, count]) => h("span", { class: outcome, style: { flexGrow: count } })),
-    ),
-    h(".legend", parts.map(tally)),
-  );
+    h("span.outcome", { title: labels[at] }, mark(outcome), inWords ? labels[at] : number(count));
+  const segments = parts.map(([outcome, count]) => h("span", { class: outcome, style: { flexGrow: count } }));
+  const props = { role: "img", "aria-label": labels.join(", ") || "no trials" };
+  return h(".progress", props, h(".bar", segments), h(".legend", parts.map(tally)));
 }

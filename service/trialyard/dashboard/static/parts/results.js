@@ -1,21 +1,25 @@
 // An evaluation's figures, for its own page and for its job's.
 
 import { path, url } from "../api.js";
+import { collapsible } from "../controls.js";
 import { h } from "../dom.js";
 import {
+  NONE,
+  asText,
   dollars,
+  dotted,
   duration,
   modelOf,
   number,
   percent,
   plural,
   range,
-  roughly,
   score,
   shortId,
+  tokensUsed,
   words,
 } from "../format.js";
-import { callout, card, facts, finding, fold, joined, list, muted, stat, table } from "../widgets.js";
+import { callout, card, facts, findingText, joined, list, muted, stat, table } from "../widgets.js";
 import { errorBar, scaleFor } from "./charts.js";
 import { mark } from "./outcomes.js";
 
@@ -27,7 +31,7 @@ const CAUSES = {
   out_of_memory: "A process ran out of memory",
   cancelled: "Cancelled",
 };
-const BLAME = {
+const FAULTS = {
   agent: "The agent ended its own sandbox",
   task: "The task is at fault",
   provider: "The model's provider failed",
@@ -41,9 +45,9 @@ const AGGREGATES = [
 ];
 const CAUSES_SHOWN = 12;
 
-export function blame(fault, timedOut = false) {
+export function describeFault(fault, timedOut = false) {
   if (timedOut && fault.kind === "unknown") return "The agent ran out of time, and no reward was recorded";
-  return BLAME[fault.kind] ?? `${fault.kind} fault`;
+  return FAULTS[fault.kind] ?? `${fault.kind} fault`;
 }
 
 export const runLink = (jobId, evaluationId) => (jobId ? `#/jobs/${jobId}` : `#/evaluations/${evaluationId}`);
@@ -53,9 +57,11 @@ export function benchmarkLink({ name, version_id, digest }) {
   return h("a", { href: path`#/benchmarks/${name}?version=${version_id}` }, `${name}@${shortId(digest)}`);
 }
 
+export const costCell = (amount) => (amount == null ? muted(NONE) : dollars(amount));
+
 const scoredBy = (pin) => pin.reward_key && `scored by ${pin.reward_key}`;
 
-export const whatRan = (pin) =>
+export const pinSummary = (pin) =>
   joined([benchmarkLink(pin.benchmark), pin.agent.name, modelOf(pin), `${pin.policy} policy`, scoredBy(pin)]);
 
 export function scoreStats(evaluation) {
@@ -63,9 +69,11 @@ export function scoreStats(evaluation) {
   const soFar = finished_at ? "" : " so far";
   const { avg_reward, interval, bounds, graded, n, tokens, cost_usd } = metrics;
   const bar = interval && errorBar(avg_reward, interval, scaleFor([interval.low, interval.high]));
-  const floor = cost_usd != null && !metrics.usage_complete ? "≥ " : "";
+  const atLeast = cost_usd != null && !metrics.usage_complete ? "≥ " : "";
   const unknown =
     n > graded && bounds && h("", { title: "Had they all failed, or all passed" }, `With the rest, ${range(bounds)}`);
+  const ofEnded = `${number(graded)} of ${number(n)} ended trials graded`;
+  const used = tokens ? tokensUsed(tokens) : tokens === null && "No tokens are known";
   return [
     stat(
       `Score${soFar}`,
@@ -74,19 +82,8 @@ export function scoreStats(evaluation) {
       interval ? `95% interval ${range(interval)}` : !graded && "Nothing is graded",
       metrics.reported_avg_reward != null && h("", `Its source reported ${score(metrics.reported_avg_reward)}`),
     ),
-    stat(
-      `Coverage${soFar}`,
-      percent(metrics.coverage),
-      `${number(graded)} of ${number(n)} ended trials graded`,
-      unknown,
-    ),
-    stat(
-      `Cost${soFar}`,
-      floor + dollars(cost_usd),
-      tokens
-        ? `${roughly(tokens.input_tokens)} tokens in, ${roughly(tokens.output_tokens)} out`
-        : tokens === null && "No tokens are known",
-    ),
+    stat(`Coverage${soFar}`, percent(metrics.coverage), ofEnded, unknown),
+    stat(`Cost${soFar}`, atLeast + dollars(cost_usd), used),
   ];
 }
 
@@ -101,63 +98,48 @@ export function resultLinks(evaluation) {
 }
 
 export function warnings(view, findings) {
-  const content = () => list(findings.map(finding));
-  return (
-    findings.length > 0 &&
-    h(".callout.warn", { "data-key": "warnings" }, fold(view, "warnings", plural(findings.length, "warning"), content))
+  if (!findings.length) return null;
+  const details = collapsible(view, "warnings", plural(findings.length, "warning"), () =>
+    list(findings.map(findingText)),
   );
+  return h(".callout.warn", { key: "warnings" }, details);
 }
 
 export function failuresCard(view, evaluationId, live) {
-  const source = view.get(path`evaluations/${evaluationId}/failures`, {
-    params: { limit: CAUSES_SHOWN },
-    every: live && 3000,
-  });
-  const repeats = ({ examples }) => examples.some(({ rollout }) => rollout > 0);
-  const example = ({ position, task, rollout }) =>
-    h(
-      "a.chip",
-      { href: `#/evaluations/${evaluationId}/samples/${position}` },
-      task,
-      items.some(repeats) && muted(` #${rollout}`),
-    );
-  const group = ({ cause, state, fault, count, tasks, examples }) =>
-    h(
-      "li",
-      h("span.count", mark(state !== "graded" ? state : cause === "partial" ? cause : "incorrect"), number(count)),
-      h(
-        "",
-        h("strong", fault ? blame(fault, cause === "timed_out") : (CAUSES[cause] ?? words(cause))),
-        muted(
-          ` · ${joined([fault && fault.kind !== "unknown" && `in ${words(fault.step)}`, plural(tasks, "task"), state === "ungraded" && "not counted as 0"]).join("")}`,
-        ),
-        fault && h("code.message", fault.message.split("\n")[0].slice(0, 400)),
-        h(
-          ".chips",
-          examples.map(example),
-          count > examples.length && muted(`and ${number(count - examples.length)} more`),
-        ),
-      ),
-    );
-  const { items = [], next } = source.data ?? {};
+  const options = { params: { limit: CAUSES_SHOWN }, every: live && 3000 };
+  const { items = [], next } = view.get(path`evaluations/${evaluationId}/failures`, options).data ?? {};
+  const hasRollouts = items.some(({ examples }) => examples.some(({ rollout }) => rollout > 0));
+  const example = ({ position, task, rollout }) => {
+    const href = `#/evaluations/${evaluationId}/samples/${position}`;
+    return h("a.chip", { href }, task, hasRollouts && muted(` #${rollout}`));
+  };
+  const group = ({ cause, state, fault, count, tasks, examples }) => {
+    const outcome = state !== "graded" ? state : cause === "partial" ? cause : "incorrect";
+    const step = fault && fault.kind !== "unknown" && `in ${words(fault.step)}`;
+    const unlisted = count > examples.length && muted(`and ${number(count - examples.length)} more`);
+    const description = [
+      h("strong", fault ? describeFault(fault, cause === "timed_out") : (CAUSES[cause] ?? words(cause))),
+      muted(` · ${dotted([step, plural(tasks, "task"), state === "ungraded" && "not counted as 0"])}`),
+      fault && h("code.message", fault.message.split("\n")[0].slice(0, 400)),
+      h(".chips", examples.map(example), unlisted),
+    ];
+    return h("li", h("span.count", mark(outcome), number(count)), h("", description));
+  };
   const more = next && h("p.muted", "There are more causes; the CSV has every trial's.");
   return items.length > 0 && card("Failures by cause", [h("ul.failures", items.map(group)), more]);
 }
 
 export function detailCards(view, evaluation) {
-  const { metrics, pin, id, state } = evaluation;
+  const { metrics, pin } = evaluation;
   const rates = Object.keys(metrics.pass_at_k);
   const subRewards = Object.entries(metrics.sub_rewards);
   const scale = scaleFor(subRewards.map(([, mean]) => mean));
+  const aggregate = (name, figure) => score(metrics.sub_reward_aggregates[name]?.[figure]);
   const rewardColumns = [
     ["Reward", ([name]) => name],
     ["", ([, mean]) => errorBar(mean, null, scale), "plot"],
     ["Mean", ([, mean]) => score(mean), "number"],
-    ...AGGREGATES.map(([figure, label]) => [
-      label,
-      ([name]) => score(metrics.sub_reward_aggregates[name]?.[figure]),
-      "number wide",
-    ]),
+    ...AGGREGATES.map(([figure, label]) => [label, ([name]) => aggregate(name, figure), "number wide"]),
   ];
   const rateColumns = [
     ["k", (k) => k],
@@ -166,18 +148,16 @@ export function detailCards(view, evaluation) {
   ];
   return h(
     ".columns",
-    { "data-key": "details" },
+    { key: "details" },
     rates.length > 1 && card("Reliability", table(rateColumns, rates)),
     subRewards.length > 1 && card("Sub-rewards", table(rewardColumns, subRewards)),
-    evaluation.pinned &&
-      breakdownCard(
-        view.get(path`evaluations/${id}/breakdown`, { stamp: state, every: state === "running" && 15_000 }),
-      ),
+    evaluation.pinned && breakdownCard(view, evaluation),
     card("What was measured", pinFacts(pin, evaluation)),
   );
 }
 
-function breakdownCard(source) {
+function breakdownCard(view, { id, state }) {
+  const source = view.get(path`evaluations/${id}/breakdown`, { revision: state, every: state === "running" && 15_000 });
   const groups = source.data?.items ?? [];
   const scale = scaleFor(groups.flatMap(({ interval }) => [interval?.low, interval?.high]));
   const columns = [
@@ -190,16 +170,14 @@ function breakdownCard(source) {
 }
 
 function pinFacts(pin, { id, metrics }) {
-  const settings = (object) =>
-    Object.entries(object).map(([name, value]) =>
-      h("code.chip", `${name}=${typeof value === "string" ? value : JSON.stringify(value)}`),
-    );
+  const settings = (all) => Object.entries(all).map(([name, value]) => h("code.chip", `${name}=${asText(value)}`));
   const overridden = ([name, value]) =>
     value != null &&
     (typeof value !== "object" || Object.keys(value).length > 0) &&
     !(name === "timeout_multiplier" && value === 1);
   const used = ({ value, trials }) =>
     `${value == null ? "unset" : JSON.stringify(value)} in ${plural(trials, "trial")}`;
+  const agentTime = metrics.agent_sec && `the agent ${duration(metrics.agent_sec.mean)}`;
   const original = pin.regrade_of?.evaluation_id;
   return facts({
     Benchmark: benchmarkLink(pin.benchmark),
@@ -217,15 +195,10 @@ function pinFacts(pin, { id, metrics }) {
     Varied: Object.entries(pin.varied).map(([name, values]) => h("", h("code", name), ": ", joined(values.map(used)))),
     "Regrade of": original && h("a", { href: `#/evaluations/${original}` }, shortId(original)),
     Rewards: metrics.aggregates && joined(AGGREGATES.map(([name]) => `${name} ${score(metrics.aggregates[name])}`)),
-    "A trial takes":
-      metrics.duration_sec &&
-      joined([
-        duration(metrics.duration_sec.mean),
-        metrics.agent_sec && `the agent ${duration(metrics.agent_sec.mean)}`,
-      ]),
+    "A trial takes": metrics.duration_sec && joined([duration(metrics.duration_sec.mean), agentTime]),
     Evaluation: h("code", id),
   });
 }
 
 export const failureNotice = (evaluation) =>
-  evaluation?.error && h("", { "data-key": "error" }, callout("bad", evaluation.error.slice(0, 1000)));
+  evaluation?.error && h("", { key: "error" }, callout("bad", evaluation.error.slice(0, 1000)));

@@ -1,8 +1,9 @@
 // An ATIF trajectory as a conversation. Only one page of its steps is ever in the document.
 
+import { collapsible, dropdown, offsetOf, pager, searchBox } from "../controls.js";
 import { h } from "../dom.js";
-import { clock, dollars, number, plainText, plural, roughly } from "../format.js";
-import { badge, callout, choice, empty, fold, joined, loaded, muted, offsetOf, pager, searchBox } from "../widgets.js";
+import { asText, compactNumber, dollars, dotted, number, plainText, plural, timeOfDay } from "../format.js";
+import { badge, callout, empty, joined, loaded, muted } from "../widgets.js";
 import { withFiles } from "./files.js";
 
 const STEPS = 50;
@@ -11,37 +12,25 @@ const LONG_TEXT = 200_000;
 const SPEAKERS = { user: "User", agent: "Agent", system: "System" };
 const TRANSCRIPT = /^(?:steps\/([^/]+)\/)?agent\/trajectory\.json$/;
 
-/** `side` keeps the parameters of two transcripts on one page apart. */
+/** Shows a run's transcript. `side` is a suffix that keeps apart the query parameters of two on one page. */
 export function transcript(view, run, side = "") {
   return withFiles(view, run, TRANSCRIPT, (files) => {
     const found = files.map((file) => file.path.match(TRANSCRIPT));
-    if (!found.length) {
-      return empty(
-        run.live ? "The transcript appears when the agent has ended" : "This trial has no transcript",
-        run.live && h("p", "Until then, see the log."),
-      );
-    }
+    if (!found.length && !run.live) return empty("This trial has no transcript");
+    if (!found.length)
+      return empty("The transcript appears when the agent has ended", h("p", "Until then, see the log."));
     const stages = found.map(([, stage]) => stage).filter(Boolean);
     const stage = stages.find((name) => name === view.query[`stage${side}`]) ?? stages[0];
-    const source = view.get(`${run.route}/transcript`, {
-      params: { attempt: run.attempt, stage },
-      slot: `${run.attempt} ${stage}`,
-    });
-    const stagePicker =
-      stages.length > 1 &&
-      choice(
-        view,
-        `stage${side}`,
-        "Stage",
-        stages.map((name) => [name, name]),
-        stage,
-        [`step${side}`],
-      );
-    return loaded(source, (trajectory) => whole(view, trajectory, side, stagePicker, `${run.route} ${stage}`));
+    const params = { attempt: run.attempt, stage };
+    const source = view.get(`${run.route}/transcript`, { params, slot: `${run.attempt} ${stage}` });
+    const stagePicker = stages.length > 1 && dropdown(view, `stage${side}`, "Stage", stages, stage, [`step${side}`]);
+    return loaded(source, (trajectory) =>
+      trajectoryPanel(view, trajectory, side, stagePicker, `${run.route} ${stage}`),
+    );
   });
 }
 
-function whole(view, trajectory, side, stagePicker, key) {
+function trajectoryPanel(view, trajectory, side, stagePicker, key) {
   const [findName, pageName] = [`find${side}`, `step${side}`];
   const steps = matching(trajectory, view.query[findName]?.toLowerCase());
   const totals = trajectory.final_metrics ?? {};
@@ -50,31 +39,19 @@ function whole(view, trajectory, side, stagePicker, key) {
     trajectory.agent.model_name,
     usage(totals.total_prompt_tokens, totals.total_completion_tokens, totals.total_cost_usd),
   ];
-  const referred = new Set(
-    trajectory.steps
-      .flatMap(resultsOf)
-      .flatMap((result) => result.subagent_trajectory_ref ?? [])
-      .map((ref) => ref.trajectory_id),
-  );
-  const loose = (trajectory.subagent_trajectories ?? []).filter((child) => !referred.has(child.trajectory_id));
-  const pages = (at) => h("", { "data-key": at }, pager(view, "Steps", steps.length, STEPS, pageName));
+  const referred = new Set(trajectory.steps.flatMap(resultsOf).flatMap(subagentIds));
+  const unreferred = (trajectory.subagent_trajectories ?? []).filter((child) => !referred.has(child.trajectory_id));
+  const subagents = unreferred.slice(0, STEPS).map((child) => subagent(view, child, key));
+  const pages = (key) => h("", { key }, pager(view, "Steps", steps.length, STEPS, pageName));
+  const search = searchBox(view, "Find in the transcript", findName, pageName);
+  const shown = steps.slice(offsetOf(view, pageName)).slice(0, STEPS);
   return [
-    h(
-      ".toolbar",
-      muted(joined(about)),
-      h(".actions", stagePicker, searchBox(view, "Find in the transcript", findName, pageName)),
-    ),
+    h(".toolbar", muted(joined(about)), h(".actions", stagePicker, search)),
     trajectory.notes && callout("warn", trajectory.notes),
     pages("above"),
-    steps.length
-      ? conversation(view, trajectory, steps.slice(offsetOf(view, pageName)).slice(0, STEPS), key)
-      : empty("No step matches"),
+    steps.length ? conversation(view, trajectory, shown, key) : empty("No step matches"),
     pages("below"),
-    loose.length > 0 &&
-      h(
-        ".folds",
-        loose.slice(0, STEPS).map((child) => subagent(view, child, key)),
-      ),
+    subagents.length > 0 && h(".folds", subagents),
   ];
 }
 
@@ -94,79 +71,62 @@ const textOf = (content) =>
   Array.isArray(content) ? content.map((part) => part.text ?? `[${part.type}]`).join("\n") : (content ?? "");
 const failed = (result) => result.extra?.is_error === true || result.extra?.tool_result_is_error === true;
 
-function usage(taken, given, cost) {
-  return joined([taken != null && `${roughly(taken)} in, ${roughly(given)} out`, cost != null && dollars(cost)]).join(
-    "",
-  );
-}
+const subagentIds = (result) => (result.subagent_trajectory_ref ?? []).map((ref) => ref.trajectory_id);
+const usage = (input, output, cost) =>
+  dotted([input != null && `${compactNumber(input)} in, ${compactNumber(output)} out`, cost != null && dollars(cost)]);
 
 function conversation(view, trajectory, steps, key) {
+  const items = steps.map((step) => stepItem(view, trajectory, step, `${key} ${step.step_id}`));
+  return h("ol.conversation", items);
+}
+
+function stepItem(view, trajectory, step, key) {
+  const { prompt_tokens, completion_tokens, cost_usd } = step.metrics ?? {};
+  const used = usage(prompt_tokens, completion_tokens, cost_usd);
+  const about = joined([`#${step.step_id}`, step.timestamp && timeOfDay(step.timestamp), used]);
+  const results = Object.groupBy(resultsOf(step), (result) => result.source_call_id ?? "");
+  const shown = (found, at) => found.map((result, index) => toolResult(view, trajectory, result, `${at} ${index}`));
+  const summary = (name, value) => [h("strong", name), h("code.excerpt", excerpt(value))];
+  const calls = (step.tool_calls ?? []).map((call, index) => {
+    const own = results[call.tool_call_id] ?? [];
+    const head = [summary(call.function_name, call.arguments), own.some(failed) && badge("error")];
+    const content = () => [callArguments(view, call, `${key} ${index}`), shown(own, `${key} ${index}`)];
+    return collapsible(view, `${key} call ${index}`, head, content);
+  });
+  if (results[""]) {
+    const head = summary("Output", textOf(results[""][0].content));
+    calls.push(collapsible(view, `${key} results`, head, () => shown(results[""], key)));
+  }
+  const reasoning = () => expandableText(view, "p.prose", step.reasoning_content, `${key} reasoning`);
   return h(
-    "ol.conversation",
-    steps.map((step) => {
-      const at = `${key} ${step.step_id}`;
-      const { prompt_tokens, completion_tokens, cost_usd } = step.metrics ?? {};
-      const about = [
-        `#${step.step_id}`,
-        step.timestamp && clock(step.timestamp),
-        usage(prompt_tokens, completion_tokens, cost_usd),
-      ];
-      const results = Object.groupBy(resultsOf(step), (result) => result.source_call_id ?? "");
-      const shown = (found, callKey) =>
-        found.map((result, index) => resultOf(view, trajectory, result, `${callKey} ${index}`));
-      const calls = (step.tool_calls ?? []).map((call, index) => {
-        const own = results[call.tool_call_id] ?? [];
-        const summary = [
-          h("strong", call.function_name),
-          h("code.gist", gist(call.arguments)),
-          own.some(failed) && badge("error"),
-        ];
-        return fold(view, `${at} call ${index}`, summary, () => [
-          callArguments(view, call, `${at} ${index}`),
-          shown(own, `${at} ${index}`),
-        ]);
-      });
-      const unasked =
-        results[""] &&
-        fold(view, `${at} results`, [h("strong", "Output"), h("code.gist", gist(textOf(results[""][0].content)))], () =>
-          shown(results[""], at),
-        );
-      const reasoning =
-        step.reasoning_content &&
-        fold(view, `${at} reasoning`, muted("Reasoning"), () =>
-          long(view, "p.prose", step.reasoning_content, `${at} reasoning`),
-        );
-      return h(
-        "li",
-        { class: step.source in SPEAKERS && step.source, "data-key": at },
-        h(".speaker", h("strong", SPEAKERS[step.source] ?? step.source), muted(joined(about))),
-        reasoning && h(".folds", reasoning),
-        long(view, "p.prose", textOf(step.message), at),
-        (calls.length > 0 || unasked) && h(".folds", calls, unasked),
-      );
-    }),
+    "li",
+    { class: step.source in SPEAKERS && step.source, key },
+    h(".speaker", h("strong", SPEAKERS[step.source] ?? step.source), muted(about)),
+    step.reasoning_content && h(".folds", collapsible(view, `${key} reasoning`, muted("Reasoning"), reasoning)),
+    expandableText(view, "p.prose", textOf(step.message), key),
+    calls.length > 0 && h(".folds", calls),
   );
 }
 
-function gist(value) {
+function excerpt(value) {
   const first = typeof value === "string" ? value : Object.values(value)[0];
-  return (typeof first === "string" ? first : (JSON.stringify(first) ?? "")).slice(0, 200);
+  return (asText(first) ?? "").slice(0, 200);
 }
 
 function callArguments(view, call, key) {
   return Object.entries(call.arguments).map(([name, value]) => [
     h(".label", name),
-    long(view, "pre", typeof value === "string" ? value : JSON.stringify(value, null, 2), `${key} argument ${name}`),
+    expandableText(view, "pre", asText(value, 2), `${key} argument ${name}`),
   ]);
 }
 
-function resultOf(view, trajectory, result, key) {
-  const ids = (result.subagent_trajectory_ref ?? []).map((ref) => ref.trajectory_id);
+function toolResult(view, trajectory, result, key) {
+  const ids = subagentIds(result);
   const children = (trajectory.subagent_trajectories ?? []).filter((child) => ids.includes(child.trajectory_id));
   return [
     children.map((child) => subagent(view, child, key)),
     h(".label", failed(result) ? "error" : "result"),
-    long(view, "pre", textOf(result.content) || "(nothing)", `${key} result`),
+    expandableText(view, "pre", textOf(result.content) || "(nothing)", `${key} result`),
   ];
 }
 
@@ -174,19 +134,12 @@ function subagent(view, child, parentKey) {
   const key = `${parentKey} ${child.trajectory_id}`;
   const count = view.state[`steps ${key}`] ?? STEPS;
   const more = h("button", { onclick: () => view.set({ [`steps ${key}`]: count + STEPS }) }, "More steps");
-  const content = () => [
-    conversation(view, child, child.steps.slice(0, count), key),
-    child.steps.length > count && more,
-  ];
-  return fold(
-    view,
-    key,
-    [h("strong", "Subagent"), muted(`${child.trajectory_id} · ${plural(child.steps.length, "step")}`)],
-    content,
-  );
+  const summary = [h("strong", "Subagent"), muted(`${child.trajectory_id} · ${plural(child.steps.length, "step")}`)];
+  const steps = () => conversation(view, child, child.steps.slice(0, count), key);
+  return collapsible(view, key, summary, () => [steps(), child.steps.length > count && more]);
 }
 
-function long(view, selector, text, key) {
+function expandableText(view, selector, text, key) {
   const limit = view.state[`text ${key}`] ?? SHORT_TEXT;
   const more = () => view.set({ [`text ${key}`]: limit + LONG_TEXT });
   return [
