@@ -2,17 +2,17 @@ import fcntl
 import os
 import subprocess
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.cluster import Cluster, find_test_cluster
+from tests.support.cluster import REGISTRY, Cluster, find_test_cluster
 from tests.support.cluster_site import cluster_site
 from tests.support.daemon import PROJECT, Site
-from tests.support.engine import Engine, find_test_engine
+from tests.support.engine import BASE_IMAGE, Engine, find_test_engine
 from tests.support.engine_proxy import EngineProxy
 from tests.support.models import KEY, scripted_models
 from tests.support.postgres import shared_postgres
@@ -62,37 +62,57 @@ def without_the_developers_environment():
         yield
 
 
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory):
+    """A folder that all of this run's pytest workers share."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if os.environ.get("PYTEST_XDIST_WORKER") else own
+
+
+@contextmanager
+def _locked(path):
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
 @pytest.fixture(autouse=True)
-def machine_lock(request, tmp_path_factory):
-    """Only tests with containers have deadlines that a loaded machine could miss."""
+def machine_lock(request, run_folder):
+    """Keeps tests with containers, whose deadlines a loaded machine could miss, apart from those marked `alone`."""
     alone = _is_alone(request.node)
     if not alone and "engine" not in request.fixturenames:
         yield
         return
-    shared = tmp_path_factory.getbasetemp()
-    shared = shared.parent if os.environ.get("PYTEST_XDIST_WORKER") else shared
-    with (shared / "queue").open("a") as queue, (shared / "machine").open("a") as machine:
-        fcntl.flock(queue, fcntl.LOCK_EX)
-        fcntl.flock(machine, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-        fcntl.flock(queue, fcntl.LOCK_UN)
+    with (run_folder / "machine.lock").open("a") as machine:
+        # Without the queue, tests that share the machine could keep one that runs alone waiting for ever.
+        with _locked(run_folder / "queue.lock"):
+            fcntl.flock(machine, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
         yield
 
 
 @pytest.fixture(scope="session")
-def engine():
+def engine(run_folder):
     if _ENGINE is None:
         skip_without("a Docker engine")
     try:
-        return Engine.prepare(_ENGINE)
+        # Workers that each built the base image would move its tag under each other's first tests.
+        with _locked(run_folder / "engine.lock"):
+            return Engine.prepare(_ENGINE)
     except (OSError, subprocess.SubprocessError) as error:
         skip_without(f"a Docker engine with the base image ({error})")
 
 
 @pytest.fixture(scope="session")
-def cluster(engine, tmp_path_factory):
+def cluster(engine, run_folder, tmp_path_factory):
     """For tests that are marked `cluster`. `engine` is then the one beside it."""
     if _KUBECONFIG is None:
         skip_without("the cluster of `make test-cluster`")
+    # Once, before any test pulls it. The registry rewrites a tag's files in place at each push, and answers 500 to
+    # whoever reads them at that moment.
+    with _locked(run_folder / "registry.lock"):
+        if not (pushed := run_folder / "base-image-pushed").exists():
+            engine.push(BASE_IMAGE, f"{REGISTRY}/library/{BASE_IMAGE}")
+            pushed.touch()
     return Cluster(Path(_KUBECONFIG), tmp_path_factory.mktemp("cluster"))
 
 

@@ -68,12 +68,6 @@ def _blob_volume(folder, namespace):
     ]
 
 
-def _push(engine, image, name):
-    engine.docker("tag", image, pushed := f"{REGISTRY}/{name}")
-    engine.docker("push", pushed)
-    return pushed
-
-
 def _values(image, namespace, engine_port, registry_port):
     repository, _, tag = image.rpartition(":")
     small = {"replicas": 1, "resources": {"requests": {"cpu": "10m"}}}
@@ -127,8 +121,7 @@ def release(folder, cluster, engine, image, database_url):
             *(_object("Secret", name, namespace, stringData=data) for name, data in secrets.items()),
             *_blob_volume(folder / "blobs", namespace),
         )
-        _push(engine, BASE_IMAGE, f"library/{BASE_IMAGE}")
-        values = _values(_push(engine, image, image), namespace, *ports)
+        values = _values(engine.push(image, f"{REGISTRY}/{image}"), namespace, *ports)
         (folder / "values.yaml").write_text(yaml.safe_dump(values))
         made = Release(cluster, namespace, folder / "values.yaml")
         try:

@@ -7,7 +7,6 @@ import yaml
 
 from tests.support.cluster import CHART, NODE_ADDRESS, REGISTRY
 from tests.support.daemon import Site
-from tests.support.engine import BASE_IMAGE
 from tests.support.network_policies import enforcing
 from tests.support.waiting import until
 
@@ -81,8 +80,6 @@ class ClusterSite(Site):
 
 @contextmanager
 def cluster_site(folder, postgres, engine, cluster, *, enforced=True):
-    engine.docker("tag", BASE_IMAGE, pushed := f"{REGISTRY}/library/{BASE_IMAGE}")
-    engine.docker("push", pushed)
     with ExitStack() as stack:
         namespace = stack.enter_context(cluster.namespace())
         if enforced:

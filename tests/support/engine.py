@@ -57,6 +57,11 @@ class Engine:
             raise subprocess.SubprocessError(f"docker {args[0]}: {done.stderr.decode()}")
         return done.stdout.decode().strip()
 
+    def push(self, image, name):
+        self.docker("tag", image, name)
+        self.docker("push", name)
+        return name
+
     def labelled(self, kind, installation):
         everything = ["--all"] if kind == "container" else []
         label = f"--filter=label=trialyard.installation={installation}"
