@@ -1,7 +1,10 @@
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint requirements.lock
 
-.PHONY: demo dashboard test test-all test-cluster chaos bench parity lint lock
+# With this set, each of pytest's workers would compile every library and every test afresh.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo dashboard test test-heavy test-all test-cluster heavy-tools chaos bench parity lint lock
 
 DEMO := TRIALYARD_HOME=.demo TRIALYARD_URL= TRIALYARD_DATABASE_URL= TRIALYARD_BLOB_URL= deploy/dev/with-services
 
@@ -12,12 +15,19 @@ demo: .venv/runtime
 dashboard: .venv/runtime
 	@$(DEMO) $(BIN)/trialyard serve
 
-test: SELECT = -m 'not heavy and not cluster'
+HEAVY_TOOLS := seaweedfs helm podman promtool
+
+test: SELECT = -m 'not heavy and not release_only and not cluster'
+test-heavy: SELECT = -m 'heavy and not release_only and not cluster'
+test-heavy: export MORE_TOOLS = $(HEAVY_TOOLS)
 test-all: SELECT = -m 'not cluster'
-test-all: export HEAVY = 1
-test test-all: .venv/dev
+test-all: export MORE_TOOLS = $(HEAVY_TOOLS) stand_ins wheels
+test test-heavy test-all: .venv/dev
 	@deploy/dev/with-services --engine-optional --with-tools $(BIN)/pytest --numprocesses 4 --dist worksteal \
 		$(SELECT) $(ARGS)
+
+heavy-tools: .venv/dev
+	@deploy/dev/install-tools $(HEAVY_TOOLS)
 
 test-cluster: .venv/dev
 	@deploy/dev/install-tools agents stand_ins wheels

@@ -42,15 +42,19 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Those that run alone go first, and beside them those that need no engine."""
+    """Marks the cases that `sampled` passes over, and orders the tests so that no core idles.
+
+    Those that run alone go first, and beside them those that need no engine. Those that ask for a longer timeout
+    come next: they would leave a tail, and at the head of a worker's queue no other worker splits their fixtures.
+    """
     cases = Counter()
     for item in items:
         if sampled := item.get_closest_marker("sampled"):
             test = item.function, item.get_closest_marker("cluster") is not None
             if cases[test] % sampled.kwargs["every"]:
-                item.add_marker("heavy")
+                item.add_marker(sampled.kwargs.get("rest", "heavy"))
             cases[test] += 1
-    items.sort(key=lambda item: (not _is_alone(item), "engine" in item.fixturenames))
+    items.sort(key=lambda it: (not _is_alone(it), not it.get_closest_marker("timeout"), "engine" in it.fixturenames))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -114,7 +114,7 @@ def stack(tmp_path, engine, image):
         engine.remove_all_of(UUID(installation))
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 @pytest.mark.timeout(900)
 def test_it_runs_a_job_through_the_replacement_of_its_worker(stack, engine, image):
     (stack.folder / "trialyard.env").write_text("TRIALYARD_WORKER_NAME=first\n")

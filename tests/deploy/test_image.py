@@ -6,7 +6,7 @@ import pytest
 from tests.support.daemon import PROJECT
 from trialyard import __version__
 
-pytestmark = pytest.mark.heavy
+pytestmark = pytest.mark.release_only
 
 
 @pytest.fixture

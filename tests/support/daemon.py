@@ -125,10 +125,8 @@ class Site:
 
     def containers(self):
         """Without the firewall's, which a worker runs for a moment from time to time."""
-        found = self.engine.docker(
-            "ps", "--all", "--format={{.ID}} {{.Names}}", f"--filter=label=trialyard.installation={self.installation}"
-        )
-        return [line.split()[0] for line in found.splitlines() if " trialyard-firewall-" not in line]
+        found = self.engine.listed("containers/json", label=f"trialyard.installation={self.installation}")
+        return [each["Id"] for each in found if "/trialyard-firewall-" not in "".join(each["Names"] or ())]
 
     def inside(self, sandbox, *command, **how):
         return self.engine.docker("exec", sandbox, *command, **how)
@@ -145,7 +143,7 @@ class Site:
 
     def leftovers(self):
         """Of sandboxes. The network that they share stays while a worker does."""
-        shared = self.engine.docker("network", "ls", "--quiet", "--filter=name=-shared-").split()
+        shared = [each["Id"] for each in self.engine.listed("networks", name="-shared-")]
         found = [self.containers(), *(self.engine.labelled(kind, self.installation) for kind in ("network", "volume"))]
         return [name for names in found for name in names if name not in shared]
 

@@ -1,8 +1,14 @@
+"""The Docker engine that tests run on."""
+
+import json
 import os
+import socket
 import subprocess
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from http.client import HTTPConnection
 from pathlib import Path
+from urllib.parse import urlencode
 from uuid import uuid4
 
 from anyio.from_thread import start_blocking_portal
@@ -24,6 +30,15 @@ RUN command -v curl && command -v ps && python3 -m pytest --version || \\
 
 def find_test_engine():
     return None if os.environ.get("TRIALYARD_TEST_NO_ENGINE") else find_engine().url
+
+
+def connect(url):
+    scheme, _, place = url.partition("://")
+    if scheme != "unix":
+        return socket.create_connection(tuple(place.rsplit(":", 1)))
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(place)
+    return connection
 
 
 async def _check_isolation(url):
@@ -62,17 +77,32 @@ class Engine:
         self.docker("push", name)
         return name
 
+    def listed(self, path, **filters):
+        """A list from the Engine API. Every test asks for several, and a start of `docker` takes 70 ms of CPU time."""
+        query = urlencode({"all": 1, "filters": json.dumps({key: [value] for key, value in filters.items()})})
+        with closing(HTTPConnection("engine")) as http:
+            http.sock = connect(self.url)
+            http.sock.settimeout(600)
+            http.request("GET", f"/{path}?{query}")
+            response = http.getresponse()
+            assert response.status == 200, response.read()
+            return json.load(response)
+
     def labelled(self, kind, installation):
-        everything = ["--all"] if kind == "container" else []
-        label = f"--filter=label=trialyard.installation={installation}"
-        return self.docker(kind, "ls", "--quiet", *everything, label).split()
+        """The ids of an installation's containers or networks, or the names of its volumes."""
+        path = "containers/json" if kind == "container" else f"{kind}s"
+        found = self.listed(path, label=f"trialyard.installation={installation}")
+        if kind == "volume":
+            return sorted(each["Name"] for each in found["Volumes"] or ())
+        return sorted(each["Id"] for each in found)
 
     def remove_all_of(self, installation):
         for kind, flags in (("container", ["--force", "--volumes"]), ("network", []), ("volume", [])):
             if found := self.labelled(kind, installation):
                 self.docker(kind, "rm", *flags, *found, check=False)
-        if tags := self.docker("images", "--format={{.Repository}}:{{.Tag}}", f"trialyard-{installation.hex[:12]}"):
-            self.docker("rmi", *tags.split(), check=False)
+        images = self.listed("images/json", reference=(repository := f"trialyard-{installation.hex[:12]}"))
+        if tags := [tag for image in images for tag in image["RepoTags"] if tag.startswith(repository)]:
+            self.docker("rmi", *tags, check=False)
 
     @contextmanager
     def container(self, *args):

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from tests.support.engine import connect
+
 
 @dataclass
 class Call:
@@ -72,7 +74,7 @@ class EngineProxy:
 
     def deliver(self, call):
         """Sends on a call that hung, long after its caller has gone, and waits for its end."""
-        with self._connect() as engine:
+        with connect(self._engine) as engine:
             engine.sendall(call.head + b"\r\n\r\n" + call.body)
             assert b"".join(iter(lambda: engine.recv(65536), b"")).startswith(b"HTTP/1.1 101")
 
@@ -110,7 +112,7 @@ class EngineProxy:
             client.sendall(_response(rule.answer[0], {"message": rule.answer[1]}))
             return
         creates_exec = re.match(r"POST \S+/exec ", call.line)
-        with self._connect() as engine:
+        with connect(self._engine) as engine:
             if rule.rewrite or creates_exec:
                 engine.sendall(head.replace(b" HTTP/1.1", b" HTTP/1.0", 1) + b"\r\n\r\n" + body)
                 status, _, payload = b"".join(iter(lambda: engine.recv(65536), b"")).partition(b"\r\n\r\n")
@@ -125,14 +127,6 @@ class EngineProxy:
             threading.Thread(target=_pump, args=(client, engine, None), daemon=True).start()
             _pump(engine, client, rule.cut_after)
             _shut(engine)
-
-    def _connect(self):
-        scheme, _, place = self._engine.partition("://")
-        if scheme != "unix":
-            return socket.create_connection(tuple(place.rsplit(":", 1)))
-        engine = socket.socket(socket.AF_UNIX)
-        engine.connect(place)
-        return engine
 
     def _describe(self, head, body):
         method, path, _ = head.partition(b"\r\n")[0].decode().split(" ")

@@ -15,7 +15,19 @@ from contextlib import suppress
 from functools import cache
 from importlib import import_module
 
-_PRELOADED = ("trialyard.cli.daemon", "trialyard.cli.run", "trialyard.api.server")
+_PRELOADED = (
+    "trialyard.cli.daemon",
+    "trialyard.cli.run",
+    "trialyard.api.server",
+    # Libraries that commands import only once they need them.
+    "alembic.command",
+    "anyio._backends._asyncio",
+    "genai_prices.data",
+    "httpcore",
+    "rich.progress",
+    "sqlalchemy.dialects.postgresql.asyncpg",
+    "typer",
+)
 
 
 class Fork:

@@ -1,13 +1,15 @@
 """A real S3 server on loopback."""
 
 import os
+import random
 import signal
 import socket
 import subprocess
 import threading
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice
 
 import httpx
 
@@ -17,13 +19,22 @@ from tests.support.waiting import until
 _PARTS = ("master", "volume", "filer", "s3")
 
 
+def _free_ports():
+    """Below the range that the system hands out, where another test could get one while the server is down."""
+    for port in random.SystemRandom().sample(range(20_000, 32_000), 1000):
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            continue
+        yield port
+
+
 class Seaweed:
     def __init__(self, folder):
         self._program = tool("seaweedfs/bin/weed")
         self._folder = folder
         folder.mkdir()
-        with ExitStack() as stack:
-            free = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(8)]
+        free = islice(_free_ports(), 2 * len(_PARTS))
         self._ports = dict(zip([f"{part}.port{kind}" for part in _PARTS for kind in ("", ".grpc")], free, strict=True))
         self._url = f"http://127.0.0.1:{self._ports['s3.port']}"
         self.env = {

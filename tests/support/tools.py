@@ -7,8 +7,9 @@ import pytest
 
 
 def skip_without(what):
+    """Skips the test, or in CI fails it."""
     if os.environ.get("CI"):
-        pytest.fail(f"CI must run every test, and this one needs {what}")
+        pytest.fail(f"CI may skip no test, and this one needs {what}")
     pytest.skip(f"needs {what}")
 
 
@@ -16,7 +17,7 @@ def tool(path):
     """A program that deploy/dev/install-tools has put in place."""
     found = Path(__file__).parents[2] / ".venv/tools" / path
     if not found.exists():
-        skip_without(f"{path}, which `make test` or `make test-all` installs where it can")
+        skip_without(f"{path}, which the make target that runs this test installs where it can")
     return found
 
 

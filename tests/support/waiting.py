@@ -3,10 +3,12 @@ import time
 WAIT_SEC = 120
 
 
-def until(condition, what=None):
-    """For state that announces no event. Returns the first true value."""
-    deadline = time.monotonic() + WAIT_SEC
+def until(condition, what=None, *, waits=1):
+    """Polls state that announces no event, for up to `waits` times WAIT_SEC. Returns the first true value."""
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what or condition}"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < waits * WAIT_SEC, f"gave up waiting for {what or condition}"
+        # Ever less often, since many conditions start a program, and would take a core from what they wait for.
+        time.sleep(min(0.03 + waited / 8, 0.5))
     return value
