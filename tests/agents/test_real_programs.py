@@ -132,14 +132,13 @@ OWN_TOOL = "mkdir -p ~/.local/bin; ln -s /bin/echo ~/.local/bin/three"
 @pytest.mark.parametrize(
     ("agent", "model", "policy"),
     [
-        ("mini-swe-agent", "openai/gpt-4.1", "standard"),
         ("claude-code", "anthropic/claude-sonnet-4-5", "standard"),
-        ("claude-code", "anthropic/claude-sonnet-4-5", "strict"),
-        ("codex", "openai/gpt-5.1", "standard"),
-        ("goose", "anthropic/claude-sonnet-4-5", "standard"),
+        pytest.param("mini-swe-agent", "openai/gpt-4.1", "standard", marks=pytest.mark.heavy),
+        pytest.param("claude-code", "anthropic/claude-sonnet-4-5", "strict", marks=pytest.mark.release_only),
+        pytest.param("codex", "openai/gpt-5.1", "standard", marks=pytest.mark.heavy),
+        pytest.param("goose", "anthropic/claude-sonnet-4-5", "standard", marks=pytest.mark.release_only),
     ],
 )
-@pytest.mark.sampled(every=5)
 def test_a_real_agent_finds_the_tools_that_the_image_puts_on_path(llm_daemon, agent, model, policy):
     files = {"environment/bashrc": BASHRC, "instruction.md": f"RUN: {OWN_TOOL}; one $(two $(three $ACTIVE)) >found\n"}
     made = task(passes_if="grep -x testbed found", dockerfile=WITH_TOOLS, files=files)
@@ -160,7 +159,9 @@ SERVE, SPIN = in_background("python3 -m http.server 8123"), "sh -c 'while :; do 
         pytest.param(SERVE, 200, 2, id="quiet"),
         pytest.param(f"RUN: pkill -x bash\n{SERVE}", 200, 3, id="after it has killed every bash"),
         pytest.param(SERVE + in_background(f"timeout 15 {SPIN}"), 200, 4, id="a build gives it another turn"),
-        pytest.param(SERVE + in_background(SPIN), 40, 3, id="at work until the deadline"),
+        pytest.param(
+            SERVE + in_background(SPIN), 40, 3, id="at work until the deadline", marks=pytest.mark.release_only
+        ),
     ],
 )
 @pytest.mark.sampled(every=4)
@@ -174,6 +175,7 @@ def test_claude_code_ends_after_its_result_and_leaves_its_services_running(llm_d
     assert (attempt["usage"]["calls"], took < timedelta(seconds=150)) == (calls, True)
 
 
+@pytest.mark.heavy
 def test_codex_leaves_compaction_to_openai(llm_daemon, models):
     made = task(toml=agent_budget(60), files={"instruction.md": "A long run.\nFILL: 900000\n"})
     trial = run_once(llm_daemon, "codex", "openai/gpt-5.1", made)
@@ -202,6 +204,7 @@ BEDROCK_KEY, ACCESS_KEY = (
         ("goose", CLAUDE_ON_BEDROCK, ACCESS_KEY),
     ],
 )
+@pytest.mark.sampled(every=2, rest="release_only")
 def test_a_real_agent_calls_gemini_and_bedrock_through_the_relay(llm_daemon, models, agent, model, secrets):
     made = task(
         passes_if="grep -q TRIALYARD_MODEL seen && ! grep -q sk-real-key seen",

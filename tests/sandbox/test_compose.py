@@ -218,7 +218,7 @@ def test_a_task_waits_if_its_services_do_not_fit(daemon):
 
 
 @pytest.mark.alone
-@pytest.mark.heavy
+@pytest.mark.release_only
 @pytest.mark.docker
 def test_forty_run_at_once_on_default_address_pools_and_leave_nothing(engine_site):
     daemon = engine_site.serve(slots=40)
