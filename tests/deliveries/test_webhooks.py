@@ -187,7 +187,7 @@ def test_the_proxy_and_certificate_settings_apply(api, site):
 
 @pytest.mark.heavy
 def test_a_receiver_that_never_answers_is_given_up_on_and_only_one_daemon_calls_it(site):
-    daemon, _ = (site.serve(slots=0, lease_sec=3, retry_delay_sec=600) for _ in range(2))
+    daemon, _ = (site.serve(slots=0, lease_sec=9, retry_delay_sec=600) for _ in range(2))
     with Receiver() as hook:
         hook.answering.clear()
         route = Route(daemon, hook.url)

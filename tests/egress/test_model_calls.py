@@ -212,6 +212,8 @@ def test_a_rate_limit_slows_the_job_and_uses_up_no_attempt(llm_daemon, models):
     script = f"if {lifted}; then {call()}; else {call('status=429')}; fi"
     job = llm_daemon.submit({"a": scripted(script)}, **PRICED, rollouts=2, max_attempts=1)
     assert "1 trial may run at once" in until(lambda: llm_daemon.job(job)["waiting"])
+    # A trial that was slow to start must meet the limit too.
+    until(lambda: all(trial["attempts"] and trial["attempts"][0]["fault"] for trial in llm_daemon.trials(job)))
     models.fetch("/lifted")
     trials = llm_daemon.trials(llm_daemon.finish(job))
     assert [verdict(trial) for trial in trials] == [(1, None)] * 2

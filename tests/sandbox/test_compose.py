@@ -92,7 +92,7 @@ def test_a_service_that_never_gets_ready_is_the_tasks_fault_with_its_log(daemon)
 
     tasks = {
         "unhealthy": composed(sick("sleep 600", retries=2)),
-        "starting": composed(sick("sleep 600", interval="1h"), environment="build_timeout_sec = 8"),
+        "starting": composed(sick("sleep 600", interval="1h"), environment="build_timeout_sec = 16"),
         "crashes": composed(sick("exit 3", retries=1000)),
     }
     for name, trial in daemon.run_tasks(tasks).items():

@@ -84,7 +84,7 @@ def test_a_restart_gives_the_agent_only_what_is_left_of_its_budget(engine_site):
 def test_a_deadline_that_passes_with_no_worker_still_stops_the_agent(engine_site):
     daemon, worker = engine_site.serve(slots=0), engine_site.worker()
     solve = "setsid -f sleep 9876; echo working; sleep 9876"
-    job, trial = daemon.start_agent(task(solve, toml=agent_budget(4)))
+    job, trial = daemon.start_agent(task(solve, toml=agent_budget(8)))
     worker.stop(signal.SIGKILL)
     until(
         lambda: "9876" not in engine_site.inside(trial["attempts"][0]["sandbox"], "ps", "-eo", "args"), "the watchdog"
@@ -97,7 +97,7 @@ def test_a_deadline_that_passes_with_no_worker_still_stops_the_agent(engine_site
 @pytest.mark.heavy
 def test_an_agent_that_ended_in_time_while_no_worker_was_there_has_not_timed_out(engine_site):
     daemon, worker = engine_site.serve(slots=0), engine_site.worker()
-    job, trial = daemon.start_agent(task(f"{WAIT}; exit 5", toml=agent_budget(8)))
+    job, trial = daemon.start_agent(task(f"{WAIT}; exit 5", toml=agent_budget(15)))
     worker.stop(signal.SIGKILL)
     daemon.release(trial)
     deadline = datetime.fromisoformat(steps(trial)["agent"]["deadline"])

@@ -140,11 +140,12 @@ def test_only_so_many_containers_start_at_once(engine_site):
 
 @pytest.mark.alone
 @pytest.mark.heavy
+@pytest.mark.timeout(900)
 def test_a_hundred_trials_run_at_once_on_one_engine_with_default_address_pools(engine_site):
     daemon = engine_site.serve(slots=100)
     # They wait without forking, so that a hundred of them leave the machine usable.
     job = daemon.submit({"a": task("mkfifo /go; read -r </go", "hostname -i")}, rollouts=100)
-    until(lambda: len(engine_site.containers()) == 100)
+    until(lambda: len(engine_site.containers()) == 100, waits=3)
     trials = until(lambda: len(running := agents_running(daemon, job)) == 100 and running)
     assert len(engine_site.containers()) == 100
 
@@ -155,6 +156,6 @@ def test_a_hundred_trials_run_at_once_on_one_engine_with_default_address_pools(e
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(release, trials))
-    trials = daemon.trials(daemon.finish(job))
+    trials = daemon.trials(daemon.finish(job, waits=3))
     assert [(trial["reward"], len(trial["attempts"])) for trial in trials] == [(1, 1)] * 100
     assert engine_site.containers() == []

@@ -49,7 +49,7 @@ def test_all_that_a_dead_attempt_left_goes_and_another_installation_is_left_alon
 
 @pytest.mark.heavy
 def test_two_workers_that_create_the_shared_network_at_once_both_work_and_leave_none(engine_site, proxy):
-    racing = proxy.add(r"POST \S+/networks/create", delay=3)
+    racing = proxy.add(r"POST \S+/networks/create", delay=10)
     daemon = engine_site.serve(slots=0)
     workers = [engine_site.worker(slots=1, env={"DOCKER_HOST": proxy.url}) for _ in range(2)]
     trials = daemon.run_tasks({"a": task(), "b": task()}, max_attempts=1)

@@ -73,7 +73,8 @@ def test_a_sandbox_that_is_ended_from_outside_is_not_the_agents_zero(daemon, com
 
 
 @pytest.mark.heavy
-def test_a_sandbox_that_cannot_be_removed_keeps_its_score_and_is_swept(proxied, proxy):
+def test_a_sandbox_that_cannot_be_removed_keeps_its_score_and_is_swept(engine_site, proxy):
+    proxied = engine_site.serve(env={"DOCKER_HOST": proxy.url}, sweep_sec=2)
     proxy.add(r"DELETE \S+/containers/", times=1, answer=(500, "device busy"))
     trial = proxied.run_task(task())
     assert (verdict(trial), steps(trial)["remove"]["outcome"]) == ((1, None), "failed")

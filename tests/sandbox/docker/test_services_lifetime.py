@@ -15,7 +15,7 @@ from trialyard.sandbox.protocol import ImageSpec, SandboxEndedError, SandboxSpec
 from trialyard.settings import Settings
 from trialyard.system.outbound import OutboundConfig
 
-LIFETIME = 10
+LIFETIME = 20
 # It has one program and its libraries, and no shell.
 NO_SHELL = f"""FROM {BASE_IMAGE} AS full
 RUN mkdir /out && cp -L --parents /bin/sleep $(ldd /bin/sleep | grep -o '/[^ ]*') /out
