@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
+from trialyard.domain.errors import broken_file
 from trialyard.domain.values import storable
 
 
@@ -29,6 +30,14 @@ def decode(data: bytes) -> str:
     except UnicodeDecodeError as error:
         raise UndecodableError(data.count(b"\n", 0, error.start) + 1) from None
     return with_lf(text)
+
+
+def decode_file(file: str, data: bytes) -> str:
+    """As `decode`, but raises an InvalidError that names the file and the line."""
+    try:
+        return decode(data)
+    except UndecodableError as error:
+        raise broken_file(file, str(error), error.line) from None
 
 
 def decode_loosely(data: bytes) -> str:

@@ -94,15 +94,17 @@ def write_backup(path: Path) -> Iterator[BackupWriter]:
     """The file appears whole or not at all, and only its owner can read it."""
     _refuse_existing(path)
     try:
-        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".trialyard-", suffix=".part", delete=False) as draft:
+        with tempfile.NamedTemporaryFile(
+            dir=path.parent, prefix=".trialyard-", suffix=".part", delete=False
+        ) as partial:
             try:
-                with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+                with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
                     yield BackupWriter(archive)
-                draft.flush()
-                os.fsync(draft.fileno())
-                _publish(Path(draft.name), path)
+                partial.flush()
+                os.fsync(partial.fileno())
+                _publish(Path(partial.name), path)
             finally:
-                Path(draft.name).unlink(missing_ok=True)
+                Path(partial.name).unlink(missing_ok=True)
     except OSError as error:
         raise SetupError(f"Cannot write {path}: {error.strerror or error}") from None
 
@@ -112,13 +114,13 @@ def _refuse_existing(path: Path) -> None:
         raise ConflictError(f"{path} exists, and a backup overwrites nothing")
 
 
-def _publish(draft: Path, path: Path) -> None:
+def _publish(partial: Path, path: Path) -> None:
     try:
-        os.link(draft, path)
+        os.link(partial, path)
     except OSError:
         # Unless the name has been taken, this file system has no links.
         _refuse_existing(path)
-        draft.rename(path)
+        partial.rename(path)
 
 
 class BackupReader:

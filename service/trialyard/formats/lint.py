@@ -7,6 +7,7 @@ import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import IO, Any
 
 import yaml
@@ -21,11 +22,12 @@ from trialyard.formats.archives.reader import ArchiveLimits
 from trialyard.formats.archives.tree import File, Folder, Parts
 from trialyard.formats.compose.file import read_documents
 from trialyard.formats.compose.project import unsupported_keys
-from trialyard.formats.compose.rules import as_list, as_table, bound_path, build_paths
+from trialyard.formats.compose.rules import as_list, bound_path, build_paths
 from trialyard.formats.harbor import omissions
 from trialyard.formats.harbor.bundle import WarningCollector, examine_task, read_mcp_servers, require_kind
 from trialyard.formats.harbor.layout import UploadLayout, find_layout
 from trialyard.formats.parsers.dockerfile import instructions
+from trialyard.formats.parsers.loose_json import table
 from trialyard.formats.parsers.plain_yaml import load_yaml
 from trialyard.formats.uploads import unpacked
 from trialyard.system.capped_child import parsing, reading
@@ -36,8 +38,8 @@ _MAX_COPIES = 10
 _BLANK_BYTES = 64
 _VARIABLE = re.compile(r"\$(?:\{(\w+)(?::?-([^}]*))?\}|(\w+))")
 _Use = tuple[int | None, str]
-DOCKERFILE = "environment/Dockerfile"
-COMPOSE_PATH = "environment/docker-compose.yaml"
+_DOCKERFILE = "environment/Dockerfile"
+_COMPOSE_FILE = "environment/docker-compose.yaml"
 _MAX_TEXT_BYTES = 1024 * 1024
 
 
@@ -65,62 +67,68 @@ def lint(layout: UploadLayout) -> tuple[dict[str, CheckedTask], list[CheckFindin
     if not layout.tasks:
         return {}, as_broken([Finding(message=f"this is a bundle of the kind {kind}, which has no tasks to check")])
     tasks: dict[str, CheckedTask] = {}
-    remarks: list[CheckFinding] = []
+    results: list[CheckFinding] = []
     unused = WarningCollector()
     unused.add(omissions.outside_tasks(layout))
     for each in layout.tasks:
         with reading("/".join(each.path)):
             task, findings = examine_task(each)
-            found = [*leaks(each.folder), *unpinned_images(each.folder)]
+            found = [*_dockerfile_leaks(each.folder), *_unpinned_images(each.folder)]
             if task is None:
-                remarks += as_broken(findings)
+                results += as_broken(findings)
             else:
                 tasks[each.name] = CheckedTask(task.has_solution, not task.unsupported, task.composes)
-                found += compose_remarks(each.folder, task)
-                remarks += [
-                    CheckFinding(level=Level.WARNING, rule=Rule.FORMAT, **dict(finding)) for finding in findings
-                ]
+                found += _compose_findings(each.folder, task)
+                results += _rated(findings)
                 unused.add(map(each.place, omissions.inside_task(each, task)))
         if task and not task.has_solution:
             script = "solution/solve.sh" if "task.toml" in each.folder.entries else "oracle/solve.sh"
             message = "the file is missing, so nothing shows that the task can be solved"
             found.append(CheckFinding(level=Level.WARNING, rule=Rule.NO_SOLUTION, file=script, message=message))
-        remarks += map(each.place, found)
-    remarks += [CheckFinding(level=Level.WARNING, rule=Rule.FORMAT, **dict(finding)) for finding in unused]
+        results += map(each.place, found)
+    results += _rated(unused)
     try:
         read_mcp_servers(layout)
     except InvalidError as error:
-        remarks += as_broken(error.findings or [Finding(message=str(error))])
-    return tasks, remarks
+        results += as_broken(error.findings or [Finding(message=str(error))])
+    return tasks, results
 
 
 def as_broken(findings: Iterable[Finding]) -> list[CheckFinding]:
-    return [CheckFinding(level=Level.ERROR, rule=Rule.BROKEN, **dict(finding)) for finding in findings]
+    return _rated(findings, Level.ERROR, Rule.BROKEN)
+
+
+def _rated(findings: Iterable[Finding], level: Level = Level.WARNING, rule: Rule = Rule.FORMAT) -> list[CheckFinding]:
+    return [CheckFinding(level=level, rule=rule, **dict(finding)) for finding in findings]
 
 
 @dataclass(frozen=True)
-class Copy:
+class _Copy:
     line: int
     sources: list[str]
     target: str
 
 
-def leaks(task: Folder) -> Iterator[CheckFinding]:
-    copies = list(copies_in(read_text(task, DOCKERFILE)))
+def _leak(level: Level, message: str, file: str, line: int | None = None) -> CheckFinding:
+    return CheckFinding(level=level, rule=Rule.LEAK, file=file, line=line, message=message)
+
+
+def _dockerfile_leaks(task: Folder) -> Iterator[CheckFinding]:
+    copies = list(_copies_in(_read_text(task, _DOCKERFILE)))
     # An entry script is never the agent's input, so those come first.
-    twins = sorted(_twins(task, copies), key=lambda remark: remark.level is not Level.ERROR)
-    yield from twins[:_MAX_COPIES]
-    if len(twins) > _MAX_COPIES:
-        message = f"{len(twins) - _MAX_COPIES:,} more files are copies of the tests or the solution"
-        yield CheckFinding(level=Level.WARNING, rule=Rule.LEAK, file="environment", message=message)
-    reported = {remark.line for remark in twins}
+    duplicates = sorted(_duplicates(task, copies), key=lambda finding: finding.level is not Level.ERROR)
+    yield from duplicates[:_MAX_COPIES]
+    if len(duplicates) > _MAX_COPIES:
+        message = f"{len(duplicates) - _MAX_COPIES:,} more files are copies of the tests or the solution"
+        yield _leak(Level.WARNING, message, "environment")
+    reported = {finding.line for finding in duplicates}
     for copy in copies:
-        if copy.line not in reported and (source := _suspect(task, copy)):
+        if copy.line not in reported and (source := _suspicious_source(task, copy)):
             message = f"copies {shorten(source, 200)} to {shorten(copy.target, 200)}, where the agent can read it"
-            yield CheckFinding(level=Level.WARNING, rule=Rule.LEAK, file=DOCKERFILE, line=copy.line, message=message)
+            yield _leak(Level.WARNING, message, _DOCKERFILE, copy.line)
 
 
-def _suspect(task: Folder, copy: Copy) -> str | None:
+def _suspicious_source(task: Folder, copy: _Copy) -> str | None:
     """By name. A tests/ folder in environment/ that goes elsewhere than /tests is the project's own."""
     for source in copy.sources:
         parts = _parts(source)
@@ -133,7 +141,7 @@ def _suspect(task: Folder, copy: Copy) -> str | None:
     return None
 
 
-def _twins(task: Folder, copies: list[Copy]) -> Iterator[CheckFinding]:
+def _duplicates(task: Folder, copies: list[_Copy]) -> Iterator[CheckFinding]:
     """By content."""
     hidden: dict[str, Parts] = {}
     for parts, file in task.walk():
@@ -144,32 +152,25 @@ def _twins(task: Folder, copies: list[Copy]) -> Iterator[CheckFinding]:
     if not isinstance(context, Folder):
         return
     # With no Dockerfile all of it goes into the workdir, and Compose can mount or build any of it.
-    takes_all = not task.lookup(DOCKERFILE) or bool(task.lookup(COMPOSE_PATH))
-    ignores = read_text(task, "environment/.dockerignore").split("\n")
+    takes_all = not task.lookup(_DOCKERFILE) or bool(task.lookup(_COMPOSE_FILE))
+    ignores = _read_text(task, "environment/.dockerignore").split("\n")
     for parts, file in context.walk():
         if not isinstance(file, File) or parts == ("Dockerfile",) or (original := hidden.get(file.sha256)) is None:
             continue
         path, of = "/".join(("environment", *parts)), "/".join(original)
         level = Level.ERROR if original[-1] in _ENTRY_SCRIPTS else Level.WARNING
-        copy = next((copy for copy in copies if any(covers(source, parts) for source in copy.sources)), None)
+        copy = next((copy for copy in copies if any(_covers(source, parts) for source in copy.sources)), None)
         if copy and not _is_ignored(ignores, parts):
-            message = f"puts {path}, a copy of {of}, where the agent can read it"
-            yield CheckFinding(level=level, rule=Rule.LEAK, file=DOCKERFILE, line=copy.line, message=message)
+            yield _leak(level, f"puts {path}, a copy of {of}, where the agent can read it", _DOCKERFILE, copy.line)
         elif takes_all:
-            yield CheckFinding(
-                level=level, rule=Rule.LEAK, file=path, message=f"is a copy of {of} that the agent may read"
-            )
-
-
-def entry_scripts(task: Folder) -> Iterator[Parts]:
-    return (parts for parts, _ in task.walk() if parts[-1] in _ENTRY_SCRIPTS and parts[0] in (*_HIDDEN, "steps"))
+            yield _leak(level, f"is a copy of {of} that the agent may read", path)
 
 
 def _is_blank(file: File) -> bool:
     return file.size <= _BLANK_BYTES and not file.head(_BLANK_BYTES).strip()
 
 
-def copies_in(dockerfile: str) -> Iterator[Copy]:
+def _copies_in(dockerfile: str) -> Iterator[_Copy]:
     for instruction in instructions(dockerfile):
         if instruction.keyword not in ("COPY", "ADD"):
             continue
@@ -180,7 +181,7 @@ def copies_in(dockerfile: str) -> Iterator[Copy]:
             rest, flags = "".join(after), [*flags, flag]
         words = _words(rest)
         if len(words) > 1 and not any(flag.startswith("--from=") for flag in flags):
-            yield Copy(instruction.line, words[:-1], words[-1])
+            yield _Copy(instruction.line, words[:-1], words[-1])
 
 
 def _words(arguments: str) -> list[str]:
@@ -196,74 +197,70 @@ def _parts(path: str) -> Parts:
     return tuple(filter(None, posixpath.normpath(f"/{path}").split("/")))
 
 
-def covers(pattern: str, path: Parts) -> bool:
+def _covers(pattern: str, path: Parts) -> bool:
     """Whether it matches the file, or a folder above it."""
     wanted = _parts(pattern)
     if "**" in wanted:
         at = wanted.index("**")
         before, after = "/".join(wanted[:at]), "/".join(part for part in wanted[at:] if part != "**")
-        return covers(before, path) and any(covers(after, path[skipped:]) for skipped in range(at, len(path)))
+        return _covers(before, path) and any(_covers(after, path[skipped:]) for skipped in range(at, len(path)))
     return len(wanted) <= len(path) and all(map(fnmatchcase, path, wanted))
 
 
 def _is_ignored(patterns: list[str], path: Parts) -> bool:
     """The last line that matches decides."""
     for pattern in map(str.strip, reversed(patterns)):
-        if pattern and not pattern.startswith("#") and covers(pattern.removeprefix("!"), path):
+        if pattern and not pattern.startswith("#") and _covers(pattern.removeprefix("!"), path):
             return not pattern.startswith("!")
     return False
 
 
-def compose_remarks(folder: Folder, task: Task) -> Iterator[CheckFinding]:
+def _compose_findings(folder: Folder, task: Task) -> Iterator[CheckFinding]:
+    def warning(message: str) -> CheckFinding:
+        message = shorten(storable(message), 300)
+        return CheckFinding(level=Level.WARNING, rule=Rule.FORMAT, file=_COMPOSE_FILE, message=message)
+
     for compose in task.composes:
         for privilege, place in compose.needs.items():
-            yield _warning(f"{place} needs {privilege}, so it runs only where the compose_allow setting has that")
+            yield warning(f"{place} needs {privilege}, so it runs only where the compose_allow setting has that")
     try:
-        with parsing(COMPOSE_PATH):
-            documents = read_documents(read_text(folder, COMPOSE_PATH))
+        with parsing(_COMPOSE_FILE):
+            documents = read_documents(_read_text(folder, _COMPOSE_FILE))
     except (yaml.YAMLError, RecursionError):
         return
     for document in documents:
-        for name, service in as_table(as_table(document).get("services")).items():
+        for name, service in table(document, "services").items():
             for key in sorted(unsupported_keys(service) - {"extends"})[:10]:
-                yield _warning(f"{name}.{key} is unknown or not supported")
+                yield warning(f"{name}.{key} is unknown or not supported")
             if name == MAIN:
-                yield from _leaks(folder, as_table(service))
+                yield from _compose_leaks(folder, table(service))
 
 
-def _warning(message: str) -> CheckFinding:
-    return CheckFinding(
-        level=Level.WARNING, rule=Rule.FORMAT, file=COMPOSE_PATH, message=shorten(storable(message), 300)
-    )
-
-
-def _leaks(folder: Folder, main: dict[str, Any]) -> Iterator[CheckFinding]:
+def _compose_leaks(folder: Folder, main: dict[str, Any]) -> Iterator[CheckFinding]:
     ways: list[tuple[str, int | None, str, str]] = [
-        (COMPOSE_PATH, None, "mounts", _from_task(path))
+        (_COMPOSE_FILE, None, "mounts", _from_task(path))
         for path in filter(None, map(bound_path, as_list(main.get("volumes"))))
     ]
     if build := main.get("build"):
         context, dockerfile = build_paths(build)
         context = _from_task(context)
         dockerfile = posixpath.normpath(posixpath.join(context, dockerfile))
-        for copy in copies_in(read_text(folder, dockerfile)):
+        for copy in _copies_in(_read_text(folder, dockerfile)):
             ways += [(dockerfile, copy.line, "copies", f"{context}/{source}") for source in copy.sources]
+    scripts = [parts for parts, _ in folder.walk() if parts[-1] in _ENTRY_SCRIPTS and parts[0] in (*_HIDDEN, "steps")]
     for file, line, verb, path in ways:
-        if not path.startswith(("/", "..")) and (
-            script := next((each for each in entry_scripts(folder) if covers(path, each)), None)
-        ):
-            message = f"{verb} {'/'.join(script)} where the agent can read it"
-            yield CheckFinding(level=Level.ERROR, rule=Rule.LEAK, file=file, line=line, message=message)
+        if not path.startswith(("/", "..")) and (script := next(filter(partial(_covers, path), scripts), None)):
+            yield _leak(Level.ERROR, f"{verb} {'/'.join(script)} where the agent can read it", file, line)
 
 
 def _from_task(path: str) -> str:
     return posixpath.normpath(posixpath.join("environment", path))
 
 
-def unpinned_images(task: Folder) -> Iterator[CheckFinding]:
-    uses = {path: _in_settings(path, read_text(task, path)) for path in ("task.toml", "task.md")}
-    uses[COMPOSE_PATH] = _in_compose(read_text(task, COMPOSE_PATH))
-    uses |= {path: _in_dockerfile(read_text(task, path)) for path in _dockerfiles(task)}
+def _unpinned_images(task: Folder) -> Iterator[CheckFinding]:
+    uses = {path: _in_settings(path, _read_text(task, path)) for path in ("task.toml", "task.md")}
+    uses[_COMPOSE_FILE] = _in_compose(_read_text(task, _COMPOSE_FILE))
+    uses |= {path: _in_dockerfile(_read_text(task, path)) for path in _dockerfiles(task)}
     for file, found in uses.items():
         for line, image in found:
             # What a variable will hold cannot be told from here.
@@ -279,8 +276,8 @@ def unpinned_images(task: Folder) -> Iterator[CheckFinding]:
 
 def _dockerfiles(task: Folder) -> list[str]:
     """Those that may be built. Without Compose, one deeper in environment/ is only the agent's material."""
-    built = rf"{DOCKERFILE}|(steps/[^/]+/)?(tests|verifier)/Dockerfile"
-    if task.lookup(COMPOSE_PATH):
+    built = rf"{_DOCKERFILE}|(steps/[^/]+/)?(tests|verifier)/Dockerfile"
+    if task.lookup(_COMPOSE_FILE):
         built += r"|environment/(.*/)?(Dockerfile(\.(?!dockerignore)[^/]+)?|[^/]+\.Dockerfile)"
     return [path for parts, _ in task.walk() if re.fullmatch(built, path := "/".join(parts))]
 
@@ -308,7 +305,7 @@ def _fill(text: str, values: Mapping[str, str]) -> str:
 def _in_compose(text: str) -> Iterator[_Use]:
     """From the parser's nodes, which have lines, and in which an alias is not expanded."""
     try:
-        with parsing(COMPOSE_PATH):
+        with parsing(_COMPOSE_FILE):
             document = yaml.compose(text, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError):
         return
@@ -358,12 +355,10 @@ def _docker_images(value: object) -> Iterator[str]:
     elif isinstance(value, dict):
         if isinstance(image := value.get("docker_image"), str):
             yield image
-        yield from _docker_images(
-            [value[key] for key in ("environment", "sandbox", "verifier", "steps") if key in value]
-        )
+        yield from _docker_images([value.get(key) for key in ("environment", "sandbox", "verifier", "steps")])
 
 
-def read_text(task: Folder, path: str) -> str:
+def _read_text(task: Folder, path: str) -> str:
     """Empty if there is no such file."""
     file = task.lookup(path)
     # Docker builds a file with a Latin-1 comment, so it is still worth reading.

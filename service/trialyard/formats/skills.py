@@ -20,6 +20,7 @@ MAX_SKILLS_FILES = 2000
 _MAX_FRONT_MATTER = 64 * 1024
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
+_FREE_TEXT = re.compile(r"^(description|argument-hint): +(?=[^\s|>])", re.MULTILINE)
 # A skill's own tests would show the agent the answers.
 _LEFT_OUT = ("evals", ".git")
 
@@ -129,9 +130,7 @@ def _parse_leniently(text: str) -> dict[str, Any]:
     try:
         about = load_yaml(text)
     except ValueError:
-        about = load_yaml(
-            re.sub(r"^(description|argument-hint): +(?=[^\s|>])", r"\1: >-\n  ", text, flags=re.MULTILINE)
-        )
+        about = load_yaml(_FREE_TEXT.sub(r"\1: >-\n  ", text))
     if not isinstance(about, dict | None):
         raise ValueError("the front matter must be a table")
     return about or {}

@@ -12,7 +12,7 @@ from tests.support.tools import tool
 from trialyard.domain.attempts.usage import Tokens
 from trialyard.domain.jobs.pins import PinnedModel
 from trialyard.domain.jobs.prices import listed_price
-from trialyard.formats.transcripts import Trajectory, claimed_usage, read_transcript, summarize, to_bytes
+from trialyard.formats.transcripts import Trajectory, claimed_usage, read_transcript, summarize, to_chunks
 
 SAMPLES = Path(__file__).parent
 CORPUS = PROJECT.parent / "shared/corpus/jobs"
@@ -36,6 +36,10 @@ def harbor_loads_every_trajectory(tmp_path_factory):
         loaded = subprocess.run(command, env={"HARBOR_TELEMETRY": "0"}, capture_output=True, text=True, check=False)
         assert loaded.returncode == 0, loaded.stderr
         assert json.loads(loaded.stdout) == [json.loads(file.read_bytes()) for file in files]
+
+
+def to_bytes(trajectory):
+    return b"".join(to_chunks(trajectory))
 
 
 def price(model, tokens):

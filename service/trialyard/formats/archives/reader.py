@@ -77,12 +77,12 @@ class ArchiveVisitor(ABC):
 
 
 def read_archive(source: IO[bytes], spool: IO[bytes], limits: ArchiveLimits) -> Folder:
-    builder = _Builder(spool, limits)
+    builder = _TreeBuilder(spool, limits)
     unpack(source, builder)
     return builder.finish()
 
 
-def unpack(source: IO[bytes], receiver: ArchiveVisitor) -> None:
+def unpack(source: IO[bytes], visitor: ArchiveVisitor) -> None:
     source.seek(0)
     magic = source.read(4)
     source.seek(0)
@@ -90,20 +90,20 @@ def unpack(source: IO[bytes], receiver: ArchiveVisitor) -> None:
         raise InvalidError("The upload is empty; send a tar, tar.gz or zip archive as the request body")
     try:
         if magic in (b"PK\x03\x04", b"PK\x05\x06"):
-            _read_zip(source, receiver)
+            _read_zip(source, visitor)
         else:
             gzipped = magic.startswith(b"\x1f\x8b")
-            _read_tar(cast(IO[bytes], gzip.GzipFile(fileobj=source)) if gzipped else source, receiver)
+            _read_tar(cast(IO[bytes], gzip.GzipFile(fileobj=source)) if gzipped else source, visitor)
     except (*_DAMAGE, ValueError, RecursionError, OverflowError) as error:
         raise InvalidError(f"The upload is not a whole tar, tar.gz or zip archive: {error}") from None
 
 
-def _refuse(path: str, why: str) -> NoReturn:
+def refuse_entry(path: str, why: str) -> NoReturn:
     finding = Finding(file=shorten(storable(path), 300), message=why)
     raise InvalidError("The archive holds an entry that cannot be accepted", [finding])
 
 
-class _Builder(ArchiveVisitor):
+class _TreeBuilder(ArchiveVisitor):
     def __init__(self, spool: IO[bytes], limits: ArchiveLimits) -> None:
         super().__init__(limits)
         self._spool = spool
@@ -121,7 +121,7 @@ class _Builder(ArchiveVisitor):
 
     def add_other(self, path: str, entry: Folder | Link | None) -> None:
         if entry is None:
-            _refuse(path, "devices and pipes cannot be part of a task")
+            refuse_entry(path, "devices and pipes cannot be part of a task")
         self._add(path, entry)
 
     def _add(self, path: str, entry: Entry) -> None:
@@ -129,21 +129,21 @@ class _Builder(ArchiveVisitor):
         if not parts or any(map(is_os_metadata, parts)):
             return
         if isinstance(entry, Link) and not (0 < len(entry.target) <= _MAX_PATH_BYTES // 4):
-            _refuse(path, "the link's target is empty or too long")
+            refuse_entry(path, "the link's target is empty or too long")
         if isinstance(entry, Link) and storable(entry.target) != entry.target:
-            _refuse(path, "the link's target is not valid UTF-8")
+            refuse_entry(path, "the link's target is not valid UTF-8")
         self._has_links |= isinstance(entry, Link)
         if isinstance(entry, Folder):
             self._folder(parts)
         elif not _same(self._index.add(self._folder(parts[:-1]), parts[-1], entry), entry):
-            _refuse(path, "the path appears twice, with different content")
+            refuse_entry(path, "the path appears twice, with different content")
 
     def add_hard_link(self, path: str, target: str) -> None:
         original: Entry | None = None if target.startswith("/") else self._index.root
         for name in (part for part in storable(target).split("/") if part not in ("", ".")):
             original = self._index.get(original, name) if isinstance(original, IndexedFolder) else None
         if not isinstance(original, File):
-            _refuse(path, "the hard link's target is not a file in the archive")
+            refuse_entry(path, "the hard link's target is not a file in the archive")
         self.count(original.size)
         self._add(path, original)
 
@@ -154,7 +154,7 @@ class _Builder(ArchiveVisitor):
                 try:
                     root.find("/".join(parts))
                 except LinkError as error:
-                    _refuse("/".join(parts), f"the link to {entry.target} {error} the archive")
+                    refuse_entry("/".join(parts), f"the link to {entry.target} {error} the archive")
         return root
 
     def _make_folder(self, parts: Parts) -> IndexedFolder:
@@ -162,7 +162,7 @@ class _Builder(ArchiveVisitor):
             return self._index.root
         folder = self._index.add(self._folder(parts[:-1]), parts[-1], Folder())
         if not isinstance(folder, IndexedFolder):
-            _refuse("/".join(parts), "is a link or a file, and is used as a folder")
+            refuse_entry("/".join(parts), "is a link or a file, and is used as a folder")
         if self._index.folders > self.limits.files:
             raise TooLargeError(f"The archive is past the limit of {self.limits.files:,} folders")
         return folder
@@ -177,17 +177,17 @@ def _same(one: Entry, other: Entry) -> bool:
 def split_path(path: str) -> Parts:
     parts = tuple(part for part in path.split("/") if part not in ("", "."))
     if path.startswith("/") or ".." in parts or re.match(r"[A-Za-z]:/", path):
-        _refuse(path, "the path leaves the archive")
+        refuse_entry(path, "the path leaves the archive")
     if storable(path) != path:
-        _refuse(path, "the name is not valid UTF-8")
+        refuse_entry(path, "the name is not valid UTF-8")
     if (size := len(path.encode())) > _MAX_PATH_BYTES or len(parts) > _MAX_DEPTH:
-        _refuse(path, f"the path is past the limit of {_MAX_PATH_BYTES} bytes or {_MAX_DEPTH} folders")
+        refuse_entry(path, f"the path is past the limit of {_MAX_PATH_BYTES} bytes or {_MAX_DEPTH} folders")
     if size > _MAX_NAME_BYTES and any(len(part.encode()) > _MAX_NAME_BYTES for part in parts):
-        _refuse(path, f"a name is past the limit of {_MAX_NAME_BYTES} bytes")
+        refuse_entry(path, f"a name is past the limit of {_MAX_NAME_BYTES} bytes")
     return parts
 
 
-class _Reader(io.RawIOBase):
+class _TrackingReader(io.RawIOBase):
     """Remembers what was read last, which shows whether a tar ended with its end marker."""
 
     def __init__(self, source: IO[bytes]) -> None:
@@ -217,24 +217,24 @@ class _Reader(io.RawIOBase):
         return True
 
 
-def _read_tar(source: IO[bytes], receiver: ArchiveVisitor) -> None:
-    reader = _Reader(source)
+def _read_tar(source: IO[bytes], visitor: ArchiveVisitor) -> None:
+    reader = _TrackingReader(source)
     with tarfile.open(fileobj=cast(IO[bytes], reader), mode="r:", encoding="utf-8") as tar:
         while member := tar.next():
             # tarfile would keep them all.
             tar.members.clear()  # type: ignore[attr-defined]
             if member.islnk():
-                receiver.add_hard_link(member.name, member.linkname)
+                visitor.add_hard_link(member.name, member.linkname)
                 continue
-            receiver.count(member.size)
+            visitor.count(member.size)
             if member.isdir():
-                receiver.add_other(member.name, Folder())
+                visitor.add_other(member.name, Folder())
             elif member.issym():
-                receiver.add_other(member.name, Link(member.linkname))
-            elif member.isreg() and (content := _content(tar, member, reader)):
-                receiver.add_file(member.name, content, member.mode)
+                visitor.add_other(member.name, Link(member.linkname))
+            elif member.isreg() and (content := _tar_content(tar, member, reader)):
+                visitor.add_file(member.name, content, member.mode)
             else:
-                receiver.add_other(member.name, None)
+                visitor.add_other(member.name, None)
     # tarfile takes a cut or damaged header for the end, which would drop tasks without a word.
     if reader.last_read != bytes(tarfile.BLOCKSIZE):
         raise EOFError("it ends before its end marker")
@@ -243,7 +243,7 @@ def _read_tar(source: IO[bytes], receiver: ArchiveVisitor) -> None:
         pass
 
 
-def _content(tar: tarfile.TarFile, member: tarfile.TarInfo, reader: _Reader) -> IO[bytes] | None:
+def _tar_content(tar: tarfile.TarFile, member: tarfile.TarInfo, reader: _TrackingReader) -> IO[bytes] | None:
     """Most files are small, and tarfile's reader would cost more than reading them."""
     if member.issparse() or not 0 <= member.size <= CHUNK or reader.tell() != member.offset_data:
         return tar.extractfile(member)
@@ -252,22 +252,22 @@ def _content(tar: tarfile.TarFile, member: tarfile.TarInfo, reader: _Reader) -> 
     return io.BytesIO(data)
 
 
-def _read_zip(source: IO[bytes], receiver: ArchiveVisitor) -> None:
+def _read_zip(source: IO[bytes], visitor: ArchiveVisitor) -> None:
     for member in _zip_members(source):
-        receiver.count(member.file_size)
+        visitor.count(member.file_size)
         # Windows PowerShell separates folders with backslashes.
         path, mode = member.filename.replace("\\", "/"), member.external_attr >> 16
         if member.flag_bits & _ZIP_ENCRYPTED_FLAG:
-            _refuse(path, "the file is encrypted")
+            refuse_entry(path, "the file is encrypted")
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            _refuse(path, "only deflated and stored zip entries can be read")
+            refuse_entry(path, "only deflated and stored zip entries can be read")
         with _open_zip_member(source, member) as content:
             if path.endswith("/") or stat.S_ISDIR(mode):
-                receiver.add_other(path, Folder())
+                visitor.add_other(path, Folder())
             elif stat.S_ISLNK(mode):
-                receiver.add_other(path, Link(content.read(_MAX_PATH_BYTES).decode(errors="surrogateescape")))
+                visitor.add_other(path, Link(content.read(_MAX_PATH_BYTES).decode(errors="surrogateescape")))
             else:
-                receiver.add_file(path, content, mode)
+                visitor.add_file(path, content, mode)
 
 
 def _zip_members(source: IO[bytes]) -> Iterator[ZipInfo]:
@@ -278,10 +278,10 @@ def _zip_members(source: IO[bytes]) -> Iterator[ZipInfo]:
         mark, flags, method, crc, packed, size, *lengths, attributes, offset = _ENTRY.unpack(source.read(_ENTRY.size))
         name, extra, _ = map(source.read, lengths)
         position += _ENTRY.size + sum(lengths)
-        size, packed, offset = _widened(extra, size, packed, offset)
+        size, packed, offset = _with_zip64(extra, size, packed, offset)
         if mark != b"PK\x01\x02" or position > end or offset + packed > end:
             raise BadZipFile("its index is damaged")
-        member = ZipInfo(_decoded(name, flags))
+        member = ZipInfo(_zip_name(name, flags))
         member.flag_bits, member.compress_type, member.CRC, member.external_attr = flags, method, crc, attributes
         member.file_size, member.compress_size, member.header_offset = size, packed, offset
         yield member
@@ -292,7 +292,7 @@ def _open_zip_member(source: IO[bytes], member: ZipInfo) -> IO[bytes]:
     source.seek(member.header_offset)
     mark, *lengths = _LOCAL.unpack(source.read(_LOCAL.size))
     name, _ = map(source.read, lengths)
-    if mark != b"PK\x03\x04" or _decoded(name, member.flag_bits) != member.orig_filename:
+    if mark != b"PK\x03\x04" or _zip_name(name, member.flag_bits) != member.orig_filename:
         raise BadZipFile("an entry differs from what its index says")
     return cast(IO[bytes], ZipExtFile(source, "r", member))
 
@@ -312,7 +312,7 @@ def _find_index(source: IO[bytes]) -> tuple[int, int]:
     return start, start + size
 
 
-def _widened(extra: bytes, *numbers: int) -> list[int]:
+def _with_zip64(extra: bytes, *numbers: int) -> list[int]:
     """Each number that was too large for its field is in the Zip64 block, in the same order."""
     at = 0
     while _IN_ZIP64 in numbers:
@@ -324,7 +324,7 @@ def _widened(extra: bytes, *numbers: int) -> list[int]:
     return list(numbers)
 
 
-def _decoded(name: bytes, flags: int) -> str:
+def _zip_name(name: bytes, flags: int) -> str:
     try:
         # macOS writes UTF-8 names without saying so.
         return name.decode()

@@ -69,13 +69,8 @@ class TarWriter:
         self._target.write(bytes(2 * tarfile.BLOCKSIZE))
 
     def _header(self, path: str, kind: bytes, mode: int, size: int = 0, link: str = "") -> None:
-        if (
-            kind == tarfile.REGTYPE
-            and len(path) <= 100
-            and path.isascii()
-            and size < _LARGEST
-            and 0 <= self._mtime < _LARGEST
-        ):
+        fits_ustar = len(path) <= 100 and path.isascii() and size < _LARGEST and 0 <= self._mtime < _LARGEST
+        if kind == tarfile.REGTYPE and fits_ustar:
             # The same bytes as below, in a tenth of the time.
             start = b"%b%07o\0%b%011o\0%011o\0" % (path.encode().ljust(100, b"\0"), mode, _OWNER, size, self._mtime)
             self._target.write(b"%b%06o\0 %b" % (start, sum(start) + _SUM_OF_REST, _REST))

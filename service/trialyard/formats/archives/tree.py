@@ -8,7 +8,7 @@ import sqlite3
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import IO, Any, Union
+from typing import IO, Any
 from weakref import WeakValueDictionary, finalize
 
 Parts = tuple[str, ...]
@@ -24,8 +24,8 @@ class File:
     spool: IO[bytes]
     offset: int
     size: int
-    sha256: str
-    executable: bool
+    sha256: str = ""
+    executable: bool = False
 
     def chunks(self) -> Iterator[bytes]:
         for done in range(0, self.size, CHUNK):
@@ -74,7 +74,7 @@ class Folder:
             if isinstance(entry, Folder):
                 yield from entry.walk((*prefix, name))
 
-    def find(self, path: str) -> Union[File, "Folder", None]:
+    def find(self, path: str) -> "File | Folder | None":
         """What `path` names once links are followed as the kernel would, or None."""
         stack: list[File | Folder | None] = [self]
         pending = path.split("/")[::-1]
@@ -98,7 +98,7 @@ class Folder:
                 pending += entry.target.split("/")[::-1]
         return stack[-1]
 
-    def lookup(self, path: str) -> Union[File, "Folder", None]:
+    def lookup(self, path: str) -> "File | Folder | None":
         """As `find`, but None for a link that leaves this folder or loops."""
         try:
             return self.find(path)

@@ -15,10 +15,11 @@ from yaml.composer import Composer
 
 from trialyard.domain.errors import broken_file
 from trialyard.domain.tasks.compose import MAX_LIMIT, Compose, Limits, Privilege, RequiredPrivileges
-from trialyard.domain.text import UndecodableError, decode, decode_loosely
+from trialyard.domain.text import decode_file, decode_loosely
 from trialyard.domain.values import shorten, storable
 from trialyard.formats.archives.tree import File, Folder
-from trialyard.formats.compose.rules import as_list, as_table, privileges
+from trialyard.formats.compose.rules import as_list, privileges
+from trialyard.formats.parsers.loose_json import table
 from trialyard.system.capped_child import parsing
 
 _MAX_BYTES = 1024 * 1024
@@ -44,17 +45,14 @@ def inspect_compose(task: Folder, path: str) -> Compose:
         for document in documents(file):
             # Whether a profile is active is for the worker to see.
             always = {
-                name: each
-                for name, each in as_table(document.get("services")).items()
-                if not as_table(each).get("profiles")
+                name: each for name, each in table(document, "services").items() if not table(each).get("profiles")
             }
             found = list(privileges(document | {"services": always}, partial(_may_be_inside, base)))
             for place, spelled, new_base in _references(document):
-                target, folder = (_locate(each, base, posixpath.dirname(path)) for each in (spelled, new_base or "."))
-                if target is None or folder is None:
+                if (located := _locate(spelled, new_base, base, posixpath.dirname(path))) is None:
                     found.append((Privilege.OUTSIDE_FILES, place))
                 elif new_base is not None:
-                    pending.append((target, folder))
+                    pending.append(located)
             for privilege, place in found:
                 needs.setdefault(privilege, shorten(storable(place), 200))
     limits = _LimitReader(documents, posixpath.dirname(path)).of_project(path)
@@ -74,11 +72,12 @@ class _LimitReader:
         files = [(path, self._context)]
         for file, base in files:
             for document in self._documents(file):
-                for name, service in as_table(document.get("services")).items():
-                    if not as_table(service).get("profiles"):
+                for name, service in table(document, "services").items():
+                    if not table(service).get("profiles"):
                         stated[name] = stated.get(name, {}) | self._of_service(file, base, name)
                 for _, spelled, new_base in _references({"include": document.get("include")}):
-                    if new_base is not None and (entry := self._locate(spelled, new_base, base)) and entry not in files:
+                    entry = _locate(spelled, new_base, base, self._context)
+                    if new_base is not None and entry and entry not in files:
                         files.append(entry)
         found = {shorten(storable(name), 200): Limits(**each) for name, each in stated.items() if each}
         return dict(islice(found.items(), _MAX_LIMITED_SERVICES))
@@ -88,21 +87,17 @@ class _LimitReader:
             return self._known.get(key, {})
         stated = self._known[key] = {}
         for document in self._documents(file):
-            service = as_table(as_table(document.get("services")).get(name))
+            service = table(document, "services", name)
             extended = service.get("extends")
-            spelled, other = as_table(extended).get("file"), as_table(extended).get("service", extended)
-            entry = self._locate(str(spelled), posixpath.dirname(str(spelled)), base) if spelled else (file, base)
+            spelled, other = str(table(extended).get("file") or ""), table(extended).get("service", extended)
+            entry = _locate(spelled, posixpath.dirname(spelled), base, self._context) if spelled else (file, base)
             if entry and isinstance(other, str):
                 stated |= self._of_service(*entry, other, depth + 1)
-            limits = as_table(as_table(as_table(service.get("deploy")).get("resources")).get("limits"))
+            limits = table(service, "deploy", "resources", "limits")
             for field, short in (("cpus", "cpus"), ("memory", "mem_limit")):
                 if isinstance(value := service.get(short) or limits.get(field), str):
                     stated[field] = storable(value[:MAX_LIMIT])
         return stated
-
-    def _locate(self, spelled: str, new_base: str, base: str) -> tuple[str, str] | None:
-        target, folder = (_locate(each, base, self._context) for each in (spelled, new_base or "."))
-        return None if target is None or folder is None else (target, folder)
 
 
 def _dot_env(task: Folder, path: str, limits: dict[str, Limits]) -> dict[str, str]:
@@ -114,19 +109,20 @@ def _dot_env(task: Folder, path: str, limits: dict[str, Limits]) -> dict[str, st
     return {each[1]: each[2][:MAX_LIMIT] for each in assigned if each[1] in used}
 
 
-def _locate(spelled: str, base: str, context: str) -> str | None:
-    variable = _CONTEXT_DIR.match(spelled)
-    return _inside(context, f".{spelled[variable.end() :]}") if variable else _inside(base, spelled)
+def _locate(spelled: str, new_base: str | None, base: str, context: str) -> tuple[str, str] | None:
+    """Return a file that `_references` found and its base folder, as paths in the task, or None if either leaves it."""
+    file, folder = (
+        _inside(context, f".{path[found.end() :]}") if (found := _CONTEXT_DIR.match(path)) else _inside(base, path)
+        for path in (spelled, new_base or ".")
+    )
+    return None if file is None or folder is None else (file, folder)
 
 
 def _inside(base: str, spelled: str) -> str | None:
-    """The path from the task's folder, unless it may lead elsewhere."""
+    """Return the path from the task's folder, or None if it may lead elsewhere."""
     path = posixpath.normpath(posixpath.join(base, spelled))
-    return (
-        None
-        if any(sign in spelled for sign in "$:\\") or spelled.startswith("~") or path.startswith(("/", ".."))
-        else path
-    )
+    is_plain = not any(sign in spelled for sign in "$:\\") and not spelled.startswith("~")
+    return path if is_plain and not path.startswith(("/", "..")) else None
 
 
 def _may_be_inside(base: str, spelled: str) -> bool:
@@ -143,11 +139,11 @@ def _references(document: dict[str, Any]) -> Iterator[tuple[str, str, str | None
             yield "include", path, str(given.get("project_directory") or posixpath.dirname(paths[0]))
         for path in as_list(given.get("env_file")):
             yield "include.env_file", str(path), None
-    for name, service in as_table(document.get("services")).items():
-        if extended := as_table(as_table(service).get("extends")).get("file"):
+    for name, service in table(document, "services").items():
+        if extended := table(service, "extends").get("file"):
             yield f"{name}.extends", str(extended), posixpath.dirname(str(extended))
         for key in ("env_file", "label_file"):
-            for entry in as_list(as_table(service).get(key)):
+            for entry in as_list(table(service).get(key)):
                 yield f"{name}.{key}", str(entry.get("path") if isinstance(entry, dict) else entry), None
 
 
@@ -158,13 +154,10 @@ def _documents(task: Folder, path: str) -> list[dict[str, Any]]:
         raise broken_file(path, f"past the limit of {_MAX_BYTES:,} bytes")
     try:
         with parsing(path):
-            documents = read_documents(decode(file.head(_MAX_BYTES)))
-    except UndecodableError as error:
-        raise broken_file(path, str(error), error.line) from None
+            documents = read_documents(decode_file(path, file.head(_MAX_BYTES)))
     except yaml.MarkedYAMLError as error:
-        raise broken_file(
-            path, f"not valid YAML: {error.problem}", error.problem_mark.line + 1 if error.problem_mark else None
-        ) from None
+        line = error.problem_mark.line + 1 if error.problem_mark else None
+        raise broken_file(path, f"not valid YAML: {error.problem}", line) from None
     except (yaml.YAMLError, RecursionError, ValueError):
         raise broken_file(path, "not valid YAML, or nested too deeply") from None
     if not all(isinstance(document, dict) for document in documents):
@@ -202,13 +195,13 @@ def read_documents(text: str) -> list[Any]:
 
     def merged(nodes: list[yaml.Node]) -> dict[str, Any]:
         """Like Compose, and unlike PyYAML, it follows each alias anew. What would stall Compose then meets the cap."""
-        table: dict[str, Any] = {}
+        found: dict[str, Any] = {}
         for node in nodes:
             for source in reversed(node.value) if isinstance(node, yaml.SequenceNode) else [node]:
                 if not isinstance(source, yaml.MappingNode):
                     raise yaml.MarkedYAMLError(problem="<< needs a table", problem_mark=source.start_mark)
-                table |= plain(source)
-        return table
+                found |= plain(source)
+        return found
 
     while loader.check_node():
         node = loader.get_node()

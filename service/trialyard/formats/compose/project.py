@@ -17,7 +17,8 @@ from trialyard.domain.tasks.compose import (
     ServiceFile,
     describe_refused,
 )
-from trialyard.formats.compose.rules import LOGS_ON_HOST, as_table, privileges
+from trialyard.formats.compose.rules import LOGS_ON_HOST, privileges
+from trialyard.formats.parsers.loose_json import map_strings, table
 
 MAX_SERVICES = 12
 _MAX_NETWORKS = 8
@@ -33,30 +34,10 @@ _PASSED_ON = {
 }
 # None changes what a service does, and a published port would collide with another trial's.
 _IGNORED = {
-    *(
-        "ports",
-        "expose",
-        "labels",
-        "label_file",
-        "env_file",
-        "logging",
-        "pull_policy",
-        "profiles",
-        "attach",
-    ),
+    *("ports", "expose", "labels", "label_file", "env_file", "logging", "pull_policy", "profiles", "attach"),
     *("stop_signal", "stop_grace_period", "annotations", "develop", "mem_reservation", "memswap_limit", "cpu_shares"),
 }
-_OF_BUILD = {
-    *Build.model_fields,
-    "labels",
-    "tags",
-    "cache_from",
-    "cache_to",
-    "no_cache",
-    "pull",
-    "platforms",
-    "shm_size",
-}
+_IGNORED_IN_BUILD = {"labels", "tags", "cache_from", "cache_to", "no_cache", "pull", "platforms", "shm_size"}
 _OWN_FOLDERS = ("/tests", "/solution", "/logs/agent", "/logs/verifier")
 _KEEPS_ALIVE = re.compile(r"((/bin/)?(ba)?sh -c )?(sleep (infinity|inf)|tail -f /dev/null)")
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
@@ -64,22 +45,10 @@ _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns
 
 def read_project(printed: dict[str, Any], task_folder: Path, allowed: list[Privilege]) -> Project:
     """Raises TaskError."""
-    reader = _Reader(_unescaped(printed), task_folder.resolve())
+    reader = _Reader(map_strings(printed, lambda text: text.replace("$$", "$")), task_folder.resolve())
     if refused := describe_refused(dict(privileges(reader.document, reader.is_inside)), allowed):
         raise TaskError(f"the Compose file {refused}")
     return reader.project()
-
-
-def _unescaped(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _unescaped(item) for key, item in value.items()}
-    return (
-        list(map(_unescaped, value))
-        if isinstance(value, list)
-        else value.replace("$$", "$")
-        if isinstance(value, str)
-        else value
-    )
 
 
 def _refuse(place: str, keys: object) -> None:
@@ -88,8 +57,8 @@ def _refuse(place: str, keys: object) -> None:
         raise TaskError(f"the Compose file has {named}, which is not supported")
 
 
-def _set_keys(table: object) -> set[str]:
-    return {key for key, value in as_table(table).items() if value and not key.startswith("x-")}
+def _set_keys(given: object) -> set[str]:
+    return {key for key, value in table(given).items() if value and not key.startswith("x-")}
 
 
 def unsupported_keys(service: object) -> set[str]:
@@ -126,7 +95,7 @@ class _Reader:
     def _service(self, name: str, given: dict[str, Any]) -> Service:
         deploy, build = given.get("deploy", {}), given.get("build")
         _refuse(name, unsupported_keys(given))
-        _refuse(f"{name}.build", _set_keys(build) - _OF_BUILD)
+        _refuse(f"{name}.build", _set_keys(build) - Build.model_fields.keys() - _IGNORED_IN_BUILD)
         _refuse(f"{name}.deploy.replicas", deploy.get("replicas", 1) != 1)
         _refuse(f"{name}.build.context as a URL", build and not build["context"].startswith("/"))
         mode = given.get("network_mode")
@@ -141,12 +110,12 @@ class _Reader:
         limits = resources.get("limits", {})
         gpus = [*given.get("gpus", []), *resources.get("reservations", {}).get("devices", [])]
         mounts, files = self._mounts(name, given)
-        files += self._attached(name, given)
+        files += self._secrets_and_configs(name, given)
         _refuse_hidden(name, given, mounts, files)
         return Service(
             image=given.get("image"),
             build=build and Build(**build | {"args": _texts(build.get("args"))}),
-            platform=given.get("platform") or _only(as_table(build).get("platforms", [])),
+            platform=given.get("platform") or _sole_platform(table(build).get("platforms", [])),
             command=None if name == MAIN and _KEEPS_ALIVE.fullmatch(" ".join(command or ())) else command,
             entrypoint=given.get("entrypoint"),
             env=_texts(given.get("environment")),
@@ -167,20 +136,15 @@ class _Reader:
 
     def _networks(self, name: str, given: dict[str, Any]) -> dict[str, list[str]]:
         links = [link.partition(":") for other in self._services.values() for link in other.get("links", ())]
-        names = [
-            name,
-            given.get("container_name"),
-            given.get("hostname"),
-            *(alias for to, _, alias in links if to == name),
-        ]
-        joined = given.get("networks") or (
-            {"default": None} if given.get("network_mode") in ("bridge", "default") else {}
-        )
+        names = [name, given.get("container_name"), given.get("hostname")]
+        names += [alias for to, _, alias in links if to == name]
+        is_bridged = given.get("network_mode") in ("bridge", "default")
+        joined = given.get("networks") or ({"default": None} if is_bridged else {})
         for network, how in joined.items():
             # A fixed address would collide with another trial's.
             _refuse(f"{name}.networks.{network}", _set_keys(how) - {"aliases", "priority"})
         return {
-            network: list(dict.fromkeys(filter(None, [*names, *as_table(how).get("aliases", ())])))
+            network: list(dict.fromkeys(filter(None, [*names, *table(how).get("aliases", ())])))
             for network, how in joined.items()
         }
 
@@ -199,7 +163,7 @@ class _Reader:
             else:
                 if kind == "bind":
                     kind, source = ("volume", self._volume_for(source)) if self.is_inside(source) else ("host", source)
-                size = as_table(volume.get("tmpfs")).get("size", 0)
+                size = table(volume, "tmpfs").get("size", 0)
                 mounts.append(Mount(**volume | {"kind": kind, "source": source, "size": size}))
         return mounts, files
 
@@ -208,7 +172,7 @@ class _Reader:
         self._volumes[name] = folder
         return name
 
-    def _attached(self, name: str, given: dict[str, Any]) -> list[ServiceFile]:
+    def _secrets_and_configs(self, name: str, given: dict[str, Any]) -> list[ServiceFile]:
         files = []
         for kind, folder in (("secrets", "/run/secrets"), ("configs", "/")):
             for use in given.get(kind, ()):
@@ -220,11 +184,8 @@ class _Reader:
                 # Some versions of Compose print a number, and others octal text.
                 mode = use.get("mode", 0)
                 executable = bool((int(mode, 8) if isinstance(mode, str) else mode) & 0o100)
-                files.append(
-                    ServiceFile(
-                        target=target, source=entry.get("file"), content=entry.get("content", ""), executable=executable
-                    )
-                )
+                source, content = entry.get("file"), entry.get("content", "")
+                files.append(ServiceFile(target=target, source=source, content=content, executable=executable))
         return files
 
 
@@ -244,13 +205,13 @@ def _restart(deploy: dict[str, Any]) -> dict[str, str]:
     return {"restart": names.get(policy.get("condition"), "always")}
 
 
-def _only(platforms: list[str]) -> str:
+def _sole_platform(platforms: list[str]) -> str:
     """A build for several platforms leaves the choice to the engine."""
     return platforms[0] if len(platforms) == 1 else ""
 
 
 def _texts(variables: object) -> dict[str, str]:
-    return {name: str(value) for name, value in as_table(variables).items() if value is not None}
+    return {name: str(value) for name, value in table(variables).items() if value is not None}
 
 
 def _in_seconds(value: Any) -> Any:

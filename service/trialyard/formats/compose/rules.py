@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from trialyard.domain.tasks.compose import Privilege
+from trialyard.formats.parsers.loose_json import table
 
 # Older tasks mount the log folders from the host. In `main` they are plain folders, so those mounts are dropped.
 LOGS_ON_HOST = "/trialyard-logs-on-host"
@@ -13,20 +14,16 @@ _OWN_NAMESPACES = ("", "none", "private", "shareable", "bridge", "default")
 _Found = Iterator[tuple[Privilege, str]]
 
 
-def as_table(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
 def as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def privileges(document: dict[str, Any], is_inside: Callable[[str], bool]) -> _Found:
-    for name, service in as_table(document.get("services")).items():
-        yield from ((privilege, f"{name}.{key}") for privilege, key in _of_service(as_table(service), is_inside))
+    for name, service in table(document, "services").items():
+        yield from ((privilege, f"{name}.{key}") for privilege, key in _of_service(table(service), is_inside))
     for kind in ("secrets", "configs"):
-        for name, entry in as_table(document.get(kind)).items():
-            if (file := as_table(entry).get("file")) and not is_inside(str(file)):
+        for name, entry in table(document, kind).items():
+            if (file := table(entry).get("file")) and not is_inside(str(file)):
                 yield Privilege.OUTSIDE_FILES, f"{kind}.{name}"
 
 
@@ -47,9 +44,8 @@ def _of_service(service: dict[str, Any], is_inside: Callable[[str], bool]) -> _F
             yield Privilege.HOST_MOUNTS, "volumes"
     if (build := service.get("build")) is not None:
         context, dockerfile = build_paths(build)
-        if not is_inside(context) or not is_inside(
-            dockerfile if dockerfile.startswith("/") else f"{context}/{dockerfile}"
-        ):
+        dockerfile = dockerfile if dockerfile.startswith("/") else f"{context}/{dockerfile}"
+        if not (is_inside(context) and is_inside(dockerfile)):
             yield Privilege.OUTSIDE_FILES, "build"
 
 

@@ -54,11 +54,11 @@ class JobFolder:
     """Gives the documents of each trial in turn, and then the job's. Paths are from the job's folder."""
 
     def __init__(
-        self, evaluation: Evaluation, job: Job | None, places: FolderPaths, declared_names: Mapping[str, str]
+        self, evaluation: Evaluation, job: Job | None, paths: FolderPaths, declared_names: Mapping[str, str]
     ) -> None:
         self._evaluation = evaluation
         self._job = job
-        self._places = places
+        self._paths = paths
         self._declared_names = declared_names
         self._id = job.id if job else evaluation.id
         # Harbor splits its own keys at "__".
@@ -81,21 +81,21 @@ class JobFolder:
     def add_trial(self, episode: Episode, files: Collection[str]) -> dict[str, bytes]:
         """`files` are the paths of those that it has already."""
         sample, pin = episode.sample, self._evaluation.pin
-        name, digest, places = self.trial_name(sample), sample.info.task_digest, self._places
+        name, digest, paths = self.trial_name(sample), sample.info.task_digest, self._paths
         task, lock = self._task(sample.task), self._lock(sample.task, digest)
-        config = {**self._shared_config, "task": task, "trial_name": name, "trials_dir": str(places.folder)}
+        config = {**self._shared_config, "task": task, "trial_name": name, "trials_dir": str(paths.folder)}
         config |= {"agent": self._agent, "job_id": self._id}
-        run = describe_run(episode)
+        run = _describe_run(episode)
         run["finished_at"] = run["finished_at"] or self._evaluation.finished_at or self._evaluation.created_at
         run["started_at"] = run["started_at"] or run["finished_at"]
-        exception = exception_info(episode, files, run["finished_at"])
+        exception = _exception_info(episode, files, run["finished_at"])
         model = {"name": pin.model.name, "provider": pin.model.provider} if pin.model else None
         result = {
             "schema_version": 1,
             "id": episode.trial.id if episode.trial else uuid5(self._evaluation.id, str(sample.position)),
             "task_name": self._declared_names.get(sample.task, sample.task),
             "trial_name": name,
-            "trial_uri": "file://" + quote(str("/" / places.folder / name)),
+            "trial_uri": "file://" + quote(str("/" / paths.folder / name)),
             "task_id": {"path": task["path"]},
             "source": self._dataset,
             "task_checksum": (digest or "").removeprefix("sha256:"),
@@ -128,29 +128,24 @@ class JobFolder:
         `pending` has the task and its digest for each trial with no sample yet, which only the lock can name.
         """
         locks = self._locks + [self._lock(*each) for each in pending]
-        evaluation, job, places = self._evaluation, self._job, self._places
+        evaluation, job, paths = self._evaluation, self._job, self._paths
         pin, metrics = evaluation.pin, evaluation.metrics
         limits = {
             "n_concurrent_trials": (job and job.concurrency) or 4,
             "retry": {"max_retries": job.max_attempts - 1 if job else 0},
         }
-        dataset = {"path": str(places.tasks), "task_names": pin.tasks.include, "n_tasks": pin.tasks.limit}
-        config = {
-            **self._shared_config,
-            **limits,
-            "job_name": places.folder.name,
-            "jobs_dir": str(places.folder.parent),
-        }
+        dataset = {"path": str(paths.tasks), "task_names": pin.tasks.include, "n_tasks": pin.tasks.limit}
+        config = self._shared_config | limits | {"job_name": paths.folder.name, "jobs_dir": str(paths.folder.parent)}
         config |= {"n_attempts": max(pin.rollouts, 1), "agents": [self._agent]}
         config["datasets"] = [dataset | {"exclude_task_names": pin.tasks.exclude or None}]
         errors = sum(map(len, self._exceptions.values()))
-        figures = _figures(metrics)
-        config["metrics"] = [{"type": name} for name in figures]
+        values = _metric_values(metrics)
+        config["metrics"] = [{"type": name} for name in values]
         key = "__".join(filter(None, [pin.agent.name, pin.model.name if pin.model else None, self._dataset]))
         scores = {
             "n_trials": metrics.graded,
             "n_errors": errors,
-            "metrics": list(figures.values()),
+            "metrics": list(values.values()),
             "pass_at_k": {k: chance for k, chance in metrics.pass_at_k.items() if k > 1},
             "reward_stats": self._rewards,
             "exception_stats": self._exceptions,
@@ -164,7 +159,7 @@ class JobFolder:
             "n_cancelled_trials": metrics.cancelled,
             "n_retries": self._retries,
             "evals": {key: scores},
-            **describe_usage(metrics),
+            **_describe_usage(metrics),
         }
         ended = evaluation.finished_at and (job.finished_at if job else self._last_end or evaluation.finished_at)
         times = {"started_at": self._started, "updated_at": ended or self._last_end, "finished_at": ended}
@@ -178,7 +173,7 @@ class JobFolder:
         return written | {"lock.json": _with_trials(written["lock.json"][0], locks)}
 
     def _task(self, name: str) -> Json:
-        tasks = self._places.tasks
+        tasks = self._paths.tasks
         single = self._evaluation.pin.tasks.count == 1 and tasks.name == name
         return {"path": str(tasks) if single else f"{tasks}/{name}", "source": self._dataset}
 
@@ -194,25 +189,25 @@ class JobFolder:
         pin = self._evaluation.pin
         model = str(pin.model) if pin.model else None
         agent = {"name": pin.agent.name, "model_name": model, "kwargs": pin.agent.options, "env": pin.env}
-        return agent | _given(override_timeout_sec=pin.overrides.agent_timeout_sec)
+        return agent | _without_none(override_timeout_sec=pin.overrides.agent_timeout_sec)
 
     @property
     def _shared_config(self) -> Json:
         changed = self._evaluation.pin.overrides
-        return _given(
+        return _without_none(
             schema_version=1,
             timeout_multiplier=changed.timeout_multiplier,
             agent_timeout_multiplier=changed.agent_timeout_multiplier,
             verifier_timeout_multiplier=changed.verifier_timeout_multiplier,
             environment_build_timeout_multiplier=changed.build_timeout_multiplier,
-            environment=_given(
+            environment=_without_none(
                 type="docker",
                 override_cpus=changed.cpus,
                 override_memory_mb=changed.memory_mb,
                 override_storage_mb=changed.storage_mb,
                 override_gpus=changed.gpus,
             ),
-            verifier=_given(override_timeout_sec=changed.verifier_timeout_sec),
+            verifier=_without_none(override_timeout_sec=changed.verifier_timeout_sec),
         )
 
 
@@ -227,21 +222,20 @@ def _with_trials(job_lock: bytes, locks: Sequence[Json]) -> list[bytes]:
     return [start, first.removeprefix(b","), *others, b"\n  ]" + end]
 
 
-def _figures(metrics: Metrics) -> dict[str, Mapping[str, float | None]]:
+def _metric_values(metrics: Metrics) -> dict[str, Mapping[str, float | None]]:
     """By metric. Harbor names a figure after its metric if there is one reward, and after its reward otherwise."""
     if not metrics.graded:
         return {}
     several = len(metrics.sub_rewards) > 1
-    figures: dict[str, Mapping[str, float | None]] = {
-        "mean": metrics.sub_rewards if several else {"mean": metrics.avg_reward}
-    }
+    values: dict[str, Mapping[str, float | None]] = {}
+    values["mean"] = metrics.sub_rewards if several else {"mean": metrics.avg_reward}
     for name, value in metrics.aggregates or ():
         of_keys = {key: getattr(each, name) for key, each in metrics.sub_reward_aggregates.items()}
-        figures[name] = of_keys if several else {name: value}
-    return figures
+        values[name] = of_keys if several else {name: value}
+    return values
 
 
-def _given(**fields: object) -> Json:
+def _without_none(**fields: object) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -249,14 +243,14 @@ def _json(document: object) -> bytes:
     return to_json(document, indent=2) + b"\n"
 
 
-def describe_run(episode: Episode) -> Json:
+def _describe_run(episode: Episode) -> Json:
     """Of the last attempt, as in Harbor."""
     info, stages = episode.sample.info, episode.stages()
     last = episode.trial.attempts[-1] if episode.trial and episode.trial.attempts else None
     steps: _Steps = last.steps if last else episode.imported.steps if episode.imported else []
     usage = last.usage if last else info.usage
     return {
-        "agent_result": usage and describe_usage(usage),
+        "agent_result": usage and _describe_usage(usage),
         "verifier_environment_mode": None if stages or not last else "separate" if last.verifier_image else "shared",
         "step_results": [_stage(stage, steps) for stage in stages] or None,
         "started_at": last.started_at if last else info.started_at,
@@ -265,7 +259,7 @@ def describe_run(episode: Episode) -> Json:
     }
 
 
-def describe_usage(used: Usage | Metrics) -> Json:
+def _describe_usage(used: Usage | Metrics) -> Json:
     tokens = used.tokens
     return {
         "n_input_tokens": tokens and tokens.input_tokens,
@@ -287,7 +281,7 @@ def _timing(steps: _Steps, names: tuple[StepName, ...]) -> Json | None:
     return {"started_at": chosen[0].started_at, "finished_at": chosen[-1].finished_at} if chosen else None
 
 
-def exception_info(episode: Episode, files: Collection[str], time: datetime) -> Json | None:
+def _exception_info(episode: Episode, files: Collection[str], time: datetime) -> Json | None:
     if (found := _exception(episode, files)) is None:
         return None
     kind, message = found

@@ -3,14 +3,14 @@
 import base64
 import gzip
 import hashlib
-import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, cast
 
 from pydantic import JsonValue
 
-from trialyard.domain.errors import Finding, InvalidError, TooLargeError
+from trialyard.domain.errors import InvalidError, TooLargeError
+from trialyard.formats.archives.reader import digest, refuse_entry, tar_members
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.archives.tree import CHUNK, File, Folder, Link, LinkError
 
@@ -24,20 +24,20 @@ _GZIP_LEVEL = 6
 class GatewayArchive:
     content_hash: str
     sha256: str
-    """Of the tar.gz, in base64."""
+    """The tar.gz's checksum, in base64."""
     size: int
     manifest: list[dict[str, JsonValue]] = field(default_factory=list)
 
 
 def content_hash(root: Folder) -> str:
     """Of every file. The SDK leaves dot files out, which would give two different versions one hash."""
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for path, entry in _flatten(root):
         if isinstance(entry, File):
-            digest.update(f"file:{path}".encode())
+            hashed.update(f"file:{path}".encode())
             for chunk in entry.chunks():
-                digest.update(chunk)
-    return digest.hexdigest()
+                hashed.update(chunk)
+    return hashed.hexdigest()
 
 
 def write_archive(root: Folder, target: IO[bytes]) -> GatewayArchive:
@@ -72,29 +72,23 @@ def check_upload(root: Folder, archive: IO[bytes], claimed_hash: str) -> None:
     archive.seek(0)
     # From the archive, because the tree lacks the likes of Thumbs.db, which the SDK hashes.
     as_packed = hashlib.sha256()
-    with tarfile.open(fileobj=archive, mode="r:gz", encoding="utf-8") as tar:
-        while member := tar.next():
-            # tarfile would keep them all.
-            tar.members.clear()  # type: ignore[attr-defined]
-            if member.issym() or member.islnk():
-                finding = Finding(file=member.name, message="is a link, which no Gateway client would pull")
-                raise InvalidError("The archive holds an entry that cannot be accepted", [finding])
-            if content := tar.extractfile(member):
-                as_packed.update(f"file:{member.name}".encode())
-                while chunk := content.read(CHUNK):
-                    as_packed.update(chunk)
+    for member, content in tar_members(cast(IO[bytes], gzip.GzipFile(fileobj=archive, mode="rb"))):
+        if member.issym() or member.islnk():
+            refuse_entry(member.name, "is a link, which no Gateway client would pull")
+        if content:
+            as_packed.update(f"file:{member.name}".encode())
+            while chunk := content.read(CHUNK):
+                as_packed.update(chunk)
     if claimed_hash != as_packed.hexdigest() and claimed_hash != (actual := content_hash(root)):
         raise InvalidError(f"The upload's files have the hash {actual}, and contentHash was {claimed_hash}")
 
 
 def checksum(content: IO[bytes]) -> str:
     """In base64. Leaves `content` at its start."""
-    digest = hashlib.sha256()
     content.seek(0)
-    while chunk := content.read(CHUNK):
-        digest.update(chunk)
+    hashed = bytes.fromhex(digest(content))
     content.seek(0)
-    return base64.b64encode(digest.digest()).decode()
+    return base64.b64encode(hashed).decode()
 
 
 def _flatten(root: Folder) -> Iterator[tuple[str, File | Folder]]:

@@ -6,6 +6,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -20,9 +21,9 @@ from trialyard.domain.jobs.request import MAX_TRIALS, MAX_VARIABLE_BYTES
 from trialyard.domain.redaction.redactor import Redactor
 from trialyard.domain.values import shorten
 from trialyard.formats.imports.files import trial_stem
+from trialyard.formats.parsers.loose_json import table
 
-FILED_TEXTS = ("exampleId", "prompt", "completion", "answer")
-"""The keys of `SampleInfo.filed`, beside `info`."""
+_CLIENT_TEXTS = ("exampleId", "prompt", "completion", "answer")
 MAX_TEXT = 16_000
 MAX_ERROR = 2000
 _MAX_NAME = 500
@@ -31,7 +32,7 @@ _MAX_DEPTH = 20
 _MAX_COST = 1e9
 _TRACE_ID = re.compile(r"(?!0{32})[0-9a-f]{32}")
 # The SDK makes these up anew each time that it is asked to push a sample.
-_STAMPS = ("sessionId", "traceId")
+_GENERATED_IDS = ("sessionId", "traceId")
 
 
 def to_wire(sample: Sample) -> dict[str, JsonValue]:
@@ -41,7 +42,7 @@ def to_wire(sample: Sample) -> dict[str, JsonValue]:
         "exampleId": sample.task,
         "task": sample.task,
         "rolloutIndex": sample.rollout,
-        **{key: filed[key] for key in FILED_TEXTS if key in filed},
+        **{key: filed[key] for key in _CLIENT_TEXTS if key in filed},
         "reward": sample.reward,
         "score": sample.reward,
         "correct": sample.correct,
@@ -79,22 +80,22 @@ def _info(sample: Sample) -> dict[str, JsonValue]:
     return (theirs if isinstance(theirs, dict) else {}) | _present(ours)
 
 
-def _sub_rewards(rewards: dict[str, float]) -> dict[str, JsonValue]:
-    return {name: value for name, value in rewards.items() if name != "reward"}
-
-
 def _present(fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
     return {key: value for key, value in fields.items() if value is not None}
+
+
+def _sub_rewards(rewards: dict[str, float]) -> dict[str, JsonValue]:
+    return {name: value for name, value in rewards.items() if name != "reward"}
 
 
 @dataclass(frozen=True)
 class ReceivedSample:
     sample: Sample
-    """With the client's task name and rollout index, and no position yet."""
+    """Has the client's task name and rollout index, and no position yet."""
     names: list[str]
     """What the version may know its task by, best first."""
     identity: str
-    """The same whenever this sample is sent. Of a named trial, whoever sends it."""
+    """The same each time that this sample is sent, and for a named trial, whoever sends it."""
     anonymous: bool
     """Nothing tells it from another rollout with the same result, so its identity is its place in its batch."""
 
@@ -133,7 +134,7 @@ def read_samples(batch: Sequence[Mapping[str, object]], part: str, redactor: Red
     if nameless := [at for at, wire in enumerate(batch) if not _given_names(wire)]:
         findings = [Finding(field=f"samples.{at}", message="has neither an exampleId nor a task") for at in nameless]
         raise InvalidError("The request is not valid", findings[:20])
-    filed = []
+    received = []
     whole = None
     alike: Counter[str] = Counter()
     for at, wire in enumerate(batch):
@@ -142,15 +143,15 @@ def read_samples(batch: Sequence[Mapping[str, object]], part: str, redactor: Red
         if sample.info.trial_name:
             identity = _digest(_given_names(wire), sample.info.trial_name, sample.info.started_at)
         elif _index(wire) is not None:
-            info = {key: value for key, value in _object(wire.get("info")).items() if key not in _STAMPS}
+            info = {key: value for key, value in table(wire, "info").items() if key not in _GENERATED_IDS}
             # Equal ones in one batch are rollouts that were given one index. To drop any would bend the mean.
             alike[content := _digest({**wire, "info": info})] += 1
             identity = _digest(part, content, alike[content])
         else:
             whole = whole or _digest(batch)
             identity, anonymous = _digest(part, whole, at), sample.info.trace_id is None
-        filed.append(ReceivedSample(sample, names, identity, anonymous))
-    return filed
+        received.append(ReceivedSample(sample, names, identity, anonymous))
+    return received
 
 
 def ungraded(task: str, rollout: int, position: int, digest: str | None) -> Sample:
@@ -218,15 +219,15 @@ class Sanitizer:
         return None
 
 
-def _read(wire: Mapping[str, object], cleaner: Sanitizer) -> tuple[Sample, list[str]]:
-    names = [cleaner.text(name, _MAX_NAME) for name in _given_names(wire)]
-    theirs, reward = _object(wire.get("info")), _finite(wire.get("reward"))
-    rewards = _rewards(_object(wire.get("rewards")), cleaner)
+def _read(wire: Mapping[str, object], sanitizer: Sanitizer) -> tuple[Sample, list[str]]:
+    names = [sanitizer.text(name, _MAX_NAME) for name in _given_names(wire)]
+    theirs, reward = table(wire, "info"), _finite(wire.get("reward"))
+    rewards = _rewards(table(wire, "rewards"), sanitizer)
     trial_name, trace_id, cost = theirs.get("trialName"), theirs.get("traceId"), _finite(theirs.get("costUsd"))
     began, ended = read_time(theirs.get("startedAt")), read_time(theirs.get("finishedAt"))
     texts = ("task", "prompt", "completion", "answer")
-    filed = {key: cleaner.value(key, wire[key]) for key in texts if wire.get(key) is not None}
-    filed |= {"exampleId": names[0], "info": cleaner.fields("info", theirs)}
+    filed = {key: sanitizer.value(key, wire[key]) for key in texts if wire.get(key) is not None}
+    filed |= {"exampleId": names[0], "info": sanitizer.fields("info", theirs)}
     if reward is None and rewards:
         filed["rewards"] = dict(rewards)
     if names[0] == trial_name and "__" in names[0]:
@@ -234,26 +235,26 @@ def _read(wire: Mapping[str, object], cleaner: Sanitizer) -> tuple[Sample, list[
         names = [names[0].rpartition("__")[0] or names[0], *names]
     info = SampleInfo(
         state=TrialState.UNGRADED if reward is None else TrialState.GRADED,
-        trial_name=cleaner.text(trial_name, _MAX_NAME) if trial_name and isinstance(trial_name, str) else None,
+        trial_name=sanitizer.text(trial_name, _MAX_NAME) if trial_name and isinstance(trial_name, str) else None,
         trace_id=trace_id if isinstance(trace_id, str) and _TRACE_ID.fullmatch(trace_id) else None,
-        fault=_why_ungraded(wire, theirs, cleaner) if reward is None else None,
+        fault=_why_ungraded(wire, theirs, sanitizer) if reward is None else None,
         usage=Usage(source="transcript", cost_usd=cost) if cost is not None and 0 <= cost <= _MAX_COST else None,
         started_at=began,
         finished_at=ended,
         duration_sec=(ended - began).total_seconds() if began and ended and began <= ended else None,
-        notes=cleaner.notes,
+        notes=sanitizer.notes,
         filed=filed,
     )
     graded = None if reward is None else {"reward": reward, **rewards}
     return Sample(position=0, task=names[0], rollout=_index(wire) or 0, reward=reward, rewards=graded, info=info), names
 
 
-def _why_ungraded(wire: Mapping[str, object], info: Mapping[str, object], cleaner: Sanitizer) -> Fault:
+def _why_ungraded(wire: Mapping[str, object], info: Mapping[str, object], sanitizer: Sanitizer) -> Fault:
     error, kind = info.get("error"), info.get("faultKind")
     if isinstance(error, str) and error.strip():
         # An agent's fault is a score, so it cannot explain the lack of one.
         known = kind in (FaultKind.TASK, FaultKind.PROVIDER, FaultKind.INFRASTRUCTURE)
-        return _fault(cleaner.text(error, MAX_ERROR), FaultKind(str(kind)) if known else FaultKind.UNKNOWN)
+        return _fault(sanitizer.text(error, MAX_ERROR), FaultKind(str(kind)) if known else FaultKind.UNKNOWN)
     return _fault("the client filed no reward" if wire.get("reward") is None else "the reward is not a finite number")
 
 
@@ -261,12 +262,14 @@ def _fault(message: str, kind: FaultKind = FaultKind.UNKNOWN) -> Fault:
     return Fault(kind=kind, step="unknown", message=message)
 
 
-def _rewards(given: Mapping[str, object], cleaner: Sanitizer) -> dict[str, float]:
+def _rewards(given: Mapping[str, object], sanitizer: Sanitizer) -> dict[str, float]:
     numbers = {name: _finite(value) for name, value in given.items() if name != "reward"}
     kept = [(name, number) for name, number in numbers.items() if number is not None][:_MAX_REWARDS]
     if lost := len(numbers) - len(kept):
-        cleaner.notes.append(f"{lost:,} of its rewards were not finite numbers, or not among the first {_MAX_REWARDS}")
-    return {cleaner.text(name, _MAX_NAME): number for name, number in kept}
+        sanitizer.notes.append(
+            f"{lost:,} of its rewards were not finite numbers, or not among the first {_MAX_REWARDS}"
+        )
+    return {sanitizer.text(name, _MAX_NAME): number for name, number in kept}
 
 
 def _given_names(wire: Mapping[str, object]) -> list[str]:
@@ -281,18 +284,10 @@ def _index(wire: Mapping[str, object]) -> int | None:
 
 
 def _finite(value: object) -> float | None:
-    try:
-        return (
-            float(value)
-            if isinstance(value, int | float) and type(value) is not bool and math.isfinite(value)
-            else None
-        )
-    except OverflowError:
-        return None
-
-
-def _object(value: object) -> Mapping[str, object]:
-    return value if isinstance(value, dict) else {}
+    with suppress(OverflowError):
+        if isinstance(value, int | float) and type(value) is not bool and math.isfinite(value):
+            return float(value)
+    return None
 
 
 def _dumps(value: JsonValue) -> str:

@@ -68,7 +68,7 @@ class WarningCollector:
     def __init__(self) -> None:
         self._first: dict[tuple[str, str | None], Finding] = {}
         self._counts: Counter[tuple[str, str | None]] = Counter()
-        self._untold = 0
+        self._dropped = 0
 
     def add(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
@@ -76,16 +76,14 @@ class WarningCollector:
                 self._first.setdefault(key, finding)
                 self._counts[key] += 1
             else:
-                self._untold += 1
+                self._dropped += 1
 
     def __iter__(self) -> Iterator[Finding]:
         for key, first in self._first.items():
             more = self._counts[key] - 1
-            yield (
-                first.model_copy(update={"message": f"{first.message} (and {more:,} more like it)"}) if more else first
-            )
-        if self._untold:
-            yield Finding(message=plural(self._untold, "more warning"))
+            yield first.model_copy(update={"message": first.message + f" (and {more:,} more like it)" * bool(more)})
+        if self._dropped:
+            yield Finding(message=plural(self._dropped, "more warning"))
 
 
 def write_bundle(upload: Folder, files: BundleFiles, *, benchmark: str, skip_invalid: bool) -> Bundle:
@@ -96,8 +94,8 @@ def write_bundle(upload: Folder, files: BundleFiles, *, benchmark: str, skip_inv
         writer.warnings.add(omissions.outside_tasks(layout))
         writer.write()
         broken, problems = len(layout.tasks) - len(writer.lines), writer.problems
-        if untold := broken - len({problem.task for problem in problems}):
-            problems.append(Finding(message=f"{plural(untold, 'more task')} cannot be used; `check` names them all"))
+        if unnamed := broken - len({problem.task for problem in problems}):
+            problems.append(Finding(message=f"{plural(unnamed, 'more task')} cannot be used; `check` names them all"))
         if broken and not (skip_invalid and writer.lines):
             raise InvalidError(f"{broken:,} of {plural(len(layout.tasks), 'task')} cannot be used", problems)
         for name in sorted(writer.lines):

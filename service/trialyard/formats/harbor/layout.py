@@ -17,7 +17,7 @@ from trialyard.domain.errors import Finding
 from trialyard.domain.tasks.versions import Kind
 from trialyard.domain.text import decode, decode_loosely
 from trialyard.domain.values import shorten
-from trialyard.formats.archives.tree import File, Folder, LinkError, Parts
+from trialyard.formats.archives.tree import File, Folder, Parts
 from trialyard.system.capped_child import parsing
 
 F = TypeVar("F", bound=Finding)
@@ -111,10 +111,7 @@ def _name_of(root: Folder, wrapper: Folder) -> str | None:
 def is_task(folder: Folder) -> bool:
     if "task.toml" in folder.entries:
         return True
-    try:
-        file = folder.find("task.md")
-    except LinkError:
-        return False
+    file = folder.lookup("task.md")
     return isinstance(file, File) and opens_front_matter(file.head(FRONT_MATTER_START_BYTES))
 
 
@@ -199,11 +196,9 @@ def is_python_package(root: Folder) -> bool:
 
 
 def _excludes_v0(bound: Specifier) -> bool:
-    try:
-        release = Version(bound.version.removesuffix(".*")).release
-    except ValueError:
-        return False
-    return bound.operator in _LOWER_BOUNDS and release >= _FIRST_V1_RELEASE
+    with suppress(ValueError):
+        return bound.operator in _LOWER_BOUNDS and Version(bound.version.rstrip(".*")).release >= _FIRST_V1_RELEASE
+    return False
 
 
 def _requirements(root: Folder) -> list[Requirement]:

@@ -14,7 +14,7 @@ from trialyard.formats.parsers.plain_yaml import load_yaml
 
 MAX_MCP_BYTES = 256 * 1024
 _MAX_SERVERS = 100
-_OF_NO_CONSEQUENCE = ("type", "disabled", "description", "timeout", "autoApprove", "alwaysAllow")
+_IGNORED_KEYS = ("type", "disabled", "description", "timeout", "autoApprove", "alwaysAllow")
 
 
 def read_mcp_config(data: bytes, file: str) -> list[McpServer]:
@@ -35,10 +35,9 @@ def read_mcp_config(data: bytes, file: str) -> list[McpServer]:
         raise invalid(shorten(storable(str(error)), 200), line=getattr(error, "lineno", None)) from None
     servers = []
     for entry in entries:
-        if unknown := sorted(map(str, entry.keys() - {*McpServer.model_fields, *_OF_NO_CONSEQUENCE})):
-            raise invalid(
-                f"unknown key{suggest(unknown[0], McpServer.model_fields)}", f"{entry.get('name')}.{unknown[0]}"
-            )
+        if unknown := sorted(map(str, entry.keys() - {*McpServer.model_fields, *_IGNORED_KEYS})):
+            hint = suggest(unknown[0], McpServer.model_fields)
+            raise invalid(f"unknown key{hint}", f"{entry.get('name')}.{unknown[0]}")
         if "${" in str([entry.get("command"), entry.get("args")]):
             raise invalid("a variable is not filled in on a command line; pass it in env", f"{entry.get('name')}.args")
         try:

@@ -51,7 +51,7 @@ def _why_no_task(folder: Folder) -> str | None:
 
 def inside_task(found: TaskFolder, task: Task) -> Iterator[Finding]:
     """With paths from the task's folder."""
-    for path, why in (*_unused_builds(found.folder, task), *_unused_parts(found.folder, task), *_strays(found)):
+    for path, why in (*_unused_builds(found.folder, task), *_unused_parts(found.folder, task), *_misplaced(found)):
         yield Finding(file=path, message=why)
 
 
@@ -94,7 +94,7 @@ def _unused_parts(folder: Folder, task: Task) -> Iterator[tuple[str, str]]:
                 yield f"steps/{name}", "is not run, because no [[steps]] entry names it"
 
 
-def _strays(found: TaskFolder) -> Iterator[tuple[str, str]]:
+def _misplaced(found: TaskFolder) -> Iterator[tuple[str, str]]:
     if "mcp.json" in found.folder.entries and not found.is_the_upload:
         yield "mcp.json", "is read only at the top of an upload; give a task's servers in environment.mcp_servers"
     if ".harborignore" in found.folder.entries:

@@ -73,11 +73,9 @@ def read_dataset(data: bytes, wanted: str, origin: str) -> Dataset:
         problems = error.errors()[:_MAX_FINDINGS]
         findings = [Finding(field=".".join(map(str, each["loc"])), message=each["msg"]) for each in problems]
         raise InvalidError(f"The entry {name}@{version} of {origin} is broken", findings) from None
-    if findings := list(_unsupported(dataset.metrics or [])):
+    if findings := list(_unsupported(dataset.metrics or []))[:_MAX_FINDINGS]:
         advice = "remove that from a copy of the registry to use the tasks without it"
-        raise InvalidError(
-            f"{name}@{version} asks for a metric that is not computed; {advice}", findings[:_MAX_FINDINGS]
-        )
+        raise InvalidError(f"{name}@{version} asks for a metric that is not computed; {advice}", findings)
     return dataset
 
 

@@ -75,11 +75,8 @@ def add_contents(tar: TarWriter, folder: Path, destination: str, *, follow_links
 
 def add_setup(tar: TarWriter, folder: Path, workdir: str) -> None:
     """Over the copy that `add_contents` made."""
-    tar.data(
-        posixpath.join(workdir, "setup.sh").lstrip("/"),
-        normalize_script((folder / "setup.sh").read_bytes()),
-        executable=True,
-    )
+    script = normalize_script((folder / "setup.sh").read_bytes())
+    tar.data(posixpath.join(workdir, "setup.sh").lstrip("/"), script, executable=True)
 
 
 def add_file(tar: TarWriter, path: Path, place: str, *, executable: bool = False) -> None:

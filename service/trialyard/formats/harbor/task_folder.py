@@ -13,7 +13,7 @@ from trialyard.domain.faults import TaskError
 from trialyard.domain.tasks.compose import MAIN
 from trialyard.domain.tasks.task import Environment, Layout, StageSpec, Task, VerifierEnvironment
 from trialyard.domain.text import UndecodableError, decode, has_crlf, is_script
-from trialyard.formats.archives.tree import File, Folder, Link, LinkError
+from trialyard.formats.archives.tree import Entry, File, Folder, Link, LinkError
 from trialyard.formats.compose.file import inspect_compose
 from trialyard.formats.harbor import pre_artifacts, task_md
 from trialyard.formats.harbor.task_toml import MAX_SETTINGS_BYTES, parse_task_toml
@@ -50,20 +50,20 @@ def read_task(folder: Folder) -> tuple[Task, list[Finding]]:
 
     What a `.harborignore` names is taken out of `folder`, so that it is neither stored nor in any digest.
     """
-    drop_ignored(folder)
+    _drop_ignored(folder)
     if problems := list(_link_problems(folder)):
         raise InvalidError("The task is broken", problems[:20])
     file, task, warnings = _read_settings(folder)
-    task = _with_pre_artifacts(folder, lay_out(folder, task, file))
-    if problems := list(missing_files(folder, task)):
+    task = _with_pre_artifacts(folder, _with_layout(folder, task, file))
+    if problems := list(_missing_files(folder, task)):
         raise InvalidError("The task is broken", problems[:20])
     if len(task.model_dump_json()) > _MAX_TASK_BYTES:
-        raise broken_file(
-            file, f"written out for each stage and alias, the settings are past {_MAX_TASK_BYTES:,} bytes"
-        )
+        message = f"written out for each stage and alias, the settings are past {_MAX_TASK_BYTES:,} bytes"
+        raise broken_file(file, message)
     caveats = list(_caveats(folder))
+    history = f"steps/{task.stages[0].name}/trajectory.json" if task.stages else "trajectory.json"
     from_files = {
-        "unsupported": task.unsupported + _unsupported_files(folder, task),
+        "unsupported": task.unsupported + [f"a preloaded conversation ({history})"] * has(folder, history),
         "caveats": [caveat.message for caveat in caveats],
         "logs_used_by_tests": _logs_used_by_tests(folder, task),
     }
@@ -102,13 +102,8 @@ def storage_mb_in(settings: bytes, *, is_markdown: bool) -> int | None:
     return declared.environment.storage_mb
 
 
-def _unsupported_files(folder: Folder, task: Task) -> list[str]:
-    history = f"steps/{task.stages[0].name}/trajectory.json" if task.stages else "trajectory.json"
-    return [f"a preloaded conversation ({history})"] * has(folder, history)
-
-
 def _caveats(folder: Folder) -> Iterator[Finding]:
-    if crlf := list(_unmended_crlf(folder)):
+    if crlf := list(_crlf_files(folder)):
         others = f" and {len(crlf) - _NAMED_FILES:,} more" if len(crlf) > _NAMED_FILES else ""
         yield Finding(message=f"CRLF line ends in {', '.join(crlf[:_NAMED_FILES])}{others} may make the task fail")
     for other in ("docker-compose.yml", "compose.yaml", "compose.yml"):
@@ -116,30 +111,28 @@ def _caveats(folder: Folder) -> Iterator[Finding]:
             yield Finding(message=f"environment/{other} starts no services; as in Harbor, only {COMPOSE_FILE} does")
 
 
-def _unmended_crlf(folder: Folder) -> Iterator[str]:
-    """Scripts, and in a Windows checkout data too. `staging` mends the scripts beside a CRLF entry script."""
-    steps = folder.entries.get("steps")
-    levels = ["", *(f"steps/{name}/" for name in (steps.entries if isinstance(steps, Folder) else ()))]
-    mended = tuple(
+def _levels(task: Folder) -> dict[str, Entry]:
+    """Return the task's folder and each step's, by the prefix of its paths."""
+    steps = task.entries.get("steps")
+    inside = steps.entries if isinstance(steps, Folder) else {}
+    return {"": task, **{f"steps/{name}/": step for name, step in inside.items()}}
+
+
+def _crlf_files(folder: Folder) -> Iterator[str]:
+    """Yield the files whose CRLF will reach the sandbox: scripts, and in a Windows checkout data files too."""
+    # `staging` normalizes a stage's setup.sh, and the scripts beside an entry script with CRLF.
+    normalized = tuple(
         f"{at}{name}/"
-        for at in levels
+        for at in _levels(folder)
         for name, script in ENTRY_SCRIPTS.items()
         if isinstance(entry := folder.find(f"{at}{name}/{script}"), File) and has_crlf(entry.head(4096))
     )
     for parts, file in folder.walk():
-        if (
-            isinstance(file, File)
-            and len(parts) > 1
-            and parts[-1] != "Dockerfile"
-            and has_crlf(start := file.head(4096))
-        ):
-            script = is_script(parts[-1], start)
-            is_mended = (path := "/".join(parts)).startswith(mended) or (parts[0], *parts[2:]) == (
-                "steps",
-                "workdir",
-                "setup.sh",
-            )
-            if not is_mended if script else bool(mended) and b"\0" not in start:
+        start = file.head(4096) if isinstance(file, File) and len(parts) > 1 and parts[-1] != "Dockerfile" else b""
+        if has_crlf(start):
+            path, is_setup = "/".join(parts), (parts[0], *parts[2:]) == ("steps", "workdir", "setup.sh")
+            is_normalized = is_setup or path.startswith(normalized)
+            if not is_normalized if is_script(parts[-1], start) else bool(normalized) and b"\0" not in start:
                 yield path
 
 
@@ -168,15 +161,10 @@ def _link_problems(folder: Folder) -> Iterator[Finding]:
 
 def _expansion_problems(task: Folder) -> Iterator[Finding]:
     entries = size = 0
-    pending: list[tuple[str, tuple[Folder, ...]]] = [
-        (name, ()) for name in (*ENTRY_SCRIPTS, "steps") if name in task.entries
-    ]
+    pending = [(name, tuple[Folder, ...]()) for name in (*ENTRY_SCRIPTS, "steps") if name in task.entries]
     while pending:
         path, ancestors = pending.pop()
-        try:
-            found = task.find(path)
-        except LinkError:
-            found = None
+        found = task.lookup(path)
         entries += 1
         size += found.size if isinstance(found, File) else 0
         if found is None:
@@ -195,14 +183,18 @@ def has(folder: Folder, path: str) -> bool:
     return isinstance(folder.find(path), File)
 
 
-def lay_out(folder: Folder, task: Task, settings_file: str) -> Task:
-    finder = _Finder(folder, task, settings_file)
+def _builds(folder: Folder, context: str) -> bool:
+    return has(folder, f"{context}/Dockerfile") or has(folder, f"{context}/{COMPOSE_FILE}")
+
+
+def _with_layout(folder: Folder, task: Task, settings_file: str) -> Task:
+    finder = _LayoutFinder(folder, task, settings_file)
     stages = [finder.place(stage, stage_folder(stage.name)) for stage in task.stages]
     placed = task if stages else finder.place(task, "")
     return placed.model_copy(update={"environment": finder.environment, "stages": stages})
 
 
-class _Finder:
+class _LayoutFinder:
     def __init__(self, folder: Folder, task: Task, settings_file: str) -> None:
         self._folder = folder
         self._is_md = settings_file == task_md.FILE
@@ -216,15 +208,12 @@ class _Finder:
     def _is_folder(self, path: str) -> bool:
         return isinstance(self._folder.find(path), Folder)
 
-    def _builds(self, context: str) -> bool:
-        return has(self._folder, f"{context}/Dockerfile") or has(self._folder, f"{context}/{COMPOSE_FILE}")
-
     def _built_from(self, environment: E, context: str) -> E:
         found = self._folder.find(context)
         files = found if isinstance(found, Folder) else Folder()
         path = f"{context}/{COMPOSE_FILE}"
         compose = inspect_compose(self._folder, path) if has(self._folder, path) else None
-        copies = bool(files.entries) and context == "environment" and not self._builds(context)
+        copies = bool(files.entries) and context == "environment" and not _builds(self._folder, context)
         return environment.model_copy(
             update={"context": context, "build_digest": files.digest(), "copy_to_workdir": copies, "compose": compose}
         )
@@ -250,28 +239,19 @@ class _Finder:
         for level, context in (("step", at and f"{at}tests"), ("task", self._tests)):
             if given.image_named_by == level:
                 return given, True
-            if context and self._builds(context):
+            if context and _builds(self._folder, context):
                 return self._built_from(given.model_copy(update={"image": None}), context), True
-        as_agents = {
-            name: getattr(self.environment, name)
-            for name in ("image", "context", "build_digest", "copy_to_workdir", "compose")
-        }
-        return given.model_copy(update=as_agents), False
+        inherited = ("image", "context", "build_digest", "copy_to_workdir", "compose")
+        return given.model_copy(update={name: getattr(self.environment, name) for name in inherited}), False
 
 
-def missing_files(folder: Folder, task: Task) -> Iterator[Finding]:
-    if task.environment.image is None and not any(
-        has(folder, f"environment/{n}") for n in ("Dockerfile", COMPOSE_FILE)
-    ):
+def _missing_files(folder: Folder, task: Task) -> Iterator[Finding]:
+    if task.environment.image is None and not _builds(folder, "environment"):
         yield Finding(file="environment/Dockerfile", message="the file is missing, and no docker_image is set")
-    services = {part.service for work in task.stage_specs for part in work.artifacts} | {
-        hook.service for work in task.stage_specs for hook in work.hooks
-    }
-    services -= {MAIN}
-    if services and task.environment.compose is None:
-        yield Finding(
-            file=f"environment/{COMPOSE_FILE}", message=f"the file is missing, and the service {min(services)} is named"
-        )
+    users = [each for work in task.stage_specs for each in work.artifacts + work.hooks]
+    if (services := {each.service for each in users} - {MAIN}) and task.environment.compose is None:
+        message = f"the file is missing, and the service {min(services)} is named"
+        yield Finding(file=f"environment/{COMPOSE_FILE}", message=message)
     for layout in (work.layout for work in task.stage_specs):
         if layout.tests and not any(has(folder, f"{tests}/test.sh") for tests in layout.tests):
             yield Finding(file=f"{layout.tests[-1]}/test.sh", message="the file is missing")
@@ -287,12 +267,8 @@ def missing_files(folder: Folder, task: Task) -> Iterator[Finding]:
                 yield Finding(file=layout.instruction, line=error.line, message=str(error))
 
 
-def drop_ignored(task: Folder) -> None:
-    steps = task.entries.get("steps")
-    levels = {"": task} | {
-        f"steps/{name}/": step for name, step in (steps.entries if isinstance(steps, Folder) else {}).items()
-    }
-    for at, level in levels.items():
+def _drop_ignored(task: Folder) -> None:
+    for at, level in _levels(task).items():
         for name in ("tests", "solution", "verifier", "oracle"):
             if isinstance(level, Folder) and isinstance(folder := level.entries.get(name), Folder):
                 _drop(folder, f"{at}{name}/", [])

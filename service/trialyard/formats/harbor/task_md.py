@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from trialyard.domain.errors import broken_file
-from trialyard.domain.text import UndecodableError, decode
+from trialyard.domain.text import decode_file
 from trialyard.domain.values import shorten
 from trialyard.formats.harbor import task_schema as schema
 from trialyard.formats.harbor.task_toml import MAX_SETTINGS_BYTES, Key, TaskSettings
@@ -35,9 +35,8 @@ def read_task_md(data: bytes) -> tuple[TaskSettings, str]:
     settings = TaskSettings(FILE, _tables(front), cache(partial(_lines, front)))
     for key, instead in _SHORTHANDS.items():
         if key in settings.tables:
-            raise broken_file(
-                FILE, f"{key} is a shorthand that is not read; write {instead}", settings.lines().get((key,))
-            )
+            message = f"{key} is a shorthand that is not read; write {instead}"
+            raise broken_file(FILE, message, settings.lines().get((key,)))
     return settings, _instruction(text, closing.end())
 
 
@@ -49,10 +48,7 @@ def read_instruction(data: bytes) -> str:
 
 def _split(data: bytes) -> tuple[str, int, re.Match[str]]:
     """The text, where its front matter starts, and the line that closes it."""
-    try:
-        text = decode(data)
-    except UndecodableError as error:
-        raise broken_file(FILE, str(error), error.line) from None
+    text = decode_file(FILE, data)
     if (opening := _OPENING.match(text)) is None:
         raise broken_file(FILE, "must begin with its settings, as YAML between two --- lines", 1)
     if (closing := _CLOSING.search(text, opening.end(), opening.end() + MAX_SETTINGS_BYTES)) is None:

@@ -30,10 +30,6 @@ def _variable_name(name: str) -> str:
     return name
 
 
-def _lower(value: object) -> object:
-    return value.lower() if isinstance(value, str) else value
-
-
 def _without_dots(path: str) -> str:
     if ".." in path.split("/") or not path.strip("/."):
         raise ValueError("must name a file or folder, with no .. in its path")
@@ -52,15 +48,13 @@ def _folder_name(name: str) -> str:
     return name
 
 
-def _by_key(least: object) -> object:
-    return least if isinstance(least, dict) else {"reward": least}
-
-
 _Budget = Annotated[float, BeforeValidator(_not_boolean), Field(gt=0, le=MAX_BUDGET)]
 _Pause = Annotated[float, BeforeValidator(_not_boolean), Field(ge=0, le=MAX_BUDGET)]
 _Megabytes = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0, lt=2**31)]
 _Variables = dict[Annotated[Text, AfterValidator(_variable_name)], Text]
 _User = Annotated[Text, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+_Os = Annotated[Literal["linux", "windows"], BeforeValidator(lambda os: os.lower() if isinstance(os, str) else os)]
+_by_key = BeforeValidator(lambda least: least if isinstance(least, dict) else {"reward": least})
 _ImageName = Annotated[
     str, Field(pattern=r"^([A-Za-z0-9][A-Za-z0-9._:@-]*(/[A-Za-z0-9][A-Za-z0-9._:@-]*)*)?$", max_length=512)
 ]
@@ -101,7 +95,7 @@ class _Networked(Table):
 class EnvironmentTable(_Networked):
     build_timeout_sec: _Budget = DEFAULT_BUDGET
     docker_image: _ImageName | None = None
-    os: Annotated[Literal["linux", "windows"], BeforeValidator(_lower)] = "linux"
+    os: _Os = "linux"
     cpus: Annotated[float, BeforeValidator(_not_boolean), Field(ge=0.01, le=100_000)] | None = None
     memory_mb: _Megabytes | None = None
     storage_mb: _Megabytes | None = None
@@ -175,7 +169,7 @@ class VerifierTable(_Networked):
     collect: list[HookTable] = Field(default_factory=list, max_length=20)
 
     @model_validator(mode="after")
-    def _settle_mode(self) -> Self:
+    def _infer_mode(self) -> Self:
         if self.environment and self.environment_mode == "shared":
             raise ValueError('a verifier with an environment of its own cannot be "shared"')
         self.environment_mode = "separate" if self.environment else self.environment_mode
@@ -190,7 +184,7 @@ class StepTable(Table):
     name: Annotated[Text, AfterValidator(_folder_name)]
     agent: AgentTable = Field(default_factory=AgentTable)
     verifier: VerifierTable = Field(default_factory=VerifierTable)
-    min_reward: Annotated[dict[Text, float], BeforeValidator(_by_key)] = Field(default_factory=dict)
+    min_reward: Annotated[dict[Text, float], _by_key] = Field(default_factory=dict)
     healthcheck: HealthcheckTable | None = None
     artifacts: list[_Artifact] = Field(default_factory=list, max_length=100)
 

@@ -24,7 +24,7 @@ from trialyard.domain.tasks.task import (
     Task,
     VerifierEnvironment,
 )
-from trialyard.domain.text import UndecodableError, decode
+from trialyard.domain.text import decode_file
 from trialyard.domain.values import shorten, storable
 from trialyard.formats.harbor import task_schema as schema
 from trialyard.system.capped_child import parsing
@@ -48,16 +48,13 @@ class TaskSettings:
     def task(self) -> tuple[Task, list[Finding]]:
         """The task as far as the settings describe it, and warnings. Raises InvalidError."""
         with parsing(self.file):
-            return self._validated()
-
-    def _validated(self) -> tuple[Task, list[Finding]]:
-        try:
-            parsed = schema.TaskFile.model_validate(self.tables)
-        except ValidationError as error:
-            problems = error.errors()[:_MAX_FINDINGS]
-            findings = [self._finding(each["loc"], each["msg"].removeprefix("Value error, ")) for each in problems]
-            raise InvalidError(f"{self.file} is broken", findings) from None
-        return _task(parsed), [self._finding(*warning) for warning in list(_warnings(parsed))[:_MAX_FINDINGS]]
+            try:
+                parsed = schema.TaskFile.model_validate(self.tables)
+            except ValidationError as error:
+                problems = error.errors()[:_MAX_FINDINGS]
+                findings = [self._finding(each["loc"], each["msg"].removeprefix("Value error, ")) for each in problems]
+                raise InvalidError(f"{self.file} is broken", findings) from None
+            return _task(parsed), [self._finding(*warning) for warning in list(_warnings(parsed))[:_MAX_FINDINGS]]
 
     def _finding(self, location: Sequence[str | int], message: str) -> Finding:
         renamed = {name: other for other, name in schema.OTHER_NAMES.items() if other in self.tables}
@@ -100,13 +97,13 @@ def _states_network(environment: schema.EnvironmentTable) -> bool:
 def _task(parsed: schema.TaskFile) -> Task:
     return Task(
         environment=_environment(parsed.environment),
-        **_work(parsed, None),
+        **_stage_spec(parsed, None),
         stages=[
             Stage(
                 name=step.name,
                 healthcheck=_healthcheck(step.healthcheck) if step.healthcheck else None,
                 min_reward=step.min_reward,
-                **_work(parsed, step),
+                **_stage_spec(parsed, step),
             )
             for step in parsed.steps
         ],
@@ -137,7 +134,7 @@ def _environment(given: schema.EnvironmentTable) -> Environment:
     )
 
 
-def _work(parsed: schema.TaskFile, step: schema.StepTable | None) -> dict[str, Any]:
+def _stage_spec(parsed: schema.TaskFile, step: schema.StepTable | None) -> dict[str, Any]:
     """A step inherits from the task all but the verifier's budget."""
     levels: list[schema.TaskFile | schema.StepTable] = [parsed, step] if step else [parsed]
     agents, verifiers = [level.agent for level in levels], [level.verifier for level in levels]
@@ -150,11 +147,13 @@ def _work(parsed: schema.TaskFile, step: schema.StepTable | None) -> dict[str, A
         ]
         separate = VerifierEnvironment(**dict(_environment(own) if own else environment) | (named[-1] if named else {}))
     return {
-        "agent": Phase(budget=_last(agents, "timeout_sec") or DEFAULT_AGENT_BUDGET, **_as_whom(agents, environment)),
+        "agent": Phase(
+            budget=_last(agents, "timeout_sec") or DEFAULT_AGENT_BUDGET, **_user_and_network(agents, environment)
+        ),
         "verifier": Phase(
             budget=verifiers[-1].timeout_sec,
             env={name: value for verifier in verifiers for name, value in verifier.env.items()},
-            **_as_whom(verifiers, separate or environment),
+            **_user_and_network(verifiers, separate or environment),
         ),
         "artifacts": [Artifact(**dict(entry)) for level in levels for entry in level.artifacts],
         "hooks": [
@@ -170,11 +169,11 @@ def _last(tables: Sequence[schema.Table], key: str) -> Any:
     return next((value for table in reversed(tables) if (value := getattr(table, key))), None)
 
 
-def _as_whom(phases: Sequence[schema.AgentTable | schema.VerifierTable], baseline: Environment) -> dict[str, Any]:
+def _user_and_network(
+    phases: Sequence[schema.AgentTable | schema.VerifierTable], baseline: Environment
+) -> dict[str, Any]:
     stated = next((phase for phase in reversed(phases) if phase.network_mode), None)
-    network, hosts = (
-        (stated.network_mode, stated.allowed_hosts) if stated else (baseline.network, baseline.allowed_hosts)
-    )
+    network, hosts = stated.network_mode if stated else baseline.network, (stated or baseline).allowed_hosts
     return {"user": _last(phases, "user"), "network": network, "allowed_hosts": hosts or []}
 
 
@@ -223,10 +222,7 @@ def parse_task_toml(data: bytes) -> tuple[Task, list[Finding]]:
     """The task as far as this file describes it, and warnings. Raises InvalidError."""
     if len(data) > MAX_SETTINGS_BYTES:
         raise broken_file(_FILE, f"past the limit of {MAX_SETTINGS_BYTES:,} bytes")
-    try:
-        text = decode(data)
-    except UndecodableError as error:
-        raise broken_file(_FILE, str(error), error.line) from None
+    text = decode_file(_FILE, data)
     try:
         with parsing(_FILE):
             tables = tomllib.loads(text)
@@ -236,10 +232,10 @@ def parse_task_toml(data: bytes) -> tuple[Task, list[Finding]]:
         place = re.search(r"at line (\d+)", str(error))
         line = int(place[1]) if place else text.rstrip().count("\n") + 1
         raise broken_file(_FILE, f"not valid TOML: {shorten(str(error), 200)}", line) from None
-    return TaskSettings(_FILE, tables, cache(partial(_lines, text))).task()
+    return TaskSettings(_FILE, tables, cache(partial(_key_lines, text))).task()
 
 
-def _lines(text: str) -> dict[Key, int]:
+def _key_lines(text: str) -> dict[Key, int]:
     """tomllib keeps no positions, so this reads the lines again."""
     lines: dict[Key, int] = {}
     lengths: Counter[Key] = Counter()

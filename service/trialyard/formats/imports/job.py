@@ -22,25 +22,18 @@ from trialyard.domain.values import Value, plural, shorten
 from trialyard.formats.imports.files import OWN_RECORD
 from trialyard.formats.imports.task_names import TaskReference, read_reference, resolve_guesses
 from trialyard.formats.imports.trial import ConfigCache, ImportedTrial, TrialReader
-from trialyard.formats.imports.trial_settings import (
-    UNKNOWN,
-    Grouping,
-    SettingsKey,
-    TrialSettings,
-    agent_version,
-    settings_key,
-)
+from trialyard.formats.imports.trial_settings import UNKNOWN, SettingsKey, TrialSettings, agent_version, settings_key
 from trialyard.formats.imports.upload import ExtractedJob, JobUpload, TrialFolder, read_object
-from trialyard.formats.imports.verdicts import unexplained
+from trialyard.formats.imports.verdicts import unknown_fault
 from trialyard.formats.parsers.loose_json import Object, count, read_document, string, table, tables
 
 MAX_GROUPS = 100
-_MAX_TREATMENTS = 1000
+_MAX_SETTINGS = 1000
 _MAX_WARNINGS = 200
 # A job's own files grow with its trials, and what is needed of them is at their start.
 _HEAD_BYTES = 256 * 1024
-Present = Mapping[SettingsKey | None, Counter[TaskReference]]
-Missing = tuple[SettingsKey | None, TaskReference]
+_Present = Mapping[SettingsKey | None, Counter[TaskReference]]
+_Missing = tuple[SettingsKey | None, TaskReference]
 
 _UNKNOWN_TASK = TaskReference("", "(unknown task)", guessed=True)
 
@@ -59,17 +52,17 @@ class TrialGroup:
     blob: IO[bytes]
     settings: dict[SettingsKey | None, TrialSettings] = field(default_factory=dict)
     settings_counts: Counter[SettingsKey | None] = field(default_factory=Counter)
-    """The number of trials of each treatment."""
+    """The number of trials with each of the settings."""
     versions: set[str] = field(default_factory=set)
     trials: Counter[int] = field(default_factory=Counter)
-    """By the number of their task's reference."""
+    """The number of trials of each task, by its index in `JobReader.references`."""
     graded: int = 0
     digest: "hashlib._Hash" = field(default_factory=hashlib.sha256)
-    """Of what makes it the same run, however it was packed."""
+    """Identifies the run, however it was packed."""
     stated_mean: float | None = None
     source_sum: Fraction = Fraction()
     source_count: int = 0
-    """With `source_sum`, of the rewards that the source counted."""
+    """The number of rewards that the source counted. `source_sum` is their sum."""
 
     @property
     def first_settings(self) -> TrialSettings:
@@ -88,17 +81,17 @@ class JobReader:
         self._spool = spool
         self._index = index
         self._configs = ConfigCache()
-        self._grouping = Grouping({})
-        self._clues: dict[TaskReference, int] = {}
+        self._listed_agents = Counter[str]()
+        self._references: dict[TaskReference, int] = {}
         self._groups: dict[SettingsKey | None, TrialGroup] = {}
         self._warnings: list[Finding] = []
         self._found = self._more_warnings = 0
         self.name: str | None = None
         self.exported: ExportedEvaluation | None = None
-        """If Trialyard wrote the folder."""
+        """Set if Trialyard wrote the folder."""
         self.reward_key: str | None = None
         self.references: list[TaskReference] = []
-        index.execute("CREATE TABLE trials (grp, reference, started, folder, trial)")
+        index.execute("CREATE TABLE trials (grp, ref, started, folder, trial)")
 
     @property
     def groups(self) -> list[TrialGroup]:
@@ -117,43 +110,46 @@ class JobReader:
     def read(self, extracted: ExtractedJob, reward_key: str | None) -> None:
         upload = JobUpload(extracted, self._index)
         job = upload.find_job()
-        config, own = ({} if job is None else self._start_of(upload, job, name) for name in ("config.json", OWN_RECORD))
+        config, own = (
+            {} if job is None else self._read_head(upload, job, name) for name in ("config.json", OWN_RECORD)
+        )
         with suppress(ValidationError):
             self.exported = ExportedEvaluation.model_validate(table(own, "evaluation"))
-        self._grouping = Grouping(config)
+        listed = {settings_key({"agent": agent}, {}) for agent in tables(config.get("agents"))}
+        self._listed_agents = Counter(key.agent for key in listed if key)
         self.reward_key = reward_key or (self.exported.pin.reward_key if self.exported else None)
         # A trial that does not say which agent ran has to wait for those that do.
-        unplaced = {folder.name for folder in upload.trials(job) if not self._add(folder, last_chance=False)}
-        for folder in upload.trials(job) if unplaced else ():
-            if folder.name in unplaced:
+        unassigned = {folder.name for folder in upload.trials(job) if not self._add(folder, last_chance=False)}
+        for folder in upload.trials(job) if unassigned else ():
+            if folder.name in unassigned:
                 self._add(folder, last_chance=True)
         if not self._found:
             raise InvalidError("The job folder has no trials")
         if job is not None:
             self._read_job(upload, job, config)
-        self.references = resolve_guesses(list(self._clues))
+        self.references = resolve_guesses(list(self._references))
 
     def _add(self, folder: TrialFolder, *, last_chance: bool) -> bool:
         findings: list[Finding] = []
         reader = TrialReader(folder, self._configs, self.reward_key, findings.append)
         if reader.is_job:
             return True
-        if reader.treatment_key is None:
+        if reader.settings_key is None:
             if not last_chance:
                 return False
             if len(self._groups) > 1:
                 findings.append(Finding(file=folder.name, message="names no agent, and is counted with the first"))
-        group, treatment = self._place(reader)
+        group, settings = self._assign(reader)
         group.versions |= {agent_version(reader.agent_info)} - {UNKNOWN}
-        self._keep(group, reader.task, reader.read(treatment, group.blob), reader.started, reader.id)
+        self._keep(group, reader.task, reader.read(settings, group.blob), reader.started, reader.id)
         for finding in findings:
             self.warn(finding)
         return True
 
-    def _place(self, reader: TrialReader) -> tuple[TrialGroup, TrialSettings]:
-        """Count the trial under its group and its treatment, either of which may be new."""
-        key = reader.treatment_key
-        group_key = self._grouping.group_of(key) if key else next(iter(self._groups), None)
+    def _assign(self, reader: TrialReader) -> tuple[TrialGroup, TrialSettings]:
+        """Count the trial under its group and its settings, either of which may be new."""
+        key = reader.settings_key
+        group_key = self._group_of(key) if key else next(iter(self._groups), None)
         if group_key not in self._groups:
             if len(self._groups) == MAX_GROUPS:
                 raise TooLargeError(f"The job is past the limit of {MAX_GROUPS} agents and models")
@@ -162,30 +158,34 @@ class JobReader:
         if key is None and group_key is not None:
             return group, group.first_settings
         if key not in group.settings:
-            if sum(len(each.settings) for each in self.groups) == _MAX_TREATMENTS:
-                raise TooLargeError(f"The job is past the limit of {_MAX_TREATMENTS:,} different sets of settings")
-            group.settings[key] = reader.treatment()
+            if sum(len(each.settings) for each in self.groups) == _MAX_SETTINGS:
+                raise TooLargeError(f"The job is past the limit of {_MAX_SETTINGS:,} different sets of settings")
+            group.settings[key] = reader.settings()
         group.settings_counts[key] += 1
         return group, group.settings[key]
 
+    def _group_of(self, key: SettingsKey) -> SettingsKey:
+        # A config that lists one agent and model several times sets out to compare them, so each is an evaluation.
+        return key._replace(overrides="") if self._listed_agents[key.agent] > 1 else SettingsKey(key.agent)
+
     def _keep(
-        self, group: TrialGroup, reference: TaskReference, trial: ImportedTrial, started: str = "", trial_id: str = ""
+        self, group: TrialGroup, ref: TaskReference, trial: ImportedTrial, started: str = "", trial_id: str = ""
     ) -> None:
         self._found += 1
         if self._found > MAX_TRIALS:
             raise TooLargeError(f"The job is past the limit of {MAX_TRIALS:,} trials")
-        number, folder = self._clues.setdefault(reference, len(self._clues)), trial.info.trial_name
+        number, folder = self._references.setdefault(ref, len(self._references)), trial.info.trial_name
         group.trials[number] += 1
         group.graded += trial.outcome.reward is not None
-        group.digest.update(repr((folder, trial_id, started, reference.name, trial.counted_by_source)).encode())
+        group.digest.update(repr((folder, trial_id, started, ref.name, trial.counted_by_source)).encode())
         if trial.counted_by_source and (reward := find_headline(trial.counted_by_source, self.reward_key)) is not None:
             group.source_sum, group.source_count = group.source_sum + Fraction(reward), group.source_count + 1
         row = group.number, number, started or None, folder, trial.model_dump_json()
         self._index.execute("INSERT INTO trials VALUES (?, ?, ?, ?, ?)", row)
 
     def _read_job(self, upload: JobUpload, job: str, config: Object) -> None:
-        result = self._start_of(upload, job, "result.json")
-        means = stated_means(result, [group.first_settings for group in self.groups])
+        result = self._read_head(upload, job, "result.json")
+        means = _stated_means(result, [group.first_settings for group in self.groups])
         if self.exported and len(means) == 1 and self.exported.reported_avg_reward is not None:
             means = [self.exported.reported_avg_reward]
         for group, mean in zip(self.groups, means, strict=True):
@@ -200,7 +200,7 @@ class JobReader:
             self._add_missing(locks, missing, count(config.get("n_attempts")) or 1)
             self.warn(Finding(message=f"{missing:,} of {plural(planned, 'planned trial')} have no folder"))
 
-    def _start_of(self, upload: JobUpload, job: str, name: str) -> Object:
+    def _read_head(self, upload: JobUpload, job: str, name: str) -> Object:
         file = upload.file(job + name)
         if file is None or file.size > _HEAD_BYTES:
             return read_document(name, file.head(_HEAD_BYTES)).root if file else {}
@@ -211,47 +211,47 @@ class JobReader:
 
     def _add_missing(self, locks: list[Object], missing: int, rollouts: int) -> None:
         """A trial that never ran, or whose folder was removed, still counts against coverage."""
-        references = resolve_guesses(list(self._clues))
+        references = resolve_guesses(list(self._references))
         present = {
             key: Counter(references[number] for number in group.trials.elements())
             for key, group in self._groups.items()
         }
-        outcome = unexplained("the trial was planned, but has no folder")
+        outcome = unknown_fault("the trial was planned, but has no folder")
         trial = ImportedTrial(outcome=outcome, info=SampleInfo(state=outcome.state, fault=outcome.fault))
-        for key, reference in find_missing(present, locks, missing, rollouts):
-            self._keep(self._groups[key], reference, trial)
+        for key, ref in _find_missing(present, locks, missing, rollouts):
+            self._keep(self._groups[key], ref, trial)
 
     def trials(self, group: TrialGroup, names: Sequence[str]) -> Iterator[tuple[int, int, ImportedTrial]]:
-        """With the number of the reference and the rollout, which follows the order in which they started."""
+        """With the number of the ref and the rollout, which follows the order in which they started."""
         self._index.create_function("task", 1, names.__getitem__, deterministic=True)
         rows = self._index.execute(
-            """SELECT reference, rollout, (SELECT trial FROM trials WHERE rowid = row) FROM (
-                   SELECT rowid AS row, reference, task(reference) AS task,
-                          row_number() OVER (PARTITION BY task(reference) ORDER BY started IS NULL, started, folder) - 1
+            """SELECT ref, rollout, (SELECT trial FROM trials WHERE rowid = row) FROM (
+                   SELECT rowid AS row, ref, task(ref) AS task,
+                          row_number() OVER (PARTITION BY task(ref) ORDER BY started IS NULL, started, folder) - 1
                               AS rollout
                    FROM trials WHERE grp = ?)
                ORDER BY rollout, task""",
             (group.number,),
         )
-        for reference, rollout, trial in rows:
-            yield reference, rollout, ImportedTrial.model_validate_json(trial)
+        for ref, rollout, trial in rows:
+            yield ref, rollout, ImportedTrial.model_validate_json(trial)
 
 
-def find_missing(present: Present, locks: list[Object], missing: int, rollouts: int) -> list[Missing]:
+def _find_missing(present: _Present, locks: list[Object], missing: int, rollouts: int) -> list[_Missing]:
     named = _by_locks(present, locks)
     # With more than that, the locks spell their tasks otherwise than the trials do.
     return named if named and len(named) <= missing else list(_by_counts(present, missing, rollouts))
 
 
-def _by_locks(present: Present, locks: list[Object]) -> list[Missing]:
-    left = Counter((key, reference.place) for key, references in present.items() for reference in references.elements())
-    found: list[Missing] = []
+def _by_locks(present: _Present, locks: list[Object]) -> list[_Missing]:
+    left = Counter((key, ref.place) for key, references in present.items() for ref in references.elements())
+    found: list[_Missing] = []
     for lock in locks:
-        wanted, reference = settings_key(lock, {}), read_reference({}, lock, UNKNOWN)
+        wanted, ref = settings_key(lock, {}), read_reference({}, lock, UNKNOWN)
         if alike := [key for key in present if key and wanted and _fits(wanted, key)]:
-            key = max(alike, key=lambda key: left[key, reference.place])
-            left[key, reference.place] -= 1
-            found += [(key, reference)] * (left[key, reference.place] < 0)
+            key = max(alike, key=lambda key: left[key, ref.place])
+            left[key, ref.place] -= 1
+            found += [(key, ref)] * (left[key, ref.place] < 0)
     return found
 
 
@@ -259,19 +259,19 @@ def _fits(wanted: SettingsKey, group: SettingsKey) -> bool:
     return group.agent == wanted.agent and group.options in ("", wanted.options)
 
 
-def _by_counts(present: Present, missing: int, rollouts: int) -> Iterator[Missing]:
+def _by_counts(present: _Present, missing: int, rollouts: int) -> Iterator[_Missing]:
     """Each agent was to run the same number of trials: first those of tasks that lack rollouts."""
     each = (missing + sum(references.total() for references in present.values())) // len(present)
     for key, references in present.items():
         wanted = each - references.total()
-        for reference, trials in references.items():
+        for ref, trials in references.items():
             short = max(min(rollouts - trials, wanted), 0)
             wanted -= short
-            yield from [(key, reference)] * short
+            yield from [(key, ref)] * short
         yield from [(key, _UNKNOWN_TASK)] * wanted
 
 
-def stated_means(result: Object, groups: Sequence[TrialSettings]) -> list[float | None]:
+def _stated_means(result: Object, groups: Sequence[TrialSettings]) -> list[float | None]:
     """Return a mean for each group, or None where the result has none for exactly that group's trials."""
     evals = table(result, "stats", "evals")
     prefixes = [f"{each.agent.name}__{each.model.name}" if each.model else each.agent.name for each in groups]

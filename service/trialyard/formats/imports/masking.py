@@ -78,9 +78,8 @@ class CredentialMask:
 
 
 def mask_for(config: object) -> CredentialMask:
-    return _mask(
-        frozenset(item for item in _credentials(config) if len(item) >= _MIN_LENGTH and not _HIDDEN.search(item))
-    )
+    secrets = (item for item in _credentials(config) if len(item) >= _MIN_LENGTH and not _HIDDEN.search(item))
+    return _mask(frozenset(secrets))
 
 
 _mask = lru_cache(maxsize=16)(CredentialMask)

@@ -45,32 +45,32 @@ def read_reference(result: Object, config: Object, folder: str) -> TaskReference
     return TaskReference(place, stated or folder.rpartition("__")[0] or folder, guessed=True)
 
 
-def resolve_guesses(clues: Sequence[TaskReference]) -> list[TaskReference]:
+def resolve_guesses(refs: Sequence[TaskReference]) -> list[TaskReference]:
     """Each guess gives way to what another trial of that task has recorded."""
-    recorded = [clue for clue in clues if not clue.guessed]
-    by_place = {clue.place: clue for clue in recorded if clue.place}
+    recorded = [ref for ref in refs if not ref.guessed]
+    by_place = {ref.place: ref for ref in recorded if ref.place}
     by_stem: defaultdict[str, dict[tuple[str, str], TaskReference]] = defaultdict(dict)
-    for clue in (*(clue for clue in clues if clue.place and clue.place not in by_place), *recorded):
-        for stem in {trial_stem(clue.name), trial_stem(clue.place)}:
-            by_stem[stem][clue.place, clue.name] = clue
+    for ref in (*(ref for ref in refs if ref.place and ref.place not in by_place), *recorded):
+        for stem in {trial_stem(ref.name), trial_stem(ref.place)}:
+            by_stem[stem][ref.place, ref.name] = ref
 
-    def settled(clue: TaskReference) -> TaskReference:
-        if not clue.guessed or clue.place:
-            return by_place.get(clue.place, clue) if clue.guessed else clue
-        alike = list(by_stem.get(trial_stem(clue.name), {}).values())
-        return alike[0] if len(alike) == 1 else clue
+    def resolved(ref: TaskReference) -> TaskReference:
+        if not ref.guessed or ref.place:
+            return by_place.get(ref.place, ref) if ref.guessed else ref
+        alike = list(by_stem.get(trial_stem(ref.name), {}).values())
+        return alike[0] if len(alike) == 1 else ref
 
-    return list(map(settled, clues))
+    return list(map(resolved, refs))
 
 
-def unique_names(clues: Sequence[TaskReference]) -> list[str]:
+def unique_names(refs: Sequence[TaskReference]) -> list[str]:
     """The recorded name, whole. Tasks from different places that share one are told apart by those."""
-    places = Counter(name for name, _ in {(clue.name, clue.place) for clue in clues if clue.place})
-    shared = {clue for clue in clues if places[clue.name] > 1 and clue.place}
-    ends = Counter(_last(place, 2) for place in {clue.place for clue in shared})
+    places = Counter(name for name, _ in {(ref.name, ref.place) for ref in refs if ref.place})
+    shared = {ref for ref in refs if places[ref.name] > 1 and ref.place}
+    ends = Counter(_last(place, 2) for place in {ref.place for ref in shared})
     return [
-        clue.name if clue not in shared else _last(clue.place, 2) if ends[_last(clue.place, 2)] == 1 else clue.place
-        for clue in clues
+        ref.name if ref not in shared else _last(ref.place, 2) if ends[_last(ref.place, 2)] == 1 else ref.place
+        for ref in refs
     ]
 
 
@@ -84,14 +84,14 @@ class TaskMatcher:
             for key in keys + [("checksum", checksum) for checksum in task.checksums]:
                 self._by[key].append(task)
 
-    def find(self, clue: TaskReference) -> VersionTask | None:
-        parts = clue.place.split("/")
+    def find(self, ref: TaskReference) -> VersionTask | None:
+        parts = ref.place.split("/")
         by_place = [("name", "/".join(parts[start:])) for start in range(len(parts))]
-        keys = [("name", clue.name), ("declared", clue.name), *by_place, ("name", _last(clue.name))]
-        keys += [("stem", trial_stem(clue.name))] if clue.guessed else []
+        keys = [("name", ref.name), ("declared", ref.name), *by_place, ("name", _last(ref.name))]
+        keys += [("stem", trial_stem(ref.name))] if ref.guessed else []
         named = [found[0] for key in keys if len(found := self._by.get(key, [])) == 1]
-        same = self._by.get(("checksum", clue.checksum), [])
-        proven = [task for task in named if clue.checksum in task.checksums] or (same if len(same) == 1 else [])
+        same = self._by.get(("checksum", ref.checksum), [])
+        proven = [task for task in named if ref.checksum in task.checksums] or (same if len(same) == 1 else [])
         return next(iter(proven or named), None)
 
 

@@ -44,7 +44,7 @@ from trialyard.formats.imports.trial_settings import SettingsKey, TrialSettings,
 from trialyard.formats.imports.upload import TrialFolder, read_object
 from trialyard.formats.imports.verdicts import provider_limit, unreached_hosts
 from trialyard.formats.parsers.loose_json import Object, spooled, string, table, tables
-from trialyard.formats.transcripts import claimed_usage, summarize, to_chunks
+from trialyard.formats.transcripts import Trajectory, claimed_usage, summarize, to_chunks
 
 BLOB = "import"
 _LARGE_BYTES = 4 * 1024 * 1024
@@ -111,20 +111,20 @@ class TrialReader:
         self.is_job = "n_total_trials" in self._result or bool(self._config.keys() & {"job_name", "agents", "trials"})
         """The folder of a job that has no trials yet looks like a trial's."""
         self.agent_info = table(self._result, "agent_info")
-        self._mask, self.treatment_key = configs.read(self._config, self.agent_info)
+        self._mask, self.settings_key = configs.read(self._config, self.agent_info)
         self.task = read_reference(self._result, self._config, folder.name)
         self.started = string(self._result.get("started_at"))
         self.id = string(self._result.get("id"))
 
-    def treatment(self) -> TrialSettings:
+    def settings(self) -> TrialSettings:
         return read_settings(self._config, self.agent_info, self._mask)
 
-    def read(self, treatment: TrialSettings, blob: IO[bytes]) -> ImportedTrial:
+    def read(self, settings: TrialSettings, blob: IO[bytes]) -> ImportedTrial:
         """Adds the files that are kept to `blob`."""
         with tempfile.SpooledTemporaryFile(_LARGE_BYTES) as spool:
-            return self._read(treatment, blob, spool)
+            return self._read(settings, blob, spool)
 
-    def _read(self, treatment: TrialSettings, blob: IO[bytes], spool: IO[bytes]) -> ImportedTrial:
+    def _read(self, settings: TrialSettings, blob: IO[bytes], spool: IO[bytes]) -> ImportedTrial:
         """`spool` takes the transcripts that are made here."""
         listed = tables(self._result.get("step_results"))[:_MAX_STAGES]
         stages = [_Part(shorten(string(each.get("step_name")), 255) or "unnamed", each) for each in listed]
@@ -132,15 +132,15 @@ class TrialReader:
         for exception in (exceptions := [exception for part in parts for exception in part.exceptions]):
             exception["exception_message"] = self._mask.text(string(exception.get("exception_message")))
         kept = self._kept_files()
-        usage, summaries = self._transcribe(parts, kept, treatment, spool)
-        unchecked = _check_large(kept, treatment, spool)
+        usage, summaries = self._read_transcripts(parts, kept, settings, spool)
+        unchecked = _check_large(kept, settings, spool)
         clock = RecordedTimes(self._result, kept.get(TRANSCRIPT_FILE, b""))
         steps = [step for part in parts for step in clock.steps(part.result, part.stage)]
         started, finished = (clock.read(self._result.get(key)) for key in ("started_at", "finished_at"))
         agent_times = [step.finished_at - step.started_at for step in steps if step.name == StepName.AGENT]
         outcome, recorded = self._outcome(exceptions)
-        outcome, timed_out = self._overturned(outcome, parts, kept), _timed_out(exceptions)
-        first = verdicts.deciding(exceptions)
+        outcome, timed_out = self._with_hidden_fault(outcome, parts, kept), _timed_out(exceptions)
+        first = verdicts.deciding_exception(exceptions)
         exception_info = first and ImportedException(type=verdicts.type_of(first), message=verdicts.message_of(first))
         if exception_info and outcome.rewards and not (timed_out or outcome.fault):
             self._notes.append(f"graded after {exception_info.type}")
@@ -189,7 +189,7 @@ class TrialReader:
             if not any(note.startswith("result.json") for note in self._notes):
                 why = "is empty" if "result.json" in self._folder.files else "is missing, so the trial never ended"
                 self._note(Finding(file="result.json", message=why))
-            return verdicts.unexplained(next(note for note in self._notes if note.startswith("result.json"))), None
+            return verdicts.unknown_fault(next(note for note in self._notes if note.startswith("result.json"))), None
         rewards = None
         try:
             rewards = verdicts.recorded_rewards(self._result) or (None if exceptions else self._rewards_from_files())
@@ -197,14 +197,14 @@ class TrialReader:
         except TaskError as error:
             message = self._mask.text(storable(str(error)))
             self._note(Finding(file="result.json", message=message))
-            outcome = verdicts.unusable(message)
+            outcome = verdicts.unusable_rewards(message)
         return outcome, rewards and self._masked(rewards)
 
     def _stage(self, part: _Part, transcript: TranscriptSummary | None) -> StageResult:
         try:
             outcome = self._judge(verdicts.recorded_rewards(part.result), part.folder, part.exceptions)
         except TaskError as error:
-            outcome = verdicts.unusable(self._mask.text(storable(str(error))))
+            outcome = verdicts.unusable_rewards(self._mask.text(storable(str(error))))
         timed_out = _timed_out(part.exceptions)
         return StageResult(
             **dict(outcome), name=part.stage or "", timed_out=timed_out, exit_code=None, transcript=transcript
@@ -219,7 +219,7 @@ class TrialReader:
     def _masked(self, rewards: Rewards) -> Rewards:
         return redact_keys(rewards, lambda key: self._mask.text(storable(key)), self._reward_key)
 
-    def _overturned(self, outcome: Outcome, parts: list[_Part], kept: dict[str, File]) -> Outcome:
+    def _with_hidden_fault(self, outcome: Outcome, parts: list[_Part], kept: dict[str, File]) -> Outcome:
         """Return `outcome`, unless the trial's files show a fault that its result does not."""
         if OWN_RECORD in self._folder.files:
             # Trialyard has judged this trial before, with more to go by.
@@ -295,42 +295,40 @@ class TrialReader:
                 kept[path], room = file, room - file.size
         return kept
 
-    def _transcribe(
-        self, parts: list[_Part], kept: dict[str, File], treatment: TrialSettings, spool: IO[bytes]
+    def _read_transcripts(
+        self, parts: list[_Part], kept: dict[str, File], settings: TrialSettings, spool: IO[bytes]
     ) -> tuple[Usage | None, dict[str, TranscriptSummary]]:
         """An export has our own transcript already, and tokens that the relay counted."""
         logs = {} if OWN_RECORD in self._folder.files else self._folder.files
-        trajectories = dict(from_claude_logs(logs, treatment.agent, treatment.model))
+        trajectories = dict(from_claude_logs(logs, settings.agent, settings.model))
         kept |= {folder + TRANSCRIPT_FILE: spooled(to_chunks(each), spool) for folder, each in trajectories.items()}
         usages = []
         for part in parts[:1] if recorded_usage(self._result) and not trajectories else parts[1:] or parts:
             usage, path = recorded_usage(part.result), part.folder + TRANSCRIPT_FILE
             if usage is None and path in kept and part.folder not in trajectories:
-                if trajectory := from_atif(kept[path], treatment.agent, treatment.model):
+                if trajectory := from_atif(kept[path], settings.agent, settings.model):
                     trajectories[part.folder] = trajectory
                 else:
                     self._note(Finding(file=path, message="is not an ATIF trajectory"))
             counted = claimed_usage(trajectories[part.folder]) if part.folder in trajectories else None
             if counted and counted.tokens:
                 cost = (usage and usage.cost_usd) or counted.cost_usd
-                usage = counted.model_copy(
-                    update={"cost_usd": cost, "models": list(map(self._mask.text, counted.models))}
-                )
+                models = list(map(self._mask.text, counted.models))
+                usage = counted.model_copy(update={"cost_usd": cost, "models": models})
             usages += [usage] if usage else []
-        return Usage.total(usages), {
-            folder: self._summary(summarize(each, ())) for folder, each in trajectories.items()
-        }
+        return Usage.total(usages), {folder: self._summary(each) for folder, each in trajectories.items()}
 
-    def _summary(self, summary: TranscriptSummary) -> TranscriptSummary:
+    def _summary(self, trajectory: Trajectory) -> TranscriptSummary:
+        summary = summarize(trajectory, ())
         return summary.model_copy(update={"tool_calls": {self._mask.text(k): n for k, n in summary.tool_calls.items()}})
 
 
-def _check_large(kept: dict[str, File], treatment: TrialSettings, spool: IO[bytes]) -> list[str]:
+def _check_large(kept: dict[str, File], settings: TrialSettings, spool: IO[bytes]) -> list[str]:
     """Mends the transcripts that would be slow to open otherwise. Returns the paths of the others."""
     unchecked = []
     for path, file in list(kept.items()):
         if path.endswith(TRANSCRIPT_FILE):
-            if file.size > _LARGE_BYTES and (valid := as_valid_atif(file, treatment.agent, treatment.model, spool)):
+            if file.size > _LARGE_BYTES and (valid := as_valid_atif(file, settings.agent, settings.model, spool)):
                 kept |= {} if valid is file else {path: valid, f"{path}.original": file}
             else:
                 unchecked.append(path)

@@ -14,11 +14,11 @@ from trialyard.domain.jobs.pins import EvaluationPin, Overrides, PinnedAgent, Pi
 from trialyard.domain.tasks.mcp import McpServer
 from trialyard.domain.values import shorten
 from trialyard.formats.imports.masking import CredentialMask, is_credential
-from trialyard.formats.parsers.loose_json import Object, as_text, count, string, table, tables
+from trialyard.formats.parsers.loose_json import Object, as_text, count, map_strings, string, table, tables
 
 UNKNOWN = "unknown"
 _MAX_NAME = 200
-_TELLING = ("base_url", "kwargs", "env"), ("mcp_servers", "skills")
+_KEY_FIELDS = ("base_url", "kwargs", "env"), ("mcp_servers", "skills")
 # What changes a task or its grading, and has no place of its own in a pin.
 _OTHER_CHANGES = (
     "extra_instructions",
@@ -64,29 +64,16 @@ def settings_key(config: Object, agent_info: Object) -> SettingsKey | None:
     name = string(agent.get("import_path")) or string(agent.get("name"))
     if not name and not agent_info:
         return None
-    options, extras = ({key: _without_credentials(agent[key]) for key in keys if agent.get(key)} for keys in _TELLING)
+    options, extras = (
+        {key: _without_credentials(agent[key]) for key in keys if agent.get(key)} for keys in _KEY_FIELDS
+    )
     named = [name, agent.get("model_name") or None] if name else [agent_info.get("name"), agent_info.get("model_info")]
     parts = named, options, [extras, _overrides({"agent": agent}).model_dump()], _overrides(config).model_dump()
     return SettingsKey(*(json.dumps(part, sort_keys=True) for part in parts))
 
 
-class Grouping:
-    """Says which treatments of a job are one evaluation: those of one agent and model.
-
-    Where the job's config lists an agent and model several times, its author set out to compare those entries, and each
-    is an agent of its own.
-    """
-
-    def __init__(self, job_config: Object) -> None:
-        listed = {settings_key({"agent": agent}, {}) for agent in tables(job_config.get("agents"))}
-        self._entries = Counter(key.agent for key in listed if key)
-
-    def group_of(self, key: SettingsKey) -> SettingsKey:
-        return key._replace(overrides="") if self._entries[key.agent] > 1 else SettingsKey(key.agent)
-
-
 def read_settings(config: Object, agent_info: Object, mask: CredentialMask) -> TrialSettings:
-    config = _masked(config, mask)
+    config = map_strings(config, mask.text)
     agent = table(config, "agent")
     name = next(filter(None, map(string, (agent_info.get("name"), agent.get("name"), agent.get("import_path")))), "")
     skills = agent["skills"] if isinstance(agent.get("skills"), list) else []
@@ -156,14 +143,6 @@ def _without_credentials(value: Any) -> JsonValue:
         kept = {key: item for key, item in value.items() if not (isinstance(item, str) and is_credential(key))}
         return {key: _without_credentials(item) for key, item in kept.items()}
     return [_without_credentials(item) for item in value] if isinstance(value, list) else value
-
-
-def _masked(value: Any, mask: CredentialMask) -> Any:
-    if isinstance(value, dict):
-        return {key: _masked(item, mask) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_masked(item, mask) for item in value]
-    return mask.text(value) if isinstance(value, str) else value
 
 
 def merge_pins(counted: Sequence[tuple[EvaluationPin, int]]) -> EvaluationPin:

@@ -61,18 +61,18 @@ class _Extractor(ArchiveVisitor):
             start = self._end
             while chunk := content.read(CHUNK):
                 self._end += self._target.spool.write(chunk)
-            self._note(path, start, self._end - start)
+            self._record(path, start, self._end - start)
 
     def add_hard_link(self, path: str, target: str) -> None:
         self.count(0)
         if is_read(path) and is_read(target) and (file := self._so_far.file("/".join(split_path(storable(target))))):
             self.count(file.size)
-            self._note(path, file.offset, file.size)
+            self._record(path, file.offset, file.size)
 
     def add_other(self, path: str, entry: Folder | Link | None) -> None:
         """Only files are read."""
 
-    def _note(self, path: str, start: int, size: int) -> None:
+    def _record(self, path: str, start: int, size: int) -> None:
         parts = split_path(storable(path))
         if not any(map(is_os_metadata, parts)):
             self._so_far.add(parts, start, size)
@@ -96,10 +96,7 @@ class JobUpload:
 
     def file(self, path: str) -> File | None:
         row = self._index.execute("SELECT start, size FROM files WHERE path = ?", (path,)).fetchone()
-        return row and self._file(*row)
-
-    def _file(self, start: int, size: int) -> File:
-        return File(self._spool, start, size, "", executable=False)
+        return row and File(self._spool, *row)
 
     def find_job(self) -> str | None:
         """The job's folder, as a prefix of paths. None if the upload is itself one trial's folder."""
@@ -124,11 +121,11 @@ class JobUpload:
             {"job": job or ""},
         )
         if job is None:
-            yield TrialFolder("trial", {path: self._file(*place) for path, *place in rows})
+            yield TrialFolder("trial", {path: File(self._spool, *place) for path, *place in rows})
             return
         for (name, slash), inside in groupby(rows, key=lambda row: row[0].partition("/")[:2]):
             if slash and _may_be_trial(name):
-                yield TrialFolder(name, {path.partition("/")[2]: self._file(*place) for path, *place in inside})
+                yield TrialFolder(name, {path.partition("/")[2]: File(self._spool, *place) for path, *place in inside})
 
 
 def _may_be_trial(name: str) -> bool:
@@ -155,11 +152,11 @@ def read_object(file: File, path: str) -> Object | Finding:
             return Finding(file=path, message="holds too many values")
         if isinstance(document, dict) and not stream.broken and not stream.peek():
             return document
-    fault = _fault(file.head(file.size), path) if file.size <= _MAX_EXPLAINED_BYTES else None
-    return fault or Finding(file=path, message="is not a JSON object")
+    cause = _explain(file.head(file.size), path) if file.size <= _MAX_EXPLAINED_BYTES else None
+    return cause or Finding(file=path, message="is not a JSON object")
 
 
-def _fault(data: bytes, path: str) -> Finding | None:
+def _explain(data: bytes, path: str) -> Finding | None:
     try:
         if not (text := decode(data)).strip():
             return Finding(file=path, message="is empty")

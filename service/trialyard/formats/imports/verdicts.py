@@ -10,6 +10,7 @@ from trialyard.domain.attempts.policy import Outcome, TrialState
 from trialyard.domain.attempts.record import StepName
 from trialyard.domain.attempts.rewards import NoHeadlineError, Rewards
 from trialyard.domain.faults import Fault, FaultKind, TaskError
+from trialyard.domain.text import with_lf
 from trialyard.domain.values import shorten
 from trialyard.formats.archives.tree import File
 from trialyard.formats.parsers.json_stream import SpooledArray
@@ -107,9 +108,9 @@ def judge(rewards: Rewards | None, exceptions: Sequence[Object], reward_key: str
         try:
             return Outcome.graded(rewards, next(map(fault_of, own), None), reward_key=reward_key)
         except NoHeadlineError as error:
-            return unusable(str(error))
-    if (cause := deciding(exceptions)) is None:
-        return unexplained("no reward was recorded")
+            return unusable_rewards(str(error))
+    if (cause := deciding_exception(exceptions)) is None:
+        return unknown_fault("no reward was recorded")
     if type_of(cause) == _CANCELLED:
         return Outcome.cancelled()
     return Outcome(state=TrialState.UNGRADED, fault=fault_of(cause))
@@ -124,16 +125,16 @@ def is_overruled(exceptions: Sequence[Object]) -> bool:
     return any(isinstance(table(each, "policy_override").get("has_valid_reward"), bool) for each in exceptions)
 
 
-def deciding(exceptions: Sequence[Object]) -> Object | None:
+def deciding_exception(exceptions: Sequence[Object]) -> Object | None:
     """The first that voids a reward, else the first."""
     return min(exceptions, key=_lets_reward_count, default=None)
 
 
-def unexplained(message: str) -> Outcome:
+def unknown_fault(message: str) -> Outcome:
     return Outcome.of_fault(Fault(kind=FaultKind.UNKNOWN, step=IMPORT_STEP, message=message))
 
 
-def unusable(message: str) -> Outcome:
+def unusable_rewards(message: str) -> Outcome:
     """Of rewards that give no score."""
     return Outcome.of_fault(Fault(kind=_TASK, step=StepName.VERIFY, message=shorten(message, _MAX_MESSAGE)))
 
@@ -159,9 +160,8 @@ def fault_of(exception: Object) -> Fault:
         return Fault(kind=_OWN[name], step=step, message=rest)
     if name == TIMED_OUT:
         # Harbor keeps only the first exception, so whose fault it is that no reward followed is not known.
-        return Fault(
-            kind=FaultKind.UNKNOWN, step=StepName.AGENT, message="the agent timed out, and no reward was recorded"
-        )
+        message = "the agent timed out, and no reward was recorded"
+        return Fault(kind=FaultKind.UNKNOWN, step=StepName.AGENT, message=message)
     kind, step = _VOIDING.get(name, (FaultKind.UNKNOWN, IMPORT_STEP))
     return Fault(kind=kind, step=step, message=f"{name}: {message}" if message else name)
 
@@ -171,12 +171,10 @@ def _lets_reward_count(exception: Object) -> bool:
     return override if isinstance(override, bool) else type_of(exception) not in _VOIDING
 
 
-def provider_limit(exceptions: Iterable[Object], log_ends: Iterable[bytes], transcript: File | None) -> Fault | None:
+def provider_limit(exceptions: list[Object], log_ends: Iterable[bytes], transcript: File | None) -> Fault | None:
     """Return the provider's fault, if a trial's or a stage's last words are of a 402 or a 429."""
-    exceptions = list(exceptions)
-    if any(
-        _OTHER_CAUSES.search(type_of(each)) or (exit_code_of(each) or 0) > _FIRST_SIGNAL_EXIT for each in exceptions
-    ):
+    was_killed = any((exit_code_of(each) or 0) > _FIRST_SIGNAL_EXIT for each in exceptions)
+    if was_killed or any(_OTHER_CAUSES.search(type_of(each)) for each in exceptions):
         return None
     endings = [ending for exception in exceptions for ending in _exception_endings(exception)]
     # A log's plain text may be the model's words. It counts only in place of a failed command's lost output.
@@ -186,12 +184,12 @@ def provider_limit(exceptions: Iterable[Object], log_ends: Iterable[bytes], tran
         endings += [event, text] if is_end_lost else [event]
     for ending in (*endings, _last_notice(transcript)):
         # A traceback may be drawn in a box, with its lines wrapped.
-        if found := _find(" ".join(ending.replace("\u2502", " ").split())):
+        if found := _provider_fault(" ".join(ending.replace("\u2502", " ").split())):
             return found
     return None
 
 
-def _find(text: str) -> Fault | None:
+def _provider_fault(text: str) -> Fault | None:
     stated = _STATUS.search(text)
     status = int(stated[1] or stated[2]) if stated else next((n for n, w in _WORDS.items() if w.search(text)), None)
     if status is None:
@@ -246,7 +244,7 @@ def _last_notice(transcript: File | None) -> str:
 def unreached_hosts(files: Mapping[str, File], folder: str) -> list[str]:
     """Return the hosts whose failure kept every test from running, or nothing. `folder` is a stage's, or empty."""
     streams = [file for name in ("stdout", "stderr") if (file := files.get(f"{folder}verifier/test-{name}.txt"))]
-    output = _plain(b"\n".join(map(_both_ends, streams)))
+    output = _plain_text(b"\n".join(map(_both_ends, streams)))
     # A missing tool alone may be the agent's doing, but it shows that a download that only drew a warning was needed.
     rest, missing = _MISSING_TOOL.subn("", output)
     if not failed_downloads(rest if missing else _WARNING.sub("", rest)):
@@ -256,7 +254,7 @@ def unreached_hosts(files: Mapping[str, File], folder: str) -> list[str]:
         return []
     # In pairs, so that a line which two chunks share is seen whole.
     pairs = (pair for file in streams if file.size > 2 * _OUTPUT_END_BYTES for pair in pairwise(file.chunks()))
-    return [] if any(_TEST_RAN.search(_plain(b"".join(pair))) for pair in pairs) else failed_downloads(rest)
+    return [] if any(_TEST_RAN.search(_plain_text(b"".join(pair))) for pair in pairs) else failed_downloads(rest)
 
 
 def _both_ends(file: File) -> bytes:
@@ -267,5 +265,5 @@ def _both_ends(file: File) -> bytes:
     )
 
 
-def _plain(output: bytes) -> str:
-    return _COLOUR.sub("", output.decode(errors="replace")).replace("\r\n", "\n").replace("\r", "\n")
+def _plain_text(output: bytes) -> str:
+    return with_lf(_COLOUR.sub("", output.decode(errors="replace")))

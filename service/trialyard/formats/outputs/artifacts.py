@@ -39,11 +39,8 @@ class ArtifactEntry:
         parts = inside.removeprefix(self.source).strip("/").split("/")
         runs = ("/".join(parts[start:end]) for end in range(1, len(parts) + 1) for start in range(end))
         patterns = [pattern.removeprefix("./").rstrip("/") for pattern in self.exclude]
-        return (
-            bool(patterns)
-            and inside != self.source
-            and any(fnmatchcase(run, each) for run in runs for each in patterns)
-        )
+        may_match = bool(patterns) and inside != self.source
+        return may_match and any(fnmatchcase(run, each) for run in runs for each in patterns)
 
     def holds(self, path: str) -> bool:
         return is_within(path, self.source) and not self.excludes(path)
@@ -69,14 +66,8 @@ def entries(artifacts: list[Artifact], workdir: str) -> list[ArtifactEntry]:
     found = []
     for artifact in artifacts:
         source = "/" + posixpath.normpath(posixpath.join(workdir, artifact.source)).lstrip("/")
-        found.append(
-            ArtifactEntry(
-                source,
-                posixpath.normpath(f"artifacts/{artifact.destination or source}"),
-                artifact.exclude,
-                artifact.service,
-            )
-        )
+        path = posixpath.normpath(f"artifacts/{artifact.destination or source}")
+        found.append(ArtifactEntry(source, path, artifact.exclude, artifact.service))
     listed = any((entry.source, entry.service) == (IMPLICIT, MAIN) for entry in found)
     return found if listed else [ArtifactEntry(IMPLICIT, f"artifacts{IMPLICIT}", []), *found]
 

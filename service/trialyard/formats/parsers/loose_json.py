@@ -97,7 +97,7 @@ def spooled(chunks: Iterable[bytes], spool: IO[bytes]) -> File:
     for chunk in chunks:
         spool.seek(end)
         end += spool.write(chunk)
-    return File(spool, start, end - start, sha256="", executable=False)
+    return File(spool, start, end - start)
 
 
 def pieces_of(content: Content) -> Iterator[bytes]:
@@ -161,6 +161,15 @@ def tables(value: Any) -> list[Object]:
 
 def string(value: Any) -> str:
     return value if isinstance(value, str) else ""
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Return a copy of parsed JSON with `change` applied to each string but the keys."""
+    if isinstance(value, dict):
+        return {key: map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def count(value: Any) -> int | None:

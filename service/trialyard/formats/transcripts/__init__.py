@@ -8,11 +8,11 @@ from trialyard.domain.values import storable
 from trialyard.formats.parsers.loose_json import Content
 from trialyard.formats.parsers.spool import Spool
 from trialyard.formats.transcripts import claude_code, codex, goose, mini_swe_agent, own_atif
-from trialyard.formats.transcripts.atif import Trajectory, TrajectoryAgent, to_bytes, to_chunks
+from trialyard.formats.transcripts.atif import Trajectory, TrajectoryAgent, to_chunks
 from trialyard.formats.transcripts.builder import AgentRun
 from trialyard.formats.transcripts.usage import claimed_usage, summarize
 
-__all__ = ["Trajectory", "claimed_usage", "read_transcript", "summarize", "to_bytes", "to_chunks"]
+__all__ = ["Trajectory", "claimed_usage", "read_transcript", "summarize", "to_chunks"]
 _READERS: dict[TranscriptFormat, Callable[[Mapping[str, Content], AgentRun], Trajectory | None]] = {
     "atif": own_atif.read,
     "claude-code": claude_code.read,

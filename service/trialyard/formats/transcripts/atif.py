@@ -238,11 +238,6 @@ def to_chunks(trajectory: Trajectory) -> Iterator[bytes]:
     yield bytes(pending)
 
 
-def to_bytes(trajectory: Trajectory) -> bytes:
-    """The whole of a trajectory that is known to be short."""
-    return b"".join(to_chunks(trajectory))
-
-
 def _pieces(trajectory: Trajectory) -> Iterator[bytes]:
     lists: dict[str, Iterable[Iterable[bytes]]] = {"steps": zip(steps_as_json(trajectory))}
     if trajectory.subagent_trajectories is not None:

@@ -16,21 +16,8 @@ from trialyard.domain.attempts.usage import Price
 from trialyard.formats.parsers.json_stream import MAX_WEIGHT, weight
 from trialyard.formats.parsers.loose_json import Object, as_arguments, as_text, as_timestamp, string
 from trialyard.formats.parsers.spool import IdIndex, Spool, SpooledList
-from trialyard.formats.transcripts.atif import (
-    FAILED,
-    LOGGED_AT,
-    ONE_STEP,
-    Observation,
-    Result,
-    Source,
-    SpooledSteps,
-    StepMetrics,
-    SubagentRef,
-    ToolCall,
-    Trajectory,
-    TrajectoryAgent,
-    TrajectoryStep,
-)
+from trialyard.formats.transcripts import atif
+from trialyard.formats.transcripts.atif import Result, Source, StepMetrics, Trajectory, TrajectoryAgent, TrajectoryStep
 from trialyard.formats.transcripts.usage import sum_steps, with_cost, with_totals
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
@@ -59,11 +46,11 @@ class Turn:
         if value:
             self.parts.add(_ENCODER.encode([kind, value]).encode(), self.number)
 
-    def meter(self, metrics: StepMetrics | None) -> None:
+    def set_metrics(self, metrics: StepMetrics | None) -> None:
         """The latest figures count."""
         self.add("metrics", metrics and metrics.model_dump())
 
-    def reaches(self, time: Any) -> None:
+    def mark_time(self, time: Any) -> None:
         """Another part of the reply was logged."""
         self.add("ended", as_timestamp(time))
 
@@ -73,7 +60,7 @@ class Thread:
 
     def __init__(self, run: AgentRun) -> None:
         self.spawned: dict[str, str] = {}
-        """By the call that started it, a subagent's key in the draft."""
+        """By the call that started it, a subagent's key in the builder."""
         self.first_speaker: Source | None = None
         """Not counting the system."""
         self.last_speaker: Source | None = None
@@ -91,7 +78,7 @@ class Thread:
     def turn(self, number: int) -> Turn:
         return Turn(self._parts, number)
 
-    def say(self, source: Source, text: str, time: Any = None) -> None:
+    def add_message(self, source: Source, text: str, time: Any = None) -> None:
         if text:
             self._start(source, time).add("text", text)
 
@@ -117,7 +104,7 @@ class Thread:
         self._run.ids.put("waiting", self.id, key, number=turn.number)
         return key
 
-    def awaits(self, call_id: Any) -> bool:
+    def awaits_result(self, call_id: Any) -> bool:
         return self._run.ids.has("waiting", self.id, string(call_id))
 
     def answer(self, call_id: Any, content: str, time: Any = None, *, failed: bool = False) -> None:
@@ -127,14 +114,14 @@ class Thread:
         if not self.turns:
             self._start("system")
         number = self.turns - 1 if asker is None else asker
-        extra = _logged(time) | ({FAILED: True} if failed else {})
+        extra = _logged(time) | ({atif.FAILED: True} if failed else {})
         self.turn(number).add("result", [None if asker is None else call_id, content, extra])
         self._answered[number] = True
 
     def is_answered(self, turn: Turn) -> bool:
         return bool(self._answered[turn.number])
 
-    def steps(self, spawned: Mapping[str, str], instruction: str | None = None) -> SpooledSteps:
+    def steps(self, spawned: Mapping[str, str], instruction: str | None = None) -> atif.SpooledSteps:
         """`instruction` becomes the first step."""
         turns = (
             gathered
@@ -143,7 +130,7 @@ class Thread:
         )
         before = [] if instruction is None else [TrajectoryStep(step_id=1, source="user", message=instruction)]
         steps = (turn.step(number, spawned, self._run.price) for number, turn in enumerate(turns, len(before) + 1))
-        return SpooledSteps(self._run.spool, chain(before, steps))
+        return atif.SpooledSteps(self._run.spool, chain(before, steps))
 
 
 @dataclass
@@ -161,7 +148,7 @@ class TrajectoryBuilder:
     def finish(self, run: AgentRun) -> Trajectory:
         model = run.agent.model_name or self.main.first_model or None
         agent = TrajectoryAgent(name=run.agent.name, version=run.agent.version or self.version, model_name=model)
-        blank = Trajectory(agent=agent, steps=ONE_STEP)
+        blank = Trajectory(agent=agent, steps=atif.ONE_STEP)
         subagents = {
             key: blank.model_copy(update={"trajectory_id": key, "steps": thread.steps({})})
             for key, thread in self.subagents.items()
@@ -188,7 +175,7 @@ class TrajectoryBuilder:
 
 
 @dataclass(slots=True)
-class _Gathered:
+class _StepParts:
     """The parts of one step."""
 
     source: Source
@@ -196,7 +183,7 @@ class _Gathered:
     model: str
     text: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
-    calls: dict[str, ToolCall] = field(default_factory=dict)
+    calls: dict[str, atif.ToolCall] = field(default_factory=dict)
     results: list[Result] = field(default_factory=list)
     metrics: StepMetrics | None = None
     ended: str | None = None
@@ -205,7 +192,8 @@ class _Gathered:
     def add(self, kind: _Kind, value: Any) -> None:
         if kind == "call":
             key, name, arguments, extra = value
-            self.calls[key] = ToolCall(tool_call_id=key, function_name=name, arguments=arguments, extra=extra or None)
+            call = atif.ToolCall(tool_call_id=key, function_name=name, arguments=arguments, extra=extra or None)
+            self.calls[key] = call
         elif kind == "result":
             key, content, extra = value
             key = key if key in self.calls else None
@@ -231,7 +219,7 @@ class _Gathered:
             message="\n\n".join(self.text),
             reasoning_content=reasoning,
             tool_calls=list(self.calls.values()) or None,
-            observation=Observation(results=results) if results else None,
+            observation=atif.Observation(results=results) if results else None,
             metrics=self.metrics and with_cost(self.metrics, self.model or None, price),
             llm_call_count=0 if self.is_continued and self.source == "agent" else None,
             extra=extra or None,
@@ -239,7 +227,7 @@ class _Gathered:
 
     def _linked(self, spawned: Mapping[str, str]) -> list[Result]:
         """The results, with a reference to each subagent, even one that never answered."""
-        refs = {key: [SubagentRef(trajectory_id=spawned[key])] for key in self.calls if key in spawned}
+        refs = {key: [atif.SubagentRef(trajectory_id=spawned[key])] for key in self.calls if key in spawned}
         results = [
             result.model_copy(update={"subagent_trajectory_ref": refs.pop(key)})
             if (key := result.source_call_id or "") in refs
@@ -249,16 +237,16 @@ class _Gathered:
         return results + [Result(source_call_id=key, subagent_trajectory_ref=ref) for key, ref in refs.items()]
 
 
-def _gather(parts: Iterable[str]) -> Iterator[_Gathered]:
+def _gather(parts: Iterable[str]) -> Iterator[_StepParts]:
     """A turn is one step, or several if it is too large to hold."""
     rest = iter(parts)
     source, time, model = json.loads(next(rest))[1]
-    gathered, held = _Gathered(source, time, model), 0
+    gathered, held = _StepParts(source, time, model), 0
     for part in rest:
         kind, value = json.loads(part)
         if kind not in ("metrics", "ended"):
             if held > MAX_WEIGHT:
-                following = _Gathered(source, time, model, metrics=gathered.metrics, ended=gathered.ended)
+                following = _StepParts(source, time, model, metrics=gathered.metrics, ended=gathered.ended)
                 gathered.metrics, gathered.is_continued = None, True
                 yield gathered
                 gathered, held = following, 0
@@ -268,7 +256,7 @@ def _gather(parts: Iterable[str]) -> Iterator[_Gathered]:
 
 
 def _logged(time: Any) -> dict[str, Any]:
-    return {LOGGED_AT: known} if (known := as_timestamp(time)) else {}
+    return {atif.LOGGED_AT: known} if (known := as_timestamp(time)) else {}
 
 
 def is_output(item: Object) -> bool:
@@ -278,7 +266,7 @@ def is_output(item: Object) -> bool:
 
 def add_output(item: Object, turn: Turn, thread: Thread, time: Any = None) -> str | None:
     """Return the id of the call, if the item is one."""
-    turn.reaches(time)
+    turn.mark_time(time)
     kind = string(item.get("type"))
     if kind == "message":
         turn.add("text", as_text(item.get("content")))

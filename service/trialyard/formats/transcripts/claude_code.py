@@ -43,8 +43,8 @@ def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
     for line in chain(*sessions):
         reader.read_session_line(line)
     reader.read_stream(chain(*streams))
-    reader.draft.notes = [note for log in (*sessions, *streams) for note in log.notes]
-    return reader.draft.finish(run)
+    reader.builder.notes = [note for log in (*sessions, *streams) for note in log.notes]
+    return reader.builder.finish(run)
 
 
 def _start(log: JsonLines) -> tuple[bool, str]:
@@ -62,50 +62,50 @@ def _main_session(sessions: list[JsonLines], streams: list[JsonLines]) -> str:
 
 class _Reader:
     def __init__(self, session_id: str, run: AgentRun) -> None:
-        self.draft = TrajectoryBuilder(Thread(run), session_id=session_id)
+        self.builder = TrajectoryBuilder(Thread(run), session_id=session_id)
         self._run = run
         self._ids = run.ids
         self._in_stream = False
 
     def read_session_line(self, line: Object) -> None:
-        self.draft.version = self.draft.version or string(line.get("version"))
+        self.builder.version = self.builder.version or string(line.get("version"))
         session = string(line.get("sessionId"))
-        key = session if session != self.draft.session_id else ""
+        key = session if session != self.builder.session_id else ""
         if line.get("isSidechain") is True:
             key = string(line.get("agentId")) or "sidechain"
         if line["type"] in (*_SPEAKERS, "system"):
-            self.draft.finished &= bool(key) or line["type"] != "assistant"
+            self.builder.finished &= bool(key) or line["type"] != "assistant"
             self._read(line, self._thread(key))
         elif line["type"] == "cost-state" and not key:
             self._read_totals(line, line.get("totalCostUSD"))
 
     def read_stream(self, lines: Iterable[Object]) -> None:
         self._in_stream = True
-        saved_main, saved_subagents = bool(self.draft.main.turns), bool(self.draft.subagents)
+        saved_main, saved_subagents = bool(self.builder.main.turns), bool(self.builder.subagents)
         for line in lines:
             if line["type"] == "result":
                 self._read_totals(line, line.get("total_cost_usd"))
             elif line["type"] == "system":
-                self.draft.version = self.draft.version or string(line.get("claude_code_version"))
+                self.builder.version = self.builder.version or string(line.get("claude_code_version"))
             elif line["type"] not in _SPEAKERS:
                 continue
             elif parent := string(line.get("parent_tool_use_id")):
                 if not saved_subagents:
-                    self.draft.main.spawned[parent] = parent
+                    self.builder.main.spawned[parent] = parent
                     self._read(line, self._thread(parent))
             else:
-                self.draft.finished = False
+                self.builder.finished = False
                 if saved_main:
                     self._catch_up(line)
                 else:
-                    self._read(line, self.draft.main)
+                    self._read(line, self.builder.main)
 
     def _catch_up(self, line: Object) -> None:
         """Sessions are saved with a delay, so a kill can cost them their last lines."""
-        message, main = table(line, "message"), self.draft.main
+        message, main = table(line, "message"), self.builder.main
         if line["type"] == "user":
             for block in _blocks(message):
-                if main.awaits(block.get("tool_use_id")):
+                if main.awaits_result(block.get("tool_use_id")):
                     self._read_tool_result(block, line, main)
         elif self._ids.has("saved reply", string(message.get("id"))):
             calls = [block for block in _blocks(message) if block.get("type") == "tool_use"]
@@ -114,11 +114,11 @@ class _Reader:
             self._read(line, main)
 
     def _thread(self, key: str) -> Thread:
-        subagents = self.draft.subagents
+        subagents = self.builder.subagents
         if key and key not in subagents:
             key = key if len(subagents) < _MAX_SUBAGENTS else _OTHER_SUBAGENTS
             subagents[key] = subagents.get(key) or Thread(self._run)
-        return subagents[key] if key else self.draft.main
+        return subagents[key] if key else self.builder.main
 
     def _read(self, line: Object, thread: Thread) -> None:
         if (uuid := string(line.get("uuid"))) and not self._ids.put("line", uuid):
@@ -127,10 +127,10 @@ class _Reader:
         if line["type"] == "user":
             self._read_user(line, thread)
         elif line["type"] == "system":
-            thread.say("system", string(line.get("content")), time)
+            thread.add_message("system", string(line.get("content")), time)
         elif line["type"] == "assistant" and message.get("model") == "<synthetic>":
             # Claude Code's own words, such as an API error: no model was called.
-            thread.say("system", as_text(message.get("content")), time)
+            thread.add_message("system", as_text(message.get("content")), time)
         elif line["type"] == "assistant" and message:
             self._read_reply(message, time, thread)
 
@@ -139,10 +139,12 @@ class _Reader:
         for block in _blocks(table(line, "message")):
             if block.get("type") != "tool_result":
                 said.append(block)
-            elif thread.awaits(block.get("tool_use_id")) or not self._ids.has("call", string(block.get("tool_use_id"))):
+            elif thread.awaits_result(block.get("tool_use_id")) or not self._ids.has(
+                "call", string(block.get("tool_use_id"))
+            ):
                 self._read_tool_result(block, line, thread)
         injected = any(line.get(flag) is True for flag in ("isMeta", "isCompactSummary", "isSynthetic"))
-        thread.say("system" if injected else "user", as_text(said), line.get("timestamp"))
+        thread.add_message("system" if injected else "user", as_text(said), line.get("timestamp"))
 
     def _read_tool_result(self, block: Object, line: Object, thread: Thread) -> None:
         call_id = string(block.get("tool_use_id"))
@@ -165,8 +167,8 @@ class _Reader:
                 self._ids.put("reply", thread.id, reply_id, number=turn.number)
             if reply_id and not self._in_stream:
                 self._ids.put("saved reply", reply_id)
-        turn.reaches(time)
-        turn.meter(_metrics(table(message, "usage"), _USAGE))
+        turn.mark_time(time)
+        turn.set_metrics(_metrics(table(message, "usage"), _USAGE))
         for block in _blocks(message):
             kind, call_id = string(block.get("type")), string(block.get("id"))
             if kind in ("thinking", "redacted_thinking"):
@@ -184,13 +186,11 @@ class _Reader:
         """`usage` leaves out subagents and side calls, which `modelUsage` has."""
         models = [table(usage) for usage in table(line, "modelUsage").values()]
         parts = [metrics for usage in models if (metrics := _metrics(usage, _MODEL_USAGE))]
-        self.draft.total = sum_metrics(parts) if parts else _metrics(table(line, "usage"), _USAGE)
+        self.builder.total = sum_metrics(parts) if parts else _metrics(table(line, "usage"), _USAGE)
         # A model that Claude Code does not know is charged at another model's rates.
-        guessed = line.get("hasUnknownModelCost") is True or any(
-            usage.get("costBasis") == "unknown" for usage in models
-        )
-        self.draft.cost = None if guessed else money(cost)
-        self.draft.finished = True
+        guessed = line.get("hasUnknownModelCost") is True or "unknown" in [usage.get("costBasis") for usage in models]
+        self.builder.cost = None if guessed else money(cost)
+        self.builder.finished = True
 
 
 def _blocks(message: Object) -> list[Object]:

@@ -21,7 +21,7 @@ def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
     if not rollouts:
         return None
     main, *others = sorted(rollouts, key=lambda rollout: (rollout.is_subagent, rollout.started))
-    draft = TrajectoryBuilder(
+    builder = TrajectoryBuilder(
         main=main.thread,
         session_id=main.id,
         version=main.version,
@@ -31,13 +31,13 @@ def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
         notes=[note for rollout in rollouts for note in rollout.notes],
     )
     for number, other in enumerate(others, 1):
-        if other.id and (other.id == main.id or other.id in draft.subagents):
+        if other.id and (other.id == main.id or other.id in builder.subagents):
             continue
         key = other.id or f"thread#{number}"
-        draft.subagents[key] = other.thread
+        builder.subagents[key] = other.thread
         if call_id := main.spawns.get(other.id) or main.spawns.get(other.agent_path):
             main.thread.spawned[call_id] = key
-    return draft.finish(run)
+    return builder.finish(run)
 
 
 class _Rollout:
@@ -70,7 +70,7 @@ class _Rollout:
         elif kind == "event_msg":
             self._read_event(payload, time)
         elif kind == "compacted":
-            self.thread.say("system", string(payload.get("message")), time)
+            self.thread.add_message("system", string(payload.get("message")), time)
         elif kind == "token_usage_record":
             response = string(payload.get("response_id"))
             self._has_usage_records = True
@@ -89,7 +89,7 @@ class _Rollout:
             self._turn = None
             text = as_text(item.get("content"))
             from_user = item.get("role", "user") == "user" and not text.startswith(_INJECTED)
-            self.thread.say("user" if from_user else "system", text, time)
+            self.thread.add_message("user" if from_user else "system", text, time)
 
     def _read_tool_output(self, item: Object, time: Any) -> None:
         call_id, output = string(item.get("call_id")), as_text(item.get("output", item.get("tools")))
@@ -105,9 +105,9 @@ class _Rollout:
         kind = event.get("type")
         if kind in ("task_started", "task_complete"):
             self.finished = kind == "task_complete"
-            self.thread.say("system", string(table(event, "error").get("message")), time)
+            self.thread.add_message("system", string(table(event, "error").get("message")), time)
         elif kind == "error":
-            self.thread.say("system", string(event.get("message")), time)
+            self.thread.add_message("system", string(event.get("message")), time)
         elif kind == "token_count":
             # The event is sent again when only the rate limits change. Newer releases also write
             # a record of each call, which is there even if the kill comes while its tool runs.
@@ -119,7 +119,7 @@ class _Rollout:
 
     def _end_call(self, metrics: StepMetrics | None, time: Any) -> None:
         if metrics:
-            (self._turn or self.thread.reply(time, self._model)).meter(metrics)
+            (self._turn or self.thread.reply(time, self._model)).set_metrics(metrics)
         self._turn = None
 
 

@@ -20,7 +20,7 @@ def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
         logs = [max(logs, key=lambda log: sum(1 for _ in _events(log)))]
     if not logs or not any(_events(log := logs[0])):
         return None
-    draft = TrajectoryBuilder(Thread(run))
+    builder = TrajectoryBuilder(Thread(run))
     latest_id, turn = "", None
     marked = any(table(line, "message", "metadata", "inference") for line in _events(log))
     for is_reply, group in groupby(_events(log), lambda line: _is_reply(table(line, "message"), marked)):
@@ -31,15 +31,15 @@ def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
             # A reply may go on after the result of its first call.
             if turn is None or not reply_id or reply_id != latest_id:
                 model = table(first, "metadata", "inference").get("requestedModel")
-                latest_id, turn = reply_id, draft.main.reply(first.get("created"), model)
-            _read_reply(chain([first], fragments), turn, draft.main)
-            draft.finished = False
+                latest_id, turn = reply_id, builder.main.reply(first.get("created"), model)
+            _read_reply(chain([first], fragments), turn, builder.main)
+            builder.finished = False
         else:
             for line in group:
-                _read_other(line, draft)
-                draft.finished = line["type"] == "complete"
-    draft.notes = log.notes
-    return draft.finish(run)
+                _read_other(line, builder)
+                builder.finished = line["type"] == "complete"
+    builder.notes = log.notes
+    return builder.finish(run)
 
 
 def _events(log: JsonLines) -> Iterator[Object]:
@@ -55,11 +55,8 @@ def _is_reply(message: Object, marked: bool) -> bool:
     metadata = table(message, "metadata")
     if message.get("role") != "assistant":
         return False
-    if table(metadata, "inference") or any(
-        item.get("type") == "toolRequest" for item in tables(message.get("content"))
-    ):
-        return True
-    return not marked and metadata.get("agentVisible") is not False
+    has_call = any(item.get("type") == "toolRequest" for item in tables(message.get("content")))
+    return has_call or bool(table(metadata, "inference")) or (not marked and metadata.get("agentVisible") is not False)
 
 
 def _read_reply(fragments: Iterable[Object], turn: Turn, thread: Thread) -> None:
@@ -71,7 +68,7 @@ def _read_reply(fragments: Iterable[Object], turn: Turn, thread: Thread) -> None
         turn.add("reasoning", reasoning.getvalue())
 
     for fragment in fragments:
-        turn.reaches(fragment.get("created"))
+        turn.mark_time(fragment.get("created"))
         for item in tables(fragment.get("content")):
             if item.get("type") == "text":
                 text.write(string(item.get("text")))
@@ -86,26 +83,27 @@ def _read_reply(fragments: Iterable[Object], turn: Turn, thread: Thread) -> None
     keep()
 
 
-def _read_other(line: Object, draft: TrajectoryBuilder) -> None:
+def _read_other(line: Object, builder: TrajectoryBuilder) -> None:
     if line["type"] == "complete":
-        draft.total = token_metrics(*(line.get(name) for name in _USAGE))
-        draft.cost = money(line.get("cost_usd"))
+        builder.total = token_metrics(*(line.get(name) for name in _USAGE))
+        builder.cost = money(line.get("cost_usd"))
     elif line["type"] == "error":
-        draft.main.say("system", as_text(line.get("error")))
+        builder.main.add_message("system", as_text(line.get("error")))
     else:
         message, said = table(line, "message"), []
         for item in tables(message.get("content")):
             if item.get("type") == "toolResponse":
-                _read_result(item, message.get("created"), draft.main)
+                _read_result(item, message.get("created"), builder.main)
             else:
                 said.append(item.get("message", item))
-        draft.main.say("user" if message.get("role") == "user" else "system", as_text(said), message.get("created"))
+        builder.main.add_message(
+            "user" if message.get("role") == "user" else "system", as_text(said), message.get("created")
+        )
 
 
 def _read_result(item: Object, time: Any, thread: Thread) -> None:
     result = table(item, "toolResult")
     value = table(result, "value")
     content = value.get("content") if value else result.get("value", result.get("error"))
-    thread.answer(
-        item.get("id"), as_text(content), time, failed=result.get("status") == "error" or value.get("isError") is True
-    )
+    failed = result.get("status") == "error" or value.get("isError") is True
+    thread.answer(item.get("id"), as_text(content), time, failed=failed)

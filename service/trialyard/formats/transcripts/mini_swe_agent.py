@@ -16,7 +16,7 @@ def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
     if document is None:
         return None
     info = table(document.root, "info")
-    draft = TrajectoryBuilder(
+    builder = TrajectoryBuilder(
         Thread(run),
         version=string(info.get("mini_version")),
         cost=money(table(info, "model_stats").get("instance_cost")),
@@ -25,8 +25,8 @@ def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
     )
     calls: list[str] = []
     for message in _messages(document.root):
-        calls = _read_message(message, draft.main, calls)
-    return draft.finish(run)
+        calls = _read_message(message, builder.main, calls)
+    return builder.finish(run)
 
 
 def _messages(root: Object) -> Iterator[Object]:
@@ -60,9 +60,9 @@ def _read_message(message: Object, thread: Thread, calls: list[str]) -> list[str
         # Without tool calling, a command's output comes back as the user's words.
         thread.answer(next(iter(calls), None), text, time, failed=failed)
     elif role == "exit":
-        thread.say("system", text or string(extra.get("exit_status")), time)
+        thread.add_message("system", text or string(extra.get("exit_status")), time)
     else:
-        thread.say("user" if role == "user" else "system", text, time)
+        thread.add_message("user" if role == "user" else "system", text, time)
     return calls
 
 
@@ -78,7 +78,7 @@ def _read_reply(message: Object, response: Object, extra: Object, thread: Thread
         for action in tables(extra.get("actions")):
             calls.append(thread.call(turn, action.get("tool_call_id"), "bash", {"command": action.get("command")}))
     if metrics := _metrics(table(response, "usage")):
-        turn.meter(metrics.model_copy(update={"cost_usd": money(extra.get("cost"))}))
+        turn.set_metrics(metrics.model_copy(update={"cost_usd": money(extra.get("cost"))}))
     return calls
 
 

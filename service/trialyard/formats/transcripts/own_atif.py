@@ -105,14 +105,14 @@ class _Reader:
         model = string(stated.get("model_name")) or None
         final = table(root, "final_metrics")
         steps = (self._step(step, number, model) for number, step in enumerate(chain(before, _known(listed)), 1))
-        return _salvage(
+        return _lenient(
             Trajectory,
             root,
             # Later versions only add fields, and what we add may be newer than the file.
             schema_version="ATIF-v1.8" if root.get("schema_version") == "ATIF-v1.8" else "ATIF-v1.7",
-            agent=_salvage(atif.TrajectoryAgent, stated, **names),
+            agent=_lenient(atif.TrajectoryAgent, stated, **names),
             steps=ONE_STEP,
-            final_metrics=_salvage(atif.FinalMetrics, final) if final else None,
+            final_metrics=_lenient(atif.FinalMetrics, final) if final else None,
             subagent_trajectories=self._subagents(root) or None,
         ).model_copy(update={"steps": SpooledSteps(self._run.spool, steps)})
 
@@ -129,7 +129,7 @@ class _Reader:
     def _step(self, step: Object, number: int, model: str | None) -> TrajectoryStep:
         source, model_calls = step["source"], count(step.get("llm_call_count"))
         barred = atif.AGENT_FIELDS if source != "agent" else atif.MODEL_FIELDS if model_calls == 0 else ()
-        step = _set_aside(step, list(barred))
+        step = _move_to_extra(step, list(barred))
         listed = tables(step.get("tool_calls"))
         # JSON inside a string has been weighed only as a string so far.
         unpack = sum(weight(string(call.get("arguments"))) for call in listed) <= MAX_WEIGHT
@@ -139,9 +139,9 @@ class _Reader:
         metrics = None
         if stated := table(step, "metrics"):
             metrics = with_cost(
-                _salvage(atif.StepMetrics, stated), string(step.get("model_name")) or model, self._run.price
+                _lenient(atif.StepMetrics, stated), string(step.get("model_name")) or model, self._run.price
             )
-        return _salvage(
+        return _lenient(
             TrajectoryStep,
             step,
             step_id=number,
@@ -156,7 +156,7 @@ class _Reader:
 
 def _call(call: Object, spare_id: str, *, unpack: bool) -> atif.ToolCall:
     given = call.get("arguments")
-    return _salvage(
+    return _lenient(
         atif.ToolCall,
         call,
         tool_call_id=string(call.get("tool_call_id")) or spare_id,
@@ -167,9 +167,9 @@ def _call(call: Object, spare_id: str, *, unpack: bool) -> atif.ToolCall:
 
 def _result(result: Object, call_ids: set[str]) -> atif.Result:
     if string(result.get("source_call_id")) not in call_ids:
-        result = _set_aside(result, ["source_call_id"])
+        result = _move_to_extra(result, ["source_call_id"])
     content = result.get("content")
-    return _salvage(atif.Result, result, content=None if content is None else _content(content))
+    return _lenient(atif.Result, result, content=None if content is None else _content(content))
 
 
 def _content(content: Any) -> str | list[atif.ContentPart]:
@@ -184,17 +184,17 @@ def _part(part: Any) -> atif.ContentPart:
     return atif.ContentPart(type="text", text=as_text(part))
 
 
-def _salvage(model: type[_Model], stated: Object, **mended: Any) -> _Model:
-    """`mended` must hold every required field, valid."""
-    values = _set_aside(stated | mended, [name for name in stated if name not in model.model_fields])
+def _lenient(model: type[_Model], stated: Object, **repaired: Any) -> _Model:
+    """`repaired` must hold every required field, valid."""
+    values = _move_to_extra(stated | repaired, [name for name in stated if name not in model.model_fields])
     try:
         return model.model_validate(values)
     except ValidationError as error:
         invalid = dict.fromkeys(str(fault["loc"][0]) for fault in error.errors(include_input=False))
-        return model.model_validate(_set_aside(values, list(invalid)))
+        return model.model_validate(_move_to_extra(values, list(invalid)))
 
 
-def _set_aside(values: Object, names: list[str]) -> Object:
+def _move_to_extra(values: Object, names: list[str]) -> Object:
     kept = dict(values)
     moved = {name: value for name in names if (value := kept.pop(name, None)) is not None}
     return kept | {"extra": moved | table(values, "extra") or None}

@@ -11,17 +11,8 @@ from typing import Any
 from trialyard.domain.attempts.usage import Price, PricedTokens, Tokens, TranscriptSummary, Usage
 from trialyard.domain.values import shorten, storable
 from trialyard.formats.parsers.loose_json import MAX_COST, MAX_COUNT, as_text, count, money, string, table
-from trialyard.formats.transcripts.atif import (
-    CACHE_WRITES,
-    CACHE_WRITES_BY_LIFETIME,
-    FOR_AN_HOUR,
-    INCOMPLETE,
-    TOTAL_CACHE_WRITES,
-    FinalMetrics,
-    StepMetrics,
-    ToolCall,
-    Trajectory,
-)
+from trialyard.formats.transcripts import atif
+from trialyard.formats.transcripts.atif import FinalMetrics, StepMetrics, ToolCall, Trajectory
 
 _SUMMED = ("prompt", "completion", "cached", "written", "for_an_hour")
 _MAX_TOOLS = 200
@@ -54,12 +45,12 @@ def token_metrics(
 
 
 def _writes(written: int | None, for_an_hour: int | None) -> dict[str, Any] | None:
-    lifetimes = {CACHE_WRITES_BY_LIFETIME: {FOR_AN_HOUR: for_an_hour}} if for_an_hour else {}
-    return {CACHE_WRITES: written} | lifetimes if written else None
+    lifetimes = {atif.CACHE_WRITES_BY_LIFETIME: {atif.FOR_AN_HOUR: for_an_hour}} if for_an_hour else {}
+    return {atif.CACHE_WRITES: written} | lifetimes if written else None
 
 
 def _written_for_an_hour(metrics: StepMetrics) -> int | None:
-    return count(table(table(metrics.extra), CACHE_WRITES_BY_LIFETIME).get(FOR_AN_HOUR))
+    return count(table(table(metrics.extra), atif.CACHE_WRITES_BY_LIFETIME).get(atif.FOR_AN_HOUR))
 
 
 def _as_priced(tokens: Tokens, metrics: StepMetrics) -> PricedTokens:
@@ -67,7 +58,7 @@ def _as_priced(tokens: Tokens, metrics: StepMetrics) -> PricedTokens:
 
 
 def cache_writes(metrics: StepMetrics) -> int | None:
-    return count(table(metrics.extra).get(CACHE_WRITES))
+    return count(table(metrics.extra).get(atif.CACHE_WRITES))
 
 
 def tokens_of(metrics: StepMetrics) -> Tokens | None:
@@ -138,13 +129,13 @@ def sum_steps(trajectory: Trajectory) -> StepTotals:
 
 
 def stated_total(final: FinalMetrics) -> StepMetrics:
-    written = count(table(final.extra).get(TOTAL_CACHE_WRITES))
+    written = count(table(final.extra).get(atif.TOTAL_CACHE_WRITES))
     return StepMetrics(
         prompt_tokens=final.total_prompt_tokens,
         completion_tokens=final.total_completion_tokens,
         cached_tokens=final.total_cached_tokens,
         cost_usd=final.total_cost_usd,
-        extra={CACHE_WRITES: written} if written else None,
+        extra={atif.CACHE_WRITES: written} if written else None,
     )
 
 
@@ -163,9 +154,9 @@ def with_totals(
         complete &= counted.is_metered
     extra = dict(table(trajectory.final_metrics and trajectory.final_metrics.extra))
     if written := cache_writes(total):
-        extra[TOTAL_CACHE_WRITES] = written
+        extra[atif.TOTAL_CACHE_WRITES] = written
     if not complete:
-        extra[INCOMPLETE] = True
+        extra[atif.INCOMPLETE] = True
     known = bool(total.prompt_tokens or total.completion_tokens)
     final = FinalMetrics(
         total_prompt_tokens=total.prompt_tokens if known else None,
@@ -220,7 +211,7 @@ def claimed_usage(trajectory: Trajectory) -> Usage | None:
     final = trajectory.final_metrics
     total = stated_total(final) if final else sum_steps(trajectory).total
     tokens = tokens_of(total)
-    complete = tokens is not None and not table(final and final.extra).get(INCOMPLETE)
+    complete = tokens is not None and not table(final and final.extra).get(atif.INCOMPLETE)
     calls, unmetered, models = 0, 0, Counter[str]()
     for step in (step for step in trajectory.all_steps() if step.model_calls):
         calls += step.model_calls
