@@ -1,4 +1,4 @@
-"""Errors that are a caller's or an operator's to mend. What goes wrong in a trial is in `faults`."""
+"""Errors that a caller or an operator can fix. What goes wrong in a trial is in `faults`."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,7 @@ class Finding(Value):
 
 
 class TrialyardError(Exception):
-    """Has a message that can be shown as it is."""
+    """The base of all errors whose message can be shown to a user as it is."""
 
 
 class InvalidError(TrialyardError):
@@ -47,7 +47,7 @@ class NotFoundError(TrialyardError):
 
 
 class GoneError(TrialyardError):
-    """It was there, and has expired."""
+    """The resource existed, and has expired."""
 
 
 class ConflictError(TrialyardError):
@@ -67,11 +67,10 @@ def refusal(field: str, message: str) -> InvalidError:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A hint to append to a message about an unknown word, or nothing."""
+    """Return a "did you mean" hint to append to a message about an unknown word, or an empty string."""
     close = difflib.get_close_matches(word[:100], list(known), n=1)
     return f"; did you mean {close[0]!r}?" if close else ""
 
 
 def broken_file(file: str, message: str, line: int | None = None) -> InvalidError:
-    """Return the error for a file that cannot be parsed."""
     return InvalidError(f"{file} is broken", [Finding(file=file, line=line, message=storable(message))])

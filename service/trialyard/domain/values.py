@@ -1,4 +1,4 @@
-"""What all domain values share."""
+"""The base class of domain values, and small helpers for their text."""
 
 import re
 from datetime import UTC, datetime
@@ -10,7 +10,7 @@ _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 
 
 class Value(BaseModel):
-    """Immutable. Unknown fields are ignored, so that what a newer release wrote still loads."""
+    """An immutable model. Unknown fields are ignored, so that what a newer release wrote still loads."""
 
     model_config = ConfigDict(frozen=True)
 

@@ -32,17 +32,22 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, Runtim
 
 
 class BackupEntry(Value):
+    """The size and checksum of one file in a backup."""
+
     size: int
     sha256: str
 
 
 class BackupTable(Value):
+    """The columns and row count of one table. Its file is in the text format of Postgres's COPY."""
+
     columns: list[str]
-    """Of its entry, which is in the text format of Postgres's COPY."""
     rows: int
 
 
 class Summary(Value):
+    """What a backup says about the database that it was taken from."""
+
     id: UUID
     release: str
     revision: str = Field(pattern=r"^[0-9]{4}$")
@@ -50,10 +55,12 @@ class Summary(Value):
     tables: dict[str, BackupTable]
     sequences: dict[str, int]
     lacks: list[str] = Field(default_factory=list)
-    """What its rows need and its maker could not find, in words."""
+    """Descriptions of the files that rows refer to, and that could not be found when the backup was taken."""
 
 
 class Manifest(Summary):
+    """A backup's summary, with the version of its format and a list of its files."""
+
     format: int
     entries: dict[str, BackupEntry]
 
@@ -66,13 +73,15 @@ def is_safe(name: str) -> bool:
 
 
 class BackupWriter:
+    """Adds files to a backup and records their checksums."""
+
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
         self._entries: dict[str, BackupEntry] = {}
 
     @contextmanager
     def entry(self, name: str) -> Iterator[Callable[[bytes], None]]:
-        """One that ends in an error stays out of the manifest, and so is no part of the backup."""
+        """Yield a function that writes to a new file. A file that ends in an error stays out of the manifest."""
         digest = hashlib.sha256()
         with self._archive.open(name, "w", force_zip64=True) as member:
 
@@ -91,7 +100,7 @@ class BackupWriter:
 
 @contextmanager
 def write_backup(path: Path) -> Iterator[BackupWriter]:
-    """The file appears whole or not at all, and only its owner can read it."""
+    """Create a backup that appears whole or not at all, and that only its owner can read."""
     _refuse_existing(path)
     try:
         with tempfile.NamedTemporaryFile(
@@ -124,6 +133,8 @@ def _publish(partial: Path, path: Path) -> None:
 
 
 class BackupReader:
+    """Reads a backup and checks it against its manifest."""
+
     def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
         self.path = path
         self._archive = archive
@@ -163,7 +174,7 @@ class BackupReader:
             raise self.refusal(f"its manifest is damaged: {error}") from None
 
     def chunks(self, name: str) -> Iterator[bytes]:
-        """Raises, at the latest after the last one, unless they are what the manifest says."""
+        """Yield a file's bytes. Raises InvalidError, at the latest at the end, if they differ from the manifest."""
         entry, digest = self.manifest.entries[name], hashlib.sha256()
         if self._archive.getinfo(name).file_size != entry.size:
             raise self.refusal(f"it is damaged: {name} has the wrong size")

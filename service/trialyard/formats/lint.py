@@ -1,4 +1,4 @@
-"""Every static finding about an upload."""
+"""Static checks of an upload: broken tasks, tests or solutions that the agent can read, and unpinned images."""
 
 import json
 import posixpath
@@ -55,14 +55,14 @@ class CheckedTask:
 def lint_archive(
     archive: IO[bytes], limits: ArchiveLimits, benchmark: str
 ) -> tuple[list[str], dict[str, CheckedTask], list[CheckFinding]]:
-    """The names of all its tasks, and what `lint` returns. It is called in a capped child process."""
+    """Return the names of all tasks, and what `lint` returns. Call it in a capped child process."""
     with unpacked(archive, limits) as root:
         layout = find_layout(root, benchmark)
         return sorted(each.name for each in layout.tasks), *lint(layout)
 
 
 def lint(layout: UploadLayout) -> tuple[dict[str, CheckedTask], list[CheckFinding]]:
-    """The tasks that are not broken, and the findings. Raises InvalidError if it is no kind of bundle."""
+    """Return the tasks that are not broken, and the findings. Raises InvalidError if it is no kind of bundle."""
     kind = require_kind(layout)
     if not layout.tasks:
         return {}, as_broken([Finding(message=f"this is a bundle of the kind {kind}, which has no tasks to check")])
@@ -129,7 +129,7 @@ def _dockerfile_leaks(task: Folder) -> Iterator[CheckFinding]:
 
 
 def _suspicious_source(task: Folder, copy: _Copy) -> str | None:
-    """By name. A tests/ folder in environment/ that goes elsewhere than /tests is the project's own."""
+    """Return a source that is named like tests or a solution. A project's own tests/ counts only in /tests."""
     for source in copy.sources:
         parts = _parts(source)
         top = parts[0] if parts else ""
@@ -142,7 +142,7 @@ def _suspicious_source(task: Folder, copy: _Copy) -> str | None:
 
 
 def _duplicates(task: Folder, copies: list[_Copy]) -> Iterator[CheckFinding]:
-    """By content."""
+    """Yield a finding for each file in environment/ that has the content of a test or a solution."""
     hidden: dict[str, Parts] = {}
     for parts, file in task.walk():
         inside = parts[2:] if parts[0] == "steps" else parts
@@ -193,7 +193,7 @@ def _words(arguments: str) -> list[str]:
 
 
 def _parts(path: str) -> Parts:
-    """As Docker reads a source: `..` cannot leave the context."""
+    # As Docker reads a source: `..` cannot leave the context.
     return tuple(filter(None, posixpath.normpath(f"/{path}").split("/")))
 
 
@@ -208,7 +208,7 @@ def _covers(pattern: str, path: Parts) -> bool:
 
 
 def _is_ignored(patterns: list[str], path: Parts) -> bool:
-    """The last line that matches decides."""
+    # The last line that matches decides.
     for pattern in map(str.strip, reversed(patterns)):
         if pattern and not pattern.startswith("#") and _covers(pattern.removeprefix("!"), path):
             return not pattern.startswith("!")
@@ -275,7 +275,7 @@ def _unpinned_images(task: Folder) -> Iterator[CheckFinding]:
 
 
 def _dockerfiles(task: Folder) -> list[str]:
-    """Those that may be built. Without Compose, one deeper in environment/ is only the agent's material."""
+    """Return the Dockerfiles that may be built. Without Compose, one deeper in environment/ is only data."""
     built = rf"{_DOCKERFILE}|(steps/[^/]+/)?(tests|verifier)/Dockerfile"
     if task.lookup(_COMPOSE_FILE):
         built += r"|environment/(.*/)?(Dockerfile(\.(?!dockerignore)[^/]+)?|[^/]+\.Dockerfile)"
@@ -303,7 +303,7 @@ def _fill(text: str, values: Mapping[str, str]) -> str:
 
 
 def _in_compose(text: str) -> Iterator[_Use]:
-    """From the parser's nodes, which have lines, and in which an alias is not expanded."""
+    """Yield the services' images. It reads the parser's nodes, which have lines and do not expand aliases."""
     try:
         with parsing(_COMPOSE_FILE):
             document = yaml.compose(text, yaml.SafeLoader)
@@ -317,7 +317,7 @@ def _in_compose(text: str) -> Iterator[_Use]:
 
 
 def _entries(node: yaml.Node | None) -> dict[str, yaml.Node]:
-    """With what `<<` merges in, however deep, each mapping read once."""
+    """Return a mapping's entries with what `<<` merges in, however deep. Each mapping is read once."""
     entries: dict[str, yaml.Node] = {}
     pending, seen = [node], set()
     while pending:
@@ -348,7 +348,6 @@ def _in_settings(path: str, text: str) -> Iterator[_Use]:
 
 
 def _docker_images(value: object) -> Iterator[str]:
-    """Of the environment, of a separate verifier, and of each step's."""
     if isinstance(value, list):
         for item in value:
             yield from _docker_images(item)
@@ -359,7 +358,6 @@ def _docker_images(value: object) -> Iterator[str]:
 
 
 def _read_text(task: Folder, path: str) -> str:
-    """Empty if there is no such file."""
     file = task.lookup(path)
     # Docker builds a file with a Latin-1 comment, so it is still worth reading.
     return with_lf(decode_loosely(file.head(_MAX_TEXT_BYTES))) if isinstance(file, File) else ""

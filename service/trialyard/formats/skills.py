@@ -27,9 +27,10 @@ _LEFT_OUT = ("evals", ".git")
 
 @dataclass(frozen=True)
 class PackedSkill:
+    """A skill, and a tar of its contents with no folder around them."""
+
     skill: Skill
     tar: bytes = field(repr=False)
-    """Of its contents, with no folder around them."""
 
 
 def read_skills(upload: Folder) -> list[PackedSkill]:
@@ -126,7 +127,7 @@ def _front_matter(file: object, path: str) -> dict[str, Any]:
 
 
 def _parse_leniently(text: str) -> dict[str, Any]:
-    """Agents accept bare colons and brackets in these two, which YAML does not."""
+    """Parse front matter. Agents accept bare colons and brackets in two of its fields, which YAML does not."""
     try:
         about = load_yaml(text)
     except ValueError:

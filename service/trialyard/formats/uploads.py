@@ -1,4 +1,4 @@
-"""What is made from an uploaded or a stored archive. These functions are called in a capped child process."""
+"""Makes bundles, skills and Gateway archives from uploads. Call these functions through `read_capped`."""
 
 import sqlite3
 import tempfile
@@ -73,13 +73,13 @@ def pack_for_gateway(
 
 
 async def read_capped(read: Callable[[], T], size: int, scratch: Path) -> T:
-    """`size` is that of the input as it was sent, since a small archive can unpack to any size."""
+    """Call `read` in a child process, with limits on time and memory that fit the upload's `size` as it was sent."""
     seconds = min(_LEAST_SECONDS + size / _BYTES_A_SECOND, _MOST_SECONDS)
     return await capped.call(read, capped.Cap(seconds, memory_mb=256 if size <= SMALL_BYTES else 512), scratch)
 
 
 async def declared_storage_mb(folder: Path, task: Task, scratch: Path) -> int | None:
-    """The `storage_mb` of a task's own settings file, for a version that was stored without that field."""
+    """Return the `storage_mb` of a task's settings file, for a version that was stored without that field."""
     if "storage_mb" in task.environment.model_fields_set:
         return None
     is_markdown = task.layout.instruction == task_md.FILE or not (folder / "task.toml").is_file()

@@ -9,11 +9,11 @@ from trialyard.domain.values import Value
 
 MAIN = "main"
 MAX_LIMIT = 200
-"""So many characters are read of a limit such as `${DB_MEMORY:-2g}`."""
+"""The longest limit that is read, such as `${DB_MEMORY:-2g}`."""
 
 
 class Privilege(StrEnum):
-    """What would reach beyond a sandbox. An operator can allow each."""
+    """A Compose feature that reaches beyond the sandbox. An operator can allow each one."""
 
     PRIVILEGED = "privileged"
     HOST_MOUNTS = "host-mounts"
@@ -24,7 +24,7 @@ class Privilege(StrEnum):
 
 
 RequiredPrivileges = dict[Privilege, str]
-"""Each with the place that asks for it."""
+"""For each privilege, the key of the Compose file that asks for it."""
 
 
 def describe_refused(needs: RequiredPrivileges, allowed: list[Privilege]) -> str | None:
@@ -40,17 +40,18 @@ class Limits(Value):
 
 
 class Compose(Value):
-    """What is known of a Compose file before its variables are."""
+    """What can be read from a Compose file before its variables are filled in."""
 
     needs: RequiredPrivileges = Field(default_factory=dict)
     task_digest: str
-    limits: dict[str, Limits] = Field(default_factory=dict)
-    """Of the services that state any."""
+    limits: dict[str, Limits] = Field(default_factory=dict)  # By service, for those that state any.
     limit_variables: dict[str, str] = Field(default_factory=dict)
     """What the task's `.env` says of the variables in those limits."""
 
 
 class Build(Value):
+    """How a service's image is built."""
+
     context: str
     dockerfile: str = "Dockerfile"
     dockerfile_inline: str | None = None
@@ -59,6 +60,8 @@ class Build(Value):
 
 
 class Mount(Value):
+    """A volume, tmpfs or host path that is mounted in a service."""
+
     kind: Literal["volume", "tmpfs", "host"]
     source: str = ""
     target: str
@@ -67,7 +70,7 @@ class Mount(Value):
 
 
 class ServiceFile(Value):
-    """A file that is put into a service before it starts: one of the task's, or text."""
+    """A file that is copied into a service before it starts: one of the task's, or literal text."""
 
     target: str
     source: str | None = None
@@ -76,10 +79,14 @@ class ServiceFile(Value):
 
 
 class Dependency(Value):
+    """The state that a service waits for another to reach."""
+
     condition: Literal["service_started", "service_healthy", "service_completed_successfully"] = "service_started"
 
 
 class Service(Value):
+    """One container of a Compose project."""
+
     image: str | None = None
     build: Build | None = None
     platform: str = ""
@@ -89,25 +96,24 @@ class Service(Value):
     user: str = ""
     working_dir: str = ""
     depends_on: dict[str, Dependency] = Field(default_factory=dict)
-    networks: dict[str, list[str]] = Field(default_factory=dict)
-    """With the names that it has on each."""
+    networks: dict[str, list[str]] = Field(default_factory=dict)  # Its host names on each network.
     network_mode: str | None = None
     mounts: list[Mount] = Field(default_factory=list)
     files: list[ServiceFile] = Field(default_factory=list)
     cpus: float | None = None
     memory_bytes: int | None = None
-    gpus: int = 0
-    """-1 for all."""
+    gpus: int = 0  # -1 for all.
     healthcheck: dict[str, JsonValue] | None = None
     options: dict[str, JsonValue] = Field(default_factory=dict)
     """The other keys that a back end passes on, under their Compose names."""
 
 
 class Project(Value):
+    """The services, networks and volumes of a resolved Compose file."""
+
     services: dict[str, Service]
     internal_networks: set[str]
-    volumes: dict[str, str | None]
-    """For one that stands in for a folder of the task, that folder."""
+    volumes: dict[str, str | None]  # The task's folder that each volume is filled from, if any.
 
     @property
     def hosts(self) -> list[str]:
@@ -116,7 +122,7 @@ class Project(Value):
         )
 
     def network_owner(self, name: str) -> str:
-        """The service whose network namespace that one is in, which is usually its own."""
+        """Return the service whose network namespace `name` runs in, which is usually `name` itself."""
         kind, _, other = (self.services[name].network_mode or "").partition(":")
         return self.network_owner(other) if kind == "service" else name
 

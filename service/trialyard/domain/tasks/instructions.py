@@ -1,4 +1,4 @@
-"""What is read from a task's instruction, and left out of it."""
+"""Removes the canary from a task's instruction, and finds the compiler commands in it."""
 
 import re
 
@@ -10,14 +10,14 @@ _MAX_REBUILDS = 20
 
 
 def without_canary(instruction: str) -> str:
-    """Benchmarks head their files with a marker that keeps them out of training data. No model should see it."""
+    """Remove the leading marker that keeps a benchmark out of training data. No model should see it."""
     lines = instruction.split("\n")
     start = next((at for at, line in enumerate(lines) if not _CANARY.fullmatch(line[:2000])), len(lines))
     return "\n".join(lines[start:]).lstrip("\n")
 
 
 def rebuild_commands(instruction: str, workdir: str) -> list[str]:
-    """Each gcc or g++ command that writes into the workdir. No character that they can hold starts a command."""
+    """Return each gcc or g++ command that writes into the workdir. None can hold a shell operator."""
     commands = []
     for found in _COMPILER.finditer(instruction):
         words = _up_to_prose(found[0].split())

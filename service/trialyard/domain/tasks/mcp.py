@@ -19,6 +19,8 @@ _TEMPLATE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)(?::-((?:(?!\$\{)[^}])*+))?
 
 
 class Transport(StrEnum):
+    """How an agent talks to an MCP server."""
+
     STDIO = "stdio"
     SSE = "sse"
     HTTP = "streamable-http"
@@ -33,6 +35,8 @@ def _filled(text: str, known: Mapping[str, str]) -> str:
 
 
 class McpServer(Value):
+    """An MCP server that the agent can use. Its URL, headers and variables may hold `${VAR}` templates."""
+
     name: Annotated[Text, Field(min_length=1, max_length=128)]
     transport: Annotated[Transport, BeforeValidator(_transport)] = Transport.SSE
     url: Text | None = None
@@ -69,7 +73,7 @@ class McpServer(Value):
         return {found[1] for text in texts for found in _TEMPLATE.finditer(text) if found[2] is None}
 
     def resolve(self, known: Mapping[str, str]) -> Self:
-        """Not in `args`: a secret is never on a command line."""
+        """Fill in the templates, except in `args`, so that no secret is ever on a command line."""
         if missing := sorted(self.required_names - known.keys()):
             raise TaskError(describe_missing(missing))
         fill = partial(_filled, known=known)
@@ -78,9 +82,11 @@ class McpServer(Value):
 
 
 class RequestedMcpServer(McpServer):
+    """An MCP server in a job request. Unknown fields are refused."""
+
     model_config = ConfigDict(extra="forbid")
 
 
 def merge(*sources: Iterable[McpServer]) -> list[McpServer]:
-    """A later server replaces an earlier one of the same name."""
+    """Join lists of servers. A later server replaces an earlier one of the same name."""
     return list({server.name: server for source in sources for server in source}.values())

@@ -16,12 +16,16 @@ MAX_BUDGET = 30 * 24 * 3600.0
 
 
 class Network(StrEnum):
+    """What a sandbox may reach: the internet, nothing, or the allowed hosts."""
+
     PUBLIC = "public"
     NONE = "no-network"
     ALLOWLIST = "allowlist"
 
 
 class Healthcheck(Value):
+    """A command that must succeed before the agent starts, with Docker's timing options in seconds."""
+
     command: str
     interval: float = 5
     timeout: float = 30
@@ -37,6 +41,8 @@ class Healthcheck(Value):
 
 
 class Environment(Value):
+    """The image, resources and network that a task asks of its sandbox."""
+
     image: str | None = None
     """A prebuilt image. Without one, the Dockerfile in `context` is built."""
     context: str = "environment"
@@ -59,7 +65,7 @@ class Environment(Value):
 
 
 class VerifierEnvironment(Environment):
-    """A verifier's own sandbox."""
+    """The environment of a verifier that runs in a sandbox of its own."""
 
     image_named_by: Literal["step", "task"] | None = None
 
@@ -75,6 +81,8 @@ class Phase(Value):
 
 
 class Artifact(Value):
+    """A file or folder that is collected from the sandbox after the agent has run."""
+
     source: str
     destination: str | None = None
     exclude: list[str] = Field(default_factory=list)
@@ -91,23 +99,23 @@ class Hook(Value):
 
 
 class Layout(Value):
-    """Where a task keeps its parts, from its own folder."""
+    """The paths of a stage's instruction, tests and solution, relative to the task's folder."""
 
     instruction: str = "instruction.md"
     tests: list[str] = Field(default_factory=lambda: ["tests"])
-    """Each is laid over the one before. Empty if the verifier's image brings its own."""
+    """The folders of tests, each laid over the one before. Empty if the verifier's image brings its own."""
     solution: str | None = None
     workdir: str | None = None
     has_setup: bool = False
 
     @property
     def has_other_names(self) -> bool:
-        """Its scripts may then look for each other in /verifier and /oracle."""
+        """Whether it uses BenchFlow's names, so that its scripts may look in /verifier and /oracle."""
         return self.instruction == "task.md" or "verifier" in self.tests or self.solution == "oracle"
 
 
 class StageSpec(Value):
-    """One run of the agent and its grading: what each stage of a task has of its own."""
+    """The settings of one agent run and its grading. A task with no stages is itself one."""
 
     agent: Phase
     verifier: Phase
@@ -118,12 +126,16 @@ class StageSpec(Value):
 
 
 class Stage(StageSpec):
+    """One of the named steps of a multi-step task."""
+
     name: str
     healthcheck: Healthcheck | None = None
     min_reward: dict[str, float] = Field(default_factory=dict)
 
 
 class Task(StageSpec):
+    """One problem: an instruction, an environment, tests, and perhaps a reference solution."""
+
     environment: Environment
     stages: list[Stage] = Field(default_factory=list)
     reward_strategy: Literal["mean", "final"] = "mean"
@@ -154,7 +166,7 @@ class Task(StageSpec):
         return [environment.compose for environment in self.environments if environment.compose]
 
     def templates(self, *, with_solution: bool) -> list[dict[str, str]]:
-        """Every table of variables that a trial resolves."""
+        """Return every table of variables that a trial resolves."""
         envs = [
             *(environment.env for environment in self.environments),
             *(work.verifier.env for work in self.stage_specs),
@@ -162,7 +174,7 @@ class Task(StageSpec):
         return envs + [self.solution_env] * with_solution
 
     def for_verifier(self) -> "Task":
-        """A separate verifier's sandbox is that of a task with no agent."""
+        """Return the task, with no agent, that describes a separate verifier's sandbox."""
         assert self.separate is not None
         return Task(
             environment=self.separate.model_copy(update={"healthcheck": None}),
@@ -174,7 +186,7 @@ class Task(StageSpec):
         )
 
     def at(self, stage: Stage | None) -> "Task":
-        """As it is during that stage."""
+        """Return the task with that stage's settings in place of its own."""
         return (
             self.model_copy(update={name: getattr(stage, name) for name in StageSpec.model_fields}) if stage else self
         )

@@ -27,7 +27,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def required_names(env: Mapping[str, str]) -> set[str]:
-    """The variables that `env` refers to without a default."""
+    """Return the variables that `env` refers to without a default."""
     templates = (_TEMPLATE.fullmatch(value) for value in env.values())
     return {template[1] for template in templates if template and template[2] is None}
 

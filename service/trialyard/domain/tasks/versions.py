@@ -19,6 +19,8 @@ _OTHER_REF = re.compile(r"latest|v?\d+|[0-9a-f]{64}|[0-9a-f]{8}(-[0-9a-f]{4}){3}
 
 
 class Kind(StrEnum):
+    """The format of an uploaded bundle."""
+
     API = "api"
     BUNDLE = "bundle"
     MOCK_TOOLS = "mock-tools"
@@ -31,6 +33,8 @@ RUNNABLE_KIND = Kind.HARBOR
 
 
 class Benchmark(Value):
+    """A name under which versions of a set of tasks are stored."""
+
     name: str
     versions: int
     latest_version_id: UUID
@@ -38,6 +42,8 @@ class Benchmark(Value):
 
 
 class TaskSummary(Value):
+    """One task of a version. Its digest changes whenever its files do."""
+
     name: str
     digest: str
     declared_name: str | None
@@ -46,12 +52,16 @@ class TaskSummary(Value):
 
 
 class Instruction(Value):
+    """The instruction of a task, or of one of its stages."""
+
     stage: str | None
     text: str = Field(description="As in the file, with any canary line and front matter.")
     cut: bool
 
 
 class TaskDetail(TaskSummary):
+    """A task with its instructions, image and time budgets."""
+
     instructions: list[Instruction]
     image: str | None = Field(description="Null if it is built from a Dockerfile.")
     agent_budget_sec: float
@@ -60,6 +70,8 @@ class TaskDetail(TaskSummary):
 
 
 class VersionSummary(Value):
+    """One immutable upload of a benchmark's tasks."""
+
     id: UUID
     benchmark: str
     number: int
@@ -73,13 +85,15 @@ class VersionSummary(Value):
 
 
 class Version(VersionSummary):
+    """A version with the names of its tasks and the findings from its upload."""
+
     tasks: list[str]
     warnings: list[Finding]
     skipped: list[Finding] = Field(description="Why each task that `skip_invalid` left out is broken.")
 
 
 class VersionDiff(Value):
-    """Tasks are matched by name and compared by digest."""
+    """The differences between two versions. Tasks are matched by name and compared by digest."""
 
     base: VersionSummary
     head: VersionSummary

@@ -1,4 +1,7 @@
-"""Reads an untrusted tar, tar.gz or zip, within limits. Its headers can take any time or memory, so it needs a cap."""
+"""Reads untrusted tar, tar.gz and zip archives within limits.
+
+Their headers can cost any time or memory, so call this in a capped child process.
+"""
 
 import dataclasses
 import gzip
@@ -38,17 +41,19 @@ _LONGEST_TAIL = _END64.size + _END.size + 0xFFFF
 
 @dataclasses.dataclass(frozen=True)
 class ArchiveLimits:
+    """The most bytes and files that an archive may unpack to."""
+
     unpacked_bytes: int
     files: int
 
 
 def is_os_metadata(name: str) -> bool:
-    """What Finder and Explorer add by themselves."""
+    """Whether it is a file that Finder or Explorer adds by itself."""
     return name in _OS_METADATA or name.startswith("._")
 
 
 class ArchiveVisitor(ABC):
-    """Takes an archive's entries, one by one."""
+    """Receives an archive's entries one by one, and counts them against the limits."""
 
     def __init__(self, limits: ArchiveLimits) -> None:
         self.limits = limits
@@ -56,7 +61,7 @@ class ArchiveVisitor(ABC):
         self._bytes = 0
 
     def count(self, size: int) -> None:
-        """Called with the declared size, so an archive past a limit is refused before it is unpacked."""
+        """Count an entry by its declared size, so that an archive past a limit is refused before it is unpacked."""
         self._files += 1
         self._bytes += max(size, 0)
         if self._files > self.limits.files:
@@ -66,14 +71,16 @@ class ArchiveVisitor(ABC):
             raise TooLargeError(f"Unpacked, the archive is past the limit of {limit:,} bytes")
 
     @abstractmethod
-    def add_file(self, path: str, content: IO[bytes], mode: int) -> None: ...
+    def add_file(self, path: str, content: IO[bytes], mode: int) -> None:
+        """Take a regular file. Its content can be read only during this call."""
 
     @abstractmethod
-    def add_hard_link(self, path: str, target: str) -> None: ...
+    def add_hard_link(self, path: str, target: str) -> None:
+        """Take a hard link to an earlier entry, and `count` it."""
 
     @abstractmethod
     def add_other(self, path: str, entry: Folder | Link | None) -> None:
-        """None is a device or a pipe."""
+        """Take a folder, a symbolic link, or None for a device or a pipe."""
 
 
 def read_archive(source: IO[bytes], spool: IO[bytes], limits: ArchiveLimits) -> Folder:
@@ -210,7 +217,7 @@ class _TrackingReader(io.RawIOBase):
         return self._position
 
     def tell(self) -> int:
-        """tarfile asks often, and the file would ask the kernel each time."""
+        # tarfile asks often, and the file would ask the kernel each time.
         return self._position
 
     def seekable(self) -> bool:
@@ -244,7 +251,7 @@ def _read_tar(source: IO[bytes], visitor: ArchiveVisitor) -> None:
 
 
 def _tar_content(tar: tarfile.TarFile, member: tarfile.TarInfo, reader: _TrackingReader) -> IO[bytes] | None:
-    """Most files are small, and tarfile's reader would cost more than reading them."""
+    # Most files are small, and tarfile's reader would cost more than reading them.
     if member.issparse() or not 0 <= member.size <= CHUNK or reader.tell() != member.offset_data:
         return tar.extractfile(member)
     if len(data := reader.read(member.size)) < member.size:
@@ -271,7 +278,7 @@ def _read_zip(source: IO[bytes], visitor: ArchiveVisitor) -> None:
 
 
 def _zip_members(source: IO[bytes]) -> Iterator[ZipInfo]:
-    """`source` may be read between entries. Raises BadZipFile or struct.error."""
+    """Yield a zip's index an entry at a time. `zipfile.ZipFile` would hold all of it, at half a kilobyte an entry."""
     position, end = _find_index(source)
     while position < end:
         source.seek(position)
@@ -288,7 +295,7 @@ def _zip_members(source: IO[bytes]) -> Iterator[ZipInfo]:
 
 
 def _open_zip_member(source: IO[bytes], member: ZipInfo) -> IO[bytes]:
-    """It checks the CRC, and gives no more than the declared size."""
+    """Return a reader that checks the CRC, and gives no more than the declared size."""
     source.seek(member.header_offset)
     mark, *lengths = _LOCAL.unpack(source.read(_LOCAL.size))
     name, _ = map(source.read, lengths)
@@ -313,7 +320,7 @@ def _find_index(source: IO[bytes]) -> tuple[int, int]:
 
 
 def _with_zip64(extra: bytes, *numbers: int) -> list[int]:
-    """Each number that was too large for its field is in the Zip64 block, in the same order."""
+    """Replace each number that was too large for its field with the one in the Zip64 block."""
     at = 0
     while _IN_ZIP64 in numbers:
         tag, length = struct.unpack_from("<HH", extra, at)
@@ -333,7 +340,7 @@ def _zip_name(name: bytes, flags: int) -> str:
 
 
 def tar_members(stream: IO[bytes]) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
-    """Each entry, with its content if it is a regular file. That can be read only until the next entry."""
+    """Yield each entry of a tar stream in flat memory. A regular file's content can be read until the next entry."""
     with tarfile.open(fileobj=stream, mode="r|", bufsize=CHUNK, encoding="utf-8") as tar:
         while member := tar.next():
             # tarfile keeps every header that it has read.

@@ -13,12 +13,12 @@ _SUM_OF_REST = sum(b" " * 8 + _REST)
 
 
 class TarWriter:
-    """Unlike `tarfile`, takes content as chunks and leaves the caller free to note offsets."""
+    """Writes a tar. Unlike `tarfile`, it takes content as chunks and lets the caller note offsets."""
 
     def __init__(
         self, target: IO[bytes], mtime: float = 0, existing: Mapping[str, tarfile.TarInfo] | None = None
     ) -> None:
-        """`existing` has, by path, what the tar will be unpacked over. That keeps its owner and its permissions."""
+        """`existing` has, by path, the files that the tar will be unpacked over. They keep their owners and modes."""
         self._target = target
         self._mtime = int(mtime)
         self._existing = existing or {}
@@ -31,7 +31,7 @@ class TarWriter:
         self._header(path, tarfile.SYMTYPE, 0o777, link=target)
 
     def copy(self, member: tarfile.TarInfo, path: str, chunks: Iterable[bytes] = (), link: str = "") -> None:
-        """An entry of another tar, with its owner, time and permissions, but nothing that raises a program's rights."""
+        """Add an entry of another tar, with its owner, time and mode, less the bits that raise a program's rights."""
         header, kept_bits = tarfile.TarInfo(path), 0o3777 if member.isdir() else 0o777
         header.type = tarfile.REGTYPE if member.isreg() else member.type
         header.size, header.linkname, header.mode = member.size * member.isreg(), link, member.mode & kept_bits
@@ -53,7 +53,7 @@ class TarWriter:
 
     @contextmanager
     def writing(self, path: str, size: int) -> Iterator[None]:
-        """For content that the caller writes to the target itself."""
+        """Add a file whose content the caller writes to the target inside the `with` block."""
         self._header(path, tarfile.REGTYPE, 0o644, size)
         yield
         self._content(size, ())

@@ -21,6 +21,8 @@ _COLUMNS = "folder, target, start, size, sha256, executable"
 
 @dataclass(frozen=True, slots=True)
 class File:
+    """A regular file, as a range of bytes in a spool file."""
+
     spool: IO[bytes]
     offset: int
     size: int
@@ -43,6 +45,8 @@ class File:
 
 @dataclass(frozen=True, slots=True)
 class Link:
+    """A symbolic link."""
+
     target: str
 
 
@@ -51,7 +55,7 @@ class LinkError(Exception):
 
 
 class Folder:
-    """Equal only to itself, whatever it holds."""
+    """A folder of an upload. It is equal only to itself, whatever it holds."""
 
     __slots__ = ("_entries",)
 
@@ -63,11 +67,10 @@ class Folder:
         return self._entries
 
     def remove(self, name: str) -> None:
-        """Does nothing if there is no such entry."""
         self._entries.pop(name, None)
 
     def walk(self, prefix: Parts = ()) -> Iterator[tuple[Parts, "Entry"]]:
-        """Everything below, sorted, each folder before its contents. Links are not followed."""
+        """Yield everything below, sorted, each folder before its contents. Links are not followed."""
         for name in sorted(entries := self.entries):
             entry = entries[name]
             yield (*prefix, name), entry
@@ -75,7 +78,7 @@ class Folder:
                 yield from entry.walk((*prefix, name))
 
     def find(self, path: str) -> "File | Folder | None":
-        """What `path` names once links are followed as the kernel would, or None."""
+        """Return what `path` names, following links as the kernel would, or None. Raises LinkError."""
         stack: list[File | Folder | None] = [self]
         pending = path.split("/")[::-1]
         hops = 0
@@ -106,7 +109,7 @@ class Folder:
             return None
 
     def digest(self) -> str:
-        """Of paths, execute bits and bytes. Times, owners and archive order play no part."""
+        """Hash the paths, execute bits and bytes below. Times, owners and archive order play no part."""
         digest = hashlib.sha256()
         for parts, entry in self.walk():
             match entry:
@@ -151,7 +154,7 @@ class _Entries(dict[str, Entry]):
 
 
 class TreeIndex:
-    """Everything is added before the `entries` of any folder are read."""
+    """Keeps a tree in a temporary database, to save memory. Add everything before reading any folder's `entries`."""
 
     def __init__(self, spool: IO[bytes]) -> None:
         self._spool = spool
@@ -169,7 +172,7 @@ class TreeIndex:
         self.folders = 0
 
     def add(self, parent: IndexedFolder, name: str, entry: Entry) -> Entry:
-        """Returns what then has the name, which is an earlier entry if there was one. A folder is added empty."""
+        """Add an entry unless the name is taken, and return what has the name now. A folder is added empty."""
         values: tuple[object, ...]
         match entry:
             case File():

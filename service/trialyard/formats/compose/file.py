@@ -31,7 +31,7 @@ _MERGE = "tag:yaml.org,2002:merge"
 
 
 def inspect_compose(task: Folder, path: str) -> Compose:
-    """Raises InvalidError."""
+    """Return the privileges and limits that a Compose file and its includes ask for. Raises InvalidError."""
     needs: RequiredPrivileges = {}
     pending = [(path, posixpath.dirname(path))]
     seen: set[tuple[str, str]] = set()
@@ -126,12 +126,12 @@ def _inside(base: str, spelled: str) -> str | None:
 
 
 def _may_be_inside(base: str, spelled: str) -> bool:
-    """A path with a variable is judged by the worker, once Compose has filled it in."""
+    # A path with a variable is judged by the worker, once Compose has filled it in.
     return "$" in spelled or _inside(base, spelled) is not None
 
 
 def _references(document: dict[str, Any]) -> Iterator[tuple[str, str, str | None]]:
-    """The place, the path, and for another Compose file the folder that its own paths start from."""
+    """Yield each file that a document names: the key, the path, and for a Compose file its base folder."""
     for entry in as_list(document.get("include")):
         given = entry if isinstance(entry, dict) else {"path": entry}
         paths = [str(path) for path in as_list(given.get("path"))]
@@ -180,7 +180,7 @@ class _Loader(Composer, yaml.CSafeLoader):
 
 
 def read_documents(text: str) -> list[Any]:
-    """Every scalar but null is text: as keys, `on` and `yes` would otherwise be one. Raises YAMLError."""
+    """Parse YAML as Compose does. Every scalar but null is text, or the keys `on` and `yes` would be one."""
     loader, documents = _Loader(text), []
 
     def plain(node: yaml.Node) -> Any:
@@ -194,7 +194,7 @@ def read_documents(text: str) -> list[Any]:
         return None if node.tag.endswith(":null") else node.value
 
     def merged(nodes: list[yaml.Node]) -> dict[str, Any]:
-        """Like Compose, and unlike PyYAML, it follows each alias anew. What would stall Compose then meets the cap."""
+        # Like Compose, and unlike PyYAML, it follows each alias anew. What would stall Compose then meets the cap.
         found: dict[str, Any] = {}
         for node in nodes:
             for source in reversed(node.value) if isinstance(node, yaml.SequenceNode) else [node]:

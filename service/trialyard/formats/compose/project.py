@@ -44,7 +44,7 @@ _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns
 
 
 def read_project(printed: dict[str, Any], task_folder: Path, allowed: list[Privilege]) -> Project:
-    """Raises TaskError."""
+    """Return the project, or raise TaskError if it uses what is unsupported or not allowed."""
     reader = _Reader(map_strings(printed, lambda text: text.replace("$$", "$")), task_folder.resolve())
     if refused := describe_refused(dict(privileges(reader.document, reader.is_inside)), allowed):
         raise TaskError(f"the Compose file {refused}")
@@ -149,7 +149,7 @@ class _Reader:
         }
 
     def _mounts(self, name: str, given: dict[str, Any]) -> tuple[list[Mount], list[ServiceFile]]:
-        """A worker mounts no path of its own, so a task's folder becomes a volume and its file a copy."""
+        # A worker mounts no path of its own, so a task's folder becomes a volume and its file a copy.
         mounts, files = [], []
         for volume in given.get("volumes", ()):
             kind, source = volume["type"], volume.get("source", "")
@@ -190,7 +190,7 @@ class _Reader:
 
 
 def _refuse_hidden(name: str, given: dict[str, Any], mounts: list[Mount], files: list[ServiceFile]) -> None:
-    """Files are copied in, not mounted, so they cannot go where a mount would hide or refuse them."""
+    # Files are copied in, not mounted, so they cannot go where a mount would hide or refuse them.
     closed = [mount.target for mount in mounts if mount.read_only or mount.kind == "tmpfs"]
     closed += [entry.partition(":")[0] for entry in given.get("tmpfs", ())]
     for folder in closed:
@@ -206,7 +206,7 @@ def _restart(deploy: dict[str, Any]) -> dict[str, str]:
 
 
 def _sole_platform(platforms: list[str]) -> str:
-    """A build for several platforms leaves the choice to the engine."""
+    # A build for several platforms leaves the choice to the engine.
     return platforms[0] if len(platforms) == 1 else ""
 
 

@@ -50,7 +50,6 @@ def _of_service(service: dict[str, Any], is_inside: Callable[[str], bool]) -> _F
 
 
 def build_paths(build: object) -> tuple[str, str]:
-    """The context and the Dockerfile."""
     given = build if isinstance(build, dict) else {"context": build}
     return str(given.get("context", ".")), str(given.get("dockerfile", "Dockerfile"))
 

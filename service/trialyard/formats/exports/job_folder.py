@@ -44,14 +44,14 @@ _TASK_EXCEPTIONS: dict[str, str] = {StepName.IMAGE: "SandboxBuildFailedError", S
 
 @dataclass(frozen=True)
 class FolderPaths:
-    """Where the folder and the tasks will be, since Harbor's files say so."""
+    """Where the exported folder and its tasks will be. Harbor's files record both."""
 
     folder: PurePosixPath
     tasks: PurePosixPath
 
 
 class JobFolder:
-    """Gives the documents of each trial in turn, and then the job's. Paths are from the job's folder."""
+    """Builds the files of each trial in turn, and then the job's. Paths are relative to the job's folder."""
 
     def __init__(
         self, evaluation: Evaluation, job: Job | None, paths: FolderPaths, declared_names: Mapping[str, str]
@@ -79,7 +79,7 @@ class JobFolder:
         return f"{stem}__" + "".join(_NAME_ALPHABET[number // base**place % base] for place in range(_NAME_LENGTH))
 
     def add_trial(self, episode: Episode, files: Collection[str]) -> dict[str, bytes]:
-        """`files` are the paths of those that it has already."""
+        """Return a trial's JSON files, by path. `files` are the paths of its stored files."""
         sample, pin = episode.sample, self._evaluation.pin
         name, digest, paths = self.trial_name(sample), sample.info.task_digest, self._paths
         task, lock = self._task(sample.task), self._lock(sample.task, digest)
@@ -223,7 +223,7 @@ def _with_trials(job_lock: bytes, locks: Sequence[Json]) -> list[bytes]:
 
 
 def _metric_values(metrics: Metrics) -> dict[str, Mapping[str, float | None]]:
-    """By metric. Harbor names a figure after its metric if there is one reward, and after its reward otherwise."""
+    """Return each metric's values. Harbor keys them by the metric if there is one reward, and by reward otherwise."""
     if not metrics.graded:
         return {}
     several = len(metrics.sub_rewards) > 1
@@ -244,7 +244,7 @@ def _json(document: object) -> bytes:
 
 
 def _describe_run(episode: Episode) -> Json:
-    """Of the last attempt, as in Harbor."""
+    """Return the timings and usage of a trial's last attempt, which is what Harbor records."""
     info, stages = episode.sample.info, episode.stages()
     last = episode.trial.attempts[-1] if episode.trial and episode.trial.attempts else None
     steps: _Steps = last.steps if last else episode.imported.steps if episode.imported else []
@@ -276,7 +276,7 @@ def _stage(stage: StageResult, steps: _Steps) -> Json:
 
 
 def _timing(steps: _Steps, names: tuple[StepName, ...]) -> Json | None:
-    """Of a step that was taken again, only the last time counts."""
+    """Return when a phase began and ended. Only the last run of a repeated step counts."""
     chosen = list({(step.stage, step.name): step for step in steps if step.name in names}.values())
     return {"started_at": chosen[0].started_at, "finished_at": chosen[-1].finished_at} if chosen else None
 

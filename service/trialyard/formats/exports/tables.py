@@ -26,7 +26,7 @@ def json_lines(evaluation: Evaluation, samples: Iterable[Sample]) -> bytes:
 
 
 def csv_heading(evaluation: Evaluation) -> bytes:
-    """With the mark without which Excel misreads UTF-8."""
+    """Return the header row, after the byte order mark without which Excel misreads UTF-8."""
     rewards = [f"rewards.{key}" for key in _reward_keys(evaluation)]
     names = [*_COLUMNS, *_FROM_INFO, *Tokens.model_fields, "cost_usd", *rewards, *_IDS, "evaluation_id", *_LAST]
     return "\ufeff".encode() + _rows([names]).replace(b'"position"', b"position", 1)

@@ -22,15 +22,16 @@ _GZIP_LEVEL = 6
 
 @dataclass(frozen=True)
 class GatewayArchive:
+    """The hashes and size of a version that was packed for the Gateway protocol."""
+
     content_hash: str
-    sha256: str
-    """The tar.gz's checksum, in base64."""
+    sha256: str  # Of the tar.gz, in base64.
     size: int
     manifest: list[dict[str, JsonValue]] = field(default_factory=list)
 
 
 def content_hash(root: Folder) -> str:
-    """Of every file. The SDK leaves dot files out, which would give two different versions one hash."""
+    """Hash every file. The SDK leaves dot files out, which would give two different versions one hash."""
     hashed = hashlib.sha256()
     for path, entry in _flatten(root):
         if isinstance(entry, File):
@@ -41,7 +42,7 @@ def content_hash(root: Folder) -> str:
 
 
 def write_archive(root: Folder, target: IO[bytes]) -> GatewayArchive:
-    """`target` is empty and can be read back. The same tree gives the same bytes."""
+    """Pack the tree into `target`, which is empty and can be read back. The same tree gives the same bytes."""
     # First, because it refuses what is too large without compressing it.
     hashed = content_hash(root)
     with gzip.GzipFile("", "wb", _GZIP_LEVEL, target, mtime=0) as packed:
@@ -65,7 +66,7 @@ def manifest(root: Folder) -> list[dict[str, JsonValue]]:
 
 
 def check_upload(root: Folder, archive: IO[bytes], claimed_hash: str) -> None:
-    """`root` is what `read_archive` made of `archive`, which is therefore within the limits."""
+    """Refuse an archive that has links or the wrong hash. `root` is what `read_archive` made of it."""
     archive.seek(0)
     if archive.read(2) != b"\x1f\x8b":
         raise InvalidError("The upload must be a tar.gz")
@@ -84,7 +85,7 @@ def check_upload(root: Folder, archive: IO[bytes], claimed_hash: str) -> None:
 
 
 def checksum(content: IO[bytes]) -> str:
-    """In base64. Leaves `content` at its start."""
+    """Return the SHA-256 in base64, and leave `content` at its start."""
     content.seek(0)
     hashed = bytes.fromhex(digest(content))
     content.seek(0)
@@ -92,7 +93,7 @@ def checksum(content: IO[bytes]) -> str:
 
 
 def _flatten(root: Folder) -> Iterator[tuple[str, File | Folder]]:
-    """Files and empty folders, by path. A link becomes a copy, unless it leads nowhere or to a folder above it."""
+    """Yield files and empty folders by path. A link becomes a copy, unless it leads nowhere or to a folder above."""
     copied_entries = copied_bytes = 0
 
     def visit(folder: Folder, prefix: str, above: set[Folder], copying: bool) -> Iterator[tuple[str, File | Folder]]:

@@ -1,4 +1,4 @@
-"""Samples and metrics as the Gateway protocol spells them."""
+"""Samples and metrics in the Gateway protocol, both ways. A bad value from a client is dropped with a note."""
 
 import hashlib
 import json
@@ -36,7 +36,7 @@ _GENERATED_IDS = ("sessionId", "traceId")
 
 
 def to_wire(sample: Sample) -> dict[str, JsonValue]:
-    """An ungraded sample has no `reward`, `score` or `correct` at all."""
+    """Return a sample as the protocol spells it. An ungraded one has no `reward`, `score` or `correct` at all."""
     filed = sample.info.filed or {}
     wire: dict[str, JsonValue] = {
         "exampleId": sample.task,
@@ -90,10 +90,11 @@ def _sub_rewards(rewards: dict[str, float]) -> dict[str, JsonValue]:
 
 @dataclass(frozen=True)
 class ReceivedSample:
+    """A sample that a client sent, with what is needed to match it to a task and to detect repeats."""
+
     sample: Sample
     """Has the client's task name and rollout index, and no position yet."""
-    names: list[str]
-    """What the version may know its task by, best first."""
+    names: list[str]  # The names that its task may have in the version, best first.
     identity: str
     """The same each time that this sample is sent, and for a named trial, whoever sends it."""
     anonymous: bool
@@ -102,13 +103,15 @@ class ReceivedSample:
 
 @dataclass(frozen=True)
 class KnownTask:
+    """A task of the version that a client's samples are matched to."""
+
     name: str
     declared_name: str | None
     digest: str
 
 
 class TaskNames:
-    """The SDK sends only what follows the last slash of a task's declared name."""
+    """Finds a task by the name that a client gives. The SDK sends only what follows a declared name's last slash."""
 
     def __init__(self, tasks: Iterable[KnownTask]) -> None:
         self._named: dict[str, KnownTask] = {}
@@ -155,7 +158,7 @@ def read_samples(batch: Sequence[Mapping[str, object]], part: str, redactor: Red
 
 
 def ungraded(task: str, rollout: int, position: int, digest: str | None) -> Sample:
-    """In place of a trial that the client planned and never filed."""
+    """Return the sample for a trial that the client planned and never sent."""
     fault = _fault("the client planned this trial and filed no result for it")
     info = SampleInfo(state=TrialState.UNGRADED, task_digest=digest, fault=fault)
     return Sample(position=position, task=task, rollout=rollout, reward=None, rewards=None, info=info)
@@ -182,7 +185,7 @@ class Sanitizer:
         return shorten(self._redactor.text(text[: limit + MAX_VARIABLE_BYTES]), limit)
 
     def value(self, name: str, value: object) -> JsonValue:
-        """One that is too long becomes the start of its text."""
+        """Return a clean copy of a value. One that is too long becomes the start of its text."""
         clean = self._clean(value, 0)
         text = clean if isinstance(clean, str) else _dumps(clean)
         if len(text) <= MAX_TEXT:
@@ -191,7 +194,7 @@ class Sanitizer:
         return shorten(text, MAX_TEXT)
 
     def fields(self, name: str, fields: Mapping[str, object]) -> dict[str, JsonValue]:
-        """Of one that is too long, the shortest fields."""
+        """Return a clean copy of an object. One that is too long keeps only its shortest fields."""
         clean = {self.text(key, _MAX_NAME): self._clean(value, 1) for key, value in fields.items()}
         left, dropped = MAX_TEXT, 0
         for size, key in sorted((len(_dumps([key, value])), key) for key, value in clean.items()):
@@ -273,7 +276,7 @@ def _rewards(given: Mapping[str, object], sanitizer: Sanitizer) -> dict[str, flo
 
 
 def _given_names(wire: Mapping[str, object]) -> list[str]:
-    """The example first: in some kinds of bundle, `task` is a label that all examples share."""
+    """Return the example's id before `task`, which in some kinds of bundle is a label that all examples share."""
     given = (wire.get("exampleId"), wire.get("task"))
     return [str(name) for name in given if type(name) in (str, int) and name != ""]
 

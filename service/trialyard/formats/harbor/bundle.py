@@ -34,6 +34,8 @@ _MAX_CAUSES = 20
 
 @dataclass(frozen=True)
 class BundledTask:
+    """A task, with the range of bytes that it takes in its bundle."""
+
     name: str
     path: str
     digest: str
@@ -41,19 +43,21 @@ class BundledTask:
     task: Task
     offset: int
     size: int
-    instructions: list[tuple[int, int]]
-    """The offset and size of each stage's file."""
+    instructions: list[tuple[int, int]]  # The offset and size of each stage's instruction.
 
 
 @dataclass(frozen=True)
 class BundleFiles:
+    """The two files that `write_bundle` writes."""
+
     tar: IO[bytes]
-    tasks: IO[bytes]
-    """A line of JSON for each BundledTask, in the order of their names."""
+    tasks: IO[bytes]  # A line of JSON for each BundledTask, in the order of their names.
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """What `write_bundle` found in an upload."""
+
     digest: str
     kind: Kind
     task_count: int
@@ -63,7 +67,7 @@ class Bundle:
 
 
 class WarningCollector:
-    """Findings that differ only in their place are told once, at the first."""
+    """Collects a bounded number of warnings. Those that differ only in their place are reported once."""
 
     def __init__(self) -> None:
         self._first: dict[tuple[str, str | None], Finding] = {}
@@ -106,7 +110,7 @@ def write_bundle(upload: Folder, files: BundleFiles, *, benchmark: str, skip_inv
 
 
 def require_kind(layout: UploadLayout) -> Kind:
-    """Raises InvalidError, with the likely causes, for an upload that is no kind of bundle."""
+    """Return the upload's kind, or raise InvalidError with the likely reasons why it has none."""
     if layout.kind:
         return layout.kind
     causes = list(islice(omissions.outside_tasks(layout), _MAX_CAUSES)) or [
@@ -132,7 +136,7 @@ def _describe(root: Folder) -> str:
 
 
 def examine_task(found: TaskFolder) -> tuple[Task | None, list[Finding]]:
-    """The task and its warnings, or None and why it is broken."""
+    """Return the task and its warnings, or None and the reasons why it is broken."""
     try:
         task, warnings = read_task(found.folder)
     except InvalidError as error:
@@ -146,7 +150,7 @@ def read_mcp_servers(layout: UploadLayout) -> list[McpServer]:
 
 
 def _mcp_configs(root: Folder, first: TaskFolder) -> Iterator[list[McpServer]]:
-    """An upload of one task has that task's folder for its root."""
+    # An upload of one task has that task's folder for its root.
     for path in ("mcp.json", f"{first.path[0] if first.is_the_upload else 'tasks'}/mcp.json"):
         try:
             file = root.find(path)
@@ -213,7 +217,7 @@ class _Writer:
 
 
 def harbor_checksum(task: Folder) -> str | None:
-    """None if its links lead in a circle."""
+    """Return Harbor's `task_checksum` (the dirhash standard with SHA-256), or None if the task's links loop."""
     places: dict[Folder, Parts] = {entry: parts for parts, entry in task.walk() if isinstance(entry, Folder)}
     hashes: dict[Folder, str | None] = {}
 

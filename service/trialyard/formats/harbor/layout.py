@@ -1,4 +1,4 @@
-"""Finds out what an upload is: its root, its kind, and where its tasks are."""
+"""Finds an upload's root, kind and tasks. Kinds are told apart as the Gateway SDK does it, and no code is run."""
 
 import re
 import tomllib
@@ -39,14 +39,15 @@ _TASKSET = re.compile(r"^[ \t]*class[ \t]+\w+(?:\[[^\]\n]{0,200}\])?[ \t]*\([^)]
 
 @dataclass(frozen=True, slots=True)
 class TaskFolder:
+    """A task's folder in an upload, and the name that the task gets."""
+
     name: str
     path: Parts
     folder: Folder
-    is_the_upload: bool
-    """Whether the upload has nothing outside this folder."""
+    is_the_upload: bool  # The upload has nothing outside this folder.
 
     def place(self, finding: F) -> F:
-        """Gives a finding about this task its name, and a path from the root. What it quotes may be of any length."""
+        """Return a finding about this task with the task's name, a path from the root, and bounded texts."""
         file = "/".join((*self.path, finding.file)) if finding.file else None
         texts = {"message": finding.message, "field": finding.field, "file": file}
         shortened = {name: text and shorten(text, _MAX_FINDING_CHARACTERS) for name, text in texts.items()}
@@ -55,14 +56,15 @@ class TaskFolder:
 
 @dataclass(frozen=True)
 class UploadLayout:
+    """An upload's root, kind and tasks. `kind` is None if it is no kind of bundle."""
+
     root: Folder
     kind: Kind | None
-    """None if it is no kind of bundle."""
     tasks: list[TaskFolder] = field(default_factory=list)
 
 
 def find_layout(upload: Folder, benchmark: str) -> UploadLayout:
-    """The same content gives the same root, with or without wrapping folders, and a root gives itself."""
+    """Find the root and the tasks. The same content gives the same root, with or without wrapping folders."""
     root = _unwrap(upload)
     if kind := marked_kind(root):
         return UploadLayout(root, kind)
@@ -116,7 +118,7 @@ def is_task(folder: Folder) -> bool:
 
 
 def _task_folders(folder: Folder, path: Parts) -> Iterator[tuple[Parts, Folder]]:
-    """A folder that lacks only its task.toml counts too, so that it is reported and not left out."""
+    """Yield the tasks below. A folder that lacks only its task.toml counts, so that it is reported as broken."""
     for name, child in sorted(folder.entries.items()):
         if not isinstance(child, Folder):
             continue
@@ -156,19 +158,19 @@ def _resembles_task(folder: Folder) -> bool:
 
 
 def _names(paths: list[Parts]) -> dict[Parts, str]:
-    """A task is named by its folder, or by its path where folders repeat a name."""
+    """Name each task by its folder, or by its path where folders repeat a name."""
     uses = Counter(path[-1] for path in paths)
     shared = commonpath(["/".join(path[:-1]) for path in paths]) + "/"
     return {path: path[-1] if uses[path[-1]] == 1 else "/".join(path).removeprefix(shared) for path in paths}
 
 
 def marked_kind(root: Folder) -> Kind | None:
-    """The kinds that a file at the root declares. They win over any tasks."""
+    """Return the kind that a marker file at the root declares. It wins over any tasks."""
     return next((kind for marker, kind in _MARKERS.items() if marker in root.entries), None)
 
 
 def python_kind(root: Folder) -> Kind | None:
-    """None unless the upload's Python is written for the verifiers library."""
+    """Return the generation of the verifiers library that the upload's Python is written for, if any."""
     requirements = _requirements(root)
     if any(_excludes_v0(bound) for each in requirements for bound in each.specifier):
         return Kind.VERIFIERS_V1
@@ -183,7 +185,7 @@ def python_kind(root: Folder) -> Kind | None:
 
 
 def is_python_package(root: Folder) -> bool:
-    """A task's own Python, in tests/ or environment/, does not count."""
+    """Whether the upload is Python code. A task's own Python, in tests/ or environment/, does not count."""
     if any(name == "pyproject.toml" or name.endswith(".py") for name in root.entries):
         return True
     holders = (root, root.entries.get("src"))

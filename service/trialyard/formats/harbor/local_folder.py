@@ -20,6 +20,8 @@ from trialyard.formats.harbor.layout import FRONT_MATTER_START_BYTES, opens_fron
 
 @dataclass(frozen=True)
 class FolderPart:
+    """A local folder, and its name in the upload."""
+
     name: str
     folder: Path
     within: Path | None = None
@@ -32,7 +34,7 @@ def benchmark_name(file_name: str) -> str:
 
 
 def as_spelt_on_disk(base: Path, path: str) -> Path:
-    """An accent can be one character or two, and macOS writes it the other way than most."""
+    """Find a path in either Unicode form. An accent can be one character or two, and macOS differs from most."""
     forms = (path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path))
     # As UTF-8 even where the locale is not.
     spellings = [base / os.fsdecode(form.encode(errors="surrogateescape")) for form in forms]
@@ -44,7 +46,7 @@ def pack_folder(folder: Path, target: IO[bytes], *, leave_out: Path | None = Non
 
 
 def pack_parts(parts: Iterable[FolderPart], target: IO[bytes], *, leave_out: Path | None = None) -> list[Finding]:
-    """Returns what could not be packed.
+    """Write the folders as a tar, and return what could not be packed.
 
     Outside tasks, links are followed, and job folders and virtual environments are left out.
     """

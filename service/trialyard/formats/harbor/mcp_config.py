@@ -18,7 +18,7 @@ _IGNORED_KEYS = ("type", "disabled", "description", "timeout", "autoApprove", "a
 
 
 def read_mcp_config(data: bytes, file: str) -> list[McpServer]:
-    """JSON, or YAML or TOML by the file's suffix."""
+    """Parse the servers from JSON, or from YAML or TOML if the file's suffix says so. Raises InvalidError."""
 
     def invalid(message: str, field: str | None = None, line: int | None = None) -> InvalidError:
         finding = Finding(file=file, field=field and shorten(storable(field), 200), line=line, message=message)

@@ -1,4 +1,4 @@
-"""What an upload holds that looks as if it were meant to be used, and is not."""
+"""Warnings about files in an upload that look as if they were meant to be used, and are not."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _SIGNS_OF_A_TASK = ("instruction.md", "tests/test.sh", "solution/solve.sh", "env
 
 
 def outside_tasks(layout: UploadLayout) -> Iterator[Finding]:
-    """What might have been a task."""
+    """Yield a warning for each thing outside the tasks that might have been meant as one."""
     tasks = {each.folder for each in layout.tasks}
     is_other_kind = layout.kind is not None and not tasks
 
@@ -50,7 +50,7 @@ def _why_no_task(folder: Folder) -> str | None:
 
 
 def inside_task(found: TaskFolder, task: Task) -> Iterator[Finding]:
-    """With paths from the task's folder."""
+    """Yield a warning for each unused part of a task, with paths from the task's folder."""
     for path, why in (*_unused_builds(found.folder, task), *_unused_parts(found.folder, task), *_misplaced(found)):
         yield Finding(file=path, message=why)
 

@@ -16,7 +16,7 @@ _BUDGET = 300
 
 
 def command_of(script: bytes) -> str:
-    """Raises TaskError."""
+    """Return the script as a hook's command. Raises TaskError."""
     mended = normalize_script(script)
     command = mended.decode(errors="replace")
     if max(len(script), len(command.encode())) > MAX_BYTES or b"\0" in mended:
@@ -25,7 +25,7 @@ def command_of(script: bytes) -> str:
 
 
 def missing_from(task: Task, folder: Path) -> str | None:
-    """The script's command, if the task was stored without its hook. Raises TaskError."""
+    """Return the script's command, if the task was stored without its hook. Raises TaskError."""
     if not (folder / FILE).is_file():
         return None
     with (folder / FILE).open("rb") as file:

@@ -23,6 +23,8 @@ _Optional = Annotated[Text | None, AfterValidator(lambda text: (text or "").stri
 
 
 class RegistryTask(Value):
+    """Where a registry says that a task is: a path, perhaps in a git repository."""
+
     name: Text
     path: Annotated[Text, AfterValidator(lambda path: path.replace("\\", "/"))]
     git_url: _Optional = Field(default=None, repr=False)
@@ -30,6 +32,8 @@ class RegistryTask(Value):
 
 
 class Metric(Value):
+    """An aggregate of the rewards that a dataset asks for."""
+
     # For `kwargs`, which mypy cannot take as a field's name.
     model_config = ConfigDict(extra="allow")
 
@@ -37,13 +41,15 @@ class Metric(Value):
 
 
 class Dataset(Value):
+    """One version of a named list of tasks in a registry."""
+
     name: Text
     version: Text
     tasks: list[RegistryTask] = Field(min_length=1)
     metrics: list[Metric] | None = None
 
     def by_folder(self) -> dict[str, RegistryTask]:
-        """Each task under its folder's name, which Harbor's filters use too, or its own where that is no help."""
+        """Return the tasks by folder name, as Harbor's filters do, or by their own name where that is ambiguous."""
         folders = [unicodedata.normalize("NFC", PurePosixPath(task.path).name) for task in self.tasks]
         uses = Counter(folders)
         named: dict[str, RegistryTask] = {}
@@ -57,7 +63,7 @@ class Dataset(Value):
 
 
 def read_dataset(data: bytes, wanted: str, origin: str) -> Dataset:
-    """`wanted` is `name` or `name@version`. Other entries may be broken: they are not checked."""
+    """Return the entry that `wanted`, `name` or `name@version`, names. Other entries are not checked."""
     name, _, version = wanted.partition("@")
     entries = _entries(data, origin)
     versions = {str(entry.get("version")): entry for entry in entries if entry.get("name") == name}

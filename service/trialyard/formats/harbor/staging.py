@@ -1,4 +1,4 @@
-"""A task's files on a worker: unpacked from its bundle, and packed again for a sandbox."""
+"""A task's files on a worker: unpacks them, packs them for a sandbox, and reads what the tests need."""
 
 import posixpath
 import re
@@ -30,7 +30,7 @@ _NEEDS_ITS_GROUP = re.compile(
 
 
 def unpack_task(part_of_bundle: IO[bytes], path: str, target: Path) -> None:
-    """`write_bundle` wrote these entries, so their names and links are known to stay inside."""
+    """Unpack one task of a bundle. `write_bundle` has checked that its names and links stay inside."""
     with tarfile.open(fileobj=part_of_bundle, mode="r:", encoding="utf-8") as tar:
         for member in tar:
             place = target / Path(member.name).relative_to(path)
@@ -74,7 +74,7 @@ def add_contents(tar: TarWriter, folder: Path, destination: str, *, follow_links
 
 
 def add_setup(tar: TarWriter, folder: Path, workdir: str) -> None:
-    """Over the copy that `add_contents` made."""
+    """Add a runnable `setup.sh`, over the copy that `add_contents` made."""
     script = normalize_script((folder / "setup.sh").read_bytes())
     tar.data(posixpath.join(workdir, "setup.sh").lstrip("/"), script, executable=True)
 

@@ -1,4 +1,4 @@
-"""Checks one task folder."""
+"""Reads and checks one task's folder: its settings, the files that each stage uses, and its links."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -46,7 +46,7 @@ _IgnoreRules = list[tuple[int, GitIgnoreSpec]]
 
 
 def read_task(folder: Folder) -> tuple[Task, list[Finding]]:
-    """The task and its warnings, with paths from the task's folder. Raises InvalidError.
+    """Return the task and its warnings, with paths from the task's folder. Raises InvalidError.
 
     What a `.harborignore` names is taken out of `folder`, so that it is neither stored nor in any digest.
     """
@@ -235,7 +235,7 @@ class _LayoutFinder:
         return work.model_copy(update={"layout": layout, "separate": separate})
 
     def _separate(self, given: VerifierEnvironment, at: str) -> tuple[VerifierEnvironment, bool]:
-        """Its environment, and whether its image brings the tests. A step's image comes before the task's."""
+        """Return the verifier's environment, and whether its image has the tests. A step's image comes first."""
         for level, context in (("step", at and f"{at}tests"), ("task", self._tests)):
             if given.image_named_by == level:
                 return given, True
@@ -275,7 +275,7 @@ def _drop_ignored(task: Folder) -> None:
 
 
 def _drop(folder: Folder, at: str, rules: _IgnoreRules) -> None:
-    """Each of `rules` has the length of the path that it starts from."""
+    """Remove what the ignore files name. Each of `rules` has the length of the path that it starts from."""
     if (file := folder.entries.get(_IGNORE_FILE)) is not None:
         folder.remove(_IGNORE_FILE)
         rules = [*rules, (len(at), _read_ignore_file(file, at + _IGNORE_FILE))]
@@ -288,7 +288,7 @@ def _drop(folder: Folder, at: str, rules: _IgnoreRules) -> None:
 
 
 def _is_ignored(path: str, rules: _IgnoreRules) -> bool:
-    """The deepest file that matches decides."""
+    # The deepest file that matches decides.
     for start, spec in reversed(rules):
         with parsing(path[:start] + _IGNORE_FILE):
             if (verdict := spec.check_file(path[start:]).include) is not None:

@@ -28,7 +28,7 @@ _SHORTHANDS = {"image": "sandbox.docker_image", "profile": "the full settings", 
 
 @parsing(FILE)
 def read_task_md(data: bytes) -> tuple[TaskSettings, str]:
-    """The settings and the instruction. Raises InvalidError."""
+    """Return the settings and the instruction. Raises InvalidError."""
     text, start, closing = _split(data)
     # Padded, so that YAML's line numbers are the file's.
     front = "\n" * text.count("\n", 0, start) + text[start : closing.start()]
@@ -41,13 +41,13 @@ def read_task_md(data: bytes) -> tuple[TaskSettings, str]:
 
 
 def read_instruction(data: bytes) -> str:
-    """Parses no YAML, so it needs no cap."""
+    """Return the instruction alone. This parses no YAML, so it needs no capped child process."""
     text, _, closing = _split(data)
     return _instruction(text, closing.end())
 
 
 def _split(data: bytes) -> tuple[str, int, re.Match[str]]:
-    """The text, where its front matter starts, and the line that closes it."""
+    """Return the text, where its front matter starts, and the line that closes it."""
     text = decode_file(FILE, data)
     if (opening := _OPENING.match(text)) is None:
         raise broken_file(FILE, "must begin with its settings, as YAML between two --- lines", 1)
@@ -57,7 +57,7 @@ def _split(data: bytes) -> tuple[str, int, re.Match[str]]:
 
 
 def is_definitive(settings: TaskSettings) -> bool:
-    """Beside a task.toml, a task.md may be a note that merely has front matter."""
+    """Whether the front matter is all settings. Beside a task.toml, a task.md may be a mere note."""
     tables, known = settings.tables, {*schema.TaskFile.model_fields, *schema.OTHER_NAMES}
     return bool(tables) and tables.keys() <= known and all(isinstance(tables.get(key, {}), dict) for key in _TABLES)
 
@@ -74,7 +74,7 @@ def _tables(front: str) -> dict[str, Any]:
 
 
 def _instruction(text: str, start: int) -> str:
-    """The prompt's section, else what comes before any reserved one. The others are not the agent's to read."""
+    """Return the prompt section, or else the text before any reserved one. The others are not for the agent."""
     headings = list(_headings(text, start))
     ends = [*(heading.start() for heading in headings), len(text)]
     sections = {"": text[start : ends[0]]}
@@ -88,7 +88,7 @@ def _instruction(text: str, start: int) -> str:
 
 
 def _headings(text: str, start: int) -> Iterator[re.Match[str]]:
-    """Not those in fenced code."""
+    """Yield the reserved headings outside fenced code."""
     opened = ""
     for line in re.compile(r".+").finditer(text, start):
         fence = _FENCE.match(line[0])

@@ -61,10 +61,14 @@ _ImageName = Annotated[
 
 
 class Table(BaseModel):
+    """A TOML table that keeps its unknown keys."""
+
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
 
 class TaskTable(Table):
+    """The `[task]` table, which names and describes the task."""
+
     name: Text | None = None
     version: Any = None
     description: Any = None
@@ -73,6 +77,8 @@ class TaskTable(Table):
 
 
 class HealthcheckTable(Table):
+    """The `healthcheck` table of an environment or a step."""
+
     command: Annotated[Text, Field(min_length=1)]
     interval_sec: _Pause = 5
     timeout_sec: _Budget = 30
@@ -93,6 +99,8 @@ class _Networked(Table):
 
 
 class EnvironmentTable(_Networked):
+    """The `[environment]` table, or that of a separate verifier."""
+
     build_timeout_sec: _Budget = DEFAULT_BUDGET
     docker_image: _ImageName | None = None
     os: _Os = "linux"
@@ -131,11 +139,15 @@ def _merge_size(key: str, old: object, megabytes: int | None) -> int | None:
 
 
 class AgentTable(_Networked):
+    """The `[agent]` table of a task or a step."""
+
     timeout_sec: _Budget | None = None
     user: _User | None = None
 
 
 class HookTable(Table):
+    """One `[[verifier.collect]]` command."""
+
     command: Annotated[Text, Field(min_length=1)]
     service: Text = MAIN
     timeout_sec: _Budget = 60
@@ -143,6 +155,8 @@ class HookTable(Table):
 
 
 class ArtifactTable(Table):
+    """One entry of `artifacts`."""
+
     source: Annotated[Text, AfterValidator(_without_dots)]
     destination: Annotated[Text, AfterValidator(_without_dots), AfterValidator(_destination)] | None = None
     exclude: list[Text] = Field(default_factory=list, max_length=100)
@@ -161,6 +175,8 @@ _Artifact = Annotated[
 
 
 class VerifierTable(_Networked):
+    """The `[verifier]` table of a task or a step."""
+
     timeout_sec: _Budget = DEFAULT_BUDGET
     user: _User | None = None
     env: _Variables = Field(default_factory=dict)
@@ -177,10 +193,14 @@ class VerifierTable(_Networked):
 
 
 class SolutionTable(Table):
+    """The `[solution]` table."""
+
     env: _Variables = Field(default_factory=dict)
 
 
 class StepTable(Table):
+    """One `[[steps]]` entry."""
+
     name: Annotated[Text, AfterValidator(_folder_name)]
     agent: AgentTable = Field(default_factory=AgentTable)
     verifier: VerifierTable = Field(default_factory=VerifierTable)
@@ -190,6 +210,8 @@ class StepTable(Table):
 
 
 class TaskFile(Table):
+    """The whole of a `task.toml`, or the front matter of a `task.md`."""
+
     schema_version: Any = None
     version: Any = None
     source: Any = None

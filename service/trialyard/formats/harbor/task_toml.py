@@ -1,4 +1,4 @@
-"""Turns the settings of a `task.toml` or a `task.md` into a task, with a line for each error and warning."""
+"""Reads `task.toml`, and turns its settings or a `task.md`'s into a task, with a line for each error and warning."""
 
 import math
 import re
@@ -40,13 +40,15 @@ _DEPTH = 6
 
 @dataclass(frozen=True)
 class TaskSettings:
+    """The parsed tables of a task's settings file, not yet validated."""
+
     file: str
     tables: dict[str, Any]
     lines: Callable[[], Mapping[Key, int]]
     """Where each key first appears. Only asked for when there is something to report."""
 
     def task(self) -> tuple[Task, list[Finding]]:
-        """The task as far as the settings describe it, and warnings. Raises InvalidError."""
+        """Return the task as far as the settings describe it, and warnings. Raises InvalidError."""
         with parsing(self.file):
             try:
                 parsed = schema.TaskFile.model_validate(self.tables)
@@ -135,7 +137,7 @@ def _environment(given: schema.EnvironmentTable) -> Environment:
 
 
 def _stage_spec(parsed: schema.TaskFile, step: schema.StepTable | None) -> dict[str, Any]:
-    """A step inherits from the task all but the verifier's budget."""
+    """Return the fields of a `StageSpec`. A step inherits all of the task's but the verifier's budget."""
     levels: list[schema.TaskFile | schema.StepTable] = [parsed, step] if step else [parsed]
     agents, verifiers = [level.agent for level in levels], [level.verifier for level in levels]
     environment, separate = _environment(parsed.environment), None
@@ -200,7 +202,7 @@ def _unsupported(parsed: schema.TaskFile) -> list[str]:
 
 
 def _json_safe(value: object, depth: int) -> JsonValue:
-    """TOML has dates, NaN and NUL; JSON in Postgres has none of them."""
+    # TOML has dates, NaN and NUL; JSON in Postgres has none of them.
     match value:
         case dict() | list() if depth >= _MAX_METADATA_DEPTH:
             return None
@@ -219,7 +221,7 @@ def _json_safe(value: object, depth: int) -> JsonValue:
 
 
 def parse_task_toml(data: bytes) -> tuple[Task, list[Finding]]:
-    """The task as far as this file describes it, and warnings. Raises InvalidError."""
+    """Return the task as far as this file describes it, and warnings. Raises InvalidError."""
     if len(data) > MAX_SETTINGS_BYTES:
         raise broken_file(_FILE, f"past the limit of {MAX_SETTINGS_BYTES:,} bytes")
     text = decode_file(_FILE, data)
@@ -236,7 +238,7 @@ def parse_task_toml(data: bytes) -> tuple[Task, list[Finding]]:
 
 
 def _key_lines(text: str) -> dict[Key, int]:
-    """tomllib keeps no positions, so this reads the lines again."""
+    """Return the line on which each key first appears, which tomllib does not keep."""
     lines: dict[Key, int] = {}
     lengths: Counter[Key] = Counter()
     table: Key = ()

@@ -1,4 +1,4 @@
-"""Which files of a job folder an import reads, and which of those it keeps."""
+"""The names in Harbor's job folder, and the packing of those files that an import reads."""
 
 import os
 import re
@@ -24,12 +24,12 @@ _KEPT = (
 _SESSION = r"agent/(sessions/projects/.+\.jsonl|claude-code\.txt)"
 
 KEPT = re.compile(rf"(steps/[^/]+/)?({_KEPT})")
-"""From a trial's folder."""
+"""The files of a trial that are stored, by their paths from its folder."""
 CLAUDE_LOG = re.compile(rf"(?P<stage>(steps/[^/]+/)?){_SESSION}")
 EXIT_CODE_FILE = "agent/exit-code.txt"
 LOG_END_BYTES = 64 * 1024
 AGENT_LOG = re.compile(r"(?P<stage>(steps/[^/]+/)?)agent/[^/]+\.txt")
-"""Its end says how the agent's run ended."""
+"""An agent's own log, whose end says how the run ended."""
 _READ_WHOLE = re.compile(rf"/((config|result|lock|trialyard)\.json|{_KEPT}|{_SESSION})$")
 _END_READ = re.compile(r"/agent/[^/]+\.txt$")
 _STEM_LENGTH = 32
@@ -41,7 +41,7 @@ _USUAL_RESULT_BYTES = 64 * 1024
 
 
 def is_read(path: str) -> bool:
-    """From anywhere above the job's folder."""
+    """Whether an import reads any of the file. `path` may start anywhere above the job's folder."""
     return is_read_whole(path) or _END_READ.search(f"/{path}") is not None
 
 
@@ -50,12 +50,12 @@ def is_read_whole(path: str) -> bool:
 
 
 def trial_stem(task: str) -> str:
-    """What stands before the two underscores."""
+    """Return the part of a trial folder's name that Harbor takes from the task, before the two underscores."""
     return task.rpartition("/")[2][:_STEM_LENGTH].rstrip("_-")
 
 
 def pack_job(folder: Path, target: IO[bytes]) -> list[Finding]:
-    """Returns what could not be read, as files that a container wrote as root often cannot."""
+    """Write the files as a tar. Return those that could not be read, such as what a container wrote as root."""
     if not any(next(folder.glob("*/" * level + name), None) for level in range(_LEVELS) for name in MARKERS):
         raise InvalidError(f"{folder} is not a job folder: neither it nor a folder in it has a result.json")
     tar, unread = TarWriter(target), list[Finding]()
@@ -77,7 +77,7 @@ def pack_job(folder: Path, target: IO[bytes]) -> list[Finding]:
 
 
 def _files(folder: str, name: str, unread: list[Finding], *, top: bool = False) -> Iterator[tuple[str, str]]:
-    """An agent can leave a link to any file of this machine, so links are followed only to a trial's folder."""
+    # An agent can leave a link to any file of this machine, so links are followed only to a trial's folder.
     try:
         spare = _SPARE if not top and "__" in name.rsplit("/", 2)[-2] and _has_config(f"{folder}/result.json") else ()
         with os.scandir(folder) as entries:
@@ -104,7 +104,7 @@ def _has_config(path: str) -> bool:
 
 
 def _chunks(descriptor: int, size: int) -> Iterator[bytes]:
-    """Exactly `size` bytes, though a job that still runs changes its files."""
+    """Yield exactly `size` bytes, even if a job that is still running changes the file."""
     while size:
         chunk = os.read(descriptor, min(size, CHUNK)) or b" " * min(size, CHUNK)
         size -= len(chunk)

@@ -39,6 +39,8 @@ _UNKNOWN_TASK = TaskReference("", "(unknown task)", guessed=True)
 
 
 class ExportedEvaluation(Value):
+    """What a job folder that Trialyard exported says of its evaluation."""
+
     id: UUID
     pin: EvaluationPin
     reported_avg_reward: FiniteFloat | None = Field(None, validation_alias=AliasPath("metrics", "reported_avg_reward"))
@@ -52,7 +54,6 @@ class TrialGroup:
     blob: IO[bytes]
     settings: dict[SettingsKey | None, TrialSettings] = field(default_factory=dict)
     settings_counts: Counter[SettingsKey | None] = field(default_factory=Counter)
-    """The number of trials with each of the settings."""
     versions: set[str] = field(default_factory=set)
     trials: Counter[int] = field(default_factory=Counter)
     """The number of trials of each task, by its index in `JobReader.references`."""
@@ -77,6 +78,8 @@ class TrialGroup:
 
 
 class JobReader:
+    """Reads a job folder's trials into a temporary database, grouped by agent and model."""
+
     def __init__(self, spool: Callable[[], IO[bytes]], index: sqlite3.Connection) -> None:
         self._spool = spool
         self._index = index
@@ -87,8 +90,7 @@ class JobReader:
         self._warnings: list[Finding] = []
         self._found = self._more_warnings = 0
         self.name: str | None = None
-        self.exported: ExportedEvaluation | None = None
-        """Set if Trialyard wrote the folder."""
+        self.exported: ExportedEvaluation | None = None  # Set if Trialyard wrote the folder.
         self.reward_key: str | None = None
         self.references: list[TaskReference] = []
         index.execute("CREATE TABLE trials (grp, ref, started, folder, trial)")
@@ -210,7 +212,7 @@ class JobReader:
         return document
 
     def _add_missing(self, locks: list[Object], missing: int, rollouts: int) -> None:
-        """A trial that never ran, or whose folder was removed, still counts against coverage."""
+        # A trial that never ran, or whose folder was removed, still counts against coverage.
         references = resolve_guesses(list(self._references))
         present = {
             key: Counter(references[number] for number in group.trials.elements())
@@ -222,7 +224,7 @@ class JobReader:
             self._keep(self._groups[key], ref, trial)
 
     def trials(self, group: TrialGroup, names: Sequence[str]) -> Iterator[tuple[int, int, ImportedTrial]]:
-        """With the number of the ref and the rollout, which follows the order in which they started."""
+        """Yield each trial with its task's index in `references` and its rollout, numbered in order of starting."""
         self._index.create_function("task", 1, names.__getitem__, deterministic=True)
         rows = self._index.execute(
             """SELECT ref, rollout, (SELECT trial FROM trials WHERE rowid = row) FROM (
@@ -260,7 +262,7 @@ def _fits(wanted: SettingsKey, group: SettingsKey) -> bool:
 
 
 def _by_counts(present: _Present, missing: int, rollouts: int) -> Iterator[_Missing]:
-    """Each agent was to run the same number of trials: first those of tasks that lack rollouts."""
+    """Guess the missing trials from equal counts for each agent, starting with tasks that lack rollouts."""
     each = (missing + sum(references.total() for references in present.values())) // len(present)
     for key, references in present.items():
         wanted = each - references.total()

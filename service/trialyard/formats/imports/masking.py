@@ -59,6 +59,8 @@ def _split(data: bytes) -> tuple[bytes, bytes]:
 
 
 class CredentialMask:
+    """Replaces known secrets, and anything shaped like an API key, with a redaction mark."""
+
     def __init__(self, secrets: frozenset[str]) -> None:
         self._redactor = Redactor(secrets)
 
@@ -102,5 +104,5 @@ def _credentials(value: object) -> Iterator[str]:
 
 
 def is_credential(name: str) -> bool:
-    """`model_api_key_name` holds a variable's name."""
+    """Whether a setting holds a secret. One such as `model_api_key_name` holds only a variable's name."""
     return looks_like_credential(name) and not name.lower().endswith("_name")

@@ -15,16 +15,16 @@ _MAX_NAME = 1024
 class TaskReference:
     """What one trial says of its task."""
 
-    place: str
-    """Its path, or its name in a registry. Empty if the trial does not say."""
+    place: str  # The task's path, or its name in a registry. Empty if the trial does not say.
     name: str
     checksum: str = ""
-    guessed: bool = False
-    """The name is not from a result."""
+    guessed: bool = False  # The name does not come from a result.json.
 
 
 @dataclass(frozen=True, slots=True)
 class VersionTask:
+    """A task of the version that imported trials are matched to."""
+
     name: str
     declared_name: str | None
     digest: str
@@ -32,7 +32,7 @@ class VersionTask:
 
     @property
     def checksums(self) -> tuple[str | None, str]:
-        """An export has the digest in the checksum's place."""
+        """The checksums that a trial may record for it. An export has the digest in place of Harbor's."""
         return self.harbor_checksum, self.digest.removeprefix("sha256:")
 
 
@@ -46,7 +46,7 @@ def read_reference(result: Object, config: Object, folder: str) -> TaskReference
 
 
 def resolve_guesses(refs: Sequence[TaskReference]) -> list[TaskReference]:
-    """Each guess gives way to what another trial of that task has recorded."""
+    """Replace each guessed reference with what another trial of that task has recorded."""
     recorded = [ref for ref in refs if not ref.guessed]
     by_place = {ref.place: ref for ref in recorded if ref.place}
     by_stem: defaultdict[str, dict[tuple[str, str], TaskReference]] = defaultdict(dict)
@@ -64,7 +64,7 @@ def resolve_guesses(refs: Sequence[TaskReference]) -> list[TaskReference]:
 
 
 def unique_names(refs: Sequence[TaskReference]) -> list[str]:
-    """The recorded name, whole. Tasks from different places that share one are told apart by those."""
+    """Return each task's recorded name, or its path where tasks from different places share a name."""
     places = Counter(name for name, _ in {(ref.name, ref.place) for ref in refs if ref.place})
     shared = {ref for ref in refs if places[ref.name] > 1 and ref.place}
     ends = Counter(_last(place, 2) for place in {ref.place for ref in shared})

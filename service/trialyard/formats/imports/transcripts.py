@@ -1,4 +1,4 @@
-"""The transcripts of an imported trial, and what it used."""
+"""The transcripts, token usage and times of an imported trial."""
 
 import re
 from collections import defaultdict
@@ -36,7 +36,7 @@ _YEARS = range(1971, 2500)
 def from_claude_logs(
     files: Mapping[str, File], agent: PinnedAgent, model: PinnedModel | None
 ) -> Iterator[tuple[str, Trajectory]]:
-    """With the stage's folder. Harbor's own conversion long counted a reply once for each of its lines."""
+    """Yield each stage's folder and trajectory. Harbor's own conversion long counted a reply once for each line."""
     stages: defaultdict[str, dict[str, File]] = defaultdict(dict)
     for path, file in files.items():
         if found := CLAUDE_LOG.fullmatch(path):
@@ -53,7 +53,7 @@ def from_atif(content: Content, agent: PinnedAgent, model: PinnedModel | None) -
 
 
 def as_valid_atif(file: File, agent: PinnedAgent, model: PinnedModel | None, spool: IO[bytes]) -> File | None:
-    """Return the file itself if it is valid, or else a mended copy in `spool`."""
+    """Return the file itself if it is valid, or else a repaired copy in `spool`."""
     if is_valid(file):
         return file
     trajectory = from_atif(file, agent, model)
@@ -82,8 +82,10 @@ def recorded_usage(result: Object) -> Usage | None:
 
 
 class RecordedTimes:
+    """Reads a trial's times as UTC. Older releases of Harbor wrote local time with no offset."""
+
     def __init__(self, result: Object, transcript: Content) -> None:
-        """A transcript has offsets, and begins when the agent does, which gives the zone away. Else it is UTC."""
+        # A transcript's times have offsets and begin with the agent, which gives the zone. Without one, assume UTC.
         self._behind = timedelta()
         began = _parse_time(table(result, "agent_execution").get("started_at"))
         stamps = filter(None, map(_STAMP.search, pieces_of(transcript)))

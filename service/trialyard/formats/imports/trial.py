@@ -53,7 +53,7 @@ _MAX_MESSAGE = 4000
 
 
 class ImportedTrial(Value):
-    """A sample, but for its task's name and its rollout, which depend on the other trials."""
+    """A sample without its task's name and its rollout, which depend on the other trials."""
 
     outcome: Outcome
     info: SampleInfo
@@ -86,7 +86,7 @@ class _Part:
 
 
 class ConfigCache:
-    """A trial's config is mostly that of the trial before, so what follows from it is worked out once."""
+    """Caches the mask and settings key of the last config, since consecutive trials mostly share one."""
 
     def __init__(self) -> None:
         self._last: tuple[object, tuple[CredentialMask, SettingsKey | None]] | None = None
@@ -99,6 +99,8 @@ class ConfigCache:
 
 
 class TrialReader:
+    """Reads the result, config and logs of one trial's folder."""
+
     def __init__(
         self, folder: TrialFolder, configs: ConfigCache, reward_key: str | None, report: Callable[[Finding], None]
     ) -> None:
@@ -120,12 +122,11 @@ class TrialReader:
         return read_settings(self._config, self.agent_info, self._mask)
 
     def read(self, settings: TrialSettings, blob: IO[bytes]) -> ImportedTrial:
-        """Adds the files that are kept to `blob`."""
+        """Return the trial, and append the files that are kept to `blob`."""
         with tempfile.SpooledTemporaryFile(_LARGE_BYTES) as spool:
             return self._read(settings, blob, spool)
 
     def _read(self, settings: TrialSettings, blob: IO[bytes], spool: IO[bytes]) -> ImportedTrial:
-        """`spool` takes the transcripts that are made here."""
         listed = tables(self._result.get("step_results"))[:_MAX_STAGES]
         stages = [_Part(shorten(string(each.get("step_name")), 255) or "unnamed", each) for each in listed]
         parts = [_Part(None, self._result), *stages]
@@ -277,7 +278,7 @@ class TrialReader:
         return None
 
     def _rewards_from_files(self) -> Rewards | None:
-        """Not if the result shows that no verifier ran: then the agent wrote them."""
+        """Return the rewards in the reward files, unless no verifier ran: then the agent wrote them."""
         if table(self._config, "verifier").get("disable") is True or (
             self._result.get("agent_execution") and not self._result.get("verifier")
         ):
@@ -298,7 +299,7 @@ class TrialReader:
     def _read_transcripts(
         self, parts: list[_Part], kept: dict[str, File], settings: TrialSettings, spool: IO[bytes]
     ) -> tuple[Usage | None, dict[str, TranscriptSummary]]:
-        """An export has our own transcript already, and tokens that the relay counted."""
+        """Return the usage and a summary for each stage. An export has our transcript and counts already."""
         logs = {} if OWN_RECORD in self._folder.files else self._folder.files
         trajectories = dict(from_claude_logs(logs, settings.agent, settings.model))
         kept |= {folder + TRANSCRIPT_FILE: spooled(to_chunks(each), spool) for folder, each in trajectories.items()}
@@ -324,7 +325,7 @@ class TrialReader:
 
 
 def _check_large(kept: dict[str, File], settings: TrialSettings, spool: IO[bytes]) -> list[str]:
-    """Mends the transcripts that would be slow to open otherwise. Returns the paths of the others."""
+    """Repair the large transcripts, which would be slow to open otherwise. Return the paths of the others."""
     unchecked = []
     for path, file in list(kept.items()):
         if path.endswith(TRANSCRIPT_FILE):

@@ -1,4 +1,4 @@
-"""What a trial's config says was measured, in the words of a pin."""
+"""Reads from a trial's config what was measured, as the fields of a pin."""
 
 import json
 import math
@@ -47,19 +47,16 @@ class TrialSettings:
 
 
 class SettingsKey(NamedTuple):
-    """Tells treatments apart, from the most telling part to the least."""
+    """Tells trials' settings apart, from the most significant part to the least."""
 
-    agent: str
-    """With its model."""
-    options: str = ""
-    """Of the agent. They are the same in a trial's result, config and lock."""
-    extras: str = ""
-    """The agent's other settings, which a lock spells otherwise."""
+    agent: str  # The agent and its model.
+    options: str = ""  # The agent's options, which are the same in a trial's result, config and lock.
+    extras: str = ""  # The agent's other settings, which a lock spells differently.
     overrides: str = ""
 
 
 def settings_key(config: Object, agent_info: Object) -> SettingsKey | None:
-    """None if they name no agent."""
+    """Return the key of a trial's settings, or None if they name no agent."""
     agent = table(config, "agent")
     name = string(agent.get("import_path")) or string(agent.get("name"))
     if not name and not agent_info:
@@ -138,7 +135,7 @@ def _number(value: Any) -> float | None:
 
 
 def _without_credentials(value: Any) -> JsonValue:
-    """Secrets are no part of a pin."""
+    # Secrets are no part of a pin.
     if isinstance(value, dict):
         kept = {key: item for key, item in value.items() if not (isinstance(item, str) and is_credential(key))}
         return {key: _without_credentials(item) for key, item in kept.items()}

@@ -27,6 +27,8 @@ _MAX_EXPLAINED_BYTES = 1024 * 1024
 
 @dataclass(frozen=True)
 class TrialFolder:
+    """The name of a trial's folder, and its files by path."""
+
     name: str
     files: dict[str, File]
 
@@ -41,7 +43,7 @@ class ExtractedJob:
 
 
 def extract(archive: IO[bytes], limits: ArchiveLimits, target: ExtractedJob) -> None:
-    """It is called in a capped child process."""
+    """Copy the files that an import reads out of an archive. Call it in a capped child process."""
     try:
         with closing(sqlite3.connect("")) as index:
             unpack(archive, _Extractor(target, JobUpload(target, index), limits))
@@ -80,6 +82,8 @@ class _Extractor(ArchiveVisitor):
 
 
 class JobUpload:
+    """An index of the extracted files, which finds the job and its trials among them."""
+
     def __init__(self, extracted: ExtractedJob, index: sqlite3.Connection) -> None:
         self._spool = extracted.spool
         self._index = index
@@ -99,7 +103,7 @@ class JobUpload:
         return row and File(self._spool, *row)
 
     def find_job(self) -> str | None:
-        """The job's folder, as a prefix of paths. None if the upload is itself one trial's folder."""
+        """Return the job's folder as a prefix of paths, or None if the upload is one trial's folder."""
         (depth,) = self._index.execute("SELECT min(depth) FROM marked").fetchone()
         if depth is None:
             raise InvalidError("The upload is not a job folder: it has no result.json or config.json")
@@ -114,7 +118,7 @@ class JobUpload:
         return (folder for (folder,) in self._index.execute("SELECT folder FROM marked WHERE depth = ?", (depth,)))
 
     def trials(self, job: str | None) -> Iterator[TrialFolder]:
-        """In the order of their names. Only the job's own folders: an agent can leave a result.json anywhere."""
+        """Yield the trials by name. Only the job's own folders count: an agent can leave a result.json anywhere."""
         rows = self._index.execute(
             "SELECT substr(path, length(:job) + 1), start, size FROM files"
             " WHERE substr(path, 1, length(:job)) = :job ORDER BY path",
@@ -129,7 +133,7 @@ class JobUpload:
 
 
 def _may_be_trial(name: str) -> bool:
-    """Harbor and Pier keep caches and critiques in folders that start with a dot."""
+    # Harbor and Pier keep caches and critiques in folders that start with a dot.
     return name not in TRIAL_PARTS and not name.startswith(".")
 
 
@@ -142,7 +146,7 @@ def _parent(folder: str) -> str | None:
 
 
 def read_object(file: File, path: str) -> Object | Finding:
-    """Or why it cannot be read."""
+    """Return the JSON object in a file, or a finding that says why it cannot be read."""
     if file.size > MAX_DOCUMENT_BYTES:
         return Finding(file=path, message=f"is past the limit of {MAX_DOCUMENT_BYTES:,} bytes")
     stream = JsonStream(decode_chunks(pieces_of(file)), ignored=_TOKEN_IDS)

@@ -1,4 +1,4 @@
-"""What a recorded reward and exception amount to. Whether the reward counts follows Harbor's error policy."""
+"""Decides an imported trial's outcome: by Harbor's error policy, and by faults that Harbor counts as a reward."""
 
 import math
 import re
@@ -102,7 +102,7 @@ def recorded_rewards(result: Object) -> Rewards | None:
 
 
 def judge(rewards: Rewards | None, exceptions: Sequence[Object], reward_key: str | None) -> Outcome:
-    """`exceptions` are the trial's own and its stages'."""
+    """Return the outcome of the rewards, given the exceptions of the trial and its stages."""
     if rewards and let_reward_count(exceptions):
         own = (exception for exception in exceptions if _OWN.get(type_of(exception)) is FaultKind.AGENT)
         try:
@@ -126,7 +126,7 @@ def is_overruled(exceptions: Sequence[Object]) -> bool:
 
 
 def deciding_exception(exceptions: Sequence[Object]) -> Object | None:
-    """The first that voids a reward, else the first."""
+    """Return the first exception that voids a reward, or else the first."""
     return min(exceptions, key=_lets_reward_count, default=None)
 
 
@@ -135,7 +135,7 @@ def unknown_fault(message: str) -> Outcome:
 
 
 def unusable_rewards(message: str) -> Outcome:
-    """Of rewards that give no score."""
+    """Return the outcome of rewards that give no score."""
     return Outcome.of_fault(Fault(kind=_TASK, step=StepName.VERIFY, message=shorten(message, _MAX_MESSAGE)))
 
 
@@ -172,7 +172,11 @@ def _lets_reward_count(exception: Object) -> bool:
 
 
 def provider_limit(exceptions: list[Object], log_ends: Iterable[bytes], transcript: File | None) -> Fault | None:
-    """Return the provider's fault, if a trial's or a stage's last words are of a 402 or a 429."""
+    """Return the provider's fault, if a 402 or a 429 ended the agent's run.
+
+    Only the end of a run is read, and only what the agent's program says of itself. An error that it recovered from, a
+    tool's output and the model's own words are no evidence.
+    """
     was_killed = any((exit_code_of(each) or 0) > _FIRST_SIGNAL_EXIT for each in exceptions)
     if was_killed or any(_OTHER_CAUSES.search(type_of(each)) for each in exceptions):
         return None
@@ -242,7 +246,11 @@ def _last_notice(transcript: File | None) -> str:
 
 
 def unreached_hosts(files: Mapping[str, File], folder: str) -> list[str]:
-    """Return the hosts whose failure kept every test from running, or nothing. `folder` is a stage's, or empty."""
+    """Return the hosts whose failure kept every test from running. `folder` is a stage's, or empty.
+
+    No control run can be made for a trial that ran elsewhere. An agent must not lose its zero to a stray message, so
+    any sign that a test ran leaves the reward as it is.
+    """
     streams = [file for name in ("stdout", "stderr") if (file := files.get(f"{folder}verifier/test-{name}.txt"))]
     output = _plain_text(b"\n".join(map(_both_ends, streams)))
     # A missing tool alone may be the agent's doing, but it shows that a download that only drew a warning was needed.

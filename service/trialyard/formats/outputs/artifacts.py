@@ -26,16 +26,16 @@ INVENTORY = "artifact_inventory.json"
 
 @dataclass(frozen=True)
 class ArtifactEntry:
+    """An artifact with its paths resolved: where it is in the sandbox, and where it is kept."""
+
     source: str
-    path: str = ""
-    """Among the trial's files."""
+    path: str = ""  # Where it is kept among the trial's files.
     exclude: list[str] = field(default_factory=list)
     service: str = MAIN
-    under: str = ""
-    """A folder of the verifier's, if it is not to be at its own path there."""
+    under: str = ""  # The folder that it goes under in the verifier's sandbox, if not at its own path.
 
     def excludes(self, inside: str) -> bool:
-        """As tar does: a pattern matches any run of a path's parts, and takes all below it."""
+        """Whether a path is excluded. As in tar, a pattern matches any run of its parts, and all below that."""
         parts = inside.removeprefix(self.source).strip("/").split("/")
         runs = ("/".join(parts[start:end]) for end in range(1, len(parts) + 1) for start in range(end))
         patterns = [pattern.removeprefix("./").rstrip("/") for pattern in self.exclude]
@@ -57,7 +57,7 @@ class ArtifactEntry:
         return is_plain and is_within(place, self.source) and not reaches_verifiers_folders(self.under + place)
 
     def describe(self, status: str, *, is_file: bool) -> dict[str, object]:
-        """As a line of Harbor's manifest."""
+        """Return its entry in Harbor's manifest."""
         about = {"source": self.source, "destination": self.path, "type": "file" if is_file else "directory"}
         return {**about, "status": status, "service": self.service, "exclude": self.exclude}
 
@@ -79,18 +79,18 @@ class ArtifactTransfer:
         self._tar = tar
         self._room, self._slots = MAX_TRANSFER_BYTES, MAX_TRANSFER_FILES
         self.folders: list[str] = []
-        """To be emptied first, so that what the agent deleted is gone for the verifier too."""
+        """The folders to empty first, so that what the agent deleted is gone for the verifier too."""
         self.cut = False
         self.outward_links: dict[str, tuple[ArtifactEntry, tarfile.TarInfo]] = {}
-        """By their place in the other sandbox. These are left out, until `link` says where each is to lead."""
+        """Links that leave their artifact, by destination. They are left out until `link` gives each a target."""
         self.hard_links: dict[str, list[str]] = {}
-        """By the name that has the content, those that wait for it because that name was left out."""
+        """Hard links that wait for their content, by the name that has it and was left out."""
         self._files: set[str] = set()
 
     def add(
         self, entry: ArtifactEntry, member: tarfile.TarInfo, chunks: Iterable[bytes], *, withheld: bool = False
     ) -> bool:
-        """Takes an entry of the artifact's tar. False once the limits are passed."""
+        """Take one entry of an artifact's tar. Return False once the limits are passed."""
         self._room, self._slots = self._room - member.size, self._slots - 1
         self.cut |= min(self._room, self._slots) < 0
         parent = posixpath.dirname(entry.source)
@@ -116,7 +116,7 @@ class ArtifactTransfer:
         return True
 
     def add_for_hard_links(self, member: tarfile.TarInfo, chunks: Iterable[bytes]) -> bool:
-        """Takes the entries of the same tar again. False once no hard link waits."""
+        """Take an entry on a second pass over the same tar. Return False once no hard link waits."""
         if member.isreg() and (places := self.hard_links.pop(member.name, None)):
             self._tar.copy(member, places[0][1:], chunks)
             member.type = tarfile.LNKTYPE
@@ -136,7 +136,7 @@ class ArtifactTransfer:
 
 
 def is_artifact(path: str, declared: list[ArtifactEntry]) -> bool:
-    """For a path in `main`."""
+    """Whether a path in the `main` service is part of a declared artifact."""
     return any(entry.service == MAIN and entry.holds(path) for entry in declared)
 
 
@@ -145,7 +145,7 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def place_of(link: str, target: str) -> str:
-    """Where that link leads if no other link is on the way."""
+    """Return where a link leads if no other link is on the way."""
     return "/" + posixpath.normpath(posixpath.join(posixpath.dirname(link), target)).lstrip("/")
 
 
@@ -154,10 +154,11 @@ def reaches_verifiers_folders(path: str) -> bool:
 
 
 class InventoryItem(BaseModel):
+    """The tar header of one collected file, folder or link."""
+
     service: str
     path: str
-    type: str
-    """As in a tar header."""
+    type: str  # The type flag of a tar header.
     mode: int
     uid: int
     gid: int
@@ -176,7 +177,7 @@ class InventoryItem(BaseModel):
         return MARK in content if self.redacted is None else self.redacted
 
     def as_member(self, entry: ArtifactEntry, size: int = 0) -> tarfile.TarInfo:
-        """As it would be in the engine's tar of that artifact."""
+        """Return its header as it would be in the engine's tar of that artifact."""
         member = tarfile.TarInfo(posixpath.relpath(self.path, posixpath.dirname(entry.source)))
         member.type, member.size, member.linkname, member.mode = self.type.encode(), size, self.link, self.mode
         member.uid, member.gid, member.mtime = self.uid, self.gid, self.mtime
@@ -184,14 +185,15 @@ class InventoryItem(BaseModel):
 
 
 class Inventory(BaseModel):
+    """What a regrade needs of the artifacts beyond their bytes: folders, links, owners and modes."""
+
     workdir: str = "/"
-    whole: bool = True
-    """False if a limit ended the listing."""
+    whole: bool = True  # False if a limit ended the listing.
     agent_is_root: bool = False
     items: list[InventoryItem] = Field(default_factory=list)
-    """Also what the artifacts' links lead to, and each name on the way there."""
+    """The artifacts, what their links lead to, and each name on the way there."""
     has_redacted_names: bool = True
-    """The first release did not record it, so any mark in its names counts."""
+    """Whether redaction changed a name. The first release did not record that, so any mark in its names counts."""
 
     def to_redacted_json(self, redactor: Redactor) -> bytes:
         names = "\n".join(self._names())
@@ -222,7 +224,7 @@ class Inventory(BaseModel):
         )
 
     def of(self, entry: ArtifactEntry) -> Iterator[InventoryItem]:
-        """Where artifacts overlap, a file is listed twice and may have been kept only once."""
+        """Return an artifact's items. Where artifacts overlap, a file is listed twice and may be kept only once."""
         found: dict[str, InventoryItem] = {}
         for item in self.items:
             if item.service == entry.service and entry.holds(item.path) and (item.kept_as or item.path not in found):

@@ -32,13 +32,15 @@ VERIFIER_LOGS = {"/logs/verifier": "verifier"}
 
 @dataclass(frozen=True)
 class FileLimits:
+    """The most bytes of one file, bytes in all, and files that are kept from a folder."""
+
     file_bytes: int
     total_bytes: int
     count: int
 
 
 class CollectedFiles:
-    """Regular files, redacted, end to end in one spool file."""
+    """The regular files that were taken from a sandbox, redacted and stored end to end in one spool file."""
 
     def __init__(
         self, spool: IO[bytes], limits: FileLimits, redactor: Redactor, folders: Mapping[str, str], reserved: set[str]
@@ -64,7 +66,7 @@ class CollectedFiles:
         """Each entry that was wanted: its path inside, its header, and what was kept of it."""
 
     def want(self, folders: Mapping[str, str], excludes: Callable[[str], bool] = lambda _: False) -> None:
-        """From now on only these files or folders."""
+        """Take only these files or folders from now on."""
         self._kept_folders = [(_parts(inside), name) for inside, name in folders.items()]
         self._excludes = excludes
 
@@ -98,7 +100,7 @@ class CollectedFiles:
         return True
 
     def checkpoint(self) -> Callable[[], None]:
-        """Returns a function that forgets all that was read after this call."""
+        """Return a function that forgets all that was read after this call."""
         size, cut, notes, seen = self.spool.tell(), self.cut, len(self._notes_on_files), len(self.seen)
         files, folders = dict(self.files), set(self._folders)
 
@@ -117,7 +119,7 @@ class CollectedFiles:
         return data
 
     def add(self, path: str, data: bytes) -> None:
-        """A file of Trialyard's own. What the agent left at that path is kept beside it."""
+        """Add a file of Trialyard's own. What the agent left at that path is kept beside it."""
         self.add_range(path, self.spool.tell(), len(data))
         self.spool.write(data)
 
@@ -129,7 +131,7 @@ class CollectedFiles:
         self.files[path] = StoredFile(path=path, blob="", offset=offset, size=size)
 
     def _claim(self, path: str) -> str | None:
-        """The same name, or None if it is taken or cannot be used."""
+        """Reserve a path and return it, or return None if it is taken or cannot be used."""
         if len(parts := path.split("/")) < 2:
             self._note_on_file(f"{path} is not a folder, and was not kept")
             return None
@@ -152,7 +154,7 @@ class CollectedFiles:
         return None
 
     def _redacted(self, path: str) -> str:
-        """Names that differ only in a secret are numbered, so that each file is kept."""
+        """Redact a path. Names that differ only in a secret are numbered, so that each file is kept."""
         top, slash, rest = path.partition("/")
         if _is_reward(path) or (redacted := top + slash + self.redactor.text(rest)) == path:
             return path
@@ -204,7 +206,7 @@ class CollectedFiles:
 
     @property
     def notes(self) -> list[str]:
-        """Those on single files are bounded, and cannot push out the others."""
+        """The notes for the attempt. Those on single files are bounded, and cannot push out the others."""
         shown, more = self._notes_on_files[:_MAX_NOTES], len(self._notes_on_files) - _MAX_NOTES
         return [*self._notes, *shown, *([f"{more:,} more files were cut or not kept"] if more > 0 else [])]
 

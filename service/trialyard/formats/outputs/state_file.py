@@ -12,6 +12,8 @@ _MAX_WEIGHT = 96 * 1024 * 1024
 
 @dataclass(frozen=True)
 class WorldCall:
+    """One tool call that the simulated world logged."""
+
     seq: int | None
     tool: str
     arguments: Any
@@ -24,6 +26,8 @@ class WorldCall:
 
 @dataclass(frozen=True)
 class WorldState:
+    """The report and the calls in a state file."""
+
     case: str
     report: Any
     calls: list[WorldCall]
@@ -31,7 +35,7 @@ class WorldState:
 
 
 def read_state(path: str, data: bytes) -> WorldState:
-    """What can be read of it, whatever it holds."""
+    """Return whatever can be read of a state file. This never raises."""
     document = read_document(path, data, max_weight=_MAX_WEIGHT)
     root = document.root
     audits = tables(root.get("audit_entries"))
@@ -66,5 +70,5 @@ def _call(logged: Object, audit: Object) -> WorldCall:
 
 
 def _unwrapped(value: Any) -> Any:
-    """Worlds write JSON in a string as often as not."""
+    # Worlds write JSON in a string as often as not.
     return parsed if isinstance(value, str) and isinstance(parsed := parse(value), dict | list) else value

@@ -15,6 +15,8 @@ MAX_FILES = 500_000
 
 
 class OriginalStat(NamedTuple):
+    """A file's owner and mode in the sandbox, and the mode that it got on the host."""
+
     owner: tuple[int, int]
     mode: int
     mode_on_host: int
@@ -22,13 +24,14 @@ class OriginalStat(NamedTuple):
 
 @dataclass
 class CopiedWorkdir:
+    """The owners and modes to restore when a working directory goes back to the sandbox."""
+
     originals: dict[str, OriginalStat] = field(default_factory=dict)
-    owner: tuple[int, int] = (0, 0)
-    """The workdir's, which new files get."""
+    owner: tuple[int, int] = (0, 0)  # The workdir's owner, which new files get.
 
 
 def unpack(stream: IO[bytes], target: Path) -> CopiedWorkdir:
-    """From a tar of one folder. Devices, and links that leave it, stay behind in the sandbox."""
+    """Unpack a tar of one folder. Devices, and links that leave the folder, stay behind in the sandbox."""
     copied, size = CopiedWorkdir(), 0
     with tarfile.open(fileobj=stream, mode="r|", encoding="utf-8") as tar:
         for count, member in enumerate(tar):
@@ -47,7 +50,7 @@ def unpack(stream: IO[bytes], target: Path) -> CopiedWorkdir:
 
 
 def pack(folder: Path, tar: tarfile.TarFile, destination: str, copied: CopiedWorkdir) -> set[str]:
-    """Returns the names that it holds. Links are not followed.
+    """Add the folder to a tar without following links, and return the names added.
 
     What came from the sandbox gets its owner back, and its mode unless that was changed on the host.
     """

@@ -10,6 +10,8 @@ _HEREDOC_OR_QUOTE = re.compile(r"""(?<![^\s\d])<<-?(["']?)([A-Za-z_][\w.-]*)\1|"
 
 @dataclass(frozen=True)
 class DockerfileInstruction:
+    """One instruction, with its continuation lines joined."""
+
     line: int
     last_line: int
     keyword: str

@@ -16,7 +16,7 @@ from trialyard.formats.parsers.spool import Spool, SpooledList
 
 WINDOW = 128 * 1024
 MAX_WEIGHT = 16 * 1024 * 1024
-"""Of one step or line: 8 million characters, 60,000 objects or 400,000 token ids."""
+"""The most memory for one step or line: 8 million characters, 60,000 objects or 400,000 token ids."""
 
 # Arguments are JSON inside JSON, so a trajectory can be twice this deep, and pydantic reads 200 levels.
 _MAX_DEPTH = 64
@@ -61,7 +61,7 @@ def weight(text: str) -> int:
 
 def loads(text: str, depth: int = 0) -> Any:
     """Parse a short text that lies `depth` levels down in its document. Raises JSONDecodeError."""
-    return _DECODER.decode(_tame(text, _MAX_DEPTH - depth))
+    return _DECODER.decode(_sanitize(text, _MAX_DEPTH - depth))
 
 
 class SpooledArray(SpooledList):
@@ -87,7 +87,7 @@ class JsonStream:
     ) -> None:
         """`on_disk` names a list of the root and its subagents that is read as a `SpooledArray`, of any length.
 
-        `strict` parses values in place of the decoder that mends them, and may raise ValueError. A large list under
+        `strict` parses values in place of the decoder that repairs them, and may raise ValueError. A large list under
         the key `ignored` is stepped over.
         """
         self._pieces = pieces
@@ -100,11 +100,10 @@ class JsonStream:
         self.broken = False
         self.shortened = False
         """A string or a collection passed the limit on weight, and its end was left out."""
-        self.lost_members = False
-        """It was a collection."""
+        self.lost_members = False  # What was shortened includes a collection.
 
     def read(self, max_weight: int = MAX_WEIGHT) -> Any:
-        """None if not even a part of a value can be read."""
+        """Return the value, or None if not even a part of one can be read."""
         value = self._value(0, max_weight, spools=self._on_disk is not None)
         return None if value is _MISSING else value
 
@@ -160,7 +159,7 @@ class JsonStream:
             if text[0] in '"[{':
                 return _MISSING
         self._at = end
-        return self._loads(text, depth) if self._strict or _tame(text, _MAX_DEPTH - depth) != text else value
+        return self._loads(text, depth) if self._strict or _sanitize(text, _MAX_DEPTH - depth) != text else value
 
     def _members(self, found: Any, depth: int, limit: int, *, spools: bool = False) -> Any:
         """Fill `found`, which is a dict, a list or `SpooledArray`, up to its closing bracket."""
@@ -250,7 +249,7 @@ def _storable_escape(escape: re.Match[str]) -> str:
     return "\ufffd" if escape[1] else escape[0]
 
 
-def _tame(text: str, max_depth: int) -> str:
+def _sanitize(text: str, max_depth: int) -> str:
     """Replace escapes of unstorable characters, and quote what is nested too deeply."""
     if "\\u" in text:
         text = _ESCAPE.sub(_storable_escape, text)

@@ -1,4 +1,4 @@
-"""Reads JSON files and lines that may be cut, mixed with other output, huge or hostile."""
+"""Reads JSON that may be cut, mixed with other output, huge or hostile. A field of the wrong type counts as absent."""
 
 import io
 import json
@@ -35,8 +35,7 @@ class JsonLines:
         self._path = path
         self._content = content
         self._checkpoint = checkpoint
-        self.notes: list[str] = []
-        """Known after a whole pass."""
+        self.notes: list[str] = []  # Set at the end of a pass.
 
     def __iter__(self) -> Iterator[Object]:
         skipped, shortened = 0, False
@@ -58,6 +57,8 @@ class JsonLines:
 
 @dataclass(frozen=True)
 class Document:
+    """The JSON object in a file, and whether all of it could be read."""
+
     path: str
     root: Object
     whole: bool
@@ -72,7 +73,7 @@ class Document:
 def read_document(
     path: str, content: Content, on_disk: tuple[str, Spool] | None = None, max_weight: int = 2 * MAX_WEIGHT
 ) -> Document:
-    """One object, or as much of it as comes before the first fault. `on_disk` is as for `JsonStream`."""
+    """Read one object, or as much of it as comes before the first fault. `on_disk` is as for `JsonStream`."""
     pieces = decoded(content, on_disk[1].checkpoint) if on_disk else decoded(content)
     stream = JsonStream(_from_brace(pieces), on_disk)
     root = stream.read(max_weight)
@@ -80,7 +81,7 @@ def read_document(
 
 
 def parse(text: str) -> Any:
-    """None for what is not JSON, or is too large to hold."""
+    """Parse a text, or return None if it is not JSON or is too large to hold."""
     if len(text) > WINDOW:
         stream = JsonStream(text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
         value = _whole_value(stream)
@@ -149,7 +150,7 @@ def _name(path: str) -> str:
 
 
 def table(value: Any, *keys: str) -> Object:
-    """The object at the end of a path of keys."""
+    """Return the object at the end of a path of keys, or an empty one."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value if isinstance(value, dict) else {}
@@ -178,7 +179,7 @@ def count(value: Any) -> int | None:
 
 
 def money(value: Any) -> float | None:
-    """Agents write 0 for a model whose price they do not know."""
+    """Return a cost, or None for the 0 that agents write for a model whose price they do not know."""
     value = _unquoted(value)
     return float(value) if type(value) in (int, float) and 0 < value <= MAX_COST else None
 
@@ -198,7 +199,7 @@ def as_timestamp(value: Any) -> str | None:
 
 
 def as_datetime(value: Any) -> datetime | None:
-    """A time with no zone is taken as UTC, as it is in a container."""
+    """Return a timestamp as a datetime. One with no zone is taken as UTC, as it is in a container."""
     if not (text := as_timestamp(value)):
         return None
     time = datetime.fromisoformat(text.replace("Z", "+00:00"))
@@ -206,7 +207,7 @@ def as_datetime(value: Any) -> datetime | None:
 
 
 def as_text(content: Any) -> str:
-    """Content as text, whether it is a string or blocks. A block of an unknown kind is kept as JSON."""
+    """Return a message's content as text, whether it is a string or blocks. An unknown block is kept as JSON."""
     if content is None or isinstance(content, str):
         return content or ""
     if isinstance(content, list):
@@ -218,7 +219,7 @@ def as_text(content: Any) -> str:
 
 
 def as_arguments(value: Any) -> Object:
-    """ATIF wants an object, where models give JSON in a string or free text."""
+    """Return a tool call's arguments as the object that ATIF wants. Models give JSON in a string, or free text."""
     parsed = parse(value) if isinstance(value, str) else value
     if isinstance(parsed, dict):
         return parsed
@@ -226,5 +227,5 @@ def as_arguments(value: Any) -> Object:
 
 
 def _unquoted(value: Any) -> Any:
-    """Some gateways send numbers as strings."""
+    # Some gateways send numbers as strings.
     return parse(value) if isinstance(value, str) else value

@@ -16,7 +16,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def load_yaml(text: str) -> Any:
-    """Raises ValueError. A few bytes can take any time or memory, so an upload's are read under a cap."""
+    """Parse YAML, or raise ValueError. A few bytes can cost any time or memory, so read uploads in a capped child."""
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

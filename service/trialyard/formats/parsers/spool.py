@@ -123,7 +123,7 @@ class IdIndex:
         return self._find(key)[2] >= 0
 
     def put(self, *key: str | int, number: int = 0) -> bool:
-        """Return whether the key is new."""
+        """Store the number, and return whether the key is new."""
         bucket, digest, at = self._find(key)
         start, entry = len(bucket) if at < 0 else at, digest + number.to_bytes(_NUMBER_BYTES)
         bucket[start : start + len(entry)] = entry

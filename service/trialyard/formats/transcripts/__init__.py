@@ -33,11 +33,11 @@ def read_transcript(
     price: Price,
     checkpoint: Callable[[], object] = lambda: None,
 ) -> Trajectory | None:
-    """What can be read of `files`, whatever they hold, or None if none is a log of this kind.
+    """Return what can be read of `files`, whatever they hold, or None if none is a log of this kind.
 
-    `files` is keyed by the path under /logs/agent. `price` is given model names as the log has them.
-    This takes CPU time in proportion to their size, so call it off the event loop. `checkpoint` is called often,
-    also while the steps are read later, and may raise to end the work. Raises TooLargeError.
+    `files` is keyed by the path under /logs/agent. `price` is given model names as the log has them. This takes CPU
+    time in proportion to their size, so call it off the event loop. `checkpoint` is called often, also while the steps
+    are read later, and may raise to end the work. Raises SpoolFullError.
     """
     known = TrajectoryAgent(name=storable(agent), version=storable(version), model_name=model and storable(model))
     return _READERS[kind](files, AgentRun(known, storable(instruction), price, Spool(checkpoint)))

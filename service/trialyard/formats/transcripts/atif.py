@@ -35,16 +35,22 @@ _CHUNK_BYTES = 256 * 1024
 
 
 class Extensible(Value):
+    """An ATIF object that can hold other fields in `extra`."""
+
     extra: dict[str, Any] | None = None
 
 
 class Media(Value):
+    """The file of an image or a sound."""
+
     media_type: str
     path: str
     duration_sec: Annotated[FiniteFloat, Field(ge=0)] | None = None
 
 
 class ContentPart(Value):
+    """A text, image or sound in a message."""
+
     type: Literal["text", "image", "audio"]
     text: str | None = None
     source: Media | None = None
@@ -62,12 +68,16 @@ class ContentPart(Value):
 
 
 class ToolCall(Extensible):
+    """A model's call to a tool."""
+
     tool_call_id: str
     function_name: str
     arguments: dict[str, Any]
 
 
 class SubagentRef(Extensible):
+    """A reference to the trajectory of a subagent."""
+
     trajectory_id: str | None = None
     trajectory_path: str | None = None
     session_id: str | None = None
@@ -80,22 +90,28 @@ class SubagentRef(Extensible):
 
 
 class Result(Extensible):
+    """The output of one tool call."""
+
     source_call_id: str | None = None
     content: str | list[ContentPart] | None = None
     subagent_trajectory_ref: Annotated[list[SubagentRef], Field(fail_fast=True)] | None = None
 
     @property
     def failed(self) -> bool:
-        """Harbor's own conversions use the longer key."""
+        # Harbor's own conversions use the longer key.
         extra = self.extra or {}
         return extra.get(FAILED) is True or extra.get("tool_result_is_error") is True
 
 
 class Observation(Value):
+    """The results that follow a step."""
+
     results: list[Result]
 
 
 class StepMetrics(Extensible):
+    """The tokens and cost of one step."""
+
     prompt_tokens: Count | None = Field(default=None, description="Cache reads and writes included.")
     completion_tokens: Count | None = None
     cached_tokens: Count | None = None
@@ -106,7 +122,7 @@ class StepMetrics(Extensible):
 
 
 class FinalMetrics(Extensible):
-    """Subagents included."""
+    """The tokens, cost and steps of a whole run, subagents included."""
 
     total_prompt_tokens: Count | None = None
     total_completion_tokens: Count | None = None
@@ -116,6 +132,8 @@ class FinalMetrics(Extensible):
 
 
 class TrajectoryStep(Extensible):
+    """One turn of the system, the user or the agent, with its tool calls and their results."""
+
     step_id: int
     timestamp: Annotated[str, AfterValidator(check_timestamp)] | None = None
     source: Source
@@ -154,6 +172,8 @@ class TrajectoryStep(Extensible):
 
 
 class TrajectoryAgent(Extensible):
+    """The agent and model that made a trajectory."""
+
     name: str
     version: str
     model_name: str | None = None
@@ -161,6 +181,8 @@ class TrajectoryAgent(Extensible):
 
 
 class Trajectory(Extensible):
+    """An agent's whole run, as numbered steps."""
+
     schema_version: Annotated[str, Field(pattern=r"^ATIF-v1\.[0-8]$")] = "ATIF-v1.7"
     session_id: str | None = None
     trajectory_id: str | None = None
@@ -181,7 +203,7 @@ class Trajectory(Extensible):
         return self
 
     def all_steps(self) -> Iterator[TrajectoryStep]:
-        """Subagents' steps too, and none that only repeats an earlier one as context."""
+        """Yield the steps, subagents' included, but none that only repeats an earlier one as context."""
         yield from (step for step in self.steps if not step.is_copied_context)
         for subagent in self.subagent_trajectories or ():
             yield from subagent.all_steps()

@@ -1,4 +1,4 @@
-"""What a reader gathers from a native log, and how that becomes a trajectory.
+"""Builds a trajectory from the turns that a reader finds in an agent's own log.
 
 A later line can add to any earlier turn. So each addition goes to a spool under its turn's number, and the steps are
 put together from there, one at a time.
@@ -26,7 +26,7 @@ _Kind = Literal["start", "text", "reasoning", "call", "result", "metrics", "ende
 
 @dataclass(frozen=True)
 class AgentRun:
-    """What we know of a run without its log, and the room for reading it."""
+    """What is known of a run without its log, and the spool and index that are used to read it."""
 
     agent: TrajectoryAgent
     instruction: str
@@ -47,11 +47,11 @@ class Turn:
             self.parts.add(_ENCODER.encode([kind, value]).encode(), self.number)
 
     def set_metrics(self, metrics: StepMetrics | None) -> None:
-        """The latest figures count."""
+        """Set the turn's tokens and cost, in place of any earlier ones."""
         self.add("metrics", metrics and metrics.model_dump())
 
     def mark_time(self, time: Any) -> None:
-        """Another part of the reply was logged."""
+        """Note the time at which another part of the reply was logged."""
         self.add("ended", as_timestamp(time))
 
 
@@ -59,10 +59,8 @@ class Thread:
     """One conversation: the agent's or a subagent's."""
 
     def __init__(self, run: AgentRun) -> None:
-        self.spawned: dict[str, str] = {}
-        """By the call that started it, a subagent's key in the builder."""
-        self.first_speaker: Source | None = None
-        """Not counting the system."""
+        self.spawned: dict[str, str] = {}  # Each subagent's key, by the id of the call that started it.
+        self.first_speaker: Source | None = None  # Not counting the system.
         self.last_speaker: Source | None = None
         self.first_model = ""
         self.id = run.spool.new_list()
@@ -95,7 +93,7 @@ class Thread:
         return turn
 
     def call(self, turn: Turn, call_id: Any, name: Any, arguments: Any, time: Any = None) -> str:
-        """Some providers number calls anew in each turn, so an id need only be unique within one."""
+        """Add a tool call and return its id, unique within the turn. Some providers number calls anew in each turn."""
         key = string(call_id)
         self._call_counts[turn.number] += 1
         if not key or not self._run.ids.put("call", self.id, turn.number, key):
@@ -108,7 +106,7 @@ class Thread:
         return self._run.ids.has("waiting", self.id, string(call_id))
 
     def answer(self, call_id: Any, content: str, time: Any = None, *, failed: bool = False) -> None:
-        """A result whose call was lost goes with the latest turn."""
+        """Add a call's result. One whose call was lost goes with the latest turn."""
         asker = self._run.ids.get("waiting", self.id, string(call_id))
         self._run.ids.remove("waiting", self.id, string(call_id))
         if not self.turns:
@@ -122,7 +120,7 @@ class Thread:
         return bool(self._answered[turn.number])
 
     def steps(self, spawned: Mapping[str, str], instruction: str | None = None) -> atif.SpooledSteps:
-        """`instruction` becomes the first step."""
+        """Return the turns as steps, after `instruction` if there is one."""
         turns = (
             gathered
             for _, entries in groupby(self._parts.entries(), itemgetter(0))
@@ -135,12 +133,13 @@ class Thread:
 
 @dataclass
 class TrajectoryBuilder:
+    """Collects the threads and totals of a run, and turns them into a trajectory."""
+
     main: Thread
     subagents: dict[str, Thread] = field(default_factory=dict)
     session_id: str = ""
     version: str = ""
-    total: StepMetrics | None = None
-    """The agent's own figures for the whole run."""
+    total: StepMetrics | None = None  # The agent's own figures for the whole run.
     cost: float | None = None
     finished: bool = False
     notes: list[str] = field(default_factory=list)
@@ -226,7 +225,7 @@ class _StepParts:
         )
 
     def _linked(self, spawned: Mapping[str, str]) -> list[Result]:
-        """The results, with a reference to each subagent, even one that never answered."""
+        """Return the results, with a reference to each subagent, even one that never answered."""
         refs = {key: [atif.SubagentRef(trajectory_id=spawned[key])] for key in self.calls if key in spawned}
         results = [
             result.model_copy(update={"subagent_trajectory_ref": refs.pop(key)})
@@ -238,7 +237,7 @@ class _StepParts:
 
 
 def _gather(parts: Iterable[str]) -> Iterator[_StepParts]:
-    """A turn is one step, or several if it is too large to hold."""
+    """Yield a turn as one step, or as several if it is too large to hold."""
     rest = iter(parts)
     source, time, model = json.loads(next(rest))[1]
     gathered, held = _StepParts(source, time, model), 0
@@ -260,12 +259,13 @@ def _logged(time: Any) -> dict[str, Any]:
 
 
 def is_output(item: Object) -> bool:
+    """Whether an item of OpenAI's Responses API, which Codex and mini-swe-agent both log, is the model's."""
     kind = string(item.get("type"))
     return kind == "reasoning" or kind.endswith("_call") or (kind == "message" and item.get("role") == "assistant")
 
 
 def add_output(item: Object, turn: Turn, thread: Thread, time: Any = None) -> str | None:
-    """Return the id of the call, if the item is one."""
+    """Add an output item of the Responses API to a turn. Return the id of the call, if the item is one."""
     turn.mark_time(time)
     kind = string(item.get("type"))
     if kind == "message":

@@ -48,13 +48,13 @@ def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
 
 
 def _start(log: JsonLines) -> tuple[bool, str]:
-    """A subagent's file may repeat its parent's lines, so parents are read first."""
+    # A subagent's file may repeat its parent's lines, so parents are read first.
     first = next(line for line in log if line["type"] in _SPEAKERS)
     return first.get("isSidechain") is True, string(first.get("timestamp"))
 
 
 def _main_session(sessions: list[JsonLines], streams: list[JsonLines]) -> str:
-    """An agent can start Claude Code itself, which leaves more sessions than the one that we started."""
+    # An agent can start Claude Code itself, which leaves more sessions than the one that we started.
     known = (string(line.get("sessionId")) for line in chain(*sessions))
     started = next((string(line["session_id"]) for line in chain(*streams) if "session_id" in line), "")
     return started or next(filter(None, known), "")
@@ -101,7 +101,7 @@ class _Reader:
                     self._read(line, self.builder.main)
 
     def _catch_up(self, line: Object) -> None:
-        """Sessions are saved with a delay, so a kill can cost them their last lines."""
+        # Sessions are saved with a delay, so a kill can cost them their last lines.
         message, main = table(line, "message"), self.builder.main
         if line["type"] == "user":
             for block in _blocks(message):
@@ -155,7 +155,7 @@ class _Reader:
             thread.spawned[call_id] = subagent
 
     def _read_reply(self, message: Object, time: Any, thread: Thread) -> None:
-        """Each block of a reply has a line of its own, and each of those repeats the usage so far."""
+        # Each block of a reply has a line of its own, and each of those repeats the usage so far.
         reply_id = string(message.get("id"))
         if (number := self._ids.get("reply", thread.id, reply_id)) is not None:
             turn = thread.turn(number)
@@ -183,7 +183,7 @@ class _Reader:
                 turn.add("text", as_text(block))
 
     def _read_totals(self, line: Object, cost: Any) -> None:
-        """`usage` leaves out subagents and side calls, which `modelUsage` has."""
+        # `usage` leaves out subagents and side calls, which `modelUsage` has.
         models = [table(usage) for usage in table(line, "modelUsage").values()]
         parts = [metrics for usage in models if (metrics := _metrics(usage, _MODEL_USAGE))]
         self.builder.total = sum_metrics(parts) if parts else _metrics(table(line, "usage"), _USAGE)
@@ -199,7 +199,7 @@ def _blocks(message: Object) -> list[Object]:
 
 
 def _metrics(usage: Object, names: tuple[str, str, str, str]) -> StepMetrics | None:
-    """Anthropic's input tokens are only those that the cache had no part in."""
+    # Anthropic's input tokens are only those that the cache had no part in.
     fresh, output, cached, written = (count(usage.get(name)) for name in names)
     prompt = None if fresh is None else fresh + (cached or 0) + (written or 0)
     return token_metrics(prompt, output, cached, written, table(usage, CACHE_WRITES_BY_LIFETIME).get(FOR_AN_HOUR))

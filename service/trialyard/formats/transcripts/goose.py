@@ -51,7 +51,7 @@ def _events(log: JsonLines) -> Iterator[Object]:
 
 
 def _is_reply(message: Object, marked: bool) -> bool:
-    """goose also speaks as the assistant, such as at its turn limit. Newer releases mark what a model said."""
+    # goose also speaks as the assistant, such as at its turn limit. Newer releases mark what a model said.
     metadata = table(message, "metadata")
     if message.get("role") != "assistant":
         return False
@@ -60,7 +60,7 @@ def _is_reply(message: Object, marked: bool) -> bool:
 
 
 def _read_reply(fragments: Iterable[Object], turn: Turn, thread: Thread) -> None:
-    """Text arrives a few characters at a time."""
+    # Text arrives a few characters at a time.
     text, reasoning = io.StringIO(newline=""), io.StringIO(newline="")
 
     def keep() -> None:

@@ -83,7 +83,7 @@ def _read_reply(message: Object, response: Object, extra: Object, thread: Thread
 
 
 def _metrics(usage: Object) -> StepMetrics | None:
-    """Chat completions and the Responses API name the same counts differently."""
+    # Chat completions and the Responses API name the same counts differently.
     details = table(usage, "prompt_tokens_details") or table(usage, "input_tokens_details")
     return token_metrics(
         usage.get("prompt_tokens", usage.get("input_tokens")),

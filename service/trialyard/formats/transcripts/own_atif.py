@@ -53,7 +53,7 @@ def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
 
 
 def is_valid(content: Content) -> bool:
-    """Whether a file is strict JSON and ATIF as it stands. This is much quicker than mending it."""
+    """Whether a file is strict JSON and ATIF as it stands. This is much quicker than repairing it."""
     stream = JsonStream(codecs.iterdecode(pieces_of(content), "utf-8"), ("steps", Spool()), strict=_strict_json)
     try:
         _validate(stream.read(2 * MAX_WEIGHT))
@@ -185,7 +185,7 @@ def _part(part: Any) -> atif.ContentPart:
 
 
 def _lenient(model: type[_Model], stated: Object, **repaired: Any) -> _Model:
-    """`repaired` must hold every required field, valid."""
+    """Validate an object, moving unknown or invalid fields into `extra`. `repaired` has every required field."""
     values = _move_to_extra(stated | repaired, [name for name in stated if name not in model.model_fields])
     try:
         return model.model_validate(values)

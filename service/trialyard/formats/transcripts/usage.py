@@ -1,4 +1,4 @@
-"""Tokens and cost, of one model call and of a whole trajectory."""
+"""Counts the tokens, cost, tool calls and skill uses of a trajectory."""
 
 import math
 import re
@@ -33,7 +33,7 @@ _NAME_CHARACTER = re.compile(r"[\w.-]")
 def token_metrics(
     prompt: Any, completion: Any, cached: Any = None, written: Any = None, for_an_hour: Any = None
 ) -> StepMetrics | None:
-    """No call is free of tokens, so zeros mean that the provider said nothing."""
+    """Return a call's token counts, or None for zeros, which mean that the provider reported nothing."""
     if not (count(prompt) or count(completion)):
         return None
     return StepMetrics(
@@ -74,7 +74,7 @@ def tokens_of(metrics: StepMetrics) -> Tokens | None:
 
 
 def with_cost(metrics: StepMetrics, model: str | None, price: Price) -> StepMetrics:
-    """A cost that the agent gave stays."""
+    """Add the cost of the tokens, unless the agent gave one."""
     if metrics.cost_usd:
         return metrics
     tokens = tokens_of(metrics)
@@ -82,7 +82,7 @@ def with_cost(metrics: StepMetrics, model: str | None, price: Price) -> StepMetr
 
 
 def sum_metrics(parts: Iterable[StepMetrics]) -> StepMetrics:
-    """The cost is unknown if that of any part is."""
+    """Add up tokens and costs. The cost is unknown if that of any part is."""
     costs, is_priced, sums = array("d"), True, dict[str, int]()
     for part in parts:
         costs.append(part.cost_usd or 0)
@@ -106,8 +106,7 @@ class StepTotals:
 
     total: StepMetrics = field(default_factory=StepMetrics)
     calls: int = 0
-    is_metered: bool = True
-    """Every call to a model has its tokens."""
+    is_metered: bool = True  # Every call to a model has its tokens.
     models: set[str] = field(default_factory=set)
     """At most two, which is enough to tell whether there is one."""
 
@@ -142,7 +141,7 @@ def stated_total(final: FinalMetrics) -> StepMetrics:
 def with_totals(
     trajectory: Trajectory, counted: StepTotals, stated: StepMetrics, price: Price, *, complete: bool
 ) -> Trajectory:
-    """What the agent stated for the whole run comes first, as it covers calls that left no step."""
+    """Set the final metrics. The agent's own totals come first, as they cover calls that left no step."""
     summed = counted.total
     if tokens := tokens_of(stated):
         total, cost = stated, stated.cost_usd or None
@@ -170,7 +169,7 @@ def with_totals(
 
 
 def _estimate(counted: StepTotals, total: Tokens, price: Price) -> float | None:
-    """Priced as so many average calls, since one call of this size would be charged long-context rates."""
+    """Price a total as so many average calls, since one call of this size would be charged long-context rates."""
     if len(counted.models) > 1:
         return None
     calls = counted.calls or 1
@@ -187,7 +186,7 @@ def _cost(tokens: Tokens, model: str | None, price: Price) -> float | None:
 
 
 def summarize(trajectory: Trajectory, skills: Sequence[str]) -> TranscriptSummary:
-    """Subagents' steps and calls count too."""
+    """Count the steps, tool calls and skill uses, subagents' included."""
     steps = 0
     tools: Counter[str] = Counter()
     uses = dict.fromkeys(skills, 0)
@@ -207,7 +206,7 @@ def summarize(trajectory: Trajectory, skills: Sequence[str]) -> TranscriptSummar
 
 
 def claimed_usage(trajectory: Trajectory) -> Usage | None:
-    """None if the trajectory shows no call to a model, no tokens and no cost."""
+    """Return the usage that a trajectory states, or None if it shows no model call, tokens or cost."""
     final = trajectory.final_metrics
     total = stated_total(final) if final else sum_steps(trajectory).total
     tokens = tokens_of(total)
