@@ -1,3 +1,9 @@
+"""Fixtures for all tests.
+
+A site is one installation: a home, a database and its processes. `site`, `engine_site` and `embedded_site` give a
+test its own. `api`, `daemon` and `llm_daemon` are running daemons that a module's tests share.
+"""
+
 import fcntl
 import os
 import subprocess
@@ -108,7 +114,7 @@ def engine(run_folder):
 
 @pytest.fixture(scope="session")
 def cluster(engine, run_folder, tmp_path_factory):
-    """For tests that are marked `cluster`. `engine` is then the one beside it."""
+    """The Kubernetes node, for tests that are marked `cluster`. `engine` is then the one that builds its images."""
     if _KUBECONFIG is None:
         skip_without("the cluster of `make test-cluster`")
     # Once, before any test pulls it. The registry rewrites a tag's files in place at each push, and answers 500 to
@@ -152,12 +158,14 @@ def new_site(request, backend, postgres, engine):
 
 @pytest.fixture
 def engine_site(tmp_path, new_site):
+    """An installation of its own, whose workers run sandboxes."""
     with new_site(tmp_path) as site:
         yield site
 
 
 @pytest.fixture
 def embedded_site(tmp_path, postgres, engine):
+    """An installation of its own, on the engine and on the Postgres that Trialyard starts by itself."""
     with Site(tmp_path, None, engine) as site:
         yield site
 
@@ -201,7 +209,7 @@ def operator_env(models):
 
 @pytest.fixture(scope="module")
 def llm_daemon(tmp_path_factory, new_site, operator_env):
-    """A shared daemon that has keys, and knows a few names that all lead to the engine's own network."""
+    """A shared daemon with keys for the scripted model and the real agents' files. Its test hosts are the engine's."""
     names = ("allowed.test", "denied.test", "api.wild.test")
     with new_site(tmp_path_factory.mktemp("llm_daemon")) as site:
         yield site.serve(

@@ -25,7 +25,7 @@ def engine_folder(name):
 
 
 class PrivateEngine:
-    """Never the developer's own: this one gets killed."""
+    """A Docker engine that a test starts for itself, and so may kill."""
 
     def __init__(self, name):
         self._name = name
@@ -70,13 +70,15 @@ class PrivateEngine:
 
 
 class Role:
+    """A Trialyard process that is started again whenever a fault has ended it."""
+
     def __init__(self, site, args, ready, **settings):
         self._start = lambda: site.start(*args, **SETTINGS, **settings)
         self._ready = ready
         self.start()
 
     def start(self):
-        """As a supervisor would: it exits if it finds Postgres down."""
+        """Starts it until it is ready, as a supervisor would, since it exits if it finds Postgres down."""
         self.process = self._start()
         while not self.process.events(self._ready):
             if self.process.popen.poll() is not None:

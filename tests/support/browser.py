@@ -20,6 +20,8 @@ expect.set_options(timeout=WAIT_SEC * 500)
 
 
 class Browser:
+    """One page of the dashboard, which collects the errors of its scripts."""
+
     def __init__(self, page):
         self.page = page
         self.errors = []

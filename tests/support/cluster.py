@@ -25,6 +25,8 @@ def find_test_cluster():
 
 @dataclass(frozen=True)
 class Cluster:
+    """Runs `kubectl` and `helm` on the test cluster, as its administrator."""
+
     kubeconfig: Path
     scratch: Path
 

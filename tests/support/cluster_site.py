@@ -12,6 +12,8 @@ from tests.support.waiting import until
 
 
 class ClusterSite(Site):
+    """A `Site` on the Kubernetes back end, with a namespace of its own."""
+
     backend = "kubernetes"
     # A pod always has a route.
     is_public = f"timeout 2 bash -c ': </dev/tcp/{NODE_ADDRESS}/6443'"

@@ -24,6 +24,8 @@ FROM_SCRATCH = (sys.executable, "-m", "trialyard")
 
 
 class Process:
+    """A running `trialyard` command, whose output is kept in files."""
+
     def __init__(self, args, env, folder, program=None):
         stem = folder / f"{args[0]}-{uuid4().hex[:6]}"
         self._out, self._err = stem.with_suffix(".out"), stem.with_suffix(".err")
@@ -124,7 +126,7 @@ class Site:
         }
 
     def containers(self):
-        """Without the firewall's, which a worker runs for a moment from time to time."""
+        """The installation's containers, but for the firewall's, which a worker runs for a moment now and then."""
         found = self.engine.listed("containers/json", label=f"trialyard.installation={self.installation}")
         return [each["Id"] for each in found if "/trialyard-firewall-" not in "".join(each["Names"] or ())]
 
@@ -132,7 +134,7 @@ class Site:
         return self.engine.docker("exec", sandbox, *command, **how)
 
     def kill(self, sandbox):
-        """As an operator would."""
+        """Ends a sandbox from outside, as an operator would."""
         self.engine.docker("kill", sandbox)
 
     def runs(self, sandbox):
@@ -142,7 +144,7 @@ class Site:
         return self.engine.docker("version", "--format={{.Server.Version}}")
 
     def leftovers(self):
-        """Of sandboxes. The network that they share stays while a worker does."""
+        """What sandboxes have left on the engine, but for their shared network, which stays while a worker does."""
         shared = [each["Id"] for each in self.engine.listed("networks", name="-shared-")]
         found = [self.containers(), *(self.engine.labelled(kind, self.installation) for kind in ("network", "volume"))]
         return [name for names in found for name in names if name not in shared]
@@ -187,6 +189,8 @@ class Site:
 
 
 class Daemon:
+    """A client of one `trialyard serve` process, with short ways to submit tasks and wait for their results."""
+
     def __init__(self, site, process, url):
         self.site = site
         self.process = process
@@ -218,7 +222,7 @@ class Daemon:
         return job, self.await_log(self.trials(job)[0], "working")
 
     def release(self, trial):
-        """Lets an agent past WAIT."""
+        """Lets an agent that runs the script `WAIT` go on."""
         self.site.inside(trial["attempts"][-1]["sandbox"], "touch", "/go")
 
     def result(self, job):

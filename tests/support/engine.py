@@ -54,6 +54,8 @@ async def _check_isolation(url):
 
 @dataclass(frozen=True)
 class Engine:
+    """A Docker engine as a test sees it, apart from any worker."""
+
     url: str
 
     @classmethod

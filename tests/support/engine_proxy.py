@@ -14,6 +14,8 @@ from tests.support.engine import connect
 
 @dataclass
 class Call:
+    """One request that a worker made of the engine."""
+
     line: str
     """The method, the path, and for an exec the script's arguments."""
     body: bytes
@@ -22,6 +24,8 @@ class Call:
 
 @dataclass
 class Rule:
+    """A fault to inject into the calls whose line matches `pattern`, at most `times` times."""
+
     pattern: str
     times: float = float("inf")
     after: str | None = None
@@ -38,6 +42,8 @@ class Rule:
 
 
 class EngineProxy:
+    """A proxy for the Engine API that records every call, and applies the first rule that matches it."""
+
     def __init__(self, engine_url):
         self._engine = engine_url
         self._folder = tempfile.TemporaryDirectory()

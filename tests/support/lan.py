@@ -29,6 +29,8 @@ _NEIGHBOURS = {
 
 @dataclass(frozen=True)
 class Lan:
+    """The addresses and listeners of a network beside the engine's host."""
+
     engine: Engine
     namespace: str
     addresses: dict[str, str]

@@ -37,6 +37,8 @@ FOLLOWS_INSTRUCTION = 'source "$TRIALYARD_INSTRUCTION"'
 
 @dataclass(frozen=True)
 class Models:
+    """The scripted model server, in a container that sandboxes can reach."""
+
     engine: Engine
     port: str
 

@@ -1,3 +1,5 @@
+"""PostgreSQL servers for tests: one that they share, and one that a test may stop."""
+
 import asyncio
 import os
 import signal
@@ -32,6 +34,8 @@ def query(url, sql, *args):
 
 
 class Postgres:
+    """The server that a pytest worker's tests share, each with a database of its own."""
+
     def __init__(self, url):
         self._url = url
         # No test crashes this one.

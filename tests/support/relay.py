@@ -15,6 +15,8 @@ ASK = {"model": "m", "messages": [{"role": "user", "content": "hello"}]}
 
 
 class RelayClient:
+    """Calls the model relay as an agent does, and controls it as a worker does."""
+
     def __init__(self, proxy, server, http):
         self.proxy, self.server, self.http = proxy, server, http
 

@@ -1,3 +1,5 @@
+"""Other projects' programs that tests need, and what happens when one is missing."""
+
 import json
 import os
 import subprocess
