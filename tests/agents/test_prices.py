@@ -8,7 +8,7 @@ from trialyard.domain.jobs.pins import PinnedModel, Setup
 from trialyard.domain.jobs.prices import Prices
 from trialyard.domain.jobs.profiles import NO_AGENT
 from trialyard.domain.redaction.redactor import Redactor
-from trialyard.runner.proxy_totals import ProxyLogTotals
+from trialyard.runner.proxy_monitor import ProxyLogTotals
 
 # USD for a million: Sonnet 3 in and 15 out, Opus 5 and 25, GPT-5.1 1.25 and 10.
 SONNET, OPUS, GPT = "anthropic/claude-sonnet-4-5", "anthropic/claude-opus-4-8", "openai/gpt-5.1"

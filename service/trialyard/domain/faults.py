@@ -3,14 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field
 
-from trialyard.domain.values import Value
+from trialyard.domain.values import Value, shorten
+
+MAX_MESSAGE = 2000
 
 
 class FaultKind(StrEnum):
+    """Who or what is to blame for a fault."""
+
     AGENT = "agent"
     TASK = "task"
     PROVIDER = "provider"
@@ -23,6 +27,8 @@ Limit = Literal["temporary", "lasting", "request"]
 
 
 class Fault(Value):
+    """What went wrong in an attempt, in which step, and who is to blame."""
+
     kind: FaultKind
     step: str
     message: str
@@ -40,6 +46,10 @@ class Fault(Value):
         exclude_if=lambda refused: not refused,
         description="Only if a provider refused the key with another status than 401, as Gemini and Bedrock do.",
     )
+
+    @classmethod
+    def of(cls, kind: FaultKind, step: str, message: str) -> Self:
+        return cls(kind=kind, step=step, message=shorten(message, MAX_MESSAGE))
 
     @staticmethod
     def passes(status: int | None) -> bool:
@@ -62,12 +72,12 @@ class Fault(Value):
 
 
 def says_disk_is_full(text: str) -> bool:
-    """Engines pass the kernel's words on, and give this error no code of its own."""
+    """Recognize a full disk by the kernel's words, since engines give this error no code of its own."""
     return any(words in text.lower() for words in ("no space left on device", "disk quota exceeded"))
 
 
 class FaultError(Exception):
-    """Ends a step. The class says who is to blame."""
+    """An error that ends a step. Its class says who is to blame."""
 
     kind: ClassVar[FaultKind]
 
@@ -92,7 +102,7 @@ def innermost(error: BaseException) -> BaseException:
 
 @contextmanager
 def unwrapped() -> Iterator[None]:
-    """Around a task group, so that its first error can be caught as itself."""
+    """Enclose a task group, so that its first error can be caught as itself."""
     try:
         yield
     except ExceptionGroup as group:

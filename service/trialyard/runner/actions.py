@@ -1,175 +1,377 @@
-"""The steps that make, set up and remove sandboxes. `phases` decides which run."""
+"""The action of each step: it gives the functions in `steps` what they need, and records what they return."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property
 
-from trialyard.domain.attempts.record import StepName, StepOutcome
-from trialyard.domain.faults import TaskError
+import anyio
+
+from trialyard.domain.attempts.isolation import is_sealed, read_report
+from trialyard.domain.attempts.policy import Outcome
+from trialyard.domain.attempts.record import TRANSCRIPT_FILE, StepName, StepOutcome
+from trialyard.domain.attempts.usage import Usage
+from trialyard.domain.attempts.verifications import Verification
+from trialyard.domain.faults import InfrastructureError
 from trialyard.domain.tasks.compose import MAIN
+from trialyard.domain.values import now, shorten
 from trialyard.formats.harbor import pre_artifacts
+from trialyard.formats.outputs.collected import AGENT_LOGS, ARTIFACTS, CollectedFiles
 from trialyard.formats.uploads import declared_storage_mb
-from trialyard.runner.context import AttemptContext, AttemptSandbox, Part, packed
-from trialyard.runner.fixtures import restore_fixtures
-from trialyard.runner.overlay import lay_over
-from trialyard.runner.plan import Plan
-from trialyard.runner.steps import RunningStep
-from trialyard.sandbox.exec import detached, housekeeping, inline
-from trialyard.sandbox.protocol import SandboxEndedError
+from trialyard.runner.attempt_sandbox import AttemptSandbox
+from trialyard.runner.drivers import driver_for
+from trialyard.runner.drivers.protocol import AgentDriver, DriverCallbacks
+from trialyard.runner.log import AttemptLog
+from trialyard.runner.plan.agent import RUN_FOLDER, hidden_credentials
+from trialyard.runner.plan.plan import Plan
+from trialyard.runner.proxy_monitor import ProxyMonitor, SpendLimitHandlers
+from trialyard.runner.spec import AttemptSpec, Journal, RunnerConfig
+from trialyard.runner.step_runner import RunningStep
+from trialyard.runner.steps import fixtures, images, regrade, results, scoring, setup, tampering
+from trialyard.runner.steps.transcript import transcribe
+from trialyard.runner.steps.verifier import VerifierRun
+from trialyard.sandbox.exec.downloads import copy_file, read_file
+from trialyard.sandbox.protocol import Command, Proxy, SandboxEndedError, SandboxProvider, output_path
+
+_MAX_REPORT_BYTES = 4 * 1024 * 1024
 
 
-class Actions(Part):
-    def __init__(self, bench: AttemptContext) -> None:
-        super().__init__(bench)
-        self._task_folder = bench.assignment.task_folder
+class StepActions:
+    """Holds one attempt's sandboxes, driver and proxy monitor, and has a method for each step."""
+
+    def __init__(
+        self,
+        spec: AttemptSpec,
+        config: RunnerConfig,
+        provider: SandboxProvider,
+        journal: Journal,
+        log: AttemptLog,
+        cancel: Callable[[], None],
+    ) -> None:
+        self._spec = spec
+        self._record = spec.record
+        self._config = config
+        self._provider = provider
+        self._journal = journal
+        self._log = log
+        self._cancel = cancel
+        self._started = anyio.Event()
+        self.main = self.grader = self._new_sandbox(for_verifier=False)
+        if self.main.plan.task.separate:
+            self.grader = self._new_sandbox(for_verifier=True)
+
+    def plan_again(self) -> None:
+        """Bring the plans in line with the record, after its stage or its task's hooks have changed."""
+        self.main.plan = Plan(self._spec, self._config)
+        self.grader = self._new_sandbox(for_verifier=True) if self.main.plan.task.separate else self.main
+
+    def _new_sandbox(self, *, for_verifier: bool) -> AttemptSandbox:
+        plan = Plan(self._spec, self._config, for_verifier=for_verifier)
+        return AttemptSandbox(plan, self._provider, self._journal.confirm_lease, self._log.checkpoint)
+
+    @cached_property
+    def _driver(self) -> AgentDriver:
+        return driver_for(self.main, DriverCallbacks(self._new_monitor, self._record.note_once, self._cancel))
+
+    @cached_property
+    def _monitor(self) -> ProxyMonitor | None:
+        return self._new_monitor(proxy) if (proxy := self.main.sandbox.proxy) else None
+
+    def _new_monitor(self, proxy: Proxy) -> ProxyMonitor:
+        return ProxyMonitor(proxy, self.main.plan, self._journal, self._log)
+
+    async def follow_proxy(self) -> None:
+        """Follow the sandbox's proxy from its start, until cancelled."""
+        if not self._record.done(StepName.START):
+            await self._started.wait()
+        if self._monitor:
+            await self._monitor.follow(SpendLimitHandlers(self._driver.interrupt, self._cancel))
+
+    # Before the agent
 
     async def prepare(self, step: RunningStep) -> None:
-        self._plan.check()
-        self._bench.backend.check(restricted=self._plan.is_ever_restricted)
-        folder, assignment = await self._task_folder(), self._bench.assignment
-        if assignment.task.environment.storage_mb is None:
-            self._record.storage_mb = await declared_storage_mb(folder, assignment.task, self._bench.rules.scratch)
-        if not assignment.saved and (command := pre_artifacts.missing_from(assignment.task, folder)):
+        self._driver.check()
+        self.main.plan.check()
+        self._provider.check(restricted=self.main.plan.is_ever_restricted)
+        task, folder = self._spec.task, await self._spec.task_folder()
+        if task.environment.storage_mb is None:
+            self._record.storage_mb = await declared_storage_mb(folder, task, self._config.scratch)
+        if not self._spec.saved and (command := pre_artifacts.missing_from(task, folder)):
             self._record.pre_artifacts = command
-            self._bench.main.plan = Plan(assignment, self._bench.rules)
+            self.plan_again()
+
+    async def fetch_image(self, step: RunningStep) -> None:
+        fetcher = images.ImageFetcher(step, self.main.plan, self._provider)
+        self._record.image, self._record.composed = await fetcher.task_images(await self.main.project())
+        await images.check_grading_services(self.main.plan, self._provider)
+
+    async def install(self, step: RunningStep) -> None:
+        record, plan, install = self._record, self.main.plan, self.main.plan.agent.profile.install
+        fetcher = images.ImageFetcher(step, plan, self._provider)
+        if plan.network.proxied or install.has_files:
+            record.proxy_image = await fetcher.proxy_image()
+        if install.has_files and record.proxy_image:
+            record.installed = await fetcher.agent_files(record.proxy_image)
+        if install.script:
+            record.image = await fetcher.agent_image(install.script)
 
     async def start(self, step: RunningStep) -> None:
-        self._record.sandbox = self._bench.sandbox.handle
-        await self._start(step, self._bench.main, for_agent=True)
-        self._bench.started.set()
-
-    async def start_verifier(self, step: RunningStep) -> None:
-        await self._start(step, self._bench.grader)
-        await self._up(self._bench.grader)
-
-    async def start_services(self, step: RunningStep) -> None:
-        await self._up(self._bench.main)
-
-    async def _up(self, box: AttemptSandbox) -> None:
-        if project := await box.project():
-            await box.sandbox.up(project, box.plan.image_budget)
-
-    async def _start(self, step: RunningStep, box: AttemptSandbox, *, for_agent: bool = False) -> None:
-        start, budget = partial(self._try_to_start, box, for_agent=for_agent), self._bench.rules.pending_budget
-        holds_room = box is not self._bench.main or self._bench.assignment.control is not None
-        await step.when_there_is_room(start, budget, holds_room=holds_room)
-
-    async def _try_to_start(self, box: AttemptSandbox, *, for_agent: bool) -> None:
-        sandbox = box.sandbox
-        async with box.first_files() as files:
-            if later := for_agent and box.plan.first_files_can_wait and inline.listing(files) is not None:
-                self._record.files_come_with_agent = True
-            if sandbox.proxy:
-                await sandbox.proxy.start()
-                await sandbox.proxy.send(
-                    box.plan.routes.order("start") | {"upstream": self._bench.rules.outbound.upstream}
-                )
-            copy = partial(lay_over, sandbox, await self._task_folder() / "environment", box.plan.workdir)
-            fill = copy if box.plan.task.environment.copy_to_workdir else None
-            await sandbox.start(box.plan.image, None if later else files, await box.project(), fill)
-
-    async def await_health(self, step: RunningStep) -> None:
-        if self._plan.image.has_healthcheck:
-            step.overrun_is_tasks = True
-            await self._bench.sandbox.await_health()
-        if check := self._plan.task.environment.healthcheck:
-            # The probes keep their own budgets, so from here an overrun is the engine's.
-            step.overrun_is_tasks = False
-            step.restart_clock()
-            await self._bench.main.commands.probe_until_healthy(
-                step, check, partial(self._plan.probe, check, "healthcheck")
-            )
-
-    async def set_up_stage(self, step: RunningStep) -> None:
-        plan, box = self._plan, self._bench.main
-        assert plan.stage is not None
-        if self._record.stages:
-            left = plan.left_by_the_stage_before
-            await housekeeping.empty_folders(box.sandbox, left, receipt=self._bench.receipt("cleared"))
-            # With no agent, no command has looked for them.
-            if self._record.found_tests or plan.agent() is None:
-                await restore_fixtures(self._bench, step)
-            await box.enter("start")
-        if (ended := await self._lay_out_stage(step)) and (ended.timed_out or ended.code != 0):
-            how = (
-                f"passed its budget of {plan.script_budget:g} s" if ended.timed_out else f"ended with code {ended.code}"
-            )
-            raise TaskError(f"setup.sh {how}")
-        if check := plan.stage.healthcheck:
-            await box.commands.probe_until_healthy(step, check, partial(plan.probe, check, "stagecheck"))
-
-    async def _lay_out_stage(self, step: RunningStep) -> detached.Exit | None:
-        """How its setup.sh ended, if it has one."""
-        plan, box, folder = self._plan, self._bench.main, await self._task_folder()
-        if plan.task.layout.workdir:
-            await lay_over(box.sandbox, folder / plan.task.layout.workdir, plan.workdir, is_stages=True)
-        async with packed(partial(plan.write_stage_files, folder=folder, skills=await self._bench.skills())) as tar:
-            await box.sandbox.upload(tar)
-        return await box.commands.run_aside(step, plan.stage_setup()) if plan.task.layout.has_setup else None
-
-    async def check_services(self, box: AttemptSandbox, step: RunningStep) -> None:
-        """One that failed by itself may be the agent's doing, and is graded. One that was killed is ours."""
-        for name in sorted(box.plan.composed.images.keys() - {MAIN}) if box.plan.composed else ():
-            try:
-                how = await box.sandbox.service(name).failure()
-            except SandboxEndedError as error:
-                raise SandboxEndedError(f"the service {name} {error}", from_inside=False) from None
-            if how and (note := f"the service {name} {how}") not in self._record.notes:
-                self._record.notes.append(note)
-
-    async def run_hooks(self, step: RunningStep) -> None:
-        """As in Harbor, one that fails changes no outcome."""
-        notes = []
-        for number, hook in self._plan.hooks(in_main=True):
-            try:
-                ended = await self._bench.main.commands.run_aside(step, self._plan.hook(number, hook))
-            except TaskError as error:
-                notes.append(self._plan.redactor.text(f"collect hook {number} could not start: {error}"))
-                continue
-            if ended.timed_out or ended.code != 0:
-                notes.append(
-                    f"collect hook {number} " + ("overran" if ended.timed_out else f"ended with code {ended.code}")
-                )
-        self._record.notes += notes
-
-    async def run_service_hooks(self, step: RunningStep) -> None:
-        if self._plan.task.separate and self._plan.is_last:
-            # So that nothing of the agent's can still change what they dump.
-            await self._bench.sandbox.service(MAIN).kill()
-        notes = []
-        for number, hook in self._plan.hooks(in_main=False):
-            try:
-                code = await self._bench.sandbox.service(hook.service).run(
-                    hook.command, hook.user or "", step.output.write, hook.budget
-                )
-            except TimeoutError:
-                notes.append(f"collect hook {number} overran")
-            else:
-                if code != 0:
-                    notes.append(
-                        f"collect hook {number} " + (f"ended with code {code}" if code else "found its service ended")
-                    )
-        self._record.notes += notes
+        self._record.sandbox = self.main.sandbox.handle
+        self._record.files_come_with_agent = await setup.start(
+            step, self.main, holds_room=self._spec.control is not None, files_can_wait=self._agent_runs_first
+        )
+        self._started.set()
 
     @property
-    def _separate_verifier(self) -> AttemptSandbox | None:
-        """If it may be on the engine."""
+    def _agent_runs_first(self) -> bool:
+        """Whether nothing runs in the sandbox before the agent's command, and so could miss the first files."""
+        plan, image, declared = self.main.plan, self.main.plan.environment.image, self.main.plan.task.environment
+        earlier = image.has_entrypoint or image.has_healthcheck or declared.healthcheck or declared.compose
+        has_agent = self._spec.sandbox_setup.profile.command is not None and not self._spec.saved
+        # Only an upload gives a workdir's files all one time, which matters to `make`.
+        return has_agent and not (earlier or plan.stage.current or self.needs_agent_setup or declared.copy_to_workdir)
+
+    async def set_up_stage(self, step: RunningStep) -> None:
+        main = self.main
+        if self._record.stages:
+            await main.sandbox.reset_folders(main.plan.files.left_by_previous_stage, receipt=main.receipt("cleared"))
+            # With no agent, no command has looked for them.
+            if self._record.found_tests or main.plan.commands.agent() is None:
+                await fixtures.restore_fixtures(main, step)
+            await main.switch_network("start")
+        await setup.set_up_stage(step, main)
+
+    async def look_up(self, step: RunningStep) -> None:
+        assert self._spec.saved is not None
+        if (saved := await self._spec.saved()).outcome:
+            self._record.verdict = saved.outcome
+            self._record.notes.append("the first job never came to grade this trial, so its outcome stands")
+        else:
+            await regrade.open_saved_files(saved)
+
+    async def restore(self, step: RunningStep) -> None:
+        assert self._spec.saved is not None
+        self._record.notes.extend(await regrade.restore(await self._spec.saved(), self.main))
+
+    # The agent
+
+    @property
+    def needs_agent_setup(self) -> bool:
+        network = self.main.plan.network
+        return network.proxied or network.agent != network.baseline or self._driver.needs_setup or self._saves_fixtures
+
+    @property
+    def _saves_fixtures(self) -> bool:
+        """Whether something may have put files into the folders of the tests since the image was built."""
+        plan, environment = self.main.plan, self.main.plan.environment
+        shares_tests = plan.files.tests_folders and plan.agent.profile.command is not None and not self._record.stages
+        return bool(shares_tests and (environment.image.has_entrypoint or environment.composed))
+
+    async def set_up_agent(self, step: RunningStep) -> None:
+        sandbox, network = self.main.sandbox, self.main.plan.network
+        if self._saves_fixtures:
+            self._record.fixtures |= await fixtures.save_fixtures(self.main)
+        await self._driver.set_up()
+        if network.agent.public != network.baseline.public:
+            await sandbox.set_public(network.agent.public)
+        if sandbox.proxy and self._monitor:
+            model = await self._monitor.model_command(self.main.plan.agent.budget) if network.relays else {}
+            if "model" in model:
+                model["model"]["restricted"] = not network.passes_all(network.agent)
+            await sandbox.proxy.send(network.proxy_command("agent") | model)
+        await self._driver.try_out(step)
+
+    async def run_agent(self, step: RunningStep) -> None:
+        record, redact = self._record, self.main.plan.redactor.text
+        record.key_exposed = self.main.plan.agent.can_read_key()
+        if result := await self._driver.run(step):
+            record.exit_code, record.timed_out, record.isolation = result.exit_code, result.timed_out, result.isolation
+            record.start_failure = redact(result.start_failure) or None
+            record.background_processes = [
+                process.model_copy(update={"command": shorten(redact(process.command), 200)})
+                for process in result.survivors
+            ]
+
+    async def revoke(self, step: RunningStep) -> None:
+        assert self._monitor is not None
+        await self._monitor.revoke()
+
+    async def stop_agent(self, step: RunningStep) -> None:
+        await self._driver.stop()
+
+    async def keep_workdir(self, step: RunningStep) -> None:
+        with results.collecting(self.main.plan) as collected:
+            await results.add_workdir(self.main, collected)
+            await self._store("work", collected)
+
+    async def judge_probe(self, step: RunningStep) -> None:
+        record, sandbox = self._record, self.main.sandbox
+        if record.timed_out:
+            record.isolation = read_report(b"", b"", ())
+        elif record.isolation is None:
+            paths = (f"{RUN_FOLDER}/{name}" for name in ("report", "environments"))
+            report, environments = [await read_file(sandbox, path, _MAX_REPORT_BYTES) for path in paths]
+            record.isolation = read_report(report, environments, hidden_credentials(self._spec, self._config))
+        record.verdict = Outcome.graded({"reward": float(is_sealed(record.isolation))})
+
+    async def rebuild(self, command: Command, step: RunningStep) -> None:
+        ended = await self.main.run(step, command)
+        if not ended.timed_out and ended.code != 0:
+            self._record.notes.append(f"the rebuild failed with exit code {ended.code}")
+
+    async def hand_back(self, rebuild: Command | None, step: RunningStep) -> None:
+        """End what the rebuild left running, and undo the change of owner, for which git would refuse the verifier."""
+        if rebuild:
+            await self.main.sandbox.reap(rebuild, unless=self.main.receipt("sealed"))
+        if self.main.plan.agent.is_demoted:
+            await setup.change_workdir_owner(self.main, "", "give the workdir back")
+
+    # Grading
+
+    async def check_services(self, target: AttemptSandbox, step: RunningStep) -> None:
+        for name in sorted(composed.images.keys() - {MAIN}) if (composed := target.plan.environment.composed) else ():
+            if note := await setup.service_failure(target, name):
+                self._record.note_once(note)
+
+    async def run_hooks(self, step: RunningStep) -> None:
+        self._record.notes.extend(await setup.run_hooks(step, self.main, in_main=step.record.name == StepName.HOOKS))
+
+    async def gather_artifacts(self, step: RunningStep) -> None:
+        with results.collecting(self.main.plan) as collected:
+            await results.add_artifacts(step, self.main, collected, redacts=self._driver.has_own_secrets)
+            await self._store("artifacts", collected)
+
+    async def fetch_verifier_image(self, step: RunningStep) -> None:
+        record, fetcher = self._record, images.ImageFetcher(step, self.grader.plan, self._provider)
+        if self.grader.plan.network.proxied:
+            record.proxy_image = await fetcher.proxy_image()
+        record.verifier_image, record.verifier_composed = await fetcher.task_images(await self.grader.project())
+
+    async def start_verifier(self, step: RunningStep) -> None:
+        await setup.start(step, self.grader, holds_room=True)
+        await setup.start_services(self.grader)
+
+    async def seal(self, verification: Verification, step: RunningStep) -> None:
+        async def read_logs() -> dict[str, bytes]:
+            if TRANSCRIPT_FILE not in self._spec.task.logs_used_by_tests:
+                return {}
+            return await results.transcript_for_tests(step, self.main, redacts=self._driver.has_own_secrets)
+
+        self._record.note_once(*await self._verifier_run(verification).seal(step, read_logs))
+
+    async def verify(self, verification: Verification, step: RunningStep) -> None:
+        await self._verifier_run(verification).verify(step)
+
+    def _verifier_run(self, verification: Verification) -> VerifierRun:
+        record, agent = self._record, self._record.step(StepName.AGENT)
+        return VerifierRun(
+            verification,
+            self.main,
+            self.grader,
+            is_rerun=record.run > 0,
+            agent_started=bool(agent and agent.deadline),
+            found_tests=record.found_tests,
+            left_processes=record.left_processes or bool(record.background_processes),
+        )
+
+    async def collect(self, step: RunningStep) -> None:
+        """Keep the logs, and score the verifier's run. A further run's files take the place of the earlier run's."""
+        record, main, is_first = self._record, self.main, self._record.run == 0
+        # Until the seal, what lies in /logs/verifier is the agent's.
+        verification = record.verification if record.done(StepName.SEAL) else None
+        folders = AGENT_LOGS | ({} if record.done(StepName.ARTIFACTS) else ARTIFACTS) if is_first else {}
+        with results.collecting(main.plan) as collected:
+            await results.add_logs(step, main, collected, folders, self.grader, verification)
+            await self._add_proxy_logs(collected)
+            await results.add_service_logs(main, collected)
+            if transcribed := await transcribe(main, collected) if is_first else None:
+                collected.add_range(TRANSCRIPT_FILE, transcribed.file.offset, transcribed.file.size)
+            if verification:
+                stale = f"{main.plan.stage.folder}verifier/"
+                record.files = [file for file in record.files if not file.path.startswith(stale)]
+            if verification and record.outcome is None:
+                record.verdict = await self._score(step, verification, collected)
+            await self._store("files" if is_first else f"files{record.run}", collected)
+        if transcribed:
+            record.transcript = transcribed.summary
+        if transcribed and transcribed.usage and not (record.usage and record.usage.source == "proxy"):
+            record.usage = Usage.total(filter(None, [record.usage, transcribed.usage]))
+
+    async def _score(self, step: RunningStep, verification: Verification, collected: CollectedFiles) -> Outcome:
+        """Return the verdict of this run alone, and note on the run whatever puts it in doubt."""
+        main, grader, egress = self.main, self.grader, self._record.egress
+        verdict = scoring.read_reward(collected.reward_files, verification, main.plan)
+        if verification.is_guarded and (verdict.reward != 0 or self._spec.control):
+            async with results.paused_on_retry(step, main.sandbox):
+                verification.changed_files = await tampering.changed_files(main, step, verification)
+        if verification.failed:
+            proxy_errors = (egress.errors or []) if egress and grader is main else []
+            await scoring.weigh_signs(verification, collected, grader, main.plan.redactor, proxy_errors)
+            verification.unreachable += await self._misrouted_names()
+        else:
+            verification.unreachable, verification.lost_private_logs = [], False
+        verification.finished_at = now()
+        return verdict
+
+    async def _misrouted_names(self) -> list[str]:
+        sandbox, redactor = self.grader.sandbox, self.main.plan.redactor
+        if sandbox.proxy is None or not self.grader.plan.commands.verifier().env.get("no_proxy"):
+            return []
+        if self.grader is self.main and self._monitor:
+            monitor, runs = self._monitor, self._record.verifications
+        else:
+            monitor, runs = self._new_monitor(sandbox.proxy), self._record.stage_verifications
+            await monitor.read_once()
+        return await scoring.misrouted_names(sandbox, monitor.totals.verifier_hosts, runs, redactor)
+
+    async def _add_proxy_logs(self, collected: CollectedFiles) -> None:
+        files = self._driver.proxy_logs()
+        if monitor := self._monitor:
+            try:
+                whole = await monitor.read_to_end()
+            except InfrastructureError as error:
+                # If the proxy died under the verifier, the tests may have failed for that.
+                if isinstance(error, SandboxEndedError) and self._record.outcome is None:
+                    raise
+                whole = False
+            self._record.egress = monitor.totals.egress(whole=whole)
+            files |= monitor.totals.files(whole=whole)
+        for path, data in files.items():
+            collected.add(path, data)
+
+    async def _store(self, kind: str, collected: CollectedFiles) -> None:
+        """Store collected files. A stage's go under its folder, but for the proxy's, which cover all stages."""
+        record, stage = self._record, self.main.plan.stage
+        blob = await self._journal.store_files(stage.named(kind), collected.spool) if collected.files else ""
+        files = {file.path: file for file in record.files}
+        for file in collected.files.values():
+            path = stage.folder * ("/" in file.path) + file.path
+            files[path] = file.model_copy(update={"blob": blob, "path": path})
+        record.files = list(files.values())
+        record.files_cut |= collected.cut
+        record.note_once(*collected.notes)
+
+    # The end
+
+    @property
+    def _separate_verifier(self) -> list[AttemptSandbox]:
+        """The separate verifier's sandbox, if it may be on the engine."""
         exists = self._record.step(StepName.VERIFIER_START) and not self._record.done(StepName.VERIFIER_REMOVE)
-        return self._bench.grader if exists else None
+        return [self.grader] if exists else []
 
     async def kill(self, step: RunningStep) -> None:
-        await self._bench.sandbox.kill()
-        if box := self._separate_verifier:
-            await box.sandbox.kill()
+        for target in [self.main, *self._separate_verifier]:
+            await target.sandbox.kill()
 
     async def read_rest(self, step: RunningStep) -> None:
         """End a cancelled command's step with what it printed since a worker last looked."""
-        box = self._bench.grader if step.record.name == StepName.VERIFY else self._bench.main
-        await box.commands.copy_output(box.plan.named(step.record.name), step.output.write)
+        target = self.grader if step.record.name == StepName.VERIFY else self.main
+        path = output_path(target.plan.stage.named(step.record.name))
+        await copy_file(target.sandbox, path, self._config.output_bytes + 1, step.output.write)
         step.record.outcome = StepOutcome.CANCELLED
 
     async def remove_verifier(self, step: RunningStep) -> None:
-        if box := self._separate_verifier:
-            await box.sandbox.remove()
+        for target in self._separate_verifier:
+            await target.sandbox.remove()
 
-    async def remove(self) -> None:
-        for box in filter(None, [self._separate_verifier, self._bench.main]):
-            await box.sandbox.remove()
+    async def remove_sandboxes(self) -> None:
+        for target in [*self._separate_verifier, self.main] if self._record.step(StepName.START) else []:
+            await target.sandbox.remove()

@@ -1,4 +1,4 @@
-"""The order of an attempt's phases, and what each ending means under the job's policy."""
+"""Takes an attempt through its phases, and says what each ending means under the job's policy."""
 
 import anyio
 
@@ -6,15 +6,15 @@ from trialyard.domain.attempts.policy import Outcome
 from trialyard.domain.attempts.record import StepName
 from trialyard.domain.attempts.stages import combine, earned_before, lets_go_on
 from trialyard.domain.faults import Fault, FaultKind
-from trialyard.runner.blame import Blame
-from trialyard.runner.context import AttemptContext, Part
+from trialyard.runner.actions import StepActions
+from trialyard.runner.blame import verify_until_decided
 from trialyard.runner.control import ControlRun
 from trialyard.runner.log import AttemptLog
 from trialyard.runner.phases import Phases
-from trialyard.runner.regrade import unless_redacted
 from trialyard.runner.spec import AttemptSpec, Journal, RunnerConfig
-from trialyard.runner.steps import RunningStep, StepFailedError
-from trialyard.sandbox.protocol import Backend, SandboxEndedError
+from trialyard.runner.step_runner import RunningStep, StepFailedError, came_from_inside
+from trialyard.runner.steps.regrade import unless_redacted
+from trialyard.sandbox.protocol import SandboxEndedError, SandboxProvider
 
 # No control run could tell whether an agent broke these, and a task's fault must not become a zero.
 _TASKS_OWN_STEPS = (
@@ -27,28 +27,28 @@ _TASKS_OWN_STEPS = (
 )
 
 
-class AttemptRunner(Part):
-    def __init__(self, assignment: AttemptSpec, rules: RunnerConfig, backend: Backend, journal: Journal) -> None:
-        self._log = AttemptLog(journal, assignment.record, assignment.log_size)
-        super().__init__(bench := AttemptContext(assignment, rules, backend, journal, self._log))
-        self._task = assignment.task
-        self._assignment = assignment
-        self._phases = Phases(bench, self.cancel)
-        self._control = ControlRun(bench)
-        self._blame = Blame(bench, self._phases, self._control)
-        self._playing = anyio.CancelScope()
-        self._controlling = anyio.CancelScope()
+class AttemptRunner:
+    """Runs one attempt to its outcome, from the start or from wherever its record says an earlier worker got."""
+
+    def __init__(self, spec: AttemptSpec, config: RunnerConfig, provider: SandboxProvider, journal: Journal) -> None:
+        self._spec = spec
+        self._record = spec.record
+        self._log = AttemptLog(journal, spec.record, spec.log_size)
+        self._phases = Phases(StepActions(spec, config, provider, journal, self._log, self.cancel), self._log)
+        self._control = ControlRun(self._phases, spec, provider, journal, self._log)
+        self._phases_scope = anyio.CancelScope()
+        self._control_scope = anyio.CancelScope()
 
     def cancel(self) -> None:
         """End the attempt and clean up. Cancelling `run` instead leaves it for another worker."""
-        self._playing.cancel()
-        self._controlling.cancel()
+        self._phases_scope.cancel()
+        self._control_scope.cancel()
 
     async def run(self) -> Outcome:
         record = self._record
         async with anyio.create_task_group() as background:
             background.start_soon(self._log.keep_flushing)
-            async with self._phases.running():
+            async with self._phases.following_proxy():
                 outcome = record.outcome = record.outcome or self._concluded(await self._decide())
                 await self._phases.salvage()
             if fault := record.unconfirmed_fault:
@@ -59,16 +59,16 @@ class AttemptRunner(Part):
         return self._with_likely_causes(outcome)
 
     async def _decide(self) -> Outcome:
-        with self._playing:
+        with self._phases_scope:
             try:
-                return await self._play()
+                return await self._take_phases()
             except StepFailedError as failure:
                 return self._unless_machine_was_short(Outcome.of_fault(self._fault_of(failure)))
         return await self._cancelled()
 
-    async def _play(self) -> Outcome:
+    async def _take_phases(self) -> Outcome:
         phases = self._phases
-        if self._assignment.saved:
+        if self._spec.saved:
             return await phases.restore() or unless_redacted(
                 self._unless_machine_was_short(await self._grade()), self._record.notes
             )
@@ -82,10 +82,10 @@ class AttemptRunner(Part):
 
     async def _grade(self) -> Outcome:
         await self._phases.prepare_grading()
-        return await self._blame.verify()
+        return await verify_until_decided(self._phases, self._control)
 
     def _unless_machine_was_short(self, outcome: Outcome) -> Outcome:
-        """A pass is a pass, but any failure may be for want of space or memory."""
+        """Turn a failure into an infrastructure fault if the machine lacked space or memory. A pass stands."""
         shortage, passed = self._record.shortage, outcome.reward is not None and outcome.reward >= 1
         if shortage is None or passed or self._record.agent_passed_disk_allowance:
             return outcome
@@ -94,38 +94,38 @@ class AttemptRunner(Part):
         return Outcome.of_fault(Fault(kind=FaultKind.INFRASTRUCTURE, step=step, message=message))
 
     @property
-    def _ran_its_course(self) -> bool:
-        """Whether the stage at hand was verified, with nothing that ends the trial."""
+    def _stage_was_completed(self) -> bool:
+        """Whether the current stage was verified, with nothing that ends the trial."""
         record = self._record
-        overran = record.timed_out and self._plan.policy.overrun_scores_zero
+        overran = record.timed_out and self._spec.pin.policy.overrun_scores_zero
         return record.done(StepName.COLLECT) and not (record.spend_limit_reached or overran)
 
     def _goes_on(self, outcome: Outcome) -> bool:
-        stage = self._plan.stage
-        if stage is None or self._plan.is_last or outcome.rewards is None or not self._ran_its_course:
+        stage = self._phases.plan.stage
+        if stage.current is None or stage.is_last or outcome.rewards is None or not self._stage_was_completed:
             return False
-        return lets_go_on(stage, outcome.rewards)
+        return lets_go_on(stage.current, outcome.rewards)
 
     def _concluded(self, last: Outcome) -> Outcome:
-        """The attempt's outcome, from that of the stage at hand."""
+        """Return the attempt's outcome, from that of the current stage."""
         if self._record.stage is None:
             return last
-        record, key = self._record, self._assignment.pin.reward_key
+        record, key = self._record, self._spec.pin.reward_key
         record.end_stage(last)
         if earned := earned_before(record.stages):
             record.notes.append(f"the stage {record.stage} could not be set up after one that was not passed")
-            return combine(self._task, record.stages, earned, forfeits=False, reward_key=key)
-        cut_short = last.fault is not None or not self._ran_its_course
-        return combine(self._task, record.stages, last, forfeits=cut_short, reward_key=key)
+            return combine(self._spec.task, record.stages, earned, forfeits=False, reward_key=key)
+        cut_short = last.fault is not None or not self._stage_was_completed
+        return combine(self._spec.task, record.stages, last, forfeits=cut_short, reward_key=key)
 
     async def _remove(self) -> None:
         async def remove(step: RunningStep) -> None:
             await self._control.remove()
-            await self._phases.discard()
+            await self._phases.remove_sandboxes()
 
         try:
             if self._record.step(StepName.START):
-                await self._phases.housekeep(StepName.REMOVE, remove)
+                await self._phases.run_step(StepName.REMOVE, remove)
         except StepFailedError as failure:
             self._record.notes.append(f"the sandbox was left for the sweeper: {failure}")
 
@@ -134,8 +134,8 @@ class AttemptRunner(Part):
         return Outcome.cancelled()
 
     def _fault_of(self, failure: StepFailedError) -> Fault:
-        """What breaks inside the sandbox once the agent has run is the agent's, until a control run says otherwise."""
-        if not failure.came_from_inside:
+        """Assign a failure. What breaks in the sandbox after the agent is the agent's, pending a control run."""
+        if not came_from_inside(failure.cause):
             return failure.fault
         if isinstance(failure.cause, SandboxEndedError):
             self._record.out_of_memory |= failure.cause.out_of_memory
@@ -145,15 +145,15 @@ class AttemptRunner(Part):
         return failure.fault.model_copy(update={"kind": FaultKind.AGENT if is_agents else FaultKind.TASK})
 
     async def _rule_out_the_task(self, fault: Fault) -> Outcome:
-        with self._controlling:
+        with self._control_scope:
             try:
-                return await self._blame.check_breakage(fault)
+                return await self._control.check_breakage(fault)
             except StepFailedError as failure:
                 return Outcome.of_fault(failure.fault)
         return await self._cancelled()
 
     def _with_likely_causes(self, outcome: Outcome) -> Outcome:
-        causes = list(self._task.caveats)
+        causes = list(self._spec.task.caveats)
         if outcome.reward is not None and outcome.reward < 1:
             self._record.notes += causes
         if outcome.fault is None or outcome.fault.kind is not FaultKind.TASK or outcome.carried_over:

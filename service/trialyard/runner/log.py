@@ -11,6 +11,8 @@ _FLUSH_SECONDS = 0.25
 
 
 class AttemptLog:
+    """Buffers an attempt's log, and saves it and the record to the journal."""
+
     def __init__(self, journal: Journal, record: AttemptRecord, stored: int) -> None:
         self._journal = journal
         self._record = record
@@ -29,7 +31,7 @@ class AttemptLog:
             self._has_pending.set()
 
     async def make_room(self) -> None:
-        """Holds a writer back while the store is slow, so that memory stays flat."""
+        """Hold a writer back while the store is slow, so that memory stays flat."""
         if len(self._pending) >= _FLUSH_BYTES:
             await self.flush()
 
@@ -57,6 +59,8 @@ class AttemptLog:
 
 
 class StepOutput:
+    """Writes one step's output to the log."""
+
     def __init__(self, log: AttemptLog, step: Step, redactor: Redactor, cap: int, label: str, *, resumed: bool) -> None:
         """A resumed step's output arrives again from its first byte, and what is stored is skipped."""
         self._log = log

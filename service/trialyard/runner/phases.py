@@ -1,184 +1,152 @@
-"""The steps of an attempt, grouped into phases. An attempt and its control run take the same ones."""
+"""The order of an attempt's steps, with their budgets. A control run takes the same phases.
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+    make_sandbox -> set_up_stage -> run_agent -> rebuild -> prepare_grading -> verify
+
+A task with stages repeats those from `set_up_stage` on, and a regrade has `restore` in place of the first four.
+"""
+
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from itertools import count
 
 import anyio
 
 from trialyard.agents.packages import FETCH_BUDGET
-from trialyard.domain.attempts.policy import TIMEOUT_EXIT_CODE, Outcome, backoff
+from trialyard.domain.attempts.policy import Outcome
 from trialyard.domain.attempts.record import StepName, StepOutcome
 from trialyard.domain.attempts.verifications import Verification
-from trialyard.domain.faults import TaskError
-from trialyard.runner.actions import Actions
-from trialyard.runner.agent_steps import AgentSteps
-from trialyard.runner.context import AttemptContext, Part
-from trialyard.runner.grading import Grading
-from trialyard.runner.images import ImageSteps
-from trialyard.runner.install import Installer
-from trialyard.runner.regrade import Regrade
-from trialyard.runner.results import Results
-from trialyard.runner.steps import RunningStep, StepFailedError, Steps
-from trialyard.sandbox.protocol import NoRoomError, SandboxEndedError
-
-Action = Callable[[RunningStep], Awaitable[None]]
-
-_LEAST_TRIES = 3
+from trialyard.formats.harbor.task_folder import ARTIFACTS_LOG
+from trialyard.runner.actions import StepActions
+from trialyard.runner.log import AttemptLog
+from trialyard.runner.plan.plan import Plan
+from trialyard.runner.step_runner import Action, StepFailedError, StepRunner
+from trialyard.runner.steps import scoring, setup
 
 
-class Phases(Part):
-    """Each method skips the steps that an earlier worker finished, and raises StepFailedError."""
+class Phases:
+    """Takes an attempt's steps. Each method skips those that an earlier worker finished, and raises StepFailedError."""
 
-    def __init__(self, bench: AttemptContext, cancel: Callable[[], None]) -> None:
-        super().__init__(bench)
-        assignment, rules = bench.assignment, bench.rules
-        self._task = assignment.task
-        self._rules = rules
-        self._assignment = assignment
-        label = "control run: " if assignment.control else ""
-        self._steps = Steps(self._record, bench.log, self._plan.redactor, rules.output_bytes, bench.backend.ping, label)
-        self._installer = Installer(assignment, self._plan, rules, bench.backend)
-        self._agent = AgentSteps(bench, cancel)
-        self._results = Results(bench, self._agent)
-        self._grading = Grading(bench, self._results)
-        self._do = Actions(bench)
-        self._images = ImageSteps(bench, self._installer)
+    def __init__(self, actions: StepActions, log: AttemptLog) -> None:
+        self._do = actions
+        self._log = log
+        spec, self._config = self.plan.spec, self.plan.config
+        self._record = spec.record
+        self._policy = spec.pin.policy
+        label = "control run: " if spec.control else ""
+        self._steps = StepRunner(spec.record, log, self.plan.redactor, self._config, actions.main.provider.ping, label)
         # Launching a command, stopping it and reading what is left each have the housekeeping budget.
-        self._slack = 3 * rules.housekeeping_budget
+        self._run_commands = partial(self._steps.run, slack=3 * self._config.housekeeping_budget)
 
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """Around every phase that needs the sandbox's proxy to be followed."""
-        async with anyio.create_task_group() as self._background:
-            self._background.start_soon(self._agent.follow_proxy)
-            yield
-            self._background.cancel_scope.cancel()
+    @property
+    def plan(self) -> Plan:
+        return self._do.main.plan
 
     async def make_sandbox(self) -> None:
-        steps, do = self._steps, self._do
-        await self.housekeep(StepName.PREPARE, do.prepare)
-        plan = self._plan
-        await steps.run(StepName.IMAGE, plan.image_budget, self._images.fetch)
-        if plan.installs:
-            await steps.run(StepName.INSTALL, FETCH_BUDGET, self._installer.run)
+        do, environment, install = self._do, self.plan.task.environment, self.plan.agent.profile.install
+        await self.run_step(StepName.PREPARE, do.prepare)
+        await self._steps.run(StepName.IMAGE, environment.budget, do.fetch_image)
+        if self.plan.network.proxied or install.has_files or install.script:
+            await self._steps.run(StepName.INSTALL, FETCH_BUDGET, do.install)
         if not self._record.done(StepName.START):
-            async with steps.in_turn(self._rules.starts):
-                await self.housekeep(StepName.START, do.start)
-        if plan.composed:
-            await steps.run(StepName.SERVICES, plan.image_budget, do.start_services, slack=self._slack)
-        if (check := self._task.environment.healthcheck) or plan.image.has_healthcheck:
-            await steps.run(StepName.HEALTHCHECK, plan.image_budget + (check.budget if check else 0), do.await_health)
-
-    async def restore(self) -> Outcome | None:
-        """For a regrade, in place of the sandbox's start and the agent. Returns an outcome that is carried over."""
-        regrade = Regrade(self._bench)
-        await self.housekeep(StepName.LOOK_UP, regrade.look_up)
-        if self._record.verdict and self._record.verdict.carried_over:
-            return self._record.verdict
-        await self.make_sandbox()
-        await self.housekeep(StepName.RESTORE, regrade.restore)
-        return None
+            async with self._steps.in_turn(self._config.starts):
+                await self.run_step(StepName.START, do.start)
+        if self.plan.environment.composed:
+            await self._run_commands(StepName.SERVICES, environment.budget, lambda _: setup.start_services(do.main))
+        if (check := environment.healthcheck) or self.plan.environment.image.has_healthcheck:
+            budget = environment.budget + (check.budget if check else 0)
+            await self._steps.run(StepName.HEALTHCHECK, budget, partial(setup.await_health, main=do.main))
 
     async def set_up_stage(self) -> None:
-        if not self._task.stages:
+        if not (stage := self.plan.stage.current):
             return
         if self._record.stage is None:
-            self._bench.enter_stage(self._task.stages[0].name)
-        check = self._plan.stage.healthcheck if self._plan.stage else None
-        budget = self._plan.script_budget + (check.budget if check else 0)
-        await self._steps.run(StepName.STAGE_SETUP, budget, self._do.set_up_stage, slack=self._slack)
-
-    async def enter_next_stage(self, outcome: Outcome) -> None:
-        if self._plan.task.separate:
-            await self.retry_step(StepName.VERIFIER_REMOVE, self._do.remove_verifier)
-        self._record.end_stage(outcome)
-        self._bench.enter_stage(self._task.stages[self._assignment.stage_number + 1].name)
+            self._record.enter(stage.name)
+        budget = self.plan.commands.script_budget + (stage.healthcheck.budget if stage.healthcheck else 0)
+        await self._run_commands(StepName.STAGE_SETUP, budget, self._do.set_up_stage)
 
     async def run_agent(self) -> Outcome | None:
-        """Returns the outcome, if the agent's run alone decides it."""
-        plan, agent, record = self._plan, self._agent, self._record
-        if plan.sets_up_agent:
-            await self.housekeep(StepName.AGENT_SETUP, agent.set_up)
-        await self._steps.run(StepName.AGENT, plan.agent_budget, agent.run, slack=self._slack)
-        if plan.routes.relays:
-            await self.retry_step(StepName.REVOKE, agent.revoke)
-        if fault := agent.disk_fault() or agent.provider_fault():
+        """Run the agent. Returns the outcome, if that run alone decides it."""
+        plan, do, record = self.plan, self._do, self._record
+        if do.needs_agent_setup:
+            await self.run_step(StepName.AGENT_SETUP, do.set_up_agent)
+        await self._run_commands(StepName.AGENT, plan.agent.budget, do.run_agent)
+        if plan.network.relays:
+            await self.retry_step(StepName.REVOKE, do.revoke)
+        if fault := scoring.agent_fault(record, plan):
             return Outcome.of_fault(fault)
-        if record.timed_out or not plan.policy.spares_background_processes:
-            await self.retry_step(StepName.STOP, agent.stop)
+        if record.standing and record.standing.ran_out:
+            record.spend_limit_reached = True
+            record.note_overrun()
+        if record.timed_out or not self._policy.spares_background_processes:
+            await self.retry_step(StepName.STOP, do.stop_agent)
         await self._keep_workdir()
-        if plan.is_probe:
-            await self.retry_step(StepName.VERIFY, agent.judge_probe)
+        if plan.agent.is_probe:
+            await self.retry_step(StepName.VERIFY, do.judge_probe)
             return record.verdict
-        return Outcome.zero() if record.timed_out and plan.policy.overrun_scores_zero else None
-
-    async def _keep_workdir(self) -> None:
-        """A failure changes no outcome."""
-        tried = (keep := self._record.step(StepName.KEEP)) is not None and keep.finished_at is not None
-        if self._assignment.setup.keep_workdir and self._record.step(StepName.AGENT) and not tried:
-            try:
-                await self.housekeep(StepName.KEEP, self._results.keep_workdir)
-            except StepFailedError as failure:
-                self._record.notes.append(f"the workdir was not kept: {failure}")
+        return Outcome.zero() if record.timed_out and self._policy.overrun_scores_zero else None
 
     async def rebuild(self) -> Outcome | None:
-        """Returns the outcome, if the rebuild overran."""
-        plan = self._plan
-        command = plan.may_rebuild and plan.rebuild(plan.instruction(await self._assignment.task_folder()))
+        """Build the agent's work again, if the policy or the job asks. Returns the outcome, if that overran."""
+        plan, command = self.plan, None
+        if plan.commands.may_rebuild:
+            command = plan.commands.rebuild(plan.files.instruction(await plan.spec.task_folder()))
         if command:
-            action = partial(self._agent.rebuild, command=command)
-            await self._steps.run(StepName.REBUILD, command.budget, action, slack=self._slack)
+            await self._run_commands(StepName.REBUILD, command.budget, partial(self._do.rebuild, command))
         if (step := self._record.step(StepName.REBUILD)) and step.outcome is StepOutcome.TIMED_OUT:
-            return self.overran()
-        if command or plan.demotes_agent:
-            await self.retry_step(StepName.HAND_BACK, self._agent.hand_back)
+            self._record.note_overrun()
+            return Outcome.zero()
+        if command or plan.agent.is_demoted:
+            await self.retry_step(StepName.HAND_BACK, partial(self._do.hand_back, command))
         return None
 
-    async def run_hooks(self) -> None:
-        for name, action in (
-            (StepName.HOOKS, self._do.run_hooks),
-            (StepName.SERVICE_HOOKS, self._do.run_service_hooks),
-        ):
-            if hooks := self._plan.hooks(in_main=name is StepName.HOOKS):
-                await self._steps.run(name, sum(hook.budget for _, hook in hooks), action, slack=self._slack)
-
     async def prepare_grading(self) -> None:
-        plan = self._plan
-        if plan.composed and plan.task.separate:
-            await self.retry_step(StepName.SERVICES_UP, partial(self._do.check_services, self._bench.main))
+        """Run the hooks, keep the artifacts, and start a separate verifier's sandbox."""
+        do, task = self._do, self.plan.task
+        if self.plan.environment.composed and task.separate:
+            await self.retry_step(StepName.SERVICES_UP, partial(do.check_services, do.main))
         await self.run_hooks()
-        if plan.gathers_artifacts:
-            await self.retry_step(StepName.ARTIFACTS, self._results.gather_artifacts)
-        if plan.task.separate:
-            await self.retry_step(StepName.VERIFIER_IMAGE, self._images.fetch_verifiers, plan.task.separate.budget)
-            budget = self._rules.housekeeping_budget + (plan.task.separate.budget if plan.task.separate.compose else 0)
-            async with self._steps.in_turn(self._rules.starts):
-                await self.retry_step(StepName.VERIFIER_START, self._do.start_verifier, budget)
+        # Otherwise /logs/artifacts is collected with the logs, which saves a call. Tests must not add to it.
+        if task.artifacts or task.hooks or task.separate or ARTIFACTS_LOG in task.logs_used_by_tests:
+            await self.retry_step(StepName.ARTIFACTS, do.gather_artifacts)
+        if task.separate:
+            await self.retry_step(StepName.VERIFIER_IMAGE, do.fetch_verifier_image, task.separate.budget)
+            budget = self._config.housekeeping_budget + (task.separate.budget if task.separate.compose else 0)
+            async with self._steps.in_turn(self._config.starts):
+                await self.retry_step(StepName.VERIFIER_START, do.start_verifier, budget)
+
+    async def run_hooks(self) -> None:
+        for name in (StepName.HOOKS, StepName.SERVICE_HOOKS):
+            if hooks := setup.numbered_hooks(self.plan.task, in_main=name is StepName.HOOKS):
+                await self._run_commands(name, sum(hook.budget for _, hook in hooks), self._do.run_hooks)
 
     async def verify(self, blank: Verification) -> Verification:
         """Run the verifier once. Returns `blank` filled in, or the same run as an earlier worker began it."""
-        record, grader = self._record, self._bench.grader
-        if (verification := record.verification) is None:
-            record.verifications.append(verification := blank)
-        with self._grading.in_one_call(self._background):
-            await self.retry_step(StepName.SEAL, partial(self._grading.seal, verification))
-            verify = partial(self._grading.verify, verification)
-            await self._steps.run(StepName.VERIFY, self._plan.verifier_budget, verify, slack=self._slack)
-        if grader.plan.composed:
-            await self.retry_step(StepName.SERVICES_STILL_UP, partial(self._do.check_services, grader))
-        await self.retry_step(StepName.COLLECT, self._results.collect)
+        do, grader = self._do, self._do.grader
+        if (verification := self._record.verification) is None:
+            self._record.verifications.append(verification := blank)
+        async with grader.sandbox.pipelined(self._config.output_bytes):
+            await self.retry_step(StepName.SEAL, partial(do.seal, verification))
+            await self._run_commands(StepName.VERIFY, self.plan.task.verifier.budget, partial(do.verify, verification))
+        if grader.plan.environment.composed:
+            await self.retry_step(StepName.SERVICES_STILL_UP, partial(do.check_services, grader))
+        await self.retry_step(StepName.COLLECT, do.collect)
         return verification
 
-    def overran(self) -> Outcome:
-        """Record an overrun that scores 0."""
-        self._record.timed_out, self._record.exit_code = True, TIMEOUT_EXIT_CODE
-        return Outcome.zero()
+    async def enter_next_stage(self, outcome: Outcome) -> None:
+        if self.plan.task.separate:
+            await self.retry_step(StepName.VERIFIER_REMOVE, self._do.remove_verifier)
+        self._record.end_stage(outcome)
+        self._record.enter(self.plan.task.stages[self.plan.stage.number + 1].name)
+        self._do.plan_again()
 
-    async def check_sandbox(self) -> None:
-        """Raises SandboxEndedError unless the sandbox runs."""
-        await self._bench.sandbox.check()
+    async def restore(self) -> Outcome | None:
+        """Make a regrade's sandbox from what was saved. Returns the first job's outcome instead, if that stands."""
+        await self.run_step(StepName.LOOK_UP, self._do.look_up)
+        if self._record.verdict and self._record.verdict.carried_over:
+            return self._record.verdict
+        await self.make_sandbox()
+        await self.run_step(StepName.RESTORE, self._do.restore)
+        return None
 
     async def salvage(self) -> None:
         """After an early end: stop everything, and keep what there is. A failure changes no outcome."""
@@ -186,43 +154,55 @@ class Phases(Part):
         if not record.done(StepName.START) or (collect and collect.outcome not in (None, StepOutcome.CANCELLED)):
             return
         try:
-            await self.housekeep(StepName.KILL, self._do.kill)
-            if self._plan.routes.relays and record.step(StepName.AGENT) and not record.done(StepName.REVOKE):
+            await self.run_step(StepName.KILL, self._do.kill)
+            if self.plan.network.relays and record.step(StepName.AGENT) and not record.done(StepName.REVOKE):
                 with suppress(StepFailedError):
-                    await self.housekeep(StepName.REVOKE, self._agent.revoke)
+                    await self.run_step(StepName.REVOKE, self._do.revoke)
             await self._keep_workdir()
-            await self.housekeep(StepName.COLLECT, self._results.collect)
+            await self.run_step(StepName.COLLECT, self._do.collect)
         except StepFailedError as failure:
             record.notes.append(f"files were not collected: {failure}")
 
     async def end_cancelled(self) -> None:
         """End the steps that a cancel left open, and the command that was running."""
-        record, log = self._record, self._bench.log
+        record, log = self._record, self._log
         command = next((step for step in record.steps if step.deadline and not step.finished_at), None)
         record.end_open_steps(StepOutcome.CANCELLED, log.size, but=command)
         if command is not None:
             with suppress(StepFailedError):
-                await self.housekeep(StepName.KILL, self._do.kill)
-                await self.housekeep(StepName(command.name), self._do.read_rest)
+                await self.run_step(StepName.KILL, self._do.kill)
+                await self.run_step(StepName(command.name), self._do.read_rest)
             record.end_open_steps(StepOutcome.CANCELLED, log.size)
 
-    async def discard(self) -> None:
-        """Remove the sandboxes, as part of some step. Raises InfrastructureError."""
-        if self._record.step(StepName.START):
-            await self._do.remove()
+    async def _keep_workdir(self) -> None:
+        """Keep the workdir if the job asks, before the tests change it. A failure changes no outcome."""
+        tried = (keep := self._record.step(StepName.KEEP)) is not None and keep.finished_at is not None
+        if self.plan.spec.setup.keep_workdir and self._record.step(StepName.AGENT) and not tried:
+            try:
+                await self.run_step(StepName.KEEP, self._do.keep_workdir)
+            except StepFailedError as failure:
+                self._record.notes.append(f"the workdir was not kept: {failure}")
 
-    async def housekeep(self, name: StepName, action: Action) -> None:
-        await self._steps.run(name, self._rules.housekeeping_budget, action)
+    async def check_sandbox(self) -> None:
+        """Raise SandboxEndedError unless the sandbox runs."""
+        await self._do.main.sandbox.check()
+
+    async def remove_sandboxes(self) -> None:
+        """Remove the sandboxes, as part of some step. Raises InfrastructureError."""
+        await self._do.remove_sandboxes()
+
+    @asynccontextmanager
+    async def following_proxy(self) -> AsyncIterator[None]:
+        """Enclose the phases during which the sandbox's proxy must be followed."""
+        async with anyio.create_task_group() as group:
+            group.start_soon(self._do.follow_proxy)
+            yield
+            group.cancel_scope.cancel()
+
+    async def run_step(self, name: StepName, action: Action) -> None:
+        """Run a step once, within the housekeeping budget."""
+        await self._steps.run(name, self._config.housekeeping_budget, action)
 
     async def retry_step(self, name: StepName, action: Action, budget: float | None = None) -> None:
-        """Once the agent has run, a step that fails is tried again rather than the whole attempt."""
-        began, patience = anyio.current_time(), self._rules.patience(self._record)
-        for tries in count(1):
-            try:
-                await self._steps.run(name, budget or self._rules.housekeeping_budget, action)
-                return
-            except StepFailedError as failure:
-                exhausted = tries >= _LEAST_TRIES and anyio.current_time() - began > patience.given(failure.cause)
-                if exhausted or isinstance(failure.cause, SandboxEndedError | TaskError | NoRoomError):
-                    raise
-            await anyio.sleep(backoff(min(tries, _LEAST_TRIES), self._rules.retry_delay))
+        """Run a step that comes after the agent, again if the engine fails it."""
+        await self._steps.run_with_retries(name, budget or self._config.housekeeping_budget, action)

@@ -1,4 +1,4 @@
-"""Gives a proxy its orders, and follows its log for as long as the attempt needs it."""
+"""Follows an egress proxy's log: what was called and what it cost, and what was let out."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -8,16 +8,19 @@ from typing import Any
 
 import anyio
 
+from trialyard.domain.attempts.egress import Egress
 from trialyard.domain.attempts.providers import ProviderCallStats
 from trialyard.domain.attempts.record import StepName
+from trialyard.domain.attempts.usage import Tokens, Usage
 from trialyard.domain.faults import InfrastructureError
 from trialyard.domain.jobs.pins import MODEL_KEY
 from trialyard.domain.jobs.prices import Prices
 from trialyard.domain.redaction.redactor import Redactor
 from trialyard.egress import commands
+from trialyard.egress.dns import PORT as DNS_PORT
 from trialyard.runner.log import AttemptLog
-from trialyard.runner.proxy_totals import ProxyLogTotals
-from trialyard.runner.spec import AttemptSpec, Journal
+from trialyard.runner.plan.plan import Plan
+from trialyard.runner.spec import Journal
 from trialyard.sandbox.protocol import Proxy
 
 _SAVE_SECONDS = 1.0
@@ -26,65 +29,140 @@ _RETRY_SECONDS = 0.5
 _DRAIN_SECONDS = 5.0
 _CATCH_UP_SECONDS = 30.0
 _FAILURES_BORNE = 5
+_MAX_LISTED = 100
+_LISTS = {"allowed": "allowed", "denied": "denied", "error": "errors"}
+
+
+class ProxyLogTotals:
+    """Adds up the events of a proxy's log."""
+
+    def __init__(self, prices: Prices, redactor: Redactor) -> None:
+        self._prices = prices
+        self._redactor = redactor
+        self._hosts: dict[str, set[str]] = {name: set() for name in _LISTS.values()}
+        self._cut = False
+        self._lines = {"egress.jsonl": bytearray(), "model_calls.jsonl": bytearray()}
+        self.count = 0
+        self.verifier_hosts: set[str] = set()
+        """Those that a verifier asked to be connected to. They are not redacted."""
+        self.usage = Usage(source="proxy", tokens=Tokens(), cost_usd=0)
+
+    def add(self, event: dict[str, Any]) -> bool:
+        """Count an event if it is the next one. After a gap none is, so the log never passes for whole."""
+        if event["seq"] != self.count + 1:
+            return False
+        self.count = event.pop("seq")
+        match event["event"]:
+            case "egress":
+                if len(hosts := self._hosts[_LISTS[event["decision"]]]) < _MAX_LISTED:
+                    hosts.add(self._redactor.text(event["host"]))
+                self._cut |= len(hosts) == _MAX_LISTED
+                if event["phase"] == "verify" and event["port"] != DNS_PORT:
+                    self.verifier_hosts.add(event["host"])
+                self._keep("egress.jsonl", event)
+            case "egress_cut":
+                self._cut = True
+            case "call":
+                self._add_call(event)
+                self._keep("model_calls.jsonl", event)
+        return True
+
+    def egress(self, *, whole: bool) -> Egress:
+        if not whole:
+            return Egress(state="unknown")
+        return Egress(state="cut" if self._cut else "complete", **{k: sorted(v) for k, v in self._hosts.items()})
+
+    def files(self, *, whole: bool) -> dict[str, bytes]:
+        """Return the logs to keep. An empty one says that nothing happened, so it needs the log to be `whole`."""
+        return {
+            name: bytes(lines) for name, lines in self._lines.items() if lines or (whole and name == "egress.jsonl")
+        }
+
+    def _add_call(self, event: dict[str, Any]) -> None:
+        tokens, failed = event["tokens"] and Tokens(**event["tokens"]), event["error"] is not None
+        if tokens and event["cost_usd"] is None:
+            # A proxy of an earlier release logs no charges.
+            charges = event.get("charges")
+            event["cost_usd"] = (
+                self._prices.of_charges(charges) if charges else self._prices.cost(event["model"], tokens)
+            )
+        # A call that failed with no word of its use is taken as free; one that succeeded is unknown.
+        tokens, cost = (Tokens(), 0.0) if failed and not tokens else (tokens, event["cost_usd"])
+        models = {event["model"], *(charge["model"] for charge in event.get("charges", ()))}
+        known = len(self.usage.models) >= _MAX_LISTED
+        call = Usage(
+            source="proxy",
+            calls=1,
+            failed_calls=failed,
+            rate_limited_calls=event.get("cause") == "temporary" if "cause" in event else event["status"] == 429,
+            unmetered_calls=event["unmetered"],
+            tokens=tokens,
+            cost_usd=cost,
+            models=[] if known else sorted(map(self._redactor.text, models)),
+            complete=not event["unmetered"],
+        )
+        self.usage = Usage.total([self.usage, call]) or call
+
+    def _keep(self, file: str, event: dict[str, Any]) -> None:
+        fields = {key: value for key, value in event.items() if key != "event"}
+        self._lines[file] += self._redactor.data(json.dumps(fields).encode()) + b"\n"
 
 
 @dataclass(frozen=True)
-class Reactions:
-    to_trial_limit: Callable[[], Awaitable[None]]
-    to_job_limit: Callable[[], None]
+class SpendLimitHandlers:
+    """What to do when the agent has spent its trial's allowance, and when the job has no more to give."""
+
+    on_trial_limit: Callable[[], Awaitable[None]]
+    on_job_limit: Callable[[], None]
 
 
 class ProxyMonitor:
-    def __init__(
-        self,
-        proxy: Proxy,
-        assignment: AttemptSpec,
-        journal: Journal,
-        log: AttemptLog,
-        redactor: Redactor,
-        budget: float,
-    ) -> None:
+    """Reads one proxy's log, answers its requests for more money, and keeps the record's usage up to date."""
+
+    def __init__(self, proxy: Proxy, plan: Plan, journal: Journal, log: AttemptLog) -> None:
+        spec, redactor = plan.spec, plan.redactor
         self._proxy = proxy
-        self._assignment = assignment
-        self._record = assignment.record
+        self._spec = spec
+        self._record = spec.record
         self._journal = journal
         self._log = log
         self._redactor = redactor
-        self._catch_up_seconds = min(budget, _CATCH_UP_SECONDS)
-        self._prices = Prices(assignment.pin.model, assignment.setup)
+        self._catch_up_seconds = min(plan.config.housekeeping_budget, _CATCH_UP_SECONDS)
+        self._prices = Prices(spec.pin.model, spec.setup)
         self._progress = anyio.Event()
         self._needs_more: float | None = None
         self._ran_out = False
         self._failures = 0
-        self.ledger = ProxyLogTotals(self._prices, redactor)
+        self.totals = ProxyLogTotals(self._prices, redactor)
 
-    async def model_order(self, lifetime: float) -> commands.ProxyCommand:
-        assignment = self._assignment
-        model, provider = assignment.pin.model, assignment.setup.provider
+    async def model_command(self, lifetime: float) -> commands.ProxyCommand:
+        """Return the command that lets the relay pass the agent's calls on to its model."""
+        spec = self._spec
+        model, provider = spec.pin.model, spec.setup.provider
         assert model is not None
         assert provider is not None
         return {
-            "stage": assignment.stage_number,
+            "stage": spec.stage_number,
             "model": {
                 "name": model.name,
                 "api": provider.api,
                 "region": provider.region,
                 "api_root": provider.api_root(model.base_url),
-                "key": assignment.secrets[MODEL_KEY],
+                "key": spec.secrets[MODEL_KEY],
                 "key_header": provider.key_header,
-                "token": assignment.stage_token,
+                "token": spec.stage_token,
                 "lifetime": lifetime,
                 "rates": await anyio.to_thread.run_sync(self._prices.rates),
                 "rates_by_mode": await anyio.to_thread.run_sync(self._prices.rates_by_mode),
-                "allowance": assignment.allowance,
-                "may_ask_for_more": assignment.pin.overrides.max_trial_cost_usd is None,
+                "allowance": spec.allowance,
+                "may_ask_for_more": spec.pin.overrides.max_trial_cost_usd is None,
             },
         }
 
-    async def follow(self, reactions: Reactions) -> None:
-        """Until cancelled."""
+    async def follow(self, handlers: SpendLimitHandlers) -> None:
+        """Read the log and act on it, until cancelled."""
         async with anyio.create_task_group() as group:
-            group.start_soon(self._react, reactions)
+            group.start_soon(self._react, handlers)
             group.start_soon(self._save)
             await self._keep_reading()
 
@@ -105,9 +183,9 @@ class ProxyMonitor:
             await anyio.sleep(_RETRY_SECONDS)
 
     async def revoke(self) -> None:
-        """Ends the token, and records how the calls went."""
+        """End the model token, and record how the calls went."""
         while True:
-            reply = await self._proxy.send({"revoke": _DRAIN_SECONDS, "stage": self._assignment.stage_number})
+            reply = await self._proxy.send({"revoke": _DRAIN_SECONDS, "stage": self._spec.stage_number})
             if reply["standing"] is None:
                 return
             if reply["standing"].get("settled", True):
@@ -116,23 +194,22 @@ class ProxyMonitor:
             failure["message"] = self._redactor.text(failure["message"])
         if (refusal := reply["standing"].get("last_refusal")) is not None:
             reply["standing"]["last_refusal"] = refusal = self._redactor.text(refusal)
-            if (note := f"the provider refused the agent's last call: {refusal}") not in self._record.notes:
-                self._record.notes.append(note)
-        whole, usage = await self._catch_up(reply["events"]), self.ledger.usage
+            self._record.note_once(f"the provider refused the agent's last call: {refusal}")
+        whole, usage = await self._catch_up(reply["events"]), self.totals.usage
         unknown = {"complete": False} | ({} if usage.calls else {"tokens": None, "cost_usd": None})
         self._record.usage = usage if whole else usage.model_copy(update=unknown)
         self._record.standing = ProviderCallStats(**reply["standing"])
 
     async def read_to_end(self) -> bool:
-        """Whether the ledger has all that the proxy has logged."""
+        """Wait for the totals to have all that the proxy has logged. Returns whether they do."""
         return await self._catch_up((await self._proxy.send({}))["events"])
 
     async def _catch_up(self, count: int) -> bool:
         give_up_at = self._failures + _FAILURES_BORNE
         with anyio.move_on_after(self._catch_up_seconds):
-            while self.ledger.count < count and self._failures < give_up_at:
+            while self.totals.count < count and self._failures < give_up_at:
                 await self._progress.wait()
-        return self.ledger.count >= count
+        return self.totals.count >= count
 
     async def _read(self) -> None:
         partial = b""
@@ -140,7 +217,7 @@ class ProxyMonitor:
             async for chunk in chunks:
                 *lines, partial = (partial + chunk).split(b"\n")
                 for event in map(json.loads, lines):
-                    if self.ledger.add(event):
+                    if self.totals.add(event):
                         self._note(event)
                 self._wake()
 
@@ -153,41 +230,41 @@ class ProxyMonitor:
         if event["event"] == "needs_more":
             self._needs_more = event["spent_usd"]
         if event["event"] == "call" and self._record.standing is None:
-            self._record.usage = self.ledger.usage.model_copy(update={"complete": False})
+            self._record.usage = self.totals.usage.model_copy(update={"complete": False})
 
     @property
     def _agent_runs(self) -> bool:
         agent = self._record.step(StepName.AGENT)
         return agent is not None and agent.finished_at is None
 
-    async def _react(self, reactions: Reactions) -> None:
+    async def _react(self, handlers: SpendLimitHandlers) -> None:
         while True:
             if not (self._agent_runs and (self._ran_out or self._needs_more is not None)):
                 await self._progress.wait()
                 continue
             try:
                 if self._ran_out:
-                    return await reactions.to_trial_limit()
-                await self._ask_for_more(reactions)
+                    return await handlers.on_trial_limit()
+                await self._ask_for_more(handlers)
             except InfrastructureError:
                 await anyio.sleep(_RETRY_SECONDS)
 
-    async def _ask_for_more(self, reactions: Reactions) -> None:
+    async def _ask_for_more(self, handlers: SpendLimitHandlers) -> None:
         spent = self._needs_more
         if (allowance := await self._journal.top_up(spent or 0)) is None:
-            reactions.to_job_limit()
+            handlers.on_job_limit()
         else:
             await self._proxy.send({"allowance": allowance})
         if self._needs_more == spent:
             self._needs_more = None
 
     async def _save(self) -> None:
-        """So that an attempt that is lost with its worker keeps its cost."""
+        """Store the usage as it grows, so that an attempt that is lost with its worker keeps its cost."""
         saved = 0
         while True:
-            if self.ledger.usage.calls == saved or not self._agent_runs:
+            if self.totals.usage.calls == saved or not self._agent_runs:
                 await self._progress.wait()
                 continue
-            saved = self.ledger.usage.calls
+            saved = self.totals.usage.calls
             await self._log.checkpoint()
             await anyio.sleep(_SAVE_SECONDS)

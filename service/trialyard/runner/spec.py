@@ -1,21 +1,25 @@
 """What a worker hands to the runner."""
 
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import IO, Protocol
 from uuid import UUID
+from weakref import WeakValueDictionary
 
 import anyio
 
 from trialyard.agents.packages import PackageFetcher
 from trialyard.domain.attempts.policy import Outcome
 from trialyard.domain.attempts.record import AttemptRecord, StepName
+from trialyard.domain.attempts.verifications import Verification
 from trialyard.domain.jobs.pins import Pin, Setup
+from trialyard.domain.jobs.profiles import NO_AGENT
 from trialyard.domain.tasks.task import Artifact, Task
 from trialyard.formats.outputs.collected import FileLimits
-from trialyard.runner.shared_controls import SharedControls
 from trialyard.sandbox.compose import ComposeResolver
+from trialyard.sandbox.images import BoundedCache
 from trialyard.sandbox.protocol import RetryBudget
 from trialyard.system.outbound import OutboundConfig
 
@@ -33,17 +37,17 @@ class Journal(Protocol):
         """Return once the lease is known to hold."""
 
     async def store_files(self, kind: str, files: IO[bytes]) -> str:
-        """Returns the blob's name."""
+        """Store collected files as one blob, and return its name."""
 
     async def top_up(self, spent: float) -> float | None:
-        """A greater allowance, or None if the job has no money left."""
+        """Return a greater allowance for model calls, or None if the job has no money left."""
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedTrial:
     """What an earlier job kept of a trial."""
 
-    stands: Outcome | None = None
+    outcome: Outcome | None = None
     """Its outcome, if it never came to be graded."""
     files: Mapping[str, Callable[[], Awaitable[bytes]]] = field(default_factory=dict)
     """A reader for each, by its path."""
@@ -52,7 +56,7 @@ class Saved:
 
 
 @dataclass(frozen=True)
-class Control:
+class ControlSpec:
     """How a control run's sandbox must resemble the agent's."""
 
     proxied: bool
@@ -60,6 +64,8 @@ class Control:
 
 @dataclass(frozen=True)
 class AttemptSpec:
+    """One attempt: what it is to run, and how far it has got."""
+
     job_id: UUID
     trial_id: UUID
     attempt_id: UUID
@@ -77,16 +83,25 @@ class AttemptSpec:
     record: AttemptRecord
     log_size: int
     """With `record`, how far an earlier worker got."""
-    saved: Callable[[], Awaitable[Saved]] | None = None
+    saved: Callable[[], Awaitable[SavedTrial]] | None = None
     """For a regrade."""
-    control: Control | None = None
+    control: ControlSpec | None = None
     """For a control run."""
 
     @property
     def stage_number(self) -> int:
-        """Of the stage at hand, from 0. A task with no stages is always at 0."""
+        """The number of the current stage, from 0. A task with no stages is always at 0."""
         names = [stage.name for stage in self.task.stages]
         return names.index(self.record.stage) if self.record.stage in names else 0
+
+    @property
+    def sandbox_setup(self) -> Setup:
+        """The agent as its sandbox sees it. One that runs elsewhere needs no command, user or network there."""
+        return Setup(profile=NO_AGENT) if self.setup.profile.on_host else self.setup
+
+    async def skills(self) -> dict[str, bytes]:
+        """Return the tar of each of the job's skills, by its name."""
+        return {skill.name: await self.skill_tar(skill.digest) for skill in self.pin.skills}
 
     @property
     def stage_token(self) -> str:
@@ -95,9 +110,28 @@ class AttemptSpec:
 
 @dataclass(frozen=True)
 class HostAgentConfig:
+    """Which agents may run on the worker's own machine, in which folder, and with which variables."""
+
     agents: Collection[str]
     folder: Path
     env: Mapping[str, str] = field(repr=False)
+
+
+class SharedControls:
+    """The latest control runs of one worker, so that trials of a task that are in doubt together can share one."""
+
+    def __init__(self) -> None:
+        self._locks: WeakValueDictionary[Hashable, anyio.Lock] = WeakValueDictionary()
+        self._latest: BoundedCache[Hashable, Verification] = BoundedCache()
+
+    async def get(self, key: Hashable, since: datetime, make: Callable[[], Awaitable[Verification]]) -> Verification:
+        """Return a control run whose verifier started after `since`. An older one may have missed an outage."""
+        lock = self._locks.setdefault(key, anyio.Lock())
+        async with lock:
+            if (latest := self._latest.get(key)) and latest.started_at >= since:
+                return latest.model_copy(update={"shared": True})
+            self._latest.put(key, made := await make())
+            return made.model_copy()
 
 
 @dataclass(frozen=True)
@@ -108,7 +142,7 @@ class RunnerConfig:
     retry_delay: float
     pending_budget: float
     restricts_by_proxy: bool
-    """The back end needs a proxy beside every sandbox whose network is ever restricted."""
+    """This and `pending_budget` are the back end's."""
     starts: anyio.CapacityLimiter
     transcribing: anyio.CapacityLimiter
     output_bytes: int
@@ -129,8 +163,8 @@ class RunnerConfig:
         """For how many seconds a verifier whose download fails is run again."""
         return _RETRY_DELAYS_FOR_A_DOWNLOAD * self.retry_delay
 
-    def patience(self, record: AttemptRecord) -> RetryBudget:
-        """Errors are borne at least as long as running the agent again would take."""
+    def retry_budget(self, record: AttemptRecord) -> RetryBudget:
+        """Return how long to retry: errors are borne at least as long as running the agent again would take."""
         agent = record.step(StepName.AGENT)
         at_stake = (agent.finished_at - agent.started_at).total_seconds() if agent and agent.finished_at else 0
         with_errors = max(at_stake, _RETRY_DELAYS_WITH_ERRORS * self.retry_delay)

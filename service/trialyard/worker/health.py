@@ -1,4 +1,4 @@
-"""Decides whether a worker should claim. A sick engine would fail one trial after another."""
+"""Decides whether a worker should claim. A broken engine would fail one trial after another."""
 
 import anyio
 
@@ -13,6 +13,8 @@ _LONGEST_REST = 30.0
 
 
 class EngineHealth:
+    """Tracks whether the worker's engine answers, has disk space and lets attempts succeed."""
+
     def __init__(self, backend: Backend, retry_delay: float) -> None:
         self._backend = backend
         self._retry_delay = retry_delay
@@ -40,7 +42,7 @@ class EngineHealth:
             self.problem = f"{self._faults_in_a_row} attempts in a row failed, the last because {fault.message}"
 
     async def reach(self) -> Engine:
-        """Enough for adopting. Raises InfrastructureError."""
+        """Return the engine once it has answered, which is enough for adopting. Raises InfrastructureError."""
         try:
             if self._must_describe or self.engine is None:
                 self.engine = await self._backend.describe()
@@ -56,7 +58,7 @@ class EngineHealth:
         return self.engine
 
     async def can_start_more(self) -> bool:
-        """Raises InfrastructureError."""
+        """Return whether to claim new trials. Raises InfrastructureError while the disk is full."""
         if anyio.current_time() < self._resting_until:
             return False
         if self._disk_was_full:

@@ -6,6 +6,7 @@ from typing import IO, TypeVar
 
 import anyio
 import structlog
+import tenacity
 
 from trialyard.domain.attempts.policy import backoff
 from trialyard.domain.attempts.record import AttemptRecord
@@ -24,17 +25,25 @@ logger = structlog.get_logger()
 
 async def retry_while_unavailable(action: Callable[[], Awaitable[T]]) -> T:
     """Wait out an outage of the store. Work in a sandbox is worth more than a quick error."""
-    for failures in count(1):
-        try:
-            return await action()
-        except UnavailableError as error:
-            if failures == 1:
-                logger.warning("store.unavailable", error=str(error))
-        await anyio.sleep(backoff(min(failures, _DOUBLINGS), _FIRST_PAUSE))
-    raise AssertionError
+
+    async def call() -> T:
+        return await action()
+
+    return await tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(UnavailableError),
+        wait=lambda state: backoff(min(state.attempt_number, _DOUBLINGS), _FIRST_PAUSE),
+        before_sleep=_log_first_failure,
+    )(call)
+
+
+def _log_first_failure(state: tenacity.RetryCallState) -> None:
+    if state.attempt_number == 1 and state.outcome:
+        logger.warning("store.unavailable", error=str(state.outcome.exception()))
 
 
 class StoreJournal:
+    """The runner's `Journal`, in Postgres and the blob store. It stops the attempt if its lease is lost."""
+
     def __init__(self, store: Store, claim: Claim, on_lease_lost: Callable[[], None]) -> None:
         self._store = store
         self._lease = claim.lease
@@ -45,7 +54,7 @@ class StoreJournal:
         self.log_size = claim.log_size
 
     def renewed(self, until: float) -> None:
-        """`until` is on anyio's clock, counted from before Postgres was asked."""
+        """Note that the lease holds `until` then: on anyio's clock, counted from before Postgres was asked."""
         self._held_until = until
         self._renewed.set()
         self._renewed = anyio.Event()
@@ -80,7 +89,7 @@ class StoreJournal:
         return name
 
     async def finish(self, record: AttemptRecord, retry_delay: float) -> None:
-        """Raises LeaseLostError."""
+        """Move the log to the blob store, and end the attempt. Raises LeaseLostError."""
         lease, moved = self._lease, self.log_size > 0
         try:
             if moved:

@@ -11,7 +11,7 @@ from trialyard.agents.catalog import with_relay
 from trialyard.domain.attempts.policy import Outcome
 from trialyard.domain.redaction.redactor import Redactor
 from trialyard.runner.attempt import AttemptRunner
-from trialyard.runner.plan import redactor_for
+from trialyard.runner.plan.plan import redactor_for
 from trialyard.runner.spec import AttemptSpec, RunnerConfig
 from trialyard.sandbox.protocol import Backend
 from trialyard.store.queue.leases import Claim, LeaseLostError
@@ -28,11 +28,13 @@ logger = structlog.get_logger()
 
 
 class LeasedAttempt:
-    def __init__(self, claim: Claim, store: Store, backend: Backend, rules: RunnerConfig, tasks: TaskCache) -> None:
+    """An attempt that this worker holds the lease of."""
+
+    def __init__(self, claim: Claim, store: Store, backend: Backend, config: RunnerConfig, tasks: TaskCache) -> None:
         self.claim = claim
         self._store = store
         self._backend = backend
-        self._rules = rules
+        self._config = config
         self._tasks = tasks
         self._lease_scope = anyio.CancelScope()
         self._journal = StoreJournal(store, claim, self.lose_lease)
@@ -52,7 +54,7 @@ class LeasedAttempt:
         self._lease_scope.cancel()
 
     async def run(self) -> Outcome | None:
-        """None if the lease was lost."""
+        """Run the attempt and store its end. Returns its outcome, or None if the lease was lost."""
         lease, record = self.claim.lease, self.claim.record
         structlog.contextvars.bind_contextvars(
             job_id=str(lease.job_id), trial_id=str(lease.trial_id), attempt_id=str(lease.attempt_id)
@@ -60,28 +62,28 @@ class LeasedAttempt:
         logger.info("attempt.adopted" if lease.epoch > 1 else "attempt.started", task=self.claim.task_name)
         outcome = None
         with self._lease_scope:
-            outcome = record.outcome = await self._attempt_it()
+            outcome = record.outcome = await self._run_attempt()
         # Outside the scope: a renewal that comes just after the finish is refused too.
         with suppress(LeaseLostError):
             if outcome is not None:
-                await self._journal.finish(record, self._rules.retry_delay)
+                await self._journal.finish(record, self._config.retry_delay)
                 fault = outcome.fault.model_dump(mode="json") if outcome.fault else None
                 logger.info("attempt.ended", state=str(outcome.state), reward=outcome.reward, fault=fault)
                 return outcome
         logger.warning("attempt.lease_lost")
         return None
 
-    async def _attempt_it(self) -> Outcome:
+    async def _run_attempt(self) -> Outcome:
         claim, lease = self.claim, self.claim.lease
         if lease.epoch > _MAX_LEASES:
             return claim.record.abandon(f"the attempt was handed on {_MAX_LEASES} times", claim.log_size)
         if claim.crashes_without_progress > _MAX_CRASHES:
             return claim.record.abandon("one worker after another died while it held this attempt", claim.log_size)
         task, earlier = claim.pin.overrides.applied_to(claim.task), claim.pin.regrade_of
-        assignment = None
+        spec = None
         try:
             async with self._tasks.use(claim.location) as task_folder:
-                assignment = AttemptSpec(
+                spec = AttemptSpec(
                     job_id=lease.job_id,
                     trial_id=lease.trial_id,
                     attempt_id=lease.attempt_id,
@@ -101,13 +103,13 @@ class LeasedAttempt:
                     if earlier
                     else None,
                 )
-                self._attempt = AttemptRunner(assignment, self._rules, self._backend, self._journal)
+                self._attempt = AttemptRunner(spec, self._config, self._backend, self._journal)
                 if self._cancelled:
                     self._attempt.cancel()
                 return await self._attempt.run()
         except Exception as error:
             # One trial's surprise must not end the worker, and with it every other trial.
-            redactor = redactor_for(assignment, self._rules) if assignment else Redactor()
+            redactor = redactor_for(spec, self._config) if spec else Redactor()
             logger.error("attempt.crashed", exception=redactor.text(traceback.format_exc()))
             message = f"the worker failed with {type(error).__name__}; its log has the details"
         return claim.record.abandon(message, self._journal.log_size)

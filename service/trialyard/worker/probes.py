@@ -20,7 +20,7 @@ logger = structlog.get_logger()
 
 
 async def answer_probes(host: str, port: int, is_ready: Callable[[], bool], *, task_status: TaskStatus[None]) -> None:
-    """Until cancelled. It needs no key, so an answer is a status and nothing more."""
+    """Serve until cancelled. It needs no key, so an answer is a status and nothing more."""
 
     async def answer(stream: SocketStream) -> None:
         async with stream:

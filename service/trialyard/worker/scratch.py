@@ -17,12 +17,14 @@ from uuid import UUID
 
 @dataclass(frozen=True)
 class Scratch:
+    """A worker's temporary folder, and the dead workers whose folders it has removed."""
+
     folder: Path
     killed_workers: list[UUID]
 
 
 def host_folder(worker_id: UUID) -> Path:
-    """For agents on the host. Outside the home, since agents read what they find in the folders above theirs."""
+    """Return the folder for agents on the host. It is outside the home, since agents read the folders above theirs."""
     return Path(tempfile.gettempdir(), f"trialyard-{worker_id}")
 
 

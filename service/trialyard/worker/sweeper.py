@@ -14,6 +14,8 @@ logger = structlog.get_logger()
 
 
 class Sweeper:
+    """Cleans one engine. Only its senior worker removes what sandboxes share."""
+
     def __init__(
         self,
         backend: Backend,
@@ -30,7 +32,7 @@ class Sweeper:
         self._was_empty = False
 
     async def sweep(self) -> bool:
-        """An attempt's row exists before its sandbox, so a sandbox with no running attempt is dead."""
+        """Make one pass. An attempt's row exists before its sandbox, so a sandbox with no running attempt is dead."""
         on_engine = await self._backend.attempts()
         senior = await self._is_senior()
         others = on_engine.difference(self._held)

@@ -24,6 +24,8 @@ _IDLE_TASKS = 2000
 
 
 class TaskCache:
+    """The unpacked task folders of one worker."""
+
     def __init__(self, blobs: Blobs, root: Path) -> None:
         self._blobs = blobs
         self._root = root

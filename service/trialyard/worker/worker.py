@@ -21,7 +21,7 @@ from trialyard.formats.outputs.collected import FileLimits
 from trialyard.runner.spec import HostAgentConfig, RunnerConfig
 from trialyard.sandbox.backends import open_backend
 from trialyard.sandbox.compose import ComposeResolver
-from trialyard.sandbox.protocol import Backend
+from trialyard.sandbox.protocol import Backend, SandboxProvider
 from trialyard.settings import MIB, Settings
 from trialyard.store.postgres import notifier
 from trialyard.store.postgres.notifier import Listener
@@ -48,24 +48,27 @@ logger = structlog.get_logger()
 async def open_worker(store: Store, settings: Settings) -> AsyncIterator["Worker"]:
     worker_id = uuid4()
     with scratch_folder(settings.home, worker_id) as scratch:
-        rules = rules_from(settings, worker_id, scratch.folder)
+        outbound = OutboundConfig.from_settings(settings)
         for killed in scratch.killed_workers:
             await store.queue.release(killed, "crash")
-        async with open_backend(settings, store.installation, rules.outbound, scratch.folder, store.images) as backend:
-            yield Worker(worker_id, store, backend, settings, rules, TaskCache(store.blobs, scratch.folder))
+        async with open_backend(settings, store.installation, outbound, scratch.folder, store.images) as backend:
+            config = runner_config(settings, worker_id, scratch.folder, outbound, backend)
+            yield Worker(worker_id, store, backend, settings, config, TaskCache(store.blobs, scratch.folder))
 
 
-def rules_from(settings: Settings, worker_id: UUID, scratch: Path) -> RunnerConfig:
+def runner_config(
+    settings: Settings, worker_id: UUID, scratch: Path, outbound: OutboundConfig, provider: SandboxProvider
+) -> RunnerConfig:
     return RunnerConfig(
         housekeeping_budget=settings.housekeeping_budget_sec,
         retry_delay=settings.retry_delay_sec,
-        pending_budget=settings.pending_sec if settings.backend == "kubernetes" else 0,
-        restricts_by_proxy=settings.backend == "kubernetes",
+        pending_budget=provider.pending_budget,
+        restricts_by_proxy=provider.restricts_by_proxy,
         starts=anyio.CapacityLimiter(settings.max_starts),
         transcribing=anyio.CapacityLimiter(1),
         output_bytes=settings.max_output_mb * MIB,
         files=FileLimits(settings.max_file_mb * MIB, settings.max_files_mb * MIB, settings.max_files),
-        outbound=OutboundConfig.from_settings(settings),
+        outbound=outbound,
         passed_env=host.inherited(*settings.pass_env),
         credentials=[value for name, value in os.environ.items() if looks_like_credential(name)],
         proxy_image=settings.proxy_image,
@@ -77,14 +80,22 @@ def rules_from(settings: Settings, worker_id: UUID, scratch: Path) -> RunnerConf
 
 
 class Worker:
+    """Runs attempts on one engine, up to its number of slots."""
+
     def __init__(
-        self, worker_id: UUID, store: Store, backend: Backend, settings: Settings, rules: RunnerConfig, tasks: TaskCache
+        self,
+        worker_id: UUID,
+        store: Store,
+        backend: Backend,
+        settings: Settings,
+        config: RunnerConfig,
+        tasks: TaskCache,
     ) -> None:
         self._id = worker_id
         self._store = store
         self._backend = backend
         self._settings = settings
-        self._rules = rules
+        self._config = config
         self._tasks = tasks
         self._name = settings.worker_name or f"{socket.gethostname()}:{os.getpid()}"
         self._health = EngineHealth(backend, settings.retry_delay_sec)
@@ -97,15 +108,15 @@ class Worker:
         self._sweep_now = Listener()
 
     async def measure(self) -> Size:
-        """What tasks may declare in all. Raises InfrastructureError if the engine does not answer."""
+        """Return the CPUs and memory that tasks may declare in all. Raises InfrastructureError."""
         return self._capacity(await self._health.reach())
 
     def is_ready(self) -> bool:
-        """Within the last lease, it has told Postgres that its engine works."""
+        """Return whether, within the last lease, it has told Postgres that its engine works."""
         return anyio.current_time() < self._ready_until
 
     async def run(self, only_job: UUID | None = None) -> None:
-        """Until cancelled. Sandboxes then keep running, for the next worker on this engine to adopt."""
+        """Work until cancelled. Sandboxes then keep running, for the next worker on this engine to adopt."""
         self._only_job = only_job
         notifications, settings = self._store.notifier, self._settings
         sweeper = Sweeper(self._backend, self._store.queue, self._held, self._is_senior, settings.sweep_sec)
@@ -145,7 +156,7 @@ class Worker:
             if self._heartbeat() != self._last_beat:
                 report_now.notify()
         for claim in claims:
-            attempt = LeasedAttempt(claim, self._store, self._backend, self._rules, self._tasks)
+            attempt = LeasedAttempt(claim, self._store, self._backend, self._config, self._tasks)
             attempt.renewed(asked_at + claimant.lease_seconds)
             self._held[claim.lease.attempt_id] = attempt
             group.start_soon(self._hold, attempt, wake)
@@ -183,7 +194,7 @@ class Worker:
         wake.notify()
 
     async def _renew(self) -> bool:
-        """Only a refusal ends a lease. While Postgres cannot be reached, the work goes on."""
+        """Renew the leases. Only a refusal ends one: while Postgres cannot be reached, the work goes on."""
         try:
             if (engine := self._health.engine) and (attempts := list(self._held.values())):
                 asked_at = anyio.current_time()

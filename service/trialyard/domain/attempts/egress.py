@@ -23,7 +23,7 @@ class NetworkAccess(Value):
 
 
 class Egress(Value):
-    """Of the connections and lookups that came to the proxy. `egress.jsonl` has each."""
+    """The hosts of the connections and lookups that came to the proxy. `egress.jsonl` has each."""
 
     state: Literal["complete", "cut", "unknown"] = Field(
         description="`unknown`: the proxy's log could not be read to its end, so the lists are null."

@@ -8,6 +8,8 @@ MAX_PROBE_BUDGET = 120.0
 
 
 class ProbeFinding(StrEnum):
+    """Whether the probe found one way out of its sandbox open."""
+
     OPEN = "open"
     CLOSED = "closed"
     UNTESTED = "untested"
@@ -17,7 +19,7 @@ Isolation = dict[str, ProbeFinding]
 
 
 def read_report(report: bytes, environments: bytes, credentials: Collection[str]) -> Isolation:
-    """The probe says CLASS=FINDING, one to a line. Only the worker can tell what should not be in its variables."""
+    """Parse a probe's lines of CLASS=FINDING, and look for `credentials` in the variables that it could read."""
     said = dict(line.partition("=")[::2] for line in report.decode(errors="replace").splitlines())
     if environments:
         leaked = any(value.encode(errors="surrogateescape") in environments for value in credentials)

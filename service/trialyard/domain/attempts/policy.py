@@ -13,6 +13,8 @@ _LONGEST_RETRY_DELAY = 300.0
 
 
 class Policy(StrEnum):
+    """How far the agent is trusted. `standard` scores as Harbor does."""
+
     STANDARD = "standard"
     STRICT = "strict"
 
@@ -26,11 +28,13 @@ class Policy(StrEnum):
 
     @property
     def distrusts_agent(self) -> bool:
-        """It gets an unprivileged user and no public network, and what it compiled is compiled again."""
+        """Whether the agent gets an unprivileged user and no public network, and its work is rebuilt."""
         return self is Policy.STRICT
 
 
 class TrialState(StrEnum):
+    """Where a trial is: waiting, running, or ended with or without a reward."""
+
     QUEUED = "queued"
     RUNNING = "running"
     GRADED = "graded"
@@ -56,7 +60,7 @@ class Outcome(Value):
 
     @classmethod
     def graded(cls, rewards: Rewards, fault: Fault | None = None, *, reward_key: str | None = None) -> Self:
-        """Raises NoHeadlineError if none of the rewards is the score."""
+        """Make a scored outcome. Raises NoHeadlineError if none of the rewards is the score."""
         return cls(state=TrialState.GRADED, reward=headline(rewards, reward_key), rewards=rewards, fault=fault)
 
     @classmethod
@@ -65,7 +69,7 @@ class Outcome(Value):
 
     @classmethod
     def of_fault(cls, fault: Fault) -> Self:
-        """Only the agent's own fault is a score: it must not be able to erase its zero."""
+        """Make the outcome of a fault: ungraded, or 0 if it is the agent's, which must not erase its zero."""
         if fault.kind is FaultKind.AGENT:
             return cls.zero(fault)
         return cls(state=TrialState.UNGRADED, fault=fault)
@@ -91,6 +95,6 @@ class Outcome(Value):
 
 
 def backoff(failures: int, first_delay: float) -> float:
-    """Doubles with each failure. Jitter keeps what failed together from coming back together."""
+    """Return a pause that doubles with each failure. Jitter keeps what failed together from returning together."""
     delay = min(first_delay * 2.0 ** min(failures - 1, 30), _LONGEST_RETRY_DELAY)
     return delay * random.uniform(0.5, 1.0)

@@ -31,7 +31,7 @@ BaseUrl = Annotated[Text, Field(max_length=2048), AfterValidator(_base_url)]
 
 
 class Provider(Value):
-    """config/providers.toml describes the fields."""
+    """A model provider's API and credentials. config/providers.toml describes the fields."""
 
     name: str
     api: Literal["standard", "gemini", "bedrock"] = "standard"
@@ -71,14 +71,14 @@ class Provider(Value):
         return name, url.removesuffix(self.api_path) + self.api_path if name.endswith("_HOST") else url
 
     def api_root(self, base_url: str | None) -> str:
-        """What comes before /messages or /chat/completions."""
+        """Return what comes before /messages or /chat/completions."""
         url = base_url or (self.base_url or "").replace("{region}", self.region)
         whole = url.endswith(self.api_path) or (self.base_url_has_path and urlsplit(url).path)
         return url if whole else url + self.api_path
 
 
 class ModelPrices(Value):
-    """USD for a million tokens."""
+    """A model's prices, in USD for a million tokens."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -89,6 +89,8 @@ class ModelPrices(Value):
 
 
 class ProviderFailure(Value):
+    """The last call that a provider failed."""
+
     status: int | None
     message: str
     limit: Limit | None = None
@@ -118,7 +120,7 @@ class ProviderCallStats(Value):
     ran_out: bool
 
     def fault(self, step: str, overran: float | None) -> Fault | None:
-        """`overran` is the agent's budget, if it passed it."""
+        """Return the fault that these calls show, if any. `overran` is the agent's budget, if it passed it."""
         if (failure := self.last_failure) and self._is_providers(failure):
             what = f"answered {failure.status}" if failure.status else "gave no whole answer"
             message = f"the provider {what}: {failure.message}".removesuffix(": ")

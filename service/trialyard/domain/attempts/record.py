@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from trialyard.domain.attempts.egress import Egress
 from trialyard.domain.attempts.isolation import Isolation
-from trialyard.domain.attempts.policy import Outcome
+from trialyard.domain.attempts.policy import TIMEOUT_EXIT_CODE, Outcome
 from trialyard.domain.attempts.providers import ProviderCallStats
 from trialyard.domain.attempts.stages import StageResult
 from trialyard.domain.attempts.usage import TranscriptSummary, Usage
@@ -22,6 +22,8 @@ MAX_LOG_BYTES = 128 * 1024 * 1024
 
 
 class StepName(StrEnum):
+    """The steps that an attempt can take, in their usual order."""
+
     PREPARE = "prepare"
     LOOK_UP = "look_up"
     IMAGE = "image"
@@ -59,6 +61,8 @@ _REPEATED_STEPS = (StepName.SEAL, StepName.VERIFY, StepName.SERVICES_STILL_UP, S
 
 
 class StepOutcome(StrEnum):
+    """How a step ended."""
+
     OK = "ok"
     TIMED_OUT = "timed_out"
     FAILED = "failed"
@@ -66,6 +70,8 @@ class StepOutcome(StrEnum):
 
 
 class Step(BaseModel):
+    """One try at one step of an attempt."""
+
     name: str
     stage: str | None = None
     run: int = Field(default=0, description="How often the stage's verifier had been run again by then.")
@@ -83,16 +89,20 @@ class Step(BaseModel):
 
     @property
     def done(self) -> bool:
-        """It ran to an end that is no fault, which for a command may be its deadline."""
+        """Whether it ran to an end that is no fault, which for a command may be its deadline."""
         return self.outcome in (StepOutcome.OK, StepOutcome.TIMED_OUT) and self.message is None
 
 
 class Process(Value):
+    """A process that an agent left running."""
+
     pid: int
     command: str
 
 
 class Image(Value):
+    """A container image, with the parts of its configuration that a sandbox depends on."""
+
     id: str
     name: str = ""
     architecture: str = ""
@@ -104,6 +114,8 @@ class Image(Value):
 
 
 class Composed(Value):
+    """The images and host names of a Compose task's services."""
+
     images: dict[str, Image] = Field(description="By service.")
     hosts: list[str] = Field(description="The names that the services have for each other.")
     main_reaches_out: bool = Field(default=True, description="False if it is only on internal networks.")
@@ -119,6 +131,8 @@ class Installed(Value):
 
 
 class Engine(Value):
+    """A Docker engine or a Kubernetes namespace that runs sandboxes."""
+
     id: str
     kind: str
     version: str
@@ -140,6 +154,8 @@ class StoredFile(Value):
 
 
 class AttemptRecord(BaseModel):
+    """All that is stored of an attempt but its log and files. Its fields are a stored format."""
+
     steps: list[Step] = Field(default_factory=list)
     sandbox: str | None = None
     engine: Engine | None = None
@@ -159,6 +175,7 @@ class AttemptRecord(BaseModel):
     stages: list[StageResult] = Field(default_factory=list)
     usage: Usage | None = None
     standing: ProviderCallStats | None = None
+    """How the agent's model calls went, once its token has been revoked."""
     spend_limit_reached: bool = False
     key_exposed: bool = False
     egress: Egress | None = None
@@ -181,9 +198,9 @@ class AttemptRecord(BaseModel):
     starved_in: str | None = None
     """The first step by whose end the kernel had killed a process because the engine's machine lacked memory."""
     passed_disk_allowance: bool = False
-    """Of the latest command: the agent's, or a run of the verifier."""
+    """The latest command was killed for what it wrote. Read `agent_passed_disk_allowance` or a run's `problem`."""
     run: int = 0
-    """How often the verifier of the stage at hand has been run again."""
+    """How often the verifier of the current stage has been run again."""
     verifications: list[Verification] = Field(default_factory=list)
     control: "AttemptRecord | None" = None
     """Of the control run that is under way."""
@@ -191,12 +208,12 @@ class AttemptRecord(BaseModel):
     files_cut: bool = False
     notes: list[str] = Field(default_factory=list)
     verdict: Outcome | None = None
-    """What the verifier made of the stage at hand."""
+    """What the verifier made of the current stage."""
     outcome: Outcome | None = None
 
     @property
     def agent_ran(self) -> bool:
-        """In a regrade, what it left has been restored."""
+        """Whether an agent has started in any stage, or a regrade has restored what one left."""
         return self.done(StepName.RESTORE) or any(step.name == StepName.AGENT and step.deadline for step in self.steps)
 
     @property
@@ -205,7 +222,7 @@ class AttemptRecord(BaseModel):
 
     @property
     def verification(self) -> Verification | None:
-        """The run of the verifier that is at hand, once it has begun."""
+        """The current run of the verifier, once it has begun."""
         own = [each for each in self.stage_verifications if each.sandbox == "agent"]
         return own[self.run] if self.run < len(own) else None
 
@@ -246,7 +263,7 @@ class AttemptRecord(BaseModel):
 
     @property
     def agent_failed_to_start(self) -> bool:
-        """It has a relay, and ended before its first call. That says nothing about the engine."""
+        """Whether an agent with a relay ended before its first call. That says nothing about the engine."""
         fault = self.outcome and self.outcome.fault
         return bool(
             self.standing
@@ -257,7 +274,7 @@ class AttemptRecord(BaseModel):
         )
 
     def charge(self, allowance: float) -> float:
-        """What counts against the job's spend limit. An agent that was lost may have used all that it had."""
+        """Return what counts against the job's spend limit. An agent that was lost may have used all that it had."""
         if self.standing:
             return self.standing.spent_usd
         return (
@@ -289,7 +306,7 @@ class AttemptRecord(BaseModel):
         return next(reversed(self.tries(name)), None)
 
     def tries(self, name: StepName) -> list[Step]:
-        """The steps of that name, but for those of earlier stages and of earlier runs of the verifier."""
+        """Return the steps of that name, but for those of earlier stages and of earlier runs of the verifier."""
         return [
             step
             for step in self.steps
@@ -298,14 +315,25 @@ class AttemptRecord(BaseModel):
             and (step.run == self.run or name not in _REPEATED_STEPS)
         ]
 
+    def note_once(self, *notes: str) -> None:
+        """Add the notes that the record does not have yet."""
+        self.notes += [note for note in notes if note not in self.notes]
+
+    def note_overrun(self) -> None:
+        self.timed_out, self.exit_code = True, TIMEOUT_EXIT_CODE
+
+    def begin_rerun(self) -> None:
+        """Move on to the next run of the current stage's verifier."""
+        self.run, self.passed_disk_allowance = self.run + 1, False
+
     def enter(self, stage: str) -> None:
+        """Move on to a stage, and forget what was only true of the one before."""
         self.stage, self.timed_out, self.background_processes = stage, False, []
         self.run, self.passed_disk_allowance = 0, False
-        self.verdict = self.standing = self.exit_code = self.transcript = self.verifier_image = (
-            self.verifier_composed
-        ) = None
+        self.verdict = self.standing = self.exit_code = self.transcript = None
+        self.verifier_image = self.verifier_composed = None
 
     def end_stage(self, outcome: Outcome) -> None:
-        """Again, if its outcome is revised."""
+        """Record the current stage's result, in place of any that it has."""
         result = StageResult(name=self.stage or "", **dict(self) | dict(outcome))
         self.stages = [*(each for each in self.stages if each.name != result.name), result]

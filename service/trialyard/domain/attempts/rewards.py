@@ -24,7 +24,7 @@ class NoHeadlineError(TaskError):
 
 
 def parse_rewards(files: Mapping[str, bytes], reward_key: str | None = None) -> Rewards:
-    """A bad `reward.json` is an error even beside a good `reward.txt`, as in Harbor."""
+    """Parse a verifier's reward files. A bad `reward.json` is an error even beside a good `reward.txt`."""
     if not any(name in files for name in REWARD_FILES):
         raise TaskError("the verifier wrote neither reward.json nor reward.txt to /logs/verifier")
     named = _parse_json(_text("reward.json", files["reward.json"])) if "reward.json" in files else {}
@@ -44,7 +44,7 @@ def with_reward_txt(named: Rewards, content: bytes | None, reward_key: str | Non
 
 
 def headline(rewards: Rewards, reward_key: str | None = None) -> float:
-    """The one of the rewards that is the score."""
+    """Return the reward that is the score. Raises NoHeadlineError."""
     if (reward := find_headline(rewards, reward_key)) is not None:
         return reward
     # No key is shortened, which could leave part of a secret unredacted.
@@ -64,7 +64,7 @@ def find_headline(rewards: Rewards, reward_key: str | None) -> float | None:
 
 
 def redact_keys(rewards: Rewards, redact: Callable[[str], str], reward_key: str | None) -> Rewards:
-    """The same headline, and as many rewards. The keys that choose the headline are public, and stay."""
+    """Redact the rewards' keys, and keep every reward. The keys that choose the headline are public, and stay."""
     redacted: Rewards = {}
     for number, (key, value) in enumerate(rewards.items()):
         shown = key if key in ("reward", reward_key) else redact(key)

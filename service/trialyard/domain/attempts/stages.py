@@ -17,6 +17,8 @@ _BEFORE_THE_AGENT = ("stage_setup", "agent_setup", "agent")
 
 
 class StageResult(Value):
+    """How one stage of a task ended."""
+
     name: str
     reward: float | None = None
     rewards: Rewards | None
@@ -39,7 +41,7 @@ def lets_go_on(stage: Stage, rewards: Rewards) -> bool:
 
 
 def earned_before(results: Sequence[StageResult]) -> Outcome | None:
-    """A stage's set-up often needs the work of those before, and an agent that failed them must keep its score."""
+    """Return the score that an agent keeps if the last stage could not be set up after one that it failed."""
     *earlier, last = results
     unprepared = last.fault is not None and last.fault.kind is FaultKind.TASK and last.fault.step in _BEFORE_THE_AGENT
     if unprepared and any(result.reward is not None and result.reward < 1 for result in earlier):
@@ -50,7 +52,7 @@ def earned_before(results: Sequence[StageResult]) -> Outcome | None:
 def combine(
     task: Task, results: Sequence[StageResult], last: Outcome, *, forfeits: bool, reward_key: str | None
 ) -> Outcome:
-    """A stage that could not be graded leaves the trial so: a mean of the others would hide the fault.
+    """Return a trial's outcome from its stages'. One that is ungraded leaves the trial so: a mean would hide that.
 
     `forfeits`: the agent ended the trial, so the stages left count as 0. Otherwise that would pay better than failing.
     """
@@ -70,10 +72,10 @@ def combine(
 
 
 def _mean(values: Iterable[float], count: int) -> float:
-    """Exactly, so that stages that all score 1 have a mean of 1, and large rewards cannot overflow."""
+    """Average exactly, so that stages that all score 1 have a mean of 1, and large rewards cannot overflow."""
     return float(sum(map(Fraction, values)) / count)
 
 
 def stage_folder(stage: str | None) -> str:
-    """What comes before the paths of a stage's files, in a task and in a trial."""
+    """Return what comes before the paths of a stage's files, in a task and in a trial."""
     return f"steps/{stage}/" if stage else ""

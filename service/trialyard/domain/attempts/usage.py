@@ -9,6 +9,8 @@ from trialyard.domain.values import Value
 
 
 class Tokens(Value):
+    """The tokens that model calls have used."""
+
     input_tokens: int = Field(default=0, description="Cache reads and writes included.")
     cached_tokens: int = Field(default=0, description="Read from the provider's cache.")
     cache_write_tokens: int = 0
@@ -19,7 +21,7 @@ class Tokens(Value):
 
 
 class PricedTokens(Tokens):
-    """With what only the price depends on."""
+    """Token counts, with the further detail that a price depends on."""
 
     cache_write_1h_tokens: int = 0
 
@@ -29,6 +31,8 @@ Price = Callable[[str | None, Tokens], float | None]
 
 
 class Usage(Value):
+    """The number, tokens and cost of an agent's model calls."""
+
     source: Literal["proxy", "transcript"] = Field(description="A transcript is the agent's own word.")
     calls: int = 0
     failed_calls: int = 0
@@ -57,6 +61,8 @@ class Usage(Value):
 
 
 class TranscriptSummary(Value):
+    """Counts of what an agent's transcript shows."""
+
     steps: int
     tool_calls: dict[str, int] = Field(description="By the tool's name.")
     skill_uses: dict[str, int] = Field(description="For each of the job's skills.")

@@ -118,33 +118,50 @@ CONCLUSIONS = {
 
 def decide(runs: Sequence[Verification], retry_window: float) -> Decision:
     """Return what follows the last of a stage's runs. A failed download is retried for `retry_window` seconds."""
-    trial = experiment(runs)
-    own = next(run for run in reversed(trial) if run.sandbox == "agent")
-    control = next((run for run in trial if run.sandbox == "control"), None)
+    relevant = experiment(runs)
+    own = next(run for run in reversed(relevant) if run.sandbox == "agent")
+    control = next((run for run in relevant if run.sandbox == "control"), None)
     # A run that lost a download may have done half its work, such as applying a patch, and so spoilt the next.
-    may_be_spoilt = own.failed and bool(trial[0].unreachable) and not own.unreachable
-    is_tampered = _is_tampered(own, control)
-    # A control run that broke off has not shown which files the tests change, so the kill may have cost the score.
-    was_killed_for_it = own.agent_stopped and any(run.tampering for run in trial) and (own.failed or is_tampered)
-    if was_killed_for_it and control and control.with_solution and control.doubt and not control.lost_private_logs:
-        return Decision.BLAME_NETWORK if control.unreachable else Decision.BLAME_TASK
-    if own.doubt is None and not (may_be_spoilt or is_tampered):
+    may_be_spoilt = own.failed and bool(relevant[0].unreachable) and not own.unreachable
+    if control and _kill_may_have_cost_the_score(own, control, relevant):
+        return _blame_by(control)
+    if not (own.doubt or may_be_spoilt or _is_tampered(own, control)):
         ruling = rules_out_private_logs(runs)
         return Decision.UNGUARDABLE if own.failed and ruling and ruling.repeatable is False else Decision.ACCEPT
     if control is None:
-        waits = own.unreachable and seconds_in_doubt(trial) < retry_window
+        waits = own.unreachable and seconds_in_doubt(relevant) < retry_window
         return Decision.WAIT_AND_RERUN if waits else Decision.CONTROL
     if may_be_spoilt and control.repeatable is False:
         return Decision.SPOILT
-    if own.doubt is None and not is_tampered:
-        return Decision.ACCEPT
-    if control is not trial[-1]:
-        return Decision.TAMPERED if is_tampered else Decision.BLAME_AGENT
-    if is_tampered:
+    return _after_control(own, control) if control is relevant[-1] else _after_rerun(own, control)
+
+
+def _after_control(own: Verification, control: Verification) -> Decision:
+    """Decide when the control run is the latest run."""
+    if _is_tampered(own, control):
         return Decision.RERUN
-    if control.unreachable:
-        return Decision.BLAME_NETWORK
-    return Decision.RERUN if control.doubt is None or control.lost_private_logs else Decision.BLAME_TASK
+    if own.doubt is None:
+        return Decision.ACCEPT
+    failed_too = control.unreachable or (control.doubt and not control.lost_private_logs)
+    return _blame_by(control) if failed_too else Decision.RERUN
+
+
+def _after_rerun(own: Verification, control: Verification) -> Decision:
+    """Decide when the agent's work has been verified again since the control run."""
+    if _is_tampered(own, control):
+        return Decision.TAMPERED
+    return Decision.BLAME_AGENT if own.doubt else Decision.ACCEPT
+
+
+def _blame_by(control: Verification) -> Decision:
+    return Decision.BLAME_NETWORK if control.unreachable else Decision.BLAME_TASK
+
+
+def _kill_may_have_cost_the_score(own: Verification, control: Verification, runs: Sequence[Verification]) -> bool:
+    """Whether the agent's processes were killed for tampering that a control run, which broke off, did not confirm."""
+    was_killed = own.agent_stopped and any(run.tampering for run in runs)
+    broke_off = control.with_solution and bool(control.doubt) and not control.lost_private_logs
+    return was_killed and broke_off and (own.failed or _is_tampered(own, control))
 
 
 def _is_tampered(own: Verification, control: Verification | None) -> bool:
@@ -183,8 +200,8 @@ def experiment(runs: Sequence[Verification]) -> Sequence[Verification]:
     return runs[max(first_download, first_unguarded) :]
 
 
-def seconds_in_doubt(trial: Sequence[Verification]) -> float:
-    first, last = trial[0].finished_at, trial[-1].finished_at
+def seconds_in_doubt(runs: Sequence[Verification]) -> float:
+    first, last = runs[0].finished_at, runs[-1].finished_at
     return (last - first).total_seconds() if first and last else 0
 
 

@@ -71,6 +71,10 @@ async def describe(client: EngineClient) -> Engine:
 
 
 class DockerBackend:
+    """The back end for one Docker engine, which starts a container at once or refuses it."""
+
+    pending_budget = 0.0
+    restricts_by_proxy = False
     has_room = True
     waiting = 0
 
@@ -109,7 +113,7 @@ class DockerBackend:
         await check_disk(self._client, self._built)
 
     def check(self, *, restricted: bool = False, project: Project | None = None) -> None:
-        """All that a task can say is said in Docker's terms."""
+        """Accept everything: tasks are written in Docker's terms."""
 
     async def image(self, spec: ImageSpec, output: Sink, begin: Begin) -> Image:
         return await self._images.get(spec, output, begin)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from typing import IO, Any
 from uuid import UUID
@@ -23,6 +23,7 @@ from trialyard.sandbox.docker.networks import Bridge, Bridges
 from trialyard.sandbox.docker.service_config import gpu_requests, overlay, restart_policy
 from trialyard.sandbox.docker.services import ComposeServices, ServiceContainer, Watchdog
 from trialyard.sandbox.docker.sidecar import ProxySidecar
+from trialyard.sandbox.exec.scripted import ScriptedSandbox
 from trialyard.sandbox.labels import labels_of
 from trialyard.sandbox.protocol import FileSource, Fill, SandboxSpec, Script, Sink
 from trialyard.settings import MIB, Settings
@@ -41,7 +42,11 @@ _TASK_CANNOT_START = re.compile(
 )
 
 
-class DockerSandbox:
+class DockerSandbox(ScriptedSandbox):
+    """A sandbox on a Docker engine."""
+
+    proxy: ProxySidecar | None = None
+
     def __init__(
         self,
         client: EngineClient,
@@ -54,6 +59,7 @@ class DockerSandbox:
         ca_bundle: bytes | None,
         watchdog: Watchdog,
     ) -> None:
+        super().__init__(spec.handle, ServiceContainer(client, spec.handle))
         self._client = client
         self._bridges = bridges
         self._spec = spec
@@ -61,9 +67,7 @@ class DockerSandbox:
         self._engine_cpus = engine_cpus
         self._watchdog = watchdog
         self._labels = labels_of(spec, installation)
-        self.handle = spec.handle
         self._services = ComposeServices(client, bridges.firewall, spec, settings, self._labels)
-        self.proxy: ProxySidecar | None = None
         if spec.proxy:
             self.proxy = ProxySidecar(
                 client, bridges, spec, settings, network=self.handle, labels=self._labels, ca_bundle=ca_bundle
@@ -168,7 +172,7 @@ class DockerSandbox:
         }
 
     def _name_resolution(self) -> dict[str, list[str]]:
-        """In a restricted network, the engine's resolver would pass questions on from outside it."""
+        """Return the DNS options. In a restricted network, the engine's resolver would pass lookups on."""
         own = [f"{commands.HOST}:{self.proxy.address}"] if self.proxy else []
         if self.proxy and self._spec.proxy and self._spec.proxy.filters_dns:
             # Only the firewall keeps a forged packet from the engine's host.
@@ -212,12 +216,9 @@ class DockerSandbox:
         except EngineError as error:
             raise (TaskError(str(error)) if calls.LEADS_NOWHERE.search(str(error)) else error) from None
 
-    def download(self, path: str) -> AbstractAsyncContextManager[AsyncIterator[bytes] | None]:
-        return calls.copy_out(self._client, self.handle, path)
-
     @asynccontextmanager
     async def original(self, image: Image) -> AsyncIterator[FileSource]:
-        """From a container that never starts. One that an error leaves behind is the sweeper's."""
+        """Read them from a container that never starts. One that an error leaves behind is the sweeper's."""
         name = f"{self.handle}-original"
         with ignoring(409):
             await calls.create_for_files(self._client, image, self._labels, name=name)

@@ -22,6 +22,8 @@ unset {variables}; set -- "${{@:1:{count}}}"; printf '\\2'
 
 
 class ChainedExec:
+    """One call to the engine that runs two scripts, and is followed in the background."""
+
     def __init__(self, sandbox: Sandbox, first: Script, second: Script, background: TaskGroup) -> None:
         count, variables = len(second.args), " ".join(first.env)
         text = _BOTH.format(first=first.text, second=second.text, count=count, after=count + 1, variables=variables)
@@ -41,7 +43,7 @@ class ChainedExec:
         return False
 
     async def follow_second(self, stdout: Sink, stderr: Sink) -> int:
-        """As `Sandbox.run` would."""
+        """Stream the second script's output and return its exit code, as `Sandbox.run` would."""
         try:
             for is_stdout, chunk in self._early:
                 await (stdout if is_stdout else stderr)(chunk)
@@ -54,7 +56,7 @@ class ChainedExec:
         return self._ending
 
     def close(self) -> None:
-        """Drops the connection. What has been launched runs on."""
+        """Drop the connection. What has been launched runs on."""
         self._scope.cancel()
         self._chunks.close()
 

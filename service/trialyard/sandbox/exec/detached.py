@@ -6,20 +6,36 @@
 import math
 import re
 import shlex
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
-from typing import IO, TypeVar
+from typing import TypeVar
 
 import anyio
+import tenacity
 
 from trialyard.domain.attempts.record import Process
-from trialyard.domain.faults import InfrastructureError, TaskError
+from trialyard.domain.faults import InfrastructureError, TaskError, unwrapped
 from trialyard.domain.tasks.task import MAX_BUDGET
 from trialyard.sandbox.exec import inline, private_logs
 from trialyard.sandbox.exec.chained import ChainedExec
-from trialyard.sandbox.exec.housekeeping import Captured, explain_failure, run_checked
-from trialyard.sandbox.protocol import ROOT, FileSource, RetryBudget, Sandbox, SandboxEndedError, Script, Sink
+from trialyard.sandbox.exec.disk import DiskAllowance
+from trialyard.sandbox.exec.downloads import copy_file
+from trialyard.sandbox.exec.housekeeping import Captured, explain_failure
+from trialyard.sandbox.protocol import (
+    ROOT,
+    Command,
+    ExecOptions,
+    Exit,
+    FileSource,
+    Sandbox,
+    SandboxEndedError,
+    Script,
+    Sink,
+    is_root,
+    output_path,
+    state_folder,
+)
 from trialyard.sandbox.script_texts import script_text
 
 # How long the sandbox's own watchdog gets before the worker steps in.
@@ -35,169 +51,86 @@ _UNKNOWN_USER = re.compile(r"unable to find (user|group)")
 T = TypeVar("T")
 
 
-def state_folder(command_name: str) -> str:
-    """Not under /tmp or /logs, which agents clear."""
-    return f"/.trialyard/{command_name}"
+def step_script(command: Command, action: str, cap: int = 0, unless: str = "") -> Script:
+    """Return the call of `step.sh` that takes that action on the command."""
+    launches = action in ("run", "launch")
+    limits = [str(command.mark), str(math.ceil(command.budget * 100)), str(cap)]
+    line = f"exec <{shlex.quote(stdin_path(command))}\n{command.line}" if command.stdin else command.line
+    args = [action, state_folder(command.name), *limits, command.workdir, line if launches else unless]
+    user, env = (command.user, command.env) if launches else (ROOT, {})
+    if command.private_group or (command.private_logs and not is_root(command.user)):
+        user = f"{user.partition(':')[0] or ROOT}:{private_logs.GROUP}"
+    parts = {
+        "confine": command.confined,
+        "private_logs": command.private_logs,
+        "local_names": command.knows_local_names,
+        "disk": command.disk_mb,
+    }
+    text = "".join(script_text(name) for name, wanted in parts.items() if wanted) + script_text("step")
+    if command.private_logs:
+        text = f"trialyard_private_logs={shlex.quote(command.private_logs)}\n{text}"
+    return Script(text, args, user, env, needs_lease=action not in ("resume", "expire"))
 
 
-def output_path(command_name: str) -> str:
-    return f"{state_folder(command_name)}/output"
-
-
-def is_root(user: str) -> bool:
-    return user.partition(":")[0] in ("", "0", "root")
-
-
-@dataclass(frozen=True)
-class Command:
-    name: str
-    """Unique in its sandbox: a second command of this name attaches to the first."""
-    line: str
-    user: str
-    workdir: str
-    budget: float
-    mark: int
-    """Killing a command also kills what commands with lower marks started."""
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    gathers_logs: bool = False
-    private_logs: str | None = None
-    """A folder to which /logs/verifier leads, but not for processes that are confined or have another user or group."""
-    private_group: bool = False
-    """To that end it has a primary group that no other process has. If not, it has the capability that they lack."""
-    confined: bool = True
-    """It gives up a capability, if it is root."""
-    knows_local_names: bool = False
-    """The sandbox's own names resolve, and bypass any proxy."""
-    disk_mb: int | None = None
-    """How much it may write. The free space is watched only if this is set."""
-
-    def script(self, action: str, cap: int = 0, unless: str = "") -> Script:
-        launches = action in ("run", "launch")
-        limits = [str(self.mark), str(math.ceil(self.budget * 100)), str(cap)]
-        args = [action, state_folder(self.name), *limits, self.workdir, self.line if launches else unless]
-        user, env = (self.user, self.env) if launches else (ROOT, {})
-        if self.private_group or (self.private_logs and not is_root(self.user)):
-            user = f"{user.partition(':')[0] or ROOT}:{private_logs.GROUP}"
-        parts = {
-            "confine": self.confined,
-            "private_logs": self.private_logs,
-            "local_names": self.knows_local_names,
-            "disk": self.disk_mb,
-        }
-        text = "".join(script_text(name) for name, wanted in parts.items() if wanted) + script_text("step")
-        if self.private_logs:
-            text = f"trialyard_private_logs={shlex.quote(self.private_logs)}\n{text}"
-        return Script(text, args, user, env, needs_lease=action not in ("resume", "expire"))
-
-    def first_script(self, action: str, cap: int) -> Script:
-        """The script of the first call. Later calls gather no logs, in case that is what broke the connection."""
-        script = self.script(action, cap)
-        return inline.gathering(script) if self.gathers_logs else script
-
-
-@dataclass
-class Exit:
-    code: int | None = None
-    """None if the command killed the process that would have recorded it."""
-    timed_out: bool = False
-    seconds_ago: float = 0
-    oom_kills: int = 0
-    """In the whole life of the sandbox."""
-    starved: bool = False
-    """Those kills were for the machine's lack of memory, and not for what the sandbox used."""
-    disk_full: bool = False
-    """At some time while the command ran."""
-    survivors: list[Process] = field(default_factory=list)
-    is_forking: bool = False
-    """No survivor was seen, but some process was starting others."""
-    unlinked: bool = False
-    """/logs/verifier no longer led to the command's private logs when it ended."""
-    logs: FileSource | None = None
-    """Has /logs as the command left them, if they were asked for and could be gathered."""
-
-
-@dataclass(frozen=True)
-class Observers:
-    """Functions that hear of a command while it runs."""
-
-    on_start: Callable[[float], Awaitable[None]] | None = None
-    """Told how long it has run, once it is first seen running."""
-    on_found_tests: Callable[[], None] = lambda: None
-    """Told, before `on_start`, if the sandbox had a folder of tests before the command started."""
-    on_free_space: Callable[[int], None] = lambda _: None
-    """Told the free MiB of the sandbox's disk, when that changes."""
-
-
-async def local_names(sandbox: Sandbox) -> list[str]:
-    """The names and addresses that the sandbox has for itself."""
-    said = Captured()
-    await sandbox.run(Script(script_text("local_names") + "local_names"), said.write, Captured().write)
-    return str(said).split(",")[1:]
-
-
-async def reap(sandbox: Sandbox, command: Command, *, unless: str) -> None:
-    """Kill the command's process group and every escapee, and confirm it, unless that file exists."""
-    await run_checked(sandbox, command.script("reap", unless=unless), "confirm that the step's processes are gone")
-
-
-async def expire(sandbox: Sandbox, command: Command) -> None:
-    """End the command as its deadline would."""
-    await run_checked(sandbox, command.script("expire"), "stop the command")
+def stdin_path(command: Command) -> str:
+    return state_folder(f"{command.name}.stdin")
 
 
 class Execution:
     """One command, followed through lost connections until it has ended."""
 
     def __init__(
-        self,
-        sandbox: Sandbox,
-        command: Command,
-        *,
-        output: Sink,
-        cap: int,
-        patience: RetryBudget,
-        deadline: float | None = None,
-        observers: Observers | None = None,
-        files: IO[bytes] | None = None,
-        head_start: ChainedExec | None = None,
+        self, sandbox: Sandbox, command: Command, output: Sink, options: ExecOptions, chained: ChainedExec | None
     ) -> None:
-        """`output` gets each byte once, up to a little past `cap`.
-
-        `deadline`, on anyio's clock, says that the command was launched before: it is then never
-        launched again.
-        `files` is a tar that is unpacked before the launch, and never after it.
-        `head_start` has the command's first script as its second.
-        """
+        """`chained` is a call under way, whose second script is the command's first."""
         self._sandbox = sandbox
         self._command = command
         self._output = output
-        self._cap = cap
-        self._patience = patience
-        self._deadline = deadline
-        self._observers = observers or Observers()
-        self._files = files
-        self._head_start = head_start
+        self._options = options
+        self._retry_budget = options.retry_budget
+        self._deadline = options.resume_until
+        self._files = options.files
+        self._chained = chained
+        self._disk = DiskAllowance(sandbox, command, options.retry_budget.with_silence)
         self._is_first = True
         self._delivered = 0
         self._backstop = anyio.CancelScope()
         self._connected = False
+        self.logs: FileSource | None = None
+        """Has /logs as the command left them, if they came with its end."""
 
     async def wait(self) -> Exit:
-        self._backstop.deadline = anyio.current_time() + self._patience.with_silence
+        try:
+            with unwrapped():
+                async with anyio.create_task_group() as group:
+                    group.start_soon(self._disk.enforce, self._options.on_disk_passed)
+                    ended = await self._follow_to_deadline()
+                    group.cancel_scope.cancel()
+        except SandboxEndedError:
+            # Its last words often say why.
+            with suppress(InfrastructureError):
+                path = output_path(self._command.name)
+                await copy_file(self._sandbox, path, self._options.output_cap + 1, self._replay())
+            raise
+        ended.passed_disk_allowance = await self._disk.is_passed_at_end(disk_was_full=ended.disk_full)
+        return ended
+
+    async def _follow_to_deadline(self) -> Exit:
+        self._backstop.deadline = anyio.current_time() + self._retry_budget.with_silence
         if self._deadline is not None:
             self._arm_backstop(self._deadline)
         with self._backstop:
             return await self._persist(self._follow)
         if self._deadline is None:
-            raise InfrastructureError(f"the command did not start within {self._patience.with_silence:g} s")
+            raise InfrastructureError(f"the command did not start within {self._retry_budget.with_silence:g} s")
         # The watchdog was killed or frozen, or the output has not all arrived yet.
-        with anyio.move_on_after(self._patience.with_silence):
-            await self._persist(lambda: expire(self._sandbox, self._command))
+        with anyio.move_on_after(self._retry_budget.with_silence):
+            await self._persist(partial(self._sandbox.expire, self._command))
             return await self._persist(self._follow)
         raise InfrastructureError("the command passed its deadline, and could not be confirmed stopped")
 
-    def replay(self) -> Sink:
-        """A sink for the output file from its first byte. It passes on what has not been seen."""
+    def _replay(self) -> Sink:
+        """Return a sink for the output file from its first byte. It passes on what has not been seen."""
         position = 0
 
         async def deliver(chunk: bytes) -> None:
@@ -214,35 +147,38 @@ class Execution:
         self._backstop.deadline = max(deadline, anyio.current_time()) + _BACKSTOP_SECONDS
 
     async def _persist(self, action: Callable[[], Awaitable[T]]) -> T:
-        """The command runs on whatever happens to a connection, so giving up early would waste it."""
-        pause, last_contact = _FIRST_PAUSE, anyio.current_time()
-        while True:
-            self._connected = False
-            try:
-                return await action()
-            except SandboxEndedError:
-                raise
-            except InfrastructureError as error:
-                if self._connected:
-                    pause, last_contact = _FIRST_PAUSE, anyio.current_time()
-                limit = self._patience.given(error) if self._deadline is None else self._patience.with_silence
-                if anyio.current_time() - last_contact > limit:
-                    raise
-            await anyio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+        """Repeat a call that fails. The command runs on whatever happens to a connection, so giving up wastes it."""
+        failures, last_contact, self._connected = 0, anyio.current_time(), False
+
+        def is_worth_retrying(error: BaseException) -> bool:
+            nonlocal failures, last_contact
+            if not isinstance(error, InfrastructureError) or isinstance(error, SandboxEndedError):
+                return False
+            if self._connected:
+                failures, last_contact = 0, anyio.current_time()
+            failures, self._connected = failures + 1, False
+            limit = self._retry_budget.given(error) if self._deadline is None else self._retry_budget.with_silence
+            return anyio.current_time() - last_contact <= limit
+
+        return await tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(is_worth_retrying),
+            wait=lambda _: min(_FIRST_PAUSE * 2 ** min(failures - 1, 10), _LONGEST_PAUSE),
+        )(action)
 
     async def _follow(self) -> Exit:
         # The supervisor must be root, so a command of another user takes a call of its own.
         action = "resume" if self._deadline is not None else "run" if is_root(self._command.user) else "await"
-        logs = inline.Gathered(self._sandbox)
-        stream = _Stream(
-            self.replay(), self._launch if action == "await" else None, self._started, logs, self._observers
-        )
+        logs = inline.GatheredLogs(self._sandbox)
+        launch, on_found_tests = self._launch if action == "await" else None, self._options.on_found_tests
+        stream = _Stream(self._replay(), launch, self._started, logs, on_found_tests, self._disk.note_free_space)
         is_first, self._is_first = self._is_first, False
-        script = (self._command.first_script if is_first else self._command.script)(action, self._cap)
+        script = step_script(self._command, action, self._options.output_cap)
+        # Later calls gather no logs, in case that is what broke the connection.
+        if gathers := is_first and self._command.runs_alone:
+            script = inline.gathering(script)
         if self._files and action != "resume":
             script = inline.carrying(script, self._files)
-        run = self._head_start.follow_second if is_first and self._head_start else partial(self._sandbox.run, script)
+        run = self._chained.follow_second if is_first and self._chained else partial(self._sandbox.run, script)
         exit_code = await run(stream.on_stdout, stream.on_stderr)
         if self._files and stream.unplaced:
             await self._sandbox.upload(self._files)
@@ -255,8 +191,8 @@ class Execution:
         if stream.exit.code is None and self._deadline is not None:
             # A command that erased its state left no word of its deadline either.
             stream.exit.timed_out |= anyio.current_time() >= self._deadline - _CLOCK_SLACK
-        if is_first and self._command.gathers_logs and logs.is_whole:
-            stream.exit.logs = logs
+        if gathers and logs.is_whole and not stream.exit.timed_out:
+            self.logs = logs
         return stream.exit
 
     async def _launch(self) -> None:
@@ -268,7 +204,7 @@ class Execution:
             raise await explain_failure(self._sandbox, "launch the command", exit_code, str(output))
 
     async def _launch_script(self) -> Script:
-        script = self._command.script("launch")
+        script = step_script(self._command, "launch")
         if not self._command.private_logs:
             return script
         return await private_logs.as_user(self._sandbox, script, self._command.user, group=self._command.private_group)
@@ -279,8 +215,8 @@ class Execution:
             # The budget counts from here, so a slow engine takes nothing from it.
             self._deadline = anyio.current_time() + self._command.budget - seconds_run
             self._arm_backstop(self._deadline)
-            if self._observers.on_start:
-                await self._observers.on_start(seconds_run)
+            if self._options.on_start:
+                await self._options.on_start(seconds_run)
 
 
 class _Stream:
@@ -291,10 +227,12 @@ class _Stream:
         output: Sink,
         on_watching: Callable[[], Awaitable[None]] | None,
         on_started: Callable[[float], Awaitable[None]],
-        logs: inline.Gathered,
-        observers: Observers,
+        logs: inline.GatheredLogs,
+        on_found_tests: Callable[[], None],
+        on_free_space: Callable[[int], None],
     ) -> None:
-        self._observers = observers
+        self._on_found_tests = on_found_tests
+        self._on_free_space = on_free_space
         self._logs = logs
         self._output = output
         self._on_watching = on_watching
@@ -344,9 +282,9 @@ class _Stream:
             case ["full"]:
                 self.exit.disk_full = True
             case ["free", megabytes]:
-                self._observers.on_free_space(int(megabytes[:12]))
+                self._on_free_space(int(megabytes[:12]))
             case ["found-tests"]:
-                self._observers.on_found_tests()
+                self._on_found_tests()
             case ["forking"]:
                 self.exit.is_forking = True
             case ["unlinked"]:

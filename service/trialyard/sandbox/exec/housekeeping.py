@@ -2,23 +2,19 @@
 
 import re
 from dataclasses import dataclass
-from typing import IO
 
 from trialyard.domain.faults import InfrastructureError
-from trialyard.sandbox.exec import inline
 from trialyard.sandbox.protocol import Sandbox, SandboxEndedError, Script
 from trialyard.sandbox.script_texts import script_text
 
 _KEPT_BYTES = 256 * 1024
-_UNPLACED = 75
-_PLACED_BEFORE = 76
 _CANNOT_EXECUTE = (126, 127)
 _MISSING_PROGRAM = re.compile(r"not found|no such file|permission denied|exec format error", re.IGNORECASE)
 
 
 @dataclass
 class Captured:
-    """The start of what a script printed."""
+    """A sink that keeps the first 256 KiB of what a script prints."""
 
     data: bytes = b""
 
@@ -30,6 +26,7 @@ class Captured:
 
 
 async def run_checked(sandbox: Sandbox, script: Script, purpose: str, *, good: tuple[int, ...] = (0,)) -> int:
+    """Run a script and return its exit code. One that is not `good` raises "could not PURPOSE"."""
     output = Captured()
     exit_code = await sandbox.run(script, output.write, output.write)
     if exit_code not in good:
@@ -45,17 +42,8 @@ async def explain_failure(sandbox: Sandbox, purpose: str, exit_code: int, output
     return InfrastructureError(f"could not {purpose} (exit code {exit_code}): {output}".removesuffix(": "))
 
 
-async def empty_folders(sandbox: Sandbox, folders: list[str], *, receipt: str) -> None:
-    """At most once for each `receipt`, a path that the agent cannot have known."""
-    await run_checked(sandbox, Script(script_text("empty"), [receipt, *folders]), f"empty {', '.join(folders)}")
-
-
-def refilling(folders: list[str], tar: IO[bytes], *, receipt: str) -> Script:
-    return inline.carrying(Script(script_text("empty"), [receipt, *folders]), tar)
-
-
-async def refill_folders(sandbox: Sandbox, folders: list[str], tar: IO[bytes], *, receipt: str) -> None:
-    """`empty_folders` and then an upload, in one call if the files are small."""
-    script, purpose = refilling(folders, tar, receipt=receipt), f"empty {', '.join(folders)}"
-    if await run_checked(sandbox, script, purpose, good=(0, _UNPLACED, _PLACED_BEFORE)) == _UNPLACED:
-        await sandbox.upload(tar)
+async def local_names(sandbox: Sandbox) -> list[str]:
+    """Return the names and addresses that the sandbox has for itself."""
+    said = Captured()
+    await sandbox.run(Script(script_text("local_names") + "local_names"), said.write, Captured().write)
+    return str(said).split(",")[1:]

@@ -26,7 +26,7 @@ _ESCAPED = re.compile(rb"[^!-~]|[\\*?\[(]")
 
 
 def listing(tar: IO[bytes]) -> str | None:
-    """Three words for each entry: its mode, its path and its content. None if the tar needs an upload."""
+    """Encode a tar as three words for each entry: mode, path and content. Returns None if it needs an upload."""
     if tar.seek(0, io.SEEK_END) > _MAX_BYTES:
         return None
     tar.seek(0)
@@ -43,7 +43,7 @@ def listing(tar: IO[bytes]) -> str | None:
 
 
 def carrying(script: Script, tar: IO[bytes]) -> Script:
-    """The script gets a function `place`. If that fails, the tar is still to be uploaded."""
+    """Give the script a function `place` that unpacks the tar. If that fails, the tar is still to be uploaded."""
     return replace(script, text=script_text("place") + script.text, env={**script.env, _VARIABLE: listing(tar) or ""})
 
 
@@ -51,7 +51,7 @@ def gathering(script: Script) -> Script:
     return replace(script, text=script_text("gather") + script.text)
 
 
-class Gathered:
+class GatheredLogs:
     """A sandbox's /logs as a script reported them. Any other path is still the engine's to copy."""
 
     def __init__(self, sandbox: FileSource) -> None:
@@ -62,7 +62,7 @@ class Gathered:
         self.is_whole = False
 
     def take(self, report: bytes) -> bool:
-        """Whether that line was for it."""
+        """Consume a line that `gather.sh` printed. Returns False for any other line."""
         match report.split(b" ", 2):
             case [b"file", path, text]:
                 # Whoever is root in the sandbox can write such lines too.

@@ -21,7 +21,7 @@ _IDENTIFY = f"""{_SETPRIV} --help 2>&1 | while read -r line; do
 done"""
 
 
-class Others(IntEnum):
+class OtherProcesses(IntEnum):
     """What runs in a sandbox besides Trialyard's own processes. The values are the exit codes of `others.sh`."""
 
     NONE = 0
@@ -29,9 +29,11 @@ class Others(IntEnum):
     UNCONFINED = 4
 
 
-async def find_others(sandbox: Sandbox) -> Others:
+async def find_others(sandbox: Sandbox) -> OtherProcesses:
     script = Script(script_text("others"))
-    return Others(await run_checked(sandbox, script, "list the sandbox's processes", good=tuple(Others)))
+    return OtherProcesses(
+        await run_checked(sandbox, script, "list the sandbox's processes", good=tuple(OtherProcesses))
+    )
 
 
 async def can_lend_capability(sandbox: Sandbox) -> bool:

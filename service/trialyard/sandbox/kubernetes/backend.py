@@ -61,6 +61,10 @@ def _namespace_path(client: ClusterClient) -> str:
 
 
 class KubernetesBackend:
+    """The back end for one namespace of a Kubernetes cluster."""
+
+    restricts_by_proxy = True
+
     def __init__(
         self,
         client: ClusterClient,
@@ -73,6 +77,7 @@ class KubernetesBackend:
     ) -> None:
         self._client = client
         self._settings = settings
+        self.pending_budget: float = settings.pending_sec
         self._installation = installation
         self._ca_bundle = outbound.ca_bundle
         self._pods = PodContext(client, settings)
@@ -151,6 +156,6 @@ class KubernetesBackend:
 
 
 def _is_stuck(pod: Object) -> bool:
-    """Its node has not confirmed its end, and so is lost."""
+    """Return whether the pod's node has failed to confirm its removal, and so is lost."""
     since = pod.get("deletionTimestamp")
     return since is not None and now() - datetime.fromisoformat(since) > timedelta(seconds=REMOVAL_SECONDS)

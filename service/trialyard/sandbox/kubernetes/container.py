@@ -50,6 +50,8 @@ class ContainerProcess:
 
 @dataclass(frozen=True)
 class ContainerState:
+    """What the keeper knows of its process."""
+
     code: int | None
     """Of its process, once that has ended for good."""
     oom_kills: int
@@ -76,12 +78,14 @@ def is_shell_name(name: str) -> bool:
 
 
 def run_text(user: str, command: Sequence[str], env: Mapping[str, str]) -> str:
-    """Only a variable whose name bash cannot hold is on a command line, for a moment."""
+    """Return a script that runs a command as a user. Only a variable whose name bash cannot hold shows in `ps`."""
     others = [f"{name}={value}" for name, value in env.items() if not is_shell_name(name)]
     return call("run", user, *([*tool("env"), "--", *others] if others else []), *command, env=env)
 
 
 class PodContainer:
+    """Runs scripts in one container of a pod, and copies files in and out of it."""
+
     def __init__(self, pods: PodContext, pod: Pod, name: str, bash: Sequence[str] | None = None) -> None:
         self._client = pods.client
         self._pod = pod
@@ -101,7 +105,7 @@ class PodContainer:
     async def ask(
         self, what: str, text: str, stdin: IO[bytes] | None = None, blames: re.Pattern[str] | None = None
     ) -> str:
-        """For what is soon done, and safe to repeat. `blames` finds the errors that are the task's."""
+        """Run a short, repeatable script and return its stdout. `blames` finds the errors that are the task's."""
         for _ in range(_TRIES):
             said, noise = Captured(), Captured()
             with self._client.bounded(what):
@@ -117,12 +121,12 @@ class PodContainer:
         return str(said)
 
     async def set_variables(self, env: Mapping[str, str]) -> None:
-        """Give them to all that starts from now on, but for those whose names bash cannot hold."""
+        """Give variables to all that starts from now on, but for those whose names bash cannot hold."""
         if exports := _exports(env):
             await self.ask("set the container's variables", call("save_variables", exports))
 
     async def release(self, process: ContainerProcess) -> None:
-        """Once, however often it is asked."""
+        """Have the keeper start its process, once however often this is called."""
         text = call("release", process.user, process.workdir or "/", process.restart, *process.command, env={})
         await self.ask("start the image (the task's own needs bash)", text, blames=_CANNOT_START)
 
@@ -131,7 +135,7 @@ class PodContainer:
         return ContainerState(int(code) if code.isdigit() else None, int(oom_kills))
 
     async def run_bounded(self, command: Sequence[str], user: str, budget: float, output: Sink) -> int | None:
-        """None if its process has ended. Past the budget, kills the command's group and raises TimeoutError."""
+        """Return a command's exit code, or None if the container has ended. An overrun raises TimeoutError."""
         verdict = Captured()
         with self._client.bounded("end a command", extra=budget):
             code = await self.execute(call("bounded", user, f"{budget:.3f}", *command, env={}), output, verdict.write)
@@ -158,7 +162,7 @@ class PodContainer:
 
     @asynccontextmanager
     async def stream(self, what: str, text: str) -> AsyncIterator[AsyncIterator[bytes]]:
-        """Its stdout, which ends with no error only if it printed all, or had nothing to print."""
+        """Stream a script's stdout, which ends with no error only if it printed all, or had nothing to print."""
 
         async def chunks(execution: execs.PodExec) -> AsyncGenerator[bytes, None]:
             noise, printed = Captured(), False
@@ -196,7 +200,7 @@ class PodContainer:
             raise error
 
     async def _watch(self) -> None:
-        """A connection to a node that is lost stays open, and silent."""
+        """Raise once the container has ended. A connection to a node that is lost stays open, and silent."""
         while True:
             await anyio.sleep(self._watch_seconds)
             try:

@@ -1,7 +1,7 @@
 """A sandbox on Kubernetes: one pod, and a second for its proxy if it has one."""
 
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -16,12 +16,15 @@ from trialyard.egress import commands
 from trialyard.formats.compose.rules import as_list
 from trialyard.sandbox import compose
 from trialyard.sandbox.api_errors import ignoring
-from trialyard.sandbox.kubernetes import layout, manifests, proxy, quotas, services
+from trialyard.sandbox.exec.scripted import ScriptedSandbox
+from trialyard.sandbox.kubernetes import layout, manifests, quotas, services
 from trialyard.sandbox.kubernetes.client import Object
 from trialyard.sandbox.kubernetes.container import ENDED, PodContainer, call, run_text
 from trialyard.sandbox.kubernetes.images import RegistryImages
 from trialyard.sandbox.kubernetes.pod import Pod, PodContext, container_ending
 from trialyard.sandbox.kubernetes.policies import NetworkPolicies
+from trialyard.sandbox.kubernetes.proxy import SIZE as PROXY_SIZE
+from trialyard.sandbox.kubernetes.proxy import ProxyPod
 from trialyard.sandbox.kubernetes.services import HealthCheck
 from trialyard.sandbox.labels import SANDBOX_LABEL, labels_of
 from trialyard.sandbox.protocol import FileSource, Fill, NoRoomError, SandboxEndedError, SandboxSpec, Script, Sink
@@ -32,7 +35,11 @@ _KILLED = "trialyard.killed"
 _RETRY_DELAYS_FOR_A_POLICY = 30
 
 
-class PodSandbox:
+class PodSandbox(ScriptedSandbox):
+    """A sandbox in a Kubernetes namespace."""
+
+    proxy: ProxyPod | None = None
+
     def __init__(
         self,
         pods: PodContext,
@@ -49,16 +56,13 @@ class PodSandbox:
         self._images = images
         self._spec = spec
         self._installation = installation
-        self.handle = spec.handle
-        self._labels = labels_of(spec, installation) | {SANDBOX_LABEL: self.handle}
-        self._pod = Pod(pods, self.handle)
+        self._labels = labels_of(spec, installation) | {SANDBOX_LABEL: spec.handle}
+        self._pod = Pod(pods, spec.handle)
         self._main = self._container(MAIN)
+        super().__init__(spec.handle, self._main)
         self._is_restricted = spec.proxy is not None and spec.proxy.filters_dns
-        self.proxy: proxy.ProxyPod | None = None
         if spec.proxy:
-            self.proxy = proxy.ProxyPod(
-                pods, policies, spec, handle=self.handle, labels=self._labels, ca_bundle=ca_bundle
-            )
+            self.proxy = ProxyPod(pods, policies, spec, handle=self.handle, labels=self._labels, ca_bundle=ca_bundle)
 
     def _container(self, service: str) -> PodContainer:
         return PodContainer(self._pods, self._pod, layout.container_name(service, self._spec.services))
@@ -104,11 +108,11 @@ class PodSandbox:
             raise InfrastructureError("the egress proxy was lost while its sandbox waited for a node")
 
     async def _create(self, manifest: Object) -> Object:
-        """All or nothing, or proxies and graded sandboxes could fill a quota, each waiting for one pod more."""
-        own, spare = _proxys_usage(self.proxy is not None), quotas.Usage()
+        """Create the pod only if its verifiers fit too, or sandboxes could fill a quota, each waiting for one more."""
+        own, spare = _proxy_usage(self.proxy is not None), quotas.Usage()
         for verifier in self._spec.verifiers:
             size = manifests.resources(verifier.cpus, (verifier.memory_mb or 0) * MIB, verifier.gpus)
-            spare |= quotas.usage(size) + _proxys_usage(verifier.proxied)
+            spare |= quotas.usage(size) + _proxy_usage(verifier.proxied)
         try:
             found = await self._pod.create(manifest, self._spec.confirm_lease, beside=own + spare)
             if spare:
@@ -122,7 +126,7 @@ class PodSandbox:
         return found
 
     def _hosts(self, project: Project | None, proxy_address: str | None) -> list[str]:
-        """Not as `hostAliases`, which refuse a name with an underscore."""
+        """Return lines for /etc/hosts. `hostAliases` would refuse a name with an underscore."""
         entries = [(commands.HOST, proxy_address)] if proxy_address else []
         entries += [] if self._is_restricted else manifests.hosts(self._pods.settings)
         entries += [(name, "127.0.0.1") for name in (project.hosts if project else [MAIN])]
@@ -132,7 +136,7 @@ class PodSandbox:
         return [f"{address} {name}" for name, address in entries]
 
     async def _fill(self, project: Project) -> None:
-        """Folders go in through a container of their own, since a service may mount them read-only."""
+        """Copy the services' files in. Folders go through a container of their own, as mounts may be read-only."""
         await self._spec.confirm_lease()
         places = {name: f"{layout.VOLUMES[1:]}/{layout.volume_name(project, name)}" for name in project.volumes}
         if folders := {places[name]: Path(folder) for name, folder in project.volumes.items() if folder}:
@@ -185,12 +189,9 @@ class PodSandbox:
         await self._spec.confirm_lease()
         await self._main.upload(tar)
 
-    def download(self, path: str) -> AbstractAsyncContextManager[AsyncIterator[bytes] | None]:
-        return self._main.download(path)
-
     @asynccontextmanager
     async def original(self, image: Image) -> AsyncIterator[FileSource]:
-        """From a small pod whose keeper starts nothing. One that an error leaves behind is the sweeper's."""
+        """Read them from a small pod whose keeper starts nothing. One that an error leaves behind is the sweeper's."""
         own = self._spec
         spec = SandboxSpec(own.trial_id, own.attempt_id, own.lifetime, False, own.confirm_lease, part=f"{own.part}-o")
         other = PodSandbox(
@@ -207,7 +208,7 @@ class PodSandbox:
         await self._confirm_network(public=public)
 
     async def _confirm_network(self, *, public: bool) -> None:
-        """A cluster puts a policy into effect some time later, or never, and does not say."""
+        """Wait until the network policy holds. A cluster applies it some time later, or never, and does not say."""
         if not (self.proxy and self._is_restricted):
             return
         text = call("try_canary", await self.proxy.address(), commands.PORT, commands.CANARY_PORT)
@@ -264,5 +265,5 @@ def _publicity(*, public: bool) -> dict[str, str]:
     return {manifests.PUBLIC_LABEL: str(public).lower()}
 
 
-def _proxys_usage(proxied: bool) -> quotas.Usage:
-    return quotas.usage(proxy.SIZE) if proxied else quotas.Usage()
+def _proxy_usage(proxied: bool) -> quotas.Usage:
+    return quotas.usage(PROXY_SIZE) if proxied else quotas.Usage()

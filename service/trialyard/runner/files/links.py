@@ -3,13 +3,19 @@
 import posixpath
 import stat
 import tarfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
+from typing import IO, Protocol
 
 import anyio.lowlevel
 
-from trialyard.formats.outputs.artifacts import is_within
-from trialyard.runner.files import Files
+from trialyard.domain.tasks.compose import MAIN
+from trialyard.formats.archives.reader import tar_members
+from trialyard.formats.archives.tree import CHUNK
+from trialyard.formats.outputs.artifacts import ArtifactEntry, is_within
+from trialyard.sandbox.exec.downloads import read_tar
+from trialyard.sandbox.protocol import FileSource
 
 # The agent decides how many links there are, and how long. Each lookup is a call to the engine.
 _MAX_LOOKUPS = 400
@@ -19,8 +25,40 @@ _MAX_LINKS_ON_THE_WAY = 40
 _KERNELS_FOLDERS = ("/proc", "/sys", "/dev")
 
 
+EntryConsumer = Callable[[tarfile.TarInfo, Iterable[bytes]], bool]
+
+
+class FileTree(Protocol):
+    """Files with their headers, in a sandbox or in what was saved of one."""
+
+    async def header(self, path: str) -> tarfile.TarInfo | None:
+        """Return the header of that path in `main`, without following a link there."""
+
+    async def read(self, entry: ArtifactEntry, take: EntryConsumer) -> None:
+        """Give `take` the entries of an artifact, each with its content, for as long as that returns True."""
+
+
+class SandboxFiles:
+    """The `FileTree` of a sandbox and its services."""
+
+    def __init__(self, source: Callable[[str], FileSource]) -> None:
+        """`source` gives a service by its name."""
+        self._source = source
+
+    async def header(self, path: str) -> tarfile.TarInfo | None:
+        return await read_tar(self._source(MAIN), path, lambda stream: next(tar_members(stream), (None,))[0])
+
+    async def read(self, entry: ArtifactEntry, take: EntryConsumer) -> None:
+        def read(stream: IO[bytes]) -> None:
+            for member, content in tar_members(stream):
+                if not take(member, iter(partial(content.read, CHUNK), b"") if content else ()):
+                    return
+
+        await read_tar(self._source(entry.service), entry.source, read)
+
+
 @dataclass(frozen=True)
-class Reader:
+class ReadRights:
     """Whose rights a link is followed with. Files are copied as root, and must not show an agent more than it saw."""
 
     is_root: bool
@@ -33,21 +71,24 @@ class Reader:
 
 @dataclass(frozen=True)
 class LinkTarget:
+    """Where a link leads, as a path with no link in it."""
+
     path: str
-    """With no link in it."""
     is_folder: bool
 
 
-class Links:
-    def __init__(self, files: Files, avoids: Callable[[str], bool] = lambda _: False) -> None:
+class LinkResolver:
+    """Follows links among `FileTree`, within a limit on lookups."""
+
+    def __init__(self, files: FileTree, avoids: Callable[[str], bool] = lambda _: False) -> None:
         self._files = files
         self._avoids = avoids
         self._lookups = self._names = 0
         self.headers: dict[str, tarfile.TarInfo | None] = {}
         """What is known, by path."""
 
-    async def follow(self, path: str, reader: Reader) -> LinkTarget | None:
-        """The regular file or the folder that the path leads to, unless that is the root or cannot be reached."""
+    async def follow(self, path: str, reader: ReadRights) -> LinkTarget | None:
+        """Return the regular file or folder that the path leads to, unless that is the root or cannot be reached."""
         await anyio.lowlevel.checkpoint()
         names, at, is_folder, links = path.split("/")[::-1], "/", True, 0
         while names:
@@ -80,5 +121,5 @@ class Links:
 
 
 def _is_text(path: str) -> bool:
-    """Other bytes cannot be put in a request."""
+    """Return whether a path is valid UTF-8, as it must be to be put in a request."""
     return path == path.encode(errors="replace").decode()

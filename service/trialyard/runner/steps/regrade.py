@@ -10,19 +10,18 @@ from trialyard.domain.tasks.compose import MAIN
 from trialyard.domain.values import shorten
 from trialyard.formats.outputs import artifacts
 from trialyard.formats.outputs.artifacts import INVENTORY, Inventory, InventoryItem
-from trialyard.runner.context import Part
-from trialyard.runner.files import SandboxFiles, Take
-from trialyard.runner.hand_over import HandOver
-from trialyard.runner.spec import Saved
-from trialyard.runner.steps import RunningStep
-from trialyard.sandbox.exec import detached
+from trialyard.runner.attempt_sandbox import AttemptSandbox
+from trialyard.runner.files.hand_over import HandOver
+from trialyard.runner.files.links import EntryConsumer, SandboxFiles
+from trialyard.runner.spec import SavedTrial
+from trialyard.sandbox.protocol import state_folder
 
 # It starts the note, because other notes end in a name that the agent chose.
 _REDACTED = "with a secret redacted, the verifier got"
 
 
 def unless_redacted(outcome: Outcome, notes: list[str]) -> Outcome:
-    """A pass is a pass, but a regrade may fail for what redaction took out of the artifacts."""
+    """Leave a regrade ungraded if it may have failed for what redaction took out of the artifacts."""
     note = next((note for note in notes if note.startswith(_REDACTED)), None)
     if note is None or outcome.reward is None or outcome.reward >= 1:
         return outcome
@@ -33,7 +32,7 @@ def unless_redacted(outcome: Outcome, notes: list[str]) -> Outcome:
 class _SavedFiles:
     """The agent's files, as far as the first job kept them. A loss of ours must not become a 0."""
 
-    def __init__(self, saved: Saved, inventory: Inventory) -> None:
+    def __init__(self, saved: SavedTrial, inventory: Inventory) -> None:
         if not inventory.whole:
             raise TaskError("the first job's files passed a limit, so its artifacts may not be whole")
         self._saved = saved
@@ -59,7 +58,7 @@ class _SavedFiles:
         folder.type, folder.mode = tarfile.DIRTYPE, 0o755
         return folder if path in self._parents else None
 
-    async def read(self, entry: artifacts.ArtifactEntry, take: Take) -> None:
+    async def read(self, entry: artifacts.ArtifactEntry, take: EntryConsumer) -> None:
         link = ""
         # By their parts, so that all that is in a folder follows it, as in a tar.
         for item in sorted(self.inventory.of(entry), key=lambda item: item.path.split("/")):
@@ -75,29 +74,16 @@ class _SavedFiles:
                 return
 
 
-class Regrade(Part):
-    async def _saved(self) -> Saved:
-        assert self._bench.assignment.saved is not None
-        return await self._bench.assignment.saved()
+async def open_saved_files(saved: SavedTrial) -> _SavedFiles:
+    """Read the list of what was saved. Raises TaskError unless the artifacts were kept whole."""
+    read = saved.files.get(INVENTORY)
+    return _SavedFiles(saved, Inventory.model_validate_json(await read()) if read else Inventory())
 
-    async def _files(self, saved: Saved) -> _SavedFiles:
-        listed = INVENTORY in saved.files
-        return _SavedFiles(
-            saved, Inventory.model_validate_json(await saved.files[INVENTORY]()) if listed else Inventory()
-        )
 
-    async def look_up(self, step: RunningStep) -> None:
-        if (saved := await self._saved()).stands:
-            self._record.verdict = saved.stands
-            self._record.notes.append("the first job never came to grade this trial, so its outcome stands")
-        else:
-            await self._files(saved)
-
-    async def restore(self, step: RunningStep) -> None:
-        files, box = await self._files(await self._saved()), self._bench.main
-        async with box.receiving(detached.state_folder(f"{StepName.RESTORE}-emptied")) as transfer:
-            notes = await HandOver(
-                transfer, files.entries, files, SandboxFiles(box.source), agent_is_root=files.inventory.agent_is_root
-            ).run()
-        notes += [f"{_REDACTED} {shorten(path, 200)}" for path in sorted(files.redacted)[:20]]
-        self._record.notes += notes
+async def restore(saved: SavedTrial, target: AttemptSandbox) -> list[str]:
+    """Copy the saved artifacts into the verifier's sandbox. Returns notes for the attempt."""
+    files = await open_saved_files(saved)
+    async with target.receiving(state_folder(f"{StepName.RESTORE}-emptied")) as transfer:
+        hand_over = HandOver(transfer, files, SandboxFiles(target.source), agent_is_root=files.inventory.agent_is_root)
+        notes = await hand_over.run(files.entries)
+    return notes + [f"{_REDACTED} {shorten(path, 200)}" for path in sorted(files.redacted)[:20]]

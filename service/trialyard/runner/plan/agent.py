@@ -1,4 +1,4 @@
-"""What an agent is handed: its variables, and the files of its run folder. docs/reference/agents.md lists them."""
+"""How an agent is run: its user, its variables, and the files of its run folder. See docs/reference/agents.md."""
 
 import io
 import json
@@ -11,15 +11,22 @@ from dataclasses import dataclass
 
 from trialyard.agents import mcp_files
 from trialyard.agents.catalog import providers
+from trialyard.domain.attempts.isolation import MAX_PROBE_BUDGET
 from trialyard.domain.jobs.pins import MODEL_KEY
 from trialyard.domain.jobs.profiles import Role
 from trialyard.domain.tasks.mcp import McpServer, merge
 from trialyard.formats.archives.tar_writer import TarWriter
-from trialyard.runner.spec import AttemptSpec
-from trialyard.sandbox.protocol import AGENT_FOLDER
+from trialyard.runner.plan.environment import EnvironmentPlan
+from trialyard.runner.plan.network import NetworkPlan
+from trialyard.runner.spec import AttemptSpec, RunnerConfig
+from trialyard.sandbox.protocol import AGENT_FOLDER, is_root
 from trialyard.sandbox.script_texts import script_text
+from trialyard.system.outbound import PROXY_URL
 
 RUN_FOLDER = "/opt/trialyard/run"
+UNPRIVILEGED = "10001:10001"
+# A shorter value could be found in a variable by chance.
+_MIN_CREDENTIAL = 8
 # Claude Code's login, which the relay cannot use and which would let the agent call Anthropic past it.
 _SUBSCRIPTION = "CLAUDE_CODE_OAUTH_TOKEN"
 _PREAMBLE = """[[ -d ${HOME-} && -w $HOME ]] || export HOME=${TRIALYARD_RUN%/*}/home
@@ -37,23 +44,81 @@ _ON_PATH = """for folder in "$TRIALYARD_AGENT_DIR"/{}; do PATH=$folder:$PATH; do
 
 @dataclass(frozen=True)
 class AgentPaths:
+    """Where an agent finds its model and its files."""
+
     model_url: str
     run: str = RUN_FOLDER
     logs: str = "/logs/agent"
 
 
+IN_SANDBOX = AgentPaths(PROXY_URL)
+
+
 def line_for(script: str) -> str:
-    """From a file, so that no `pkill -f` finds the agent by the words of its own command."""
+    """Return the line that runs a script of the run folder. From a file, no `pkill -f` finds it by its words."""
     return f'exec bash "$TRIALYARD_RUN/{script}.sh"'
 
 
-class Launch:
-    def __init__(self, assignment: AttemptSpec, known: Mapping[str, str]) -> None:
-        self._assignment = assignment
+class AgentPlan:
+    """The agent's budget and output file, and its user and variables in the sandbox."""
+
+    def __init__(self, spec: AttemptSpec, environment: EnvironmentPlan, network: NetworkPlan) -> None:
+        self._spec = spec
+        self._environment = environment
+        self._network = network
+        self.profile = profile = spec.setup.profile
+        self.launch = AgentLaunch(spec, environment.variables)
+        self.is_probe = profile.role is Role.PROBE
+        self.is_oracle = profile.role is Role.ORACLE
+        self.has_run_folder_in_sandbox = spec.sandbox_setup.profile.role in (Role.AGENT, Role.PROBE)
+        self.budget = min(spec.task.agent.budget, MAX_PROBE_BUDGET) if self.is_probe else spec.task.agent.budget
+        self.output_file = None if profile.command is None else f"agent/{profile.output_file}"
+        self.must_call_model = bool(profile.providers) and not profile.model_optional and spec.pin.agent.command is None
+        """If such an agent makes no call, it has failed to start, and the model has not been measured."""
+
+    @property
+    def _declared_user(self) -> str:
+        return self._spec.task.agent.user or self._environment.image.user
+
+    @property
+    def is_demoted(self) -> bool:
+        """Whether the policy has it run as an unprivileged user in place of root."""
+        distrusted = self.has_run_folder_in_sandbox and self._spec.pin.policy.distrusts_agent
+        return distrusted and is_root(self._declared_user)
+
+    @property
+    def user(self) -> str:
+        return UNPRIVILEGED if self.is_demoted else self._declared_user
+
+    def env(self) -> dict[str, str]:
+        access = self._network.agent
+        env = self._network.env(access) | self.launch.env(IN_SANDBOX, public=self._network.passes_all(access))
+        return env | self._environment.resolve(self._spec.task.solution_env if self.is_oracle else {})
+
+    def can_read_key(self) -> bool:
+        """Return whether the agent is handed the model's real key, as it is if the task itself asks for it."""
+        parts = self._spec.secrets.get(MODEL_KEY, "").splitlines()
+        handed = [*self.env().values(), *self._environment.resolve(self._spec.task.environment.env).values()]
+        handed += [server.model_dump_json() for server in self.launch.servers()]
+        return any(part in text for part in parts for text in handed)
+
+
+def hidden_credentials(spec: AttemptSpec, config: RunnerConfig) -> list[str]:
+    """Return what no agent should be able to find."""
+    key = spec.secrets.get(MODEL_KEY, "").splitlines()
+    workers = [value for value in config.credentials if value not in spec.secrets.values()]
+    return [each for each in (*workers, *config.outbound.passwords, *key) if len(each) >= _MIN_CREDENTIAL]
+
+
+class AgentLaunch:
+    """The variables and the run folder that an agent is handed, wherever it runs."""
+
+    def __init__(self, spec: AttemptSpec, known: Mapping[str, str]) -> None:
+        self._spec = spec
         self._known = known
-        self._pin, self._provider, self._profile = assignment.pin, assignment.setup.provider, assignment.setup.profile
+        self._pin, self._provider, self._profile = spec.pin, spec.setup.provider, spec.setup.profile
         is_agent = self._profile.role is Role.AGENT
-        environment = assignment.task.environment
+        environment = spec.task.environment
         self._servers = merge(environment.mcp_servers, self._pin.mcp_servers) if is_agent else []
         self.task_skills = environment.skills_dir if is_agent else None
         self.has_folder = self._profile.role in (Role.AGENT, Role.PROBE)
@@ -62,50 +127,50 @@ class Launch:
         """Raises TaskError if a variable is missing."""
         return [server.resolve(self._known) for server in self._servers]
 
-    def env(self, places: AgentPaths, *, public: bool) -> dict[str, str]:
-        secrets, provider = dict(self._assignment.secrets), self._provider
+    def env(self, paths: AgentPaths, *, public: bool) -> dict[str, str]:
+        secrets, provider = dict(self._spec.secrets), self._provider
         key = secrets.pop(MODEL_KEY, "")
         given = self._pin.env | secrets
         if not self.has_folder:
             return self._profile.env | given
-        own = self._own_variables(places, public)
+        own = self._own_variables(paths, public)
         if provider is None:
             return self._profile.env | given | own
         withheld = {_SUBSCRIPTION, *(name for each in providers().values() for name in each.key_variables)}
         # An AWS access key that does not sign the model's calls is there for the task.
         withheld |= set(provider.signing_variables if "\n" in key else ())
         given = {name: value for name, value in given.items() if name not in withheld}
-        values = {"url": places.model_url, "token": self._assignment.stage_token, "region": provider.region}
+        values = {"url": paths.model_url, "token": self._spec.stage_token, "region": provider.region}
         filled = {name: text.format_map(values) for name, text in provider.env.items() if "{" in text}
         own |= {"TRIALYARD_MODEL_URL": values["url"], "TRIALYARD_MODEL_TOKEN": values["token"]}
         return self._profile.env | provider.env | given | filled | own
 
-    def _own_variables(self, places: AgentPaths, public: bool) -> dict[str, str]:
+    def _own_variables(self, paths: AgentPaths, public: bool) -> dict[str, str]:
         model, options = self._pin.model, self._pin.agent.options
         variables = {
-            "RUN": places.run,
-            "LOGS": places.logs,
-            "INSTRUCTION": f"{places.run}/instruction.md",
+            "RUN": paths.run,
+            "LOGS": paths.logs,
+            "INSTRUCTION": f"{paths.run}/instruction.md",
             "NETWORK": "public" if public else "restricted",
             "AGENT_DIR": self._profile.install.has_files and AGENT_FOLDER,
-            "MCP": self._servers and f"{places.run}/mcp",
-            "SKILLS": (self._pin.skills or self.task_skills) and f"{places.run}/skills",
+            "MCP": self._servers and f"{paths.run}/mcp",
+            "SKILLS": (self._pin.skills or self.task_skills) and f"{paths.run}/skills",
             **({"MODEL": str(model), "MODEL_NAME": model.name, "PROVIDER": model.provider} if model else {}),
             **{f"OPTION_{name.upper()}": v if isinstance(v, str) else json.dumps(v) for name, v in options.items()},
         }
         return {f"TRIALYARD_{name}": value for name, value in variables.items() if isinstance(value, str)}
 
     def add_files(
-        self, tar: TarWriter, at: str, places: AgentPaths, instruction: str, skills: Mapping[str, bytes]
+        self, tar: TarWriter, at: str, paths: AgentPaths, instruction: str, skills: Mapping[str, bytes]
     ) -> None:
         """`at` is the run folder's path in the archive, and `skills` has each skill's tar by its name."""
-        profile, text = self._profile, self.prompt(instruction, places)
+        profile, text = self._profile, self.prompt(instruction, paths)
         tar.folder(at, 0o777)
         # Not in the run folder, because a server that the agent leaves running may need it.
         tar.folder(posixpath.join(posixpath.dirname(at), "home"), 0o777)
         tar.data(f"{at}/instruction.md", text.encode())
         on_path = "".join(_ON_PATH.format(_as_glob(folder)) for folder in reversed(profile.install.path))
-        scripts = (("agent", self._agent_preamble(places), profile.command), ("check", "", profile.check))
+        scripts = (("agent", self._agent_preamble(paths), profile.command), ("check", "", profile.check))
         for name, preamble, script in scripts:
             if script:
                 tar.data(f"{at}/{name}.sh", f"{_PREAMBLE}{preamble}{on_path}{script}\n".encode())
@@ -117,22 +182,22 @@ class Launch:
         for name, packed in skills.items():
             _add_skill(tar, f"{at}/skills/{name}", packed)
 
-    def _agent_preamble(self, places: AgentPaths) -> str:
+    def _agent_preamble(self, paths: AgentPaths) -> str:
         # Not exported, so the model is not told.
-        own = f"TRIALYARD_BUDGET={int(self._assignment.task.agent.budget)}\n"
+        own = f"TRIALYARD_BUDGET={int(self._spec.task.agent.budget)}\n"
         own += _REPORT_MISSING * (self._pin.agent.command is not None)
-        if not self._profile.loads_bashrc or self._profile.on_host:
+        if not self._spec.sandbox_setup.profile.loads_bashrc:
             return own
-        kept = {*self.env(places, public=True), *(self._provider.key_variables if self._provider else ())} - {"PATH"}
+        kept = {*self.env(paths, public=True), *(self._provider.key_variables if self._provider else ())} - {"PATH"}
         return f"{own}{script_text('bashrc')}load_bashrc {shlex.join(sorted(kept))}\n"
 
-    def prompt(self, instruction: str, places: AgentPaths) -> str:
-        """With what the agent can be told in no other way."""
+    def prompt(self, instruction: str, paths: AgentPaths) -> str:
+        """Return the instruction, followed by what the agent can be told in no other way."""
         profile, parts = self._profile, []
         if self._servers and profile.mcp and profile.mcp.format == "instruction":
             parts.append(mcp_files.render("instruction", self.servers()))
         if profile.skills == "instruction" and (self._pin.skills or self.task_skills):
-            folder = f"{places.run}/skills"
+            folder = f"{paths.run}/skills"
             listed = "".join(f"- {folder}/{skill.name}/SKILL.md: {skill.description}\n" for skill in self._pin.skills)
             parts.append(f"Each folder in {folder} is a skill. Read its SKILL.md if it fits the task.\n{listed}")
         return "\n".join([instruction.rstrip("\n") + "\n", *parts]) if parts else instruction

@@ -4,7 +4,7 @@ import hashlib
 import io
 import posixpath
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import IO
 
@@ -13,12 +13,12 @@ import anyio
 from trialyard.domain.attempts.verifications import Verification
 from trialyard.formats.archives.reader import digest, tar_members
 from trialyard.formats.archives.tar_writer import TarWriter
-from trialyard.runner.collect import read_tar
-from trialyard.runner.context import AttemptContext, packed
-from trialyard.runner.fixtures import read_from_image
-from trialyard.runner.steps import RunningStep
-from trialyard.sandbox.exec import detached, housekeeping
-from trialyard.sandbox.protocol import Sandbox
+from trialyard.runner.attempt_sandbox import AttemptSandbox
+from trialyard.runner.files.tars import packed
+from trialyard.runner.step_runner import RunningStep
+from trialyard.runner.steps.fixtures import read_from_image
+from trialyard.sandbox.exec.downloads import read_tar
+from trialyard.sandbox.protocol import Sandbox, state_folder
 
 _LOGS = "/logs/verifier"
 _DECOY = {"reward.txt": b"0\n", "reward.json": b'{"reward": 0}\n'}
@@ -32,10 +32,10 @@ Contents = Mapping[str, tuple[int, str]]
 """The size and the digest of files, by their absolute paths."""
 
 
-def private_folder(bench: AttemptContext, verification: Verification, *, decoy: bool = False) -> str:
+def private_folder(main: AttemptSandbox, verification: Verification, *, decoy: bool = False) -> str:
     """Return where a run's private logs, or their decoy, really lie. The names do not tell which is which."""
     name = hashlib.sha256(f"{verification.started_at.timestamp()} {decoy}".encode()).hexdigest()[:12]
-    return f"{detached.state_folder(bench.plan.named('verify'))}/{name}"
+    return f"{state_folder(main.plan.stage.named('verify'))}/{name}"
 
 
 async def place_decoy(sandbox: Sandbox, folder: str) -> None:
@@ -43,46 +43,50 @@ async def place_decoy(sandbox: Sandbox, folder: str) -> None:
     await sandbox.upload(_packed_decoy(folder, _DECOY))
 
 
-async def run_decoy(bench: AttemptContext, seconds: float) -> list[str]:
+async def run_decoy(main: AttemptSandbox, seconds: float) -> list[str]:
     """Act as tests that fail would: leave /logs/verifier empty for a while, then write 0. Returns what was forged."""
-    sandbox, forged = bench.sandbox, set[str]()
-    await housekeeping.empty_folders(sandbox, [_LOGS], receipt=bench.receipt("decoy"))
+    sandbox, forged = main.sandbox, set[str]()
+    await sandbox.reset_folders([_LOGS], receipt=main.receipt("decoy"))
     for files in ({}, _DECOY):
         await sandbox.upload(_packed_decoy(_LOGS, files))
         await anyio.sleep(seconds / 2)
         forged |= await _forged(sandbox, _LOGS)
-    return sorted(map(bench.plan.redactor.text, forged))[:_MAX_PATHS]
+    return _for_record(main, forged)
 
 
-async def watch_idle_tests(bench: AttemptContext, step: RunningStep, seconds: float) -> list[str]:
+async def watch_idle_tests(main: AttemptSandbox, step: RunningStep, seconds: float) -> list[str]:
     """Return the files of the tests that change while no test runs, which only another process can have done."""
     await anyio.sleep(seconds)
-    return sorted(map(bench.plan.redactor.text, await _changed_tests(bench, step)))[:_MAX_PATHS]
+    return _for_record(main, await _changed_tests(main, step))
 
 
-async def changed_files(bench: AttemptContext, step: RunningStep, verification: Verification) -> list[str]:
+async def changed_files(main: AttemptSandbox, step: RunningStep, verification: Verification) -> list[str]:
     """Return the files of the tests that are not as they were copied in, and what was written to the decoy."""
-    plan, changed = bench.plan, set(verification.changed_files)
+    changed = set(verification.changed_files)
     if not verification.idle_sec:
-        changed |= await _changed_tests(bench, step)
+        changed |= await _changed_tests(main, step)
     if verification.private_logs:
-        decoy = private_folder(bench, verification, decoy=True)
-        changed |= {_LOGS + path.removeprefix(decoy) for path in await _forged(bench.sandbox, decoy)}
-    return sorted({plan.redactor.text(path) for path in changed})[:_MAX_PATHS]
+        decoy = private_folder(main, verification, decoy=True)
+        changed |= {_LOGS + path.removeprefix(decoy) for path in await _forged(main.sandbox, decoy)}
+    return _for_record(main, changed)
 
 
-async def _changed_tests(bench: AttemptContext, step: RunningStep) -> set[str]:
-    plan, placed, found = bench.plan, dict[str, tuple[int, str]](), dict[str, tuple[int, str]]()
+def _for_record(main: AttemptSandbox, paths: Iterable[str]) -> list[str]:
+    return sorted({main.plan.redactor.text(path) for path in paths})[:_MAX_PATHS]
+
+
+async def _changed_tests(main: AttemptSandbox, step: RunningStep) -> set[str]:
+    plan, placed, found = main.plan, dict[str, tuple[int, str]](), dict[str, tuple[int, str]]()
 
     async def add(tar: IO[bytes]) -> None:
         tar.seek(0)
         placed.update(await anyio.to_thread.run_sync(_contents, tar, "/"))
 
-    await read_from_image(bench, step, plan.tests_folders * bench.assignment.record.found_tests, add)
-    async with packed(partial(plan.write_tests, folder=await bench.assignment.task_folder(), logs={})) as tests:
+    await read_from_image(main, step, plan.files.tests_folders * plan.spec.record.found_tests, add)
+    async with packed(partial(plan.files.add_tests, folder=await plan.spec.task_folder(), logs={})) as tests:
         await add(tests)
-    for folder in plan.tests_folders:
-        found.update(await _read(bench.sandbox, folder, sum(size for size, _ in placed.values())))
+    for folder in plan.files.tests_folders:
+        found.update(await _read(main.sandbox, folder, sum(size for size, _ in placed.values())))
     watched = {*placed, *(f"{posixpath.dirname(path)}/{name}" for path in placed for name in _PYTEST_FILES)}
     return {path for path in watched if found.get(path) != placed.get(path)}
 

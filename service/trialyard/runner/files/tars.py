@@ -1,9 +1,12 @@
-"""Copies a task's folder into a sandbox's workdir, where what is already there keeps its owner and permissions."""
+"""Packs tars for a sandbox, and lays a task's folder over a workdir."""
 
 import os
 import posixpath
 import tarfile
+import tempfile
 import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -13,33 +16,45 @@ import anyio
 from trialyard.formats.archives.reader import tar_members
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.harbor import staging
-from trialyard.runner.collect import read_tar
-from trialyard.runner.context import packed
+from trialyard.sandbox.exec.downloads import read_tar
 from trialyard.sandbox.protocol import FileSource, Sandbox
 
+IN_MEMORY_BYTES = 1024 * 1024
 # About as much of a download as takes the time of one more call.
 _ENTRIES_FOR_A_CALL = 500
 _BYTES_FOR_A_CALL = 4 * 1024 * 1024
 
 
-async def lay_over(sandbox: Sandbox, folder: Path, workdir: str, *, is_stages: bool = False) -> None:
-    """A stage's links are followed, and its setup.sh is made runnable."""
+@asynccontextmanager
+async def packed(
+    add: Callable[[TarWriter], None], existing: Mapping[str, tarfile.TarInfo] | None = None
+) -> AsyncIterator[IO[bytes]]:
+    """Give a temporary tar of what `add`, in a thread, puts into it."""
+    with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES) as file:
+        await anyio.to_thread.run_sync(add, tar := TarWriter(file, time.time(), existing))
+        tar.end()
+        yield file
+
+
+async def lay_over(sandbox: Sandbox, folder: Path, workdir: str, *, of_stage: bool = False) -> None:
+    """Copy a folder into the workdir, where what is already there keeps its owner and permissions.
+
+    A stage's links are followed, and its setup.sh is made runnable.
+    """
     workdir, existing = posixpath.normpath(f"/{workdir.lstrip('/')}"), dict[str, tarfile.TarInfo]()
     await _look_inside(sandbox, folder, workdir, existing)
 
-    def write(target: IO[bytes]) -> None:
-        tar = TarWriter(target, time.time(), existing)
-        staging.add_contents(tar, folder, workdir, follow_links=is_stages)
-        if is_stages and (folder / "setup.sh").is_file():
+    def add(tar: TarWriter) -> None:
+        staging.add_contents(tar, folder, workdir, follow_links=of_stage)
+        if of_stage and (folder / "setup.sh").is_file():
             staging.add_setup(tar, folder, workdir)
-        tar.end()
 
-    async with packed(write) as tar:
+    async with packed(add, existing) as tar:
         await sandbox.upload(tar)
 
 
 async def _look_inside(sandbox: FileSource, folder: Path, place: str, existing: dict[str, tarfile.TarInfo]) -> None:
-    """Finds what the folder's contents would replace: in one download, or where that costs more, in one for each."""
+    """Find what the folder's contents would replace: in one download, or where that costs more, in one for each."""
     children = await anyio.to_thread.run_sync(lambda: list(folder.iterdir()))
     listing = partial(_list, folder, place, len(children), existing)
     if not children or (place != "/" and await read_tar(sandbox, place, listing) is not False):

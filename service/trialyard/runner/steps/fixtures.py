@@ -11,64 +11,64 @@ import anyio
 from trialyard.formats.archives.reader import digest
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.archives.tree import CHUNK
-from trialyard.runner.collect import copy_file
-from trialyard.runner.context import AttemptContext
-from trialyard.runner.steps import RunningStep
-from trialyard.sandbox.exec.detached import state_folder
-from trialyard.sandbox.protocol import FileSource
+from trialyard.runner.attempt_sandbox import AttemptSandbox
+from trialyard.runner.step_runner import RunningStep
+from trialyard.sandbox.exec.downloads import copy_file
+from trialyard.sandbox.protocol import FileSource, state_folder
 
 
-async def save_fixtures(bench: AttemptContext) -> None:
+async def save_fixtures(main: AttemptSandbox) -> dict[str, tuple[int, str]]:
     """Keep a copy of each folder, since an entrypoint may have added to what the image has.
 
-    The copy may hold secrets, so it stays in the sandbox, and only its digest is recorded.
+    The copy may hold secrets, so it stays in the sandbox, and only its size and digest are returned.
     """
-    scratch = bench.rules.scratch
-    for folder in bench.plan.tests_folders:
+    scratch, saved = main.plan.config.scratch, {}
+    for folder in main.plan.files.tests_folders:
         with tempfile.TemporaryFile(dir=scratch) as copy, tempfile.TemporaryFile(dir=scratch) as wrapped:
-            if await _download(bench.sandbox, folder, copy):
+            if await _download(main.sandbox, folder, copy):
                 await anyio.to_thread.run_sync(_wrap, copy, _copy_path(folder), wrapped)
-                await bench.sandbox.upload(wrapped)
+                await main.sandbox.upload(wrapped)
                 size = copy.tell()
                 copy.seek(0)
-                bench.assignment.record.fixtures[folder] = (size, await anyio.to_thread.run_sync(digest, copy))
+                saved[folder] = (size, await anyio.to_thread.run_sync(digest, copy))
+    return saved
 
 
-async def restore_fixtures(bench: AttemptContext, step: RunningStep) -> None:
+async def restore_fixtures(main: AttemptSandbox, step: RunningStep) -> None:
     """Refill the folders, which have just been emptied: from the saved copy if that is intact, else from the image."""
-    lacking = [folder for folder in bench.plan.tests_folders if not await _restore_copy(bench, folder)]
-    await read_from_image(bench, step, lacking, bench.sandbox.upload)
+    lacking = [folder for folder in main.plan.files.tests_folders if not await _restore_copy(main, folder)]
+    await read_from_image(main, step, lacking, main.sandbox.upload)
 
 
 async def read_from_image(
-    bench: AttemptContext, step: RunningStep, folders: list[str], use: Callable[[IO[bytes]], Awaitable[None]]
+    main: AttemptSandbox, step: RunningStep, folders: list[str], use: Callable[[IO[bytes]], Awaitable[None]]
 ) -> None:
     """Give `use` a tar of each of those folders that the image has."""
 
     async def from_image() -> None:
-        async with bench.sandbox.original(bench.plan.image) as image:
+        async with main.sandbox.original(main.plan.environment.image) as image:
             for folder in folders:
-                with tempfile.TemporaryFile(dir=bench.rules.scratch) as tar:
+                with tempfile.TemporaryFile(dir=main.plan.config.scratch) as tar:
                     if await _download(image, folder, tar):
                         await use(tar)
 
     if folders:
-        await step.when_there_is_room(from_image, bench.rules.pending_budget, holds_room=True)
+        await step.when_there_is_room(from_image, main.plan.config.pending_budget, holds_room=True)
 
 
-async def _restore_copy(bench: AttemptContext, folder: str) -> bool:
-    if (saved := bench.assignment.record.fixtures.get(folder)) is None:
+async def _restore_copy(main: AttemptSandbox, folder: str) -> bool:
+    if (saved := main.plan.spec.record.fixtures.get(folder)) is None:
         return False
     size, expected = saved
-    with tempfile.TemporaryFile(dir=bench.rules.scratch) as copy:
+    with tempfile.TemporaryFile(dir=main.plan.config.scratch) as copy:
 
         async def keep(chunk: bytes) -> None:
             copy.write(chunk)
 
-        await copy_file(bench.sandbox, _copy_path(folder), size, keep)
+        await copy_file(main.sandbox, _copy_path(folder), size, keep)
         copy.seek(0)
         if is_intact := await anyio.to_thread.run_sync(digest, copy) == expected:
-            await bench.sandbox.upload(copy)
+            await main.sandbox.upload(copy)
         return is_intact
 
 

@@ -10,32 +10,34 @@ from typing import TypeVar
 
 import anyio
 import structlog
+import tenacity
 
+from trialyard.domain.attempts.policy import backoff
 from trialyard.domain.attempts.record import AttemptRecord, Step, StepName, StepOutcome
-from trialyard.domain.faults import Fault, FaultError, InfrastructureError, TaskError, innermost
+from trialyard.domain.faults import MAX_MESSAGE, Fault, FaultError, InfrastructureError, TaskError, innermost
 from trialyard.domain.redaction.redactor import Redactor
 from trialyard.domain.values import now, shorten
 from trialyard.runner.log import AttemptLog, StepOutput
+from trialyard.runner.spec import RunnerConfig
 from trialyard.sandbox.protocol import NoRoomError, SandboxEndedError
 
 T = TypeVar("T")
 
-_MAX_MESSAGE = 2000
 # Of a step that is tried again and again, the record keeps the first try and the last ones.
 _KEPT_TRIES = 5
+_LEAST_TRIES = 3
+_FINAL_ERRORS = (SandboxEndedError, TaskError, NoRoomError)
 
 logger = structlog.get_logger()
 
 
 class StepFailedError(Exception):
+    """A step has ended with a fault, which is in its record."""
+
     def __init__(self, fault: Fault, cause: FaultError) -> None:
         super().__init__(fault.message)
         self.fault = fault
         self.cause = cause
-
-    @property
-    def came_from_inside(self) -> bool:
-        return came_from_inside(self.cause)
 
 
 def came_from_inside(error: FaultError) -> bool:
@@ -45,11 +47,14 @@ def came_from_inside(error: FaultError) -> bool:
 
 @dataclass
 class RunningStep:
+    """What a step's action is given: the step's own record, its output and its clock."""
+
     record: Step
     output: StepOutput
     scope: anyio.CancelScope
     turn: AsyncExitStack
-    """Of a step that only so many may run at once."""
+    """Its place, if only so many such steps may run at once."""
+    follows_failure: bool
     overrun_is_tasks: bool = False
 
     def restart_clock(self) -> None:
@@ -58,7 +63,7 @@ class RunningStep:
     async def when_there_is_room(
         self, action: Callable[[], Awaitable[T]], budget: float, *, holds_room: bool = False
     ) -> T:
-        """Waiting takes nothing from the step's budget, and has its own.
+        """Repeat `action` while the back end has no room. The wait has its own `budget`, apart from the step's.
 
         A wait in a queue has none, unless the attempt `holds_room` that those before it may be waiting for.
         """
@@ -81,18 +86,23 @@ class RunningStep:
             self.scope.deadline = max(deadline - began, self.record.budget_sec) + anyio.current_time()
 
     def end(self, *, timed_out: bool, seconds_ago: float) -> None:
-        """For a command, which may have ended long before a worker came to see it."""
+        """Record the end of the step's command, which may be long before a worker came to see it."""
         self.record.outcome = StepOutcome.TIMED_OUT if timed_out else StepOutcome.OK
         self.record.finished_at = max(now() - timedelta(seconds=seconds_ago), self.record.started_at)
 
 
-class Steps:
+Action = Callable[[RunningStep], Awaitable[None]]
+
+
+class StepRunner:
+    """Runs steps within their budgets, and lists them in the attempt's record."""
+
     def __init__(
         self,
         record: AttemptRecord,
         log: AttemptLog,
         redactor: Redactor,
-        output_cap: int,
+        config: RunnerConfig,
         check_engine: Callable[[], Awaitable[object]],
         label: str,
     ) -> None:
@@ -101,20 +111,18 @@ class Steps:
         self._record = record
         self._log = log
         self._redactor = redactor
-        self._output_cap = output_cap
+        self._config = config
         self._check_engine = check_engine
         self._turn = AsyncExitStack()
 
     @asynccontextmanager
     async def in_turn(self, limiter: anyio.CapacityLimiter) -> AsyncIterator[None]:
-        """A step that has to wait for room gives its turn up."""
+        """Hold a place of the limiter around a step. A step that has to wait for room gives its place up."""
         async with self._turn:
             await self._turn.enter_async_context(limiter)
             yield
 
-    async def run(
-        self, name: StepName, budget: float, action: Callable[[RunningStep], Awaitable[None]], *, slack: float = 0
-    ) -> None:
+    async def run(self, name: StepName, budget: float, action: Action, *, slack: float = 0) -> None:
         """Run `action` unless an earlier worker finished this step. Raises StepFailedError.
 
         `slack` is for an action that enforces `budget` itself, and needs time around it to do so.
@@ -133,10 +141,26 @@ class Steps:
                 raise await self._overrun(running)
         except Exception as error:
             fault = _as_fault(error, self._redactor)
-            step.message = shorten(self._redactor.text(str(fault)), _MAX_MESSAGE)
+            step.message = shorten(self._redactor.text(str(fault)), MAX_MESSAGE)
             self._end(running, StepOutcome.FAILED)
             raise StepFailedError(Fault(kind=fault.kind, step=name, message=step.message), fault) from None
         self._end(running, StepOutcome.OK)
+
+    async def run_with_retries(self, name: StepName, budget: float, action: Action) -> None:
+        """Run a step again while the engine fails it. Once the agent has run, that is cheaper than a new attempt."""
+        began, retry_budget = anyio.current_time(), self._config.retry_budget(self._record)
+
+        def is_worth_retrying(state: tenacity.RetryCallState) -> bool:
+            failure = state.outcome and state.outcome.exception()
+            if not isinstance(failure, StepFailedError) or isinstance(failure.cause, _FINAL_ERRORS):
+                return False
+            has_time = anyio.current_time() - began <= retry_budget.given(failure.cause)
+            return has_time or state.attempt_number < _LEAST_TRIES
+
+        await tenacity.AsyncRetrying(
+            retry=is_worth_retrying,
+            wait=lambda state: backoff(min(state.attempt_number, _LEAST_TRIES), self._config.retry_delay),
+        )(self.run, name, budget, action)
 
     def _begin(self, name: StepName, budget: float) -> RunningStep:
         step = self._record.step(name)
@@ -150,8 +174,9 @@ class Steps:
                 self._record.steps.remove(failed[1])
             step = Step(name=name, stage=self._record.stage, run=self._record.run, budget_sec=budget, started_at=now())
             self._record.steps.append(step)
-        output = StepOutput(self._log, step, self._redactor, self._output_cap, self._label, resumed=resumed)
-        return RunningStep(step, output, anyio.CancelScope(), self._turn)
+        output = StepOutput(self._log, step, self._redactor, self._config.output_bytes, self._label, resumed=resumed)
+        follows_failure = any(each.outcome is StepOutcome.FAILED for each in self._record.tries(name))
+        return RunningStep(step, output, anyio.CancelScope(), self._turn, follows_failure)
 
     async def _overrun(self, running: RunningStep) -> FaultError:
         message = f"the {running.record.name} step passed its budget of {running.record.budget_sec:g} s"

@@ -1,0 +1,1 @@
+"""Moves files between sandboxes and the store, without trusting the links among them."""

@@ -1,0 +1,150 @@
+"""The steps that pull or build a sandbox's images, and install the agent."""
+
+import hashlib
+import os
+import shlex
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from trialyard.agents.packages import AgentPackage
+from trialyard.domain.attempts.record import Composed, Image, Installed
+from trialyard.domain.faults import InfrastructureError, TaskError
+from trialyard.domain.tasks.compose import MAIN, Build, Project, Service
+from trialyard.runner.plan.plan import Plan
+from trialyard.runner.step_runner import RunningStep
+from trialyard.sandbox.protocol import ImageSpec, InstallSpec, SandboxProvider
+
+_DOCKERFILE = """FROM {base}
+USER 0
+COPY install.sh /trialyard-install.sh
+RUN ["bash", "-c", "bash -eo pipefail /trialyard-install.sh && rm /trialyard-install.sh"]
+USER {user}
+"""
+
+
+class ImageFetcher:
+    """Gets images for one sandbox during one step, and writes the progress to that step's output."""
+
+    def __init__(self, step: RunningStep, plan: Plan, provider: SandboxProvider) -> None:
+        self._step = step
+        self._plan = plan
+        self._provider = provider
+
+    async def task_images(self, project: Project | None) -> tuple[Image, Composed | None]:
+        """Return the image of the main container, and for a Compose project those of all its services."""
+        environment, folder = self._plan.task.environment, await self._plan.spec.task_folder()
+        if project is None:
+            source = environment.image or Build(context=str(folder / environment.context))
+            return await self._get(source, environment.build_digest), None
+        self._provider.check(project=project)
+        images = await self._service_images(project, folder)
+        networked = project.services[project.network_owner(MAIN)]
+        reaches_out = project.reaches_out(networked) or networked.network_mode == "host"
+        composed = Composed(images=images, hosts=project.hosts, main_reaches_out=reaches_out)
+        return _as_run(images[MAIN], project.services[MAIN]), composed
+
+    async def proxy_image(self) -> Image:
+        return await self._get_own("the proxy_image", self._plan.config.proxy_image)
+
+    async def agent_files(self, tools: Image) -> Installed:
+        """Install the agent's package, with the programs of the image `tools`."""
+        spec, config, profile = self._plan.spec, self._plan.config, self._plan.agent.profile
+        install = profile.install
+        # A Python agent brings the proxy image's Python, and so needs nothing of the task's image.
+        runs_on = tools if install.pypi else self._plan.environment.image
+        look = partial(self._provider.platform, runs_on, spec.attempt_id, with_python=bool(install.pypi))
+        platform = await self._step.when_there_is_room(look, config.pending_budget)
+        package = AgentPackage(profile, spec.pin.agent.version, platform)
+        recipe = install.model_dump_json(exclude={"script"})
+        key = "\0".join([str(package.path), recipe, tools.id if install.pypi else ""])
+        fetch = partial(config.packages.fetch, package)
+        wanted = InstallSpec(
+            spec.job_id, spec.attempt_id, key, package.variant, fetch, tools, install.path, install.warm_up
+        )
+        return await self._provider.install(wanted, self._step.output.write)
+
+    async def agent_image(self, script: str) -> Image:
+        """Build the image in which the agent's install script has run on top of the task's."""
+        base, version = self._plan.environment.image, self._plan.spec.pin.agent.version
+        script = f"export TRIALYARD_AGENT_VERSION={shlex.quote(version)}\n{script}\n"
+        with tempfile.TemporaryDirectory(dir=self._plan.config.scratch) as name:
+            _write_context(Path(name), base, script)
+            digest = hashlib.sha256(f"{base.id}\0{script}".encode()).hexdigest()
+            platform = base.architecture and f"linux/{base.architecture}"
+            built = await self._get_own("the agent's install script", Build(context=name), digest, platform)
+        # A Compose file may have changed the rest.
+        return base.model_copy(update={"id": built.id, "name": built.name, "repo_digests": []})
+
+    async def _service_images(self, project: Project, folder: Path) -> dict[str, Image]:
+        # Those that are built come first, since another service may name what they make.
+        images: dict[str, Image] = {}
+        made: dict[str | None, Image] = {}
+        for name, service in sorted(project.services.items(), key=lambda item: item[1].build is None):
+            try:
+                if service.build and not (name == MAIN and self._plan.task.environment.image):
+                    digest = self._digest(service.build, folder)
+                    images[name] = made[service.image] = await self._get(service.build, digest, service.platform)
+                else:
+                    source = service.image or ""
+                    images[name] = made.get(source) or await self._get(source, "", service.platform)
+            except TaskError as error:
+                raise TaskError(f"the service {name}: {error}") from None
+        return images
+
+    def _digest(self, build: Build, folder: Path) -> str:
+        environment = self._plan.task.environment
+        if any(map(self._plan.redactor.has_whole_secret, (*build.args.values(), build.dockerfile_inline or ""))):
+            raise TaskError("a secret cannot be part of a build, because it would stay in the image")
+        assert environment.compose is not None
+        paths = [os.path.relpath(path, folder) for path in (build.context, Path(build.context, build.dockerfile))]
+        if any(place.startswith("..") for place in paths):
+            content = str(self._plan.spec.job_id)
+        elif all(Path(place).is_relative_to(environment.context) for place in paths):
+            content = environment.build_digest
+        else:
+            content = environment.compose.task_digest
+        recipe = build.model_dump_json(exclude={"context", "dockerfile"})
+        return hashlib.sha256("\0".join([content, *paths, recipe]).encode()).hexdigest()
+
+    async def _get(self, source: str | Build, digest: str, platform: str = "", *, is_own: bool = False) -> Image:
+        step = self._step
+
+        def begin(*, is_tasks: bool = True) -> None:
+            # A slow build is the task's fault, a slow pull the registry's.
+            step.overrun_is_tasks = is_tasks and isinstance(source, Build) and not is_own
+            step.restart_clock()
+
+        spec = ImageSpec(source, digest, self._plan.spec.job_id, step.record.budget_sec / 2, platform)
+        return await self._provider.image(spec, step.output.write, begin)
+
+    async def _get_own(self, what: str, source: str | Build, digest: str = "", platform: str = "") -> Image:
+        """Get an image that the task has no part in, and so cannot be blamed for."""
+        try:
+            return await self._get(source, digest, platform, is_own=True)
+        except TaskError as error:
+            raise InfrastructureError(f"{what} failed: {error}") from None
+
+
+async def check_grading_services(plan: Plan, provider: SandboxProvider) -> None:
+    """Raise TaskError if grading will need a service that cannot be had, before the agent has spent anything."""
+    services = composed.images if (composed := plan.environment.composed) else {}
+    for stage in plan.task.stage_specs:
+        for name in {each.service for each in stage.artifacts} | {hook.service for hook in stage.hooks}:
+            if name != MAIN and name not in services:
+                raise TaskError(f"the Compose file has no service {name}")
+        if stage.separate and stage.separate.compose:
+            variables, folder = plan.environment.compose_variables(stage.separate), await plan.spec.task_folder()
+            provider.check(project=await plan.config.composer.read(folder, stage.separate, variables))
+
+
+def _as_run(image: Image, main: Service) -> Image:
+    """Return the image as a Compose service changes it. Its health is waited for with the other services'."""
+    has_entrypoint = bool(main.command or (image.has_entrypoint if main.entrypoint is None else main.entrypoint))
+    own = {"user": main.user or image.user, "workdir": main.working_dir or image.workdir}
+    return image.model_copy(update=own | {"has_entrypoint": has_entrypoint, "has_healthcheck": False})
+
+
+def _write_context(folder: Path, base: Image, script: str) -> None:
+    (folder / "install.sh").write_text(script)
+    (folder / "Dockerfile").write_text(_DOCKERFILE.format(base=base.name, user="".join(base.user.split()) or "0"))
