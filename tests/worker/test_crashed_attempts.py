@@ -7,13 +7,15 @@ import structlog
 from structlog.testing import capture_logs
 
 from tests.store.queue.queueing import add_benchmark, claimant
+from tests.support.memory_sandbox import MemoryBackend
 from trialyard.domain.jobs.request import JobRequest
 from trialyard.planning.job import plan_job
 from trialyard.settings import Settings
 from trialyard.store.store import open_store
+from trialyard.system.outbound import OutboundConfig
 from trialyard.worker.leased_attempt import LeasedAttempt
 from trialyard.worker.task_cache import TaskCache
-from trialyard.worker.worker import rules_from
+from trialyard.worker.worker import runner_config
 
 SECRET = "Zq7Lm2Xv9Rt4Kp8Hw3Bn6"
 
@@ -39,9 +41,9 @@ async def test_the_workers_log_has_the_traceback_of_a_crash_without_secrets(stor
     request = JobRequest(benchmark="b", agent="nop", tasks=["plain"], secrets={"TOKEN": SECRET})
     await store.jobs.create((await plan_job(request, store, settings, admin=True))[0], None)
     (claim,) = await store.scheduler.claim(replace(claimant(), secret_key_ids=store.vault.key_ids), 1)
-    rules, tasks = rules_from(settings, uuid4(), tmp_path), TaskCache(store.blobs, tmp_path)
+    config = runner_config(settings, uuid4(), tmp_path, OutboundConfig.from_settings(settings), MemoryBackend())
     with capture_logs([structlog.processors.format_exc_info]) as logs:
-        await LeasedAttempt(claim, store, SurprisingBackend(), rules, tasks).run()
+        await LeasedAttempt(claim, store, SurprisingBackend(), config, TaskCache(store.blobs, tmp_path)).run()
     (crash,) = (line for line in logs if line["event"] == "attempt.crashed")
     assert "RuntimeError: cannot use [REDACTED]" in crash["exception"]
     assert SECRET not in json.dumps(logs)
