@@ -1,6 +1,4 @@
-# Takes over the variables that ~/.bashrc exports, as an agent's script begins. KEPT are names that it may not change.
-#
-#   load_bashrc KEPT...
+# Defines `load_bashrc KEPT...`, which adopts the variables that ~/.bashrc exports, but for the names in KEPT.
 #
 # The file runs in a shell of its own, since it may end, hang or set options. That shell is interactive, because most
 # such files return at once in any other.
@@ -13,7 +11,7 @@ load_bashrc() {
   while IFS= read -rd '' -t 30 entry && [[ $entry ]]; do
     case ${entry%%=*} in
       _ | BASH* | HOME | OLDPWD | PS1 | PWD | SHELLOPTS | SHLVL | TRIALYARD_* | *_proxy | *_PROXY) ;;
-      *) [[ " $* " == *" ${entry%%=*} "* ]] || export "$entry" ;;
+      *) [[ " $* " == *" ${entry%%=*} "* ]] || export "${entry?}" ;;
     esac
   done < <(exec bash "${file[@]}" -ic "$report" 9>&1 </dev/null >/dev/null 2>&1)
   kill -KILL $! 2>/dev/null

@@ -1,5 +1,5 @@
-# A hook for `step.sh` that starts a command without CAP_SETPCAP, which hardly any program needs, if the image can.
-# A verifier keeps it, and that is enough to keep the command's processes out of its private logs.
+# Defines the hook `exec_confined COMMAND...` for `step.sh`. If the image can, it starts COMMAND without CAP_SETPCAP,
+# which hardly any program needs. A verifier keeps it, and that keeps the command's processes out of its private logs.
 
 exec_confined() {
   set -- /usr/bin/setpriv --inh-caps=-setpcap --bounding-set=-setpcap -- "$@"

@@ -1,6 +1,4 @@
-# Deletes the paths that LIST holds, each ended by a NUL.
-#
-#   LIST
+# Deletes files and folders. Its argument is a file that lists their paths, each ended by a NUL.
 
 PATH=/usr/sbin:/usr/bin:/sbin:/bin:$PATH
 while IFS= read -rd '' path; do

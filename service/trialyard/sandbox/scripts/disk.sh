@@ -1,6 +1,8 @@
 # Hooks for `step.sh` that watch the free space of the sandbox's disk while a command runs, with or without a worker.
+# They take no arguments.
 
 # Keeps two numbers in a file: the free MiB, and 1 if the disk has been full. A full disk still lets it be overwritten.
+# shellcheck disable=SC2154 # step.sh sets folder and leader.
 sample_disk() {
   local free=0 was_full=0 blocks size inodes free_inodes
   read -r _ was_full <"$folder/disk"

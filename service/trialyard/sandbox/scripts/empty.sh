@@ -56,7 +56,7 @@ empty() {
   done
 }
 
-insist() {
+empty_or_exit() {
   empty "$@" 2>/dev/null && return
   # A process that the agent left may be writing there, and must not turn its score into a fault of ours.
   kill -STOP -1 2>/dev/null
@@ -66,12 +66,12 @@ insist() {
   ((result == 0)) || exit "$result"
 }
 
-insist "$@"
+empty_or_exit "$@"
 if ! declare -F place >/dev/null; then
   : >"$receipt"
 elif place "$@"; then
   echo placed >"$receipt"
 else
-  [[ -z $TRIALYARD_FILES ]] || insist "$@"
+  [[ -z $TRIALYARD_FILES ]] || empty_or_exit "$@"
   : >"$receipt" && exit 75
 fi

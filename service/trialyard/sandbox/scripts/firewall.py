@@ -21,7 +21,7 @@ from ipaddress import IPv4Network
 from threading import Thread
 
 Rule = list[bytes]
-Opening = tuple[IPv4Network, int]
+Destination = tuple[IPv4Network, int]
 
 TABLE_PREFIX = "trialyard-"
 BRIDGE_PREFIX = "br-t"
@@ -89,7 +89,7 @@ def verdict(code: int, chain: str | None = None) -> bytes:
     return expression("immediate", 0, attributes(None, attributes(code, chain)))
 
 
-def opening_rule(network: IPv4Network, port: int) -> Rule:
+def allow_rule(network: IPv4Network, port: int) -> Rule:
     """Match on where a connection was first sent, since the engine rewrites that for a published port."""
     original = b"\0"
     rule = [expression("ct", REGISTER, CT_DIRECTION), equals(original)]
@@ -99,7 +99,7 @@ def opening_rule(network: IPv4Network, port: int) -> Rule:
     return [*rule, verdict(ACCEPT)]
 
 
-def public_chains(bridge: str, closed: list[IPv4Network], openings: list[Opening]) -> dict[str, list[Rule]]:
+def public_chains(bridge: str, closed: list[IPv4Network], allowed: list[Destination]) -> dict[str, list[Rule]]:
     """Return the rules that keep a bridge from its host and from the closed ranges."""
     incoming = meta(META_IIFNAME, bridge.encode())
     # The bridge has no IPv6, so such a packet is a forged one.
@@ -107,7 +107,7 @@ def public_chains(bridge: str, closed: list[IPv4Network], openings: list[Opening
     first += [[*incoming, verdict(JUMP, "opened")]]
     destination = expression("payload", REGISTER, 1, 16, 4)
     return {
-        "opened": [opening_rule(*each) for each in openings],
+        "opened": [allow_rule(*each) for each in allowed],
         "refused": [
             [*meta(META_L4PROTO, bytes([socket.IPPROTO_TCP])), expression("reject", TCP_RESET)],
             [expression("reject", ICMP_UNREACHABLE, bytes([ADMIN_PROHIBITED]))],
@@ -195,15 +195,15 @@ def own_ranges() -> list[IPv4Network]:
     return sorted({IPv4Network(address + length) for address, length in found})
 
 
-def resolvers() -> list[Opening]:
+def resolvers() -> list[Destination]:
     """The engine gives this container the resolvers that it gives sandboxes, and may ask them from inside a sandbox."""
     with open("/etc/resolv.conf", errors="replace") as file:  # noqa: PTH123
         found = re.findall(r"^\s*nameserver\s+([^\s#;]+)", file.read(), re.MULTILINE)
-    openings = []
+    allowed = []
     for address in found:
         with suppress(ValueError):
-            openings.append((IPv4Network(address), DNS_PORT))
-    return openings
+            allowed.append((IPv4Network(address), DNS_PORT))
+    return allowed
 
 
 def take_down(bridge: str) -> None:
@@ -255,19 +255,19 @@ def main(args: list[str]) -> None:
     closed, metadata = ([IPv4Network(each) for each in plan[key]] for key in ("closed", "metadata"))
     present = interfaces(plan["prefix"])
     public = {bridge["name"]: bridge for bridge in bridges if bridge["name"] in present}
-    addresses = look_up({name for openings in public.values() for name, _ in openings["names"]})
+    addresses = look_up({name for allowed in public.values() for name, _ in allowed["names"]})
     if present:
         netfilter.replace(plan["prefix"], internal_chains(plan["internal"]))
     for bridge, given in public.items():
         # A resolver that fails for a moment must not close what was open.
         if any(addresses[name] is None for name, _ in given["names"]) and bridge in netfilter.tables():
             continue
-        openings = [(IPv4Network(network), port) for network, port in given["ranges"] if ":" not in network]
-        openings += resolvers()
+        allowed = [(IPv4Network(network), port) for network, port in given["ranges"] if ":" not in network]
+        allowed += resolvers()
         for name, port in given["names"]:
             # Whoever owns a name can point it at a metadata service.
-            openings += [(each, port) for each in addresses[name] or () if not any(map(each.overlaps, metadata))]
-        needed = [(network, port) for network, port in openings if any(map(network.overlaps, closed + own))]
+            allowed += [(each, port) for each in addresses[name] or () if not any(map(each.overlaps, metadata))]
+        needed = [(network, port) for network, port in allowed if any(map(network.overlaps, closed + own))]
         netfilter.replace(bridge, public_chains(bridge, closed, needed))
     for bridge in interfaces(plan["down"]):
         take_down(bridge)

@@ -1,6 +1,7 @@
-# Defines `gather`, which reports the files under /logs if they are a few short texts, and then says `gathered`.
-# Anything else is left to the engine, and so are artifacts, whose owners and times are kept. Builtins only.
+# Defines `gather`, with no arguments. It prints the files under /logs if they are a few short texts, then `gathered`.
+# Anything else is left to the engine, and so are artifacts, whose owners and times are kept. It uses builtins only.
 
+# shellcheck disable=SC2030 # Only gather_folder reads these limits, within this subshell.
 gather() (
   room=16384 slots=32
   shopt -s dotglob nullglob
@@ -8,8 +9,9 @@ gather() (
   ulimit -c 0 -d 4096 -t 1 && gather_folder /logs && echo gathered
 ) 2>/dev/null
 
+# shellcheck disable=SC2031,SC1003 # It runs in gather's subshell, and '\' is a plain backslash.
 gather_folder() {
-  local path= text
+  local path='' text
   [[ -d $1 && ! -L $1 && -r $1 && -x $1 ]] || return
   for path in "$1"/*; do
     [[ $path != *[!A-Za-z0-9_./-]* && $path != /logs/artifacts/* && ! -L $path ]] && ((slots-- > 0)) || return

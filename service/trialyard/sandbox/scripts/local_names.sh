@@ -1,4 +1,5 @@
 # Hooks for `step.sh` that let a command reach its own sandbox by name where the network is restricted or proxied.
+# They take no arguments.
 
 # The engine lists a container's own name only while the container is on a network.
 list_own_name() {
@@ -27,5 +28,6 @@ bypass_proxy_for_local_names() {
   for name in {http,https,no}_proxy {HTTP,HTTPS,NO}_PROXY; do [[ ${!name-} ]] || unset "$name"; done
   [[ ${no_proxy-} ]] || return 0
   set -- "$(local_names)"
+  # shellcheck disable=SC2318 # NO_PROXY is meant to start from the earlier no_proxy.
   export no_proxy+=$1 NO_PROXY="${NO_PROXY:-$no_proxy}$1"
 }

@@ -1,4 +1,4 @@
-# Says in its exit code what is running besides Trialyard's own processes:
+# Takes no arguments, and says in its exit code what is running besides Trialyard's own processes:
 #
 #   0  nothing
 #   3  only processes that can never have CAP_SETPCAP
@@ -7,7 +7,7 @@
 found=0
 read -r _ _ _ _ before </proc/loadavg
 for process in /proc/[0-9]*; do
-  status= limits= program= flags=
+  status='' limits='' program='' flags=''
   {
     read -rd '' status <"$process/status"
     read -rd '' limits <"$process/limits"

@@ -1,4 +1,4 @@
-# Gives the working directory to OWNER, or with none, back to whom it belonged. NOTE is a file that remembers.
+# Gives WORKDIR to OWNER, and records its first owner in the file NOTE. With an empty OWNER, it gives WORKDIR back.
 #
 #   WORKDIR NOTE OWNER
 

@@ -4,6 +4,7 @@
 
 export -n TRIALYARD_FILES
 
+# shellcheck disable=SC2206,SC2086 # The listing and the lists of paths are meant to be split at spaces.
 place() {
   local LC_ALL=C PATH=/usr/sbin:/usr/bin:/sbin:/bin:$PATH IFS=' '
   local entries=($TRIALYARD_FILES) folders=() files=() modes=() at path mode
@@ -19,6 +20,7 @@ place() {
       [[ -d ${path%/*}/ ]] || folders+=("${path%/*}")
       files+=("$at")
     fi
+    # shellcheck disable=SC2004 # The subscript is the mode, as the listing spells it.
     modes[${entries[at]}]+=" $path"
   done
   umask 022

@@ -1,4 +1,5 @@
-# What a worker asks of a container in a pod. It runs as root, in the bash that `tools.sh` brought.
+# Defines the functions that a worker calls in a container of a pod. The comment after each name gives its arguments.
+# They run as root, in the bash that `tools.sh` copied in.
 #
 # A function that ends in a task's program sets no variable: one of the same name in the environment would change.
 
@@ -16,11 +17,12 @@ pod_save_variables() { # EXPORTS
   (umask 077 && printf %s "$1" >/.trialyard-pod/state/variables)
 }
 
+# shellcheck disable=SC1091 # pod_save_variables writes this file.
 pod_load_variables() { [[ ! -f /.trialyard-pod/state/variables ]] || . /.trialyard-pod/state/variables; }
 
 # Prints the words that give a program the user USER[:GROUP], by the rules of container runtimes.
 pod_identify() {
-  local user=${1%%:*} group= name id own members folder uid= gid=0 home=/ roots= login= groups=
+  local user=${1%%:*} group='' name id own members folder uid='' gid=0 home=/ roots='' login='' groups=''
   [[ $1 == *:* ]] && group=${1#*:}
   [[ -f /etc/passwd ]] && while IFS=: read -r name _ id own _ folder _ || [[ $name ]]; do
     [[ $id == 0 && ! $roots ]] && roots=$folder
@@ -28,8 +30,8 @@ pod_identify() {
   done </etc/passwd
   [[ ! $uid && ${user:-0} =~ ^[0-9]+$ ]] && uid=${user:-0}
   [[ $uid ]] || { echo "unable to find user $user" >&2 && echo "exit 126" && return; }
-  [[ $group =~ ^[0-9]+$ ]] && gid=$group group= login=
-  [[ $group ]] && gid= login=
+  [[ $group =~ ^[0-9]+$ ]] && gid=$group group='' login=''
+  [[ $group ]] && gid='' login=''
   [[ -f /etc/group ]] && while IFS=: read -r name _ id members || [[ $name ]]; do
     [[ ! $gid && $name == "$group" ]] && gid=$id
     [[ $login && ,$members, == *,"$login",* ]] && groups+=,$id
@@ -56,6 +58,7 @@ pod_bounded() { # USER SECONDS COMMAND...
   [[ ! -e /.trialyard-pod/state/ended ]] || { echo ended >&3 && exit; }
   set -m
   (
+    # shellcheck disable=SC2164 # If the folder is gone, the command still runs.
     cd -- "$(</.trialyard-pod/state/workdir)"
     pod_become "${1:-$(</.trialyard-pod/state/user)}" "${@:3}"
   ) >"/.trialyard-pod/state/output-$$" 2>&1 3>&- &

@@ -1,6 +1,4 @@
-# Adds the skills in the task's image to those of the job.
-#
-#   SKILLS TARGET
+# Copies the skills in the image's folder $1 into the folder $2, which has those of the job.
 
 PATH=/usr/sbin:/usr/bin:/sbin:/bin:$PATH
 for skill in "$1"/*/; do

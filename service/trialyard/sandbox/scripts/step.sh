@@ -22,6 +22,7 @@ prepare() {
   fi
   # An agent must not get out of being graded by deleting the working directory.
   [[ -d $2 ]] || { rm -f -- "$2" && mkdir -p -- "$2"; } || return
+  # shellcheck disable=SC2174 # Only the last folder needs this mode.
   [[ -d $1 ]] || mkdir -p -m 755 -- "$1" || return
   hook make_private_logs || return
   hook list_own_name
@@ -236,7 +237,7 @@ report_memory() {
 } 2>/dev/null
 
 report_end() {
-  local line= code=- finished=$now process words listed=0 before after
+  local line='' code=- finished=$now process words listed=0 before after
   [[ -f $folder/status ]] && read -rn 100 line <"$folder/status"
   if [[ $line =~ ^([0-9]+)\ ([0-9]+)\.([0-9][0-9]) ]]; then
     code=${BASH_REMATCH[1]} finished=$((10#${BASH_REMATCH[2]}${BASH_REMATCH[3]}))
@@ -244,6 +245,7 @@ report_end() {
   [[ $line == *' unlinked' ]] && echo unlinked
   read -r _ _ _ _ before </proc/loadavg
   for process in /proc/[0-9]*; do
+    # shellcheck disable=SC2015 # A process is skipped if either test fails.
     marked "${process#/proc/}" && ((listed++ < 50)) || continue
     words=
     while ((${#words} < 16384)) && IFS= read -rd '' line; do words+=" $line"; done <"$process/cmdline"
@@ -310,7 +312,8 @@ follow() {
 
 supervise() {
   local LC_ALL=C PATH=/usr/sbin:/usr/bin:/sbin:/bin:$PATH IFS=$' \t\n'
-  local folder=$2 mark=$3 budget=$4 cap=$5 leader= wrapper= copier= began=0 guard sampler= last_sample= now
+  # shellcheck disable=SC2034 # disk.sh uses last_sample.
+  local folder=$2 mark=$3 budget=$4 cap=$5 leader='' wrapper='' copier='' began=0 guard sampler='' last_sample='' now
   exec 9<> <(:)
   case $1 in
     # A call that the engine delayed must not kill a later step, which has a lower mark.

@@ -1,7 +1,5 @@
-# Copies the programs that `pod.sh` uses into FOLDER, with their libraries and their loader, so that they need
+# Copies the programs that `pod.sh` uses into the folder $1, with their libraries and their loader, so that they need
 # nothing from a task's image.
-#
-#   FOLDER
 
 set -e
 cd "$1"

@@ -1,6 +1,4 @@
-# Prints "DEVICE:INODE LINKS BLOCKS" for each file that has changed since the file MARKER was written.
-#
-#   MARKER
+# Prints "DEVICE:INODE LINKS BLOCKS" for each file that has changed since the file $1 was written.
 
 PATH=/usr/sbin:/usr/bin:/sbin:/bin:$PATH
 # BusyBox knows only the time that a file claims to have.
