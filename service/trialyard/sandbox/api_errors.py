@@ -3,7 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import aiohttp
+
 from trialyard.domain.faults import InfrastructureError
+
+CONNECTION_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ConnectionError)
 
 
 class BackendCallError(InfrastructureError):

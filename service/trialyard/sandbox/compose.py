@@ -38,6 +38,8 @@ NO_CHECK = "has no health check, and another waits for it to be healthy"
 
 
 class ComposeResolver:
+    """Has `docker compose config` resolve a task's file, so that no second parser can read it differently."""
+
     def __init__(self, settings: Settings, scratch: Path) -> None:
         self._allowed = settings.compose_allow
         self._scratch = scratch
@@ -45,7 +47,7 @@ class ComposeResolver:
         self._command = [str(settings.compose.absolute())] if settings.compose else None
 
     async def command(self) -> list[str]:
-        """The `compose` setting, the plugin, or a lone docker-compose."""
+        """Return the Compose program: the `compose` setting, the plugin, or a standalone docker-compose."""
         for program, *words in () if self._command else (["docker", "compose"], ["docker-compose"]):
             if found := shutil.which(program):
                 answer = await host.run([found, *words, "version", "--short"], budget=_BUDGET, env=self._env)
@@ -76,18 +78,17 @@ class ComposeResolver:
             if result.exit_code is None or result.exit_code < 0:
                 raise InfrastructureError("Compose did not end by itself")
             if not result.ok:
-                said = [line for line in result.error_text.splitlines() if "level=warning" not in line]
-                raise TaskError("Compose cannot read the file: " + " ".join(said).replace(f"{task_folder}/", ""))
+                lines = [line for line in result.error_text.splitlines() if "level=warning" not in line]
+                raise TaskError("Compose cannot read the file: " + " ".join(lines).replace(f"{task_folder}/", ""))
             if (await printed.stat()).st_size > _PRINTED_BYTES:
-                raise TaskError(
-                    f"with its aliases and variables filled in, the Compose file is past {_PRINTED_BYTES:,} bytes"
-                )
+                why = f"the Compose file is past {_PRINTED_BYTES:,} bytes"
+                raise TaskError(f"with its aliases and variables filled in, {why}")
             document = json.loads(await printed.read_bytes())
         return await anyio.to_thread.run_sync(read_project, document, task_folder, self._allowed)
 
 
 def _write_inputs(folder: Path, task_folder: Path, environment: Environment, variables: Mapping[str, str]) -> list[str]:
-    """Variables go in a file: in Compose's own environment, a job's PATH or LD_PRELOAD would be obeyed."""
+    """Write Compose's input files and return its options. In its environment, a job's LD_PRELOAD would be obeyed."""
     context = task_folder / environment.context
     main: dict[str, Any] = {"image": environment.image} if environment.image else {}
     if not main and (context / "Dockerfile").is_file():
@@ -124,21 +125,24 @@ def _harbors_variables(context: Path, environment: Environment) -> dict[str, str
 
 
 class ServiceStarter(Protocol):
+    """What `start_services` needs from a back end for one service."""
+
     async def start(self) -> None:
-        """Never a second time, not even for an adopter that finds it ended."""
+        """Start the service unless it was started before, even by another worker and even if it has ended since."""
 
     async def wait_until_ready(self, *, must_end: bool, needs_check: bool) -> str | None:
-        """Waits until it is ready, or says why it will not be."""
+        """Wait until the service is ready and return None, or return why it will not be."""
 
-    async def log_tail(self) -> str: ...
+    async def log_tail(self) -> str:
+        """Return the last few lines of the service's output, for an error message."""
 
 
-def unhealthy(said: str) -> str:
-    return f"is unhealthy ({said.strip()[:300]})".removesuffix(" ()")
+def unhealthy(output: str) -> str:
+    return f"is unhealthy ({output.strip()[:300]})".removesuffix(" ()")
 
 
 async def start_services(project: Project, starters: Mapping[str, ServiceStarter], budget: float) -> None:
-    """Start each once what it depends on is ready, and wait until all are, as `up --wait` does."""
+    """Start each service once its dependencies are ready, and wait until all are, as `up --wait` does."""
     waited_for = [dependency for service in project.services.values() for dependency in service.depends_on.items()]
     one_shots = {name for name, how in waited_for if how.condition == "service_completed_successfully"}
     checked = {name for name, how in waited_for if how.condition == "service_healthy"}
@@ -153,8 +157,8 @@ async def start_services(project: Project, starters: Mapping[str, ServiceStarter
             await (started if how.condition == "service_started" else ready)[other].wait()
         await starters[name].start()
         started[name].set()
-        if trouble := await starters[name].wait_until_ready(must_end=name in one_shots, needs_check=name in checked):
-            raise await failure(name, trouble)
+        if problem := await starters[name].wait_until_ready(must_end=name in one_shots, needs_check=name in checked):
+            raise await failure(name, problem)
         ready[name].set()
 
     with anyio.move_on_after(budget):
@@ -170,7 +174,7 @@ async def start_services(project: Project, starters: Mapping[str, ServiceStarter
 
 @asynccontextmanager
 async def pack_files(files: list[ServiceFile], folders: Mapping[str, Path]) -> AsyncIterator[IO[bytes]]:
-    """A tar of a service's files, and of the contents of `folders` under those paths."""
+    """Yield a tar of a service's files, and of the contents of `folders` under those paths."""
 
     def write(target: IO[bytes]) -> None:
         tar = TarWriter(target, time.time())

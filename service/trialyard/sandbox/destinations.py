@@ -15,14 +15,14 @@ HOST_GATEWAY = "host-gateway"
 
 
 class Destinations(Value):
-    """Address ranges and host names, each with a port."""
+    """Address ranges and host names that a sandbox may reach, each with a port or EVERY_PORT."""
 
     ranges: list[tuple[Range, int]]
     names: list[tuple[str, int]]
 
     @classmethod
     def of(cls, places: Iterable[tuple[str, int]]) -> "Destinations":
-        """A `*.suffix` is left out: it does not say which hosts are meant, and anyone may own one of them."""
+        """Sort hosts into ranges and names. A `*.suffix` is left out, because anyone may own such a host."""
         ranges, names = [], []
         for host, port in sorted(set(places)):
             with suppress(ValueError):

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Awaitable, Callable
-from itertools import count
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 from uuid import UUID
 from weakref import WeakValueDictionary
 
 import anyio
+from tenacity import AsyncRetrying, retry_if_exception, stop_before_delay
 
 from trialyard.domain.attempts.policy import backoff
 from trialyard.domain.attempts.record import Image
@@ -19,8 +19,9 @@ _PLATFORM = re.compile(r"(?:linux/)?(?!windows|darwin|linux)([a-z0-9_]+)(?:/v?[\
 _ALIASES = {"x86_64": "amd64", "aarch64": "arm64", "i386": "386"}
 _FROM = re.compile(r"(?:--platform=(\S+)\s+)?(\S+)(?:\s+as\s+(\S+))?", re.IGNORECASE)
 RATE_LIMITED = re.compile(r"too ?many ?requests|\b429\b", re.IGNORECASE)
+PRINT_PYTHON_VERSION = ["python3", "-Ic", "import sys; print(*sys.version_info[:2], sep='.')"]
 
-_REMEMBERED = 1000
+_CACHE_ENTRIES = 1000
 _LONGEST_DELAY = 30
 
 K = TypeVar("K")
@@ -32,11 +33,11 @@ class NoSuchImageError(TaskError):
 
 
 class NoSuchPlatformError(NoSuchImageError):
-    """It exists, but not for the platform that was asked for."""
+    """An image exists, but not for the platform that was asked for."""
 
 
 def architecture_of(platform: str) -> str:
-    """Return it as an image's configuration names it. Raises TaskError."""
+    """Return a platform's architecture as an image's configuration names it, such as amd64. Raises TaskError."""
     if not (found := _PLATFORM.fullmatch(platform.lower())):
         raise TaskError(f"{platform} is not a Linux platform, such as linux/amd64")
     return _ALIASES.get(found[1], found[1])
@@ -60,25 +61,21 @@ def cannot_emulate(what: str) -> str:
     )
 
 
-class BoundedCache(Generic[K, V]):
-    """Forgets the oldest past a count."""
-
-    def __init__(self) -> None:
-        self._values: dict[K, V] = {}
-
-    def get(self, key: K) -> V | None:
-        return self._values.get(key)
+class BoundedCache(dict[K, V]):
+    """A dict from which `put` drops the oldest entry once there are too many."""
 
     def put(self, key: K, value: V) -> None:
-        self._values[key] = value
-        if len(self._values) > _REMEMBERED:
-            del self._values[next(iter(self._values))]
+        self[key] = value
+        if len(self) > _CACHE_ENTRIES:
+            del self[next(iter(self))]
 
 
 class ImageFetcher:
+    """Pulls or builds each image once, however many trials wait for it, and remembers a task's failed builds."""
+
     def __init__(self, retry_delay: float) -> None:
         self._retry_delay = retry_delay
-        self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._failures: BoundedCache[tuple[UUID, str], str] = BoundedCache()
 
     async def get(
@@ -90,17 +87,16 @@ class ImageFetcher:
         output: Sink,
         begin: Begin,
     ) -> Image:
-        """For an image that `find` has not found."""
+        """Fetch an image that `find` has not found, unless another caller does so first."""
         begin()
-        turn = self._turns.setdefault(name, anyio.Lock())
-        async with turn:
+        async with self._locks.setdefault(name, anyio.Lock()):
             if failure := self._failures.get((spec.scope, name)):
                 raise TaskError(failure)
             if image := await find():
                 return image
             begin()
             try:
-                await self._patiently(fetch, spec.patience, output, begin)
+                await self._retrying(spec.patience, output, begin)(fetch)
             except TaskError as error:
                 self._failures.put((spec.scope, name), str(error))
                 raise
@@ -109,23 +105,25 @@ class ImageFetcher:
         # A stream that was cut looks like one that ended well.
         raise InfrastructureError(f"the engine does not have {name} after fetching it")
 
-    async def _patiently(
-        self, fetch: Callable[[], Awaitable[None]], patience: float, output: Sink, begin: Begin
-    ) -> None:
-        """Waits out a rate limit here, where one caller does it for all and no attempt is used up."""
-        give_up_at = anyio.current_time() + patience
-        for refusals in count(1):
-            try:
-                await fetch()
-            except InfrastructureError as error:
-                delay = min(backoff(refusals, self._retry_delay), _LONGEST_DELAY)
-                if not RATE_LIMITED.search(str(error)) or anyio.current_time() + delay > give_up_at:
-                    raise
-            else:
-                return
+    def _retrying(self, budget: float, output: Sink, begin: Begin) -> AsyncRetrying:
+        """Wait out a rate limit here, where one caller does it for all and no attempt is used up."""
+
+        async def sleep(delay: float) -> None:
             await output(f"The registry is limiting requests; trying again in {delay:.1f} s\n".encode())
             await anyio.sleep(delay)
             begin()
+
+        return AsyncRetrying(
+            sleep,
+            stop_before_delay(budget),
+            lambda state: min(backoff(state.attempt_number, self._retry_delay), _LONGEST_DELAY),
+            retry_if_exception(is_rate_limited),
+            reraise=True,
+        )
+
+
+def is_rate_limited(error: BaseException) -> bool:
+    return isinstance(error, InfrastructureError) and RATE_LIMITED.search(str(error)) is not None
 
 
 def describe_image(image_id: str, name: str, architecture: str, digests: list[str], config: dict[str, Any]) -> Image:

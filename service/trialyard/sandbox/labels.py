@@ -1,4 +1,4 @@
-"""On all that Trialyard creates. It removes nothing that lacks its own."""
+"""The labels on everything that Trialyard creates. It removes nothing that lacks its installation's label."""
 
 from uuid import UUID, uuid4
 

@@ -1,4 +1,4 @@
-"""The egress proxy inside the worker, on loopback, as the relay of an agent that runs on the host."""
+"""The egress proxy for an agent that runs on the worker's host."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -13,6 +13,8 @@ from trialyard.egress.proxy import ProxyServer
 
 
 class LocalProxy:
+    """Runs the proxy inside the worker, on loopback, where it serves as the model relay."""
+
     def __init__(self, ca_bundle: bytes | None) -> None:
         self._lines: list[bytes] = []
         self._grown = anyio.Event()

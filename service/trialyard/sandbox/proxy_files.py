@@ -1,4 +1,4 @@
-"""The egress proxy as a back end puts it into a stock image."""
+"""What a back end needs to run the egress proxy in a stock Python image."""
 
 import io
 import json
@@ -18,12 +18,13 @@ from trialyard.settings import Settings
 
 FOLDER = "/opt/trialyard"
 MEMORY_MB = 2048
-# An order is in a variable of this one command, so that a key is in no file and in no container's configuration.
+# A command is in a variable of this one process, so that a key is in no file and in no container's configuration.
 SEND = ("python3", "-ISB", f"{FOLDER}/egress/send.py", CONTROL_SOCKET, COMMAND_VARIABLE)
 
 
 @cache
 def packed(ca_bundle: bytes | None) -> bytes:
+    """Return a tar with the proxy's source, h11 and the certificates to trust."""
     packed = io.BytesIO()
     tar = TarWriter(packed)
     for name, module in (("egress", egress), ("h11", h11)):
@@ -44,6 +45,6 @@ def limits(settings: Settings, private: Iterable[Range | str]) -> str:
     return json.dumps(AddressRanges(private=list(map(str, private)), metadata=metadata, opened=opened))
 
 
-def is_harmless(order: ProxyCommand) -> bool:
-    """Even from a worker that has been replaced."""
-    return order.keys() <= {"revoke", "stage", "allowance"}
+def is_harmless(command: ProxyCommand) -> bool:
+    """Return whether a command can be sent without the lease: it does no harm even from a replaced worker."""
+    return command.keys() <= {"revoke", "stage", "allowance"}

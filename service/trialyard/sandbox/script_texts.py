@@ -1,4 +1,4 @@
-"""The scripts that ship in `scripts/`."""
+"""Reads the programs in `scripts/`, which run in containers."""
 
 from functools import cache
 from importlib.resources import files

@@ -28,12 +28,14 @@ _CLOUD_PREFIXES = ("AWS_", "AZURE_", "CLOUDSDK_", "GOOGLE_")
 
 @dataclass(frozen=True)
 class EngineAddress:
+    """An engine's URL, and the folder of its TLS certificates if it has any."""
+
     url: str
     certificates: Path | None = None
 
     @property
     def client_env(self) -> dict[str, str]:
-        """For a docker program that must reach this same engine."""
+        """The environment for a docker program that must reach this same engine."""
         tls = {"DOCKER_TLS_VERIFY": "1", "DOCKER_CERT_PATH": str(self.certificates)}
         return _client_env() | {"DOCKER_HOST": self.url} | (tls if self.certificates else {})
 
@@ -57,7 +59,7 @@ def find_engine() -> EngineAddress:
 
 
 def qualify(image: str) -> tuple[str, str]:
-    """The repository with its registry, and the tag or digest."""
+    """Split an image's name into its repository, with the registry, and its tag or digest."""
     name, _, digest = image.partition("@")
     repository, colon, tag = name.rpartition(":")
     if not colon or "/" in tag:
@@ -71,7 +73,7 @@ def qualify(image: str) -> tuple[str, str]:
 
 
 async def registry_credentials(repository: str) -> dict[str, str] | None:
-    """The engine keeps no credentials: each pull must bring its own."""
+    """Return the user's login for a repository. The engine keeps none, so each pull must bring its own."""
     registry = repository.partition("/")[0]
     key = _DEFAULT_REGISTRY_KEY if registry in (_DEFAULT_REGISTRY, "index.docker.io") else registry
     config = _read_config()

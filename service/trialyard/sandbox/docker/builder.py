@@ -16,14 +16,8 @@ from trialyard.domain.faults import FaultError, InfrastructureError, TaskError, 
 from trialyard.domain.tasks.compose import Build
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.parsers.dockerfile import insert_after_each_from
+from trialyard.sandbox import images
 from trialyard.sandbox.docker.address import EngineAddress
-from trialyard.sandbox.images import (
-    NoSuchImageError,
-    NoSuchPlatformError,
-    architecture_of,
-    cannot_emulate,
-    stated_platform,
-)
 from trialyard.sandbox.protocol import Sink
 from trialyard.settings import Settings
 from trialyard.system import host
@@ -57,16 +51,18 @@ NO_SUCH_IMAGE = re.compile(
     r"|name unknown|invalid reference format",
     re.IGNORECASE,
 )
-_VERDICTS: list[tuple[re.Pattern[str], type[FaultError]]] = [
+_FAULT_OF_MESSAGE: list[tuple[re.Pattern[str], type[FaultError]]] = [
     (_STEP_FAILED, TaskError),
     (_BAD_DOCKERFILE, TaskError),
     (NO_LOGIN, InfrastructureError),
-    (NO_SUCH_PLATFORM, NoSuchPlatformError),
-    (NO_SUCH_IMAGE, NoSuchImageError),
+    (NO_SUCH_PLATFORM, images.NoSuchPlatformError),
+    (NO_SUCH_IMAGE, images.NoSuchImageError),
 ]
 
 
 class ImageBuilder:
+    """Builds images on one engine, with the operator's proxy and certificate authority."""
+
     def __init__(self, address: EngineAddress, settings: Settings, outbound: OutboundConfig, scratch: Path) -> None:
         self._start_budget = min(settings.housekeeping_budget_sec, _START_BUDGET)
         self._scratch = scratch
@@ -76,7 +72,7 @@ class ImageBuilder:
         self._command: list[str] | None = None
 
     async def command(self) -> list[str]:
-        """The first of: the `buildx` setting, the buildx plugin, a lone buildx, an older docker."""
+        """Return the first of: the `buildx` setting, the buildx plugin, a standalone buildx, an older docker."""
         self._command = self._command or await self._find()
         return self._command
 
@@ -93,12 +89,12 @@ class ImageBuilder:
             if platform:
                 # BuildKit would label the image with one platform, and fill it with the programs of the other.
                 text = (await anyio.Path(dockerfile).read_bytes()).decode("utf-8-sig", errors="replace")
-                platform = stated_platform(text, build.target) or platform
+                platform = images.stated_platform(text, build.target) or platform
                 common.append(f"--platform={platform}")
             if self._outbound.ca_bundle:
-                ca_image = f"{tag.rpartition(':')[0]}:ca" + (platform and f"-{architecture_of(platform)}")
+                ca_image = f"{tag.rpartition(':')[0]}:ca" + (platform and f"-{images.architecture_of(platform)}")
                 await self._run(*self._write_ca_context(Path(scratch, "ca")), ca_image, common, output)
-                dockerfile = self._write_trusting(dockerfile, Path(scratch), ca_image)
+                dockerfile = self._write_dockerfile_with_ca(dockerfile, Path(scratch), ca_image)
             await self._run(context, dockerfile, tag, common + options, output)
 
     def _write_ca_context(self, folder: Path) -> tuple[Path, Path]:
@@ -112,7 +108,7 @@ class ImageBuilder:
         (folder / "Dockerfile").write_text("FROM scratch\nADD files.tar /\n")
         return folder, folder / "Dockerfile"
 
-    def _write_trusting(self, original: Path, folder: Path, ca_image: str) -> Path:
+    def _write_dockerfile_with_ca(self, original: Path, folder: Path, ca_image: str) -> Path:
         added = [f"COPY --from={ca_image} / /", *(f"ARG {k}={v}" for k, v in self._outbound.ca_env.items())]
         text = original.read_bytes().decode("utf-8-sig", errors="surrogateescape")
         dockerfile = folder / "Dockerfile"
@@ -129,7 +125,7 @@ class ImageBuilder:
         # BuildKit has read the Dockerfile at once. A wait before that is a hung engine, not a slow build.
         stalled = anyio.move_on_after(self._start_budget)
 
-        async def relay(chunk: bytes) -> None:
+        async def forward(chunk: bytes) -> None:
             if b"DONE" in chunk:
                 stalled.deadline = math.inf
             await output(chunk)
@@ -138,14 +134,14 @@ class ImageBuilder:
             # The image step's own deadline ends this call, and with it the process group.
             with stalled:
                 command = [*await self.command(), *options, str(context)]
-                result = await host.run(command, budget=math.inf, env=env, output=relay)
+                result = await host.run(command, budget=math.inf, env=env, output=forward)
         except OSError as error:
             self._command = None
             raise InfrastructureError(f"cannot start the builder: {error}") from None
         if stalled.cancelled_caught:
             raise InfrastructureError(f"the engine did not begin the build within {self._start_budget:g} s")
         if not result.ok:
-            raise _blame(result.stdout)
+            raise _classify_failure(result.stdout)
 
     @property
     def _env(self) -> dict[str, str]:
@@ -159,8 +155,8 @@ class ImageBuilder:
         for docker in dockers:
             if (await host.run([docker, "buildx", "version"], budget=_PROBE_BUDGET, env=self._env)).ok:
                 return [docker, "buildx", *buildx]
-        if lone := _all_on_path("docker-buildx"):
-            return [lone[0], *buildx]
+        if standalone := _all_on_path("docker-buildx"):
+            return [standalone[0], *buildx]
         for docker in dockers:
             answer = await host.run([docker, "--version"], budget=_PROBE_BUDGET, env=self._env)
             if (version := re.match(r"Docker version (\d+)", answer.stdout)) and int(version[1]) < _NEEDS_PLUGIN:
@@ -173,14 +169,16 @@ def _all_on_path(name: str) -> list[str]:
     return [str(path.absolute()) for path in found if os.access(path, os.X_OK) and path.is_file()]
 
 
-def _blame(log: str) -> FaultError:
+def _classify_failure(log: str) -> FaultError:
     lines = [line for line in log.splitlines() if line.strip() and not line.startswith("View build details")]
     # Only the last line is the builder's own: the rest may be whatever a RUN step printed.
-    verdict = lines[-1] if lines else "the builder printed nothing"
+    last_line = lines[-1] if lines else "the builder printed nothing"
     summary = "\n".join(lines[-_SUMMARY_LINES:])
     if says_disk_is_full(summary):
         return InfrastructureError("the image did not build: no space left on device")
     if _NOT_EMULATED.search(log):
-        return InfrastructureError(cannot_emulate("the image did not build: its base is for another architecture"))
-    kind = next((kind for pattern, kind in _VERDICTS if pattern.search(verdict)), InfrastructureError)
-    return kind(f"the image did not build: {verdict}")
+        return InfrastructureError(
+            images.cannot_emulate("the image did not build: its base is for another architecture")
+        )
+    kind = next((kind for pattern, kind in _FAULT_OF_MESSAGE if pattern.search(last_line)), InfrastructureError)
+    return kind(f"the image did not build: {last_line}")

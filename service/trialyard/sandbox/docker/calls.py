@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import datetime
+from functools import partial
 from typing import IO, Any
 
 import anyio
@@ -15,7 +16,8 @@ from trialyard.domain.faults import InfrastructureError
 from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.compose import SIGNALLED
 from trialyard.sandbox.docker.client import EngineClient, EngineError, EngineTimeoutError
-from trialyard.sandbox.protocol import SandboxEndedError, Sink
+from trialyard.sandbox.protocol import ROOT, SandboxEndedError, Sink
+from trialyard.sandbox.script_texts import script_text
 
 CHUNK = 256 * 1024
 _FRAME_HEADER = 8
@@ -42,19 +44,38 @@ async def create(client: EngineClient, config: Mapping[str, Any], architecture: 
     # Left to itself, the engine takes its own, at the best level that its processor has.
     if architecture not in ("", client.architecture):
         params["platform"] = f"linux/{architecture}"
-    created = await client.json("create the container", "containers/create", params, "POST", json.dumps(config))
-    return str(created["Id"])
+    return str((await client.post("create the container", "containers/create", config, **params))["Id"])
 
 
 @asynccontextmanager
 async def temporary(client: EngineClient, config: Mapping[str, Any], architecture: str) -> AsyncIterator[str]:
-    """A container that is removed afterwards. If that fails, its labels leave it to the sweeper."""
+    """Create a container, yield its id, and remove it afterwards."""
     container = await create(client, config, architecture)
     try:
         yield container
     finally:
-        with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True), suppress(InfrastructureError):
-            await remove_container(client, container)
+        await clean_up(partial(remove_container, client, container))
+
+
+async def clean_up(remove: Callable[[], Awaitable[None]]) -> None:
+    """Try briefly to remove something, even if the caller is cancelled. What is left is the sweeper's."""
+    with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True), suppress(InfrastructureError):
+        await remove()
+
+
+def host_script(
+    image: Image, script: str, args: Iterable[str], labels: Mapping[str, str], **host: object
+) -> dict[str, Any]:
+    """Return the configuration of a container that runs a Python script of ours in a namespace of the engine's host."""
+    return {
+        "Image": image.id,
+        "Entrypoint": ["python3", "-ISc", script_text(script, "py"), *args],
+        "User": ROOT,
+        "Healthcheck": {"Test": ["NONE"]},
+        "Labels": dict(labels),
+        # The engine's default runtime may be one with a kernel of its own.
+        "HostConfig": {"UsernsMode": "host", "Runtime": "runc", "CapDrop": ["ALL"], **host},
+    }
 
 
 async def create_for_files(
@@ -69,6 +90,10 @@ async def create_for_files(
 async def start(client: EngineClient, name: str) -> None:
     async with client.call("start the container") as docker:
         await docker.containers.container(name).start()
+
+
+async def wait(client: EngineClient, name: str) -> int:
+    return int((await client.json("wait for a container", f"containers/{name}/wait", {}, "POST"))["StatusCode"])
 
 
 async def copy_in(client: EngineClient, name: str, tar: IO[bytes], folder: str = "/") -> None:
@@ -92,6 +117,7 @@ async def kill(client: EngineClient, name: str) -> None:
 
 @asynccontextmanager
 async def copy_out(client: EngineClient, name: str, path: str) -> AsyncIterator[AsyncIterator[bytes] | None]:
+    """Yield a tar of `path` in chunks, or None if there is nothing at that path."""
     async with AsyncExitStack() as stack:
         request = client.stream(f"copy {path} out", f"containers/{name}/archive", {"path": path})
         try:
@@ -120,14 +146,13 @@ async def log_tail(client: EngineClient, name: str, lines: int = 20) -> str:
             async with client.stream("read the container's log", f"containers/{name}/logs", params) as response:
                 chunks = response.content.iter_any()
                 # aiodocker's own reader fails on bytes that are not UTF-8.
-                return b"".join([each async for each in (chunks if has_terminal else unframed(chunks))]).decode(
-                    errors="replace"
-                )
+                pieces = [each async for each in (chunks if has_terminal else unframed(chunks))]
+                return b"".join(pieces).decode(errors="replace")
     return ""
 
 
 async def unframed(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """The engine puts a header with a length before each piece of a log."""
+    """Take off the header that the engine puts before each piece of a log."""
     data = b""
     async for chunk in chunks:
         data += chunk
@@ -150,12 +175,12 @@ async def execute(
     stderr: Sink,
     before_start: Callable[[], Awaitable[None]] | None,
 ) -> int:
+    """Run a program in a container, stream its output, and return its exit code."""
     async with AsyncExitStack() as stack:
         try:
             async with client.call("create a command") as docker:
-                execution = await docker.containers.container(container).exec(
-                    list(command), user=user, environment=dict(env), workdir="/"
-                )
+                target = docker.containers.container(container)
+                execution = await target.exec(list(command), user=user, environment=dict(env), workdir="/")
         except EngineError as error:
             if not (unknown := _UNKNOWN_USER.search(str(error))):
                 raise
@@ -178,7 +203,7 @@ async def execute(
 
 
 async def _exit_code(client: EngineClient, execution: Exec) -> int:
-    """A cut stream looks like a clean end, and the code can lag behind the end of the process."""
+    """Poll for the exit code, which can lag behind the stream's end. A cut stream looks like a clean end."""
     pause, polls_while_running = 0.005, 0
     async with client.call("report a command's exit code"):
         while polls_while_running < _POLLS_AFTER_STREAM_END:
@@ -193,6 +218,10 @@ async def _exit_code(client: EngineClient, execution: Exec) -> int:
 
 
 async def explain_ending(client: EngineClient, found: dict[str, Any] | None, lifetime: float) -> SandboxEndedError:
+    """Return an error that says whether a container was ended from inside, or by the engine or an operator.
+
+    The exit code cannot tell: it is 137 after `docker kill`, an engine restart and an agent's `kill -9` alike.
+    """
     if found is None:
         return SandboxEndedError("the container is gone from the engine", from_inside=False)
     state = found["State"]
@@ -214,7 +243,10 @@ async def explain_ending(client: EngineClient, found: dict[str, Any] | None, lif
 
 
 async def explain_service(client: EngineClient, found: dict[str, Any] | None) -> str | None:
-    """Health checks soon push a service's events out. But no agent can signal it, so here the exit code tells."""
+    """Return how a service failed, if it did. Raises SandboxEndedError if it was stopped from outside.
+
+    Health checks soon push a service's events out. But no agent can signal it, so here the exit code tells.
+    """
     if found is None:
         raise SandboxEndedError("is gone from the engine", from_inside=False)
     if (state := found["State"])["Running"]:
@@ -242,3 +274,15 @@ async def _exit_events(client: EngineClient, container_id: str, since: datetime,
         if "die" in actions:
             break
     return actions
+
+
+async def create_volume(client: EngineClient, name: str, labels: Mapping[str, str]) -> dict[str, str]:
+    """Create a volume unless it exists, and return the labels that it has."""
+    created = await client.post("create a volume", "volumes/create", {"Name": name, "Labels": labels})
+    return dict(created["Labels"] or {})
+
+
+async def volume_labels(client: EngineClient, name: str) -> dict[str, str] | None:
+    with ignoring(404):
+        return dict((await client.json("inspect a volume", f"volumes/{name}", {}))["Labels"] or {})
+    return None

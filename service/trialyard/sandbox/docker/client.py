@@ -1,4 +1,4 @@
-"""aiodocker, with a budget on every call and one kind of error."""
+"""A client of the Engine API: aiodocker, with a time limit on every call and one kind of error."""
 
 import json
 import ssl
@@ -13,7 +13,7 @@ from packaging.version import Version
 
 from trialyard.domain.errors import SetupError
 from trialyard.domain.faults import InfrastructureError
-from trialyard.sandbox.api_errors import BackendCallError
+from trialyard.sandbox.api_errors import CONNECTION_ERRORS, BackendCallError, ignoring
 from trialyard.sandbox.docker.address import EngineAddress
 from trialyard.sandbox.protocol import UnreachableError
 
@@ -28,7 +28,7 @@ class EngineError(BackendCallError):
 
 
 class EngineTimeoutError(EngineError, UnreachableError):
-    pass
+    """The engine did not answer."""
 
 
 class UnsuitableEngineError(InfrastructureError):
@@ -36,6 +36,8 @@ class UnsuitableEngineError(InfrastructureError):
 
 
 class EngineClient:
+    """A connection to one engine. Each call takes `what`, a phrase for errors such as `remove a volume`."""
+
     def __init__(self, address: EngineAddress, budget: float) -> None:
         self.address = address
         self.budget = budget
@@ -78,20 +80,14 @@ class EngineClient:
         except aiohttp.ClientResponseError as error:
             raise EngineError(f"the engine could not {what}: {error.message}", error.status) from None
         # aiodocker asserts that a connection it has just upgraded is still open.
-        except (
-            aiohttp.ClientError,
-            aiohttp.http.HttpProcessingError,
-            ConnectionError,
-            AssertionError,
-            json.JSONDecodeError,
-        ) as error:
+        except (*CONNECTION_ERRORS, AssertionError, json.JSONDecodeError) as error:
             raise self._unreachable(what, error) from None
 
     @asynccontextmanager
     async def stream(
         self, what: str, path: str, params: Mapping[str, Any], method: str = "GET", body: object = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """For what aiodocker would buffer whole, or has no method for. The caller bounds the reading."""
+        """Yield a raw response, for what aiodocker would buffer or has no method for. The caller bounds the reading."""
         async with AsyncExitStack() as stack:
             async with self.call(what) as docker:
                 request = docker._query(path, method, params=params, data=body)
@@ -106,13 +102,21 @@ class EngineClient:
     async def json(
         self, what: str, path: str, params: Mapping[str, Any], method: str = "GET", body: object = None
     ) -> Any:
-        """The last document of the answer, which for a progress stream is its result."""
+        """Return the last JSON document of the response, which for a progress stream is its result."""
         async with self.call(what), self.stream(what, path, params, method, body) as response:
             last = (await response.read()).strip().rpartition(b"\n")[2]
         document = json.loads(last) if last else None
         if isinstance(document, dict) and "error" in document:
             raise EngineError(f"the engine could not {what}: {document['error']}", 0)
         return document
+
+    async def post(self, what: str, path: str, body: object, **params: str) -> Any:
+        return await self.json(what, path, params, "POST", json.dumps(body))
+
+    async def delete(self, what: str, path: str) -> None:
+        """Delete an object, unless it is gone or in use."""
+        with ignoring(404, 409):
+            await self.json(what, path, {}, "DELETE")
 
     def _unreachable(self, what: str, cause: object) -> EngineError:
         # It may come back as another version.

@@ -9,12 +9,9 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from enum import StrEnum
 from ipaddress import IPv4Network
 from uuid import UUID, uuid4
-
-import anyio
 
 from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.domain.tasks.hosts import METADATA_RANGES, PRIVATE_RANGES
@@ -23,18 +20,13 @@ from trialyard.sandbox.destinations import HOST_GATEWAY, Destinations, Range
 from trialyard.sandbox.docker import calls
 from trialyard.sandbox.docker.client import EngineClient, EngineError
 from trialyard.sandbox.docker.images import DockerImages
-from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.labels import FIREWALL_LABEL, INSTALLATION_LABEL
-from trialyard.sandbox.protocol import ROOT, ImageSpec
-from trialyard.sandbox.script_texts import script_text
 from trialyard.settings import Settings
 
 INTERFACE_OPTION = "com.docker.network.bridge.name"
 ENGINES_HOST = f"host.docker.internal:{HOST_GATEWAY}"
 EVERYWHERE = IPv4Network("0.0.0.0/0")
 """In `open_ranges`, it turns the firewall off."""
-
-_CLEAN_UP_SECONDS = 10
 
 
 class BridgeKind(StrEnum):
@@ -69,7 +61,7 @@ class EngineHost(Value):
 
 
 class Firewall:
-    """The rules of one installation on one engine."""
+    """Writes the rules of one installation on one engine."""
 
     def __init__(self, client: EngineClient, images: DockerImages, settings: Settings, installation: UUID) -> None:
         self._client = client
@@ -95,7 +87,7 @@ class Firewall:
             "metadata": _ipv4(METADATA_RANGES),
         }
         # Each is an argument of its own, because Linux limits one to 128 KiB.
-        bridges = [{"name": name} | openings.model_dump(mode="json") for name, openings in public.items()]
+        bridges = [{"name": name} | allowed.model_dump(mode="json") for name, allowed in public.items()]
         try:
             return EngineHost.model_validate_json(await self._run(map(json.dumps, [plan, *bridges])))
         except TaskError as error:
@@ -105,37 +97,21 @@ class Firewall:
 
     async def _run(self, args: Iterable[str]) -> str:
         # QEMU does not pass netfilter's messages on.
-        spec = ImageSpec(self._settings.proxy_image, "", self._scope, self._client.budget / 2, prefers_native=True)
-        image = await self._images.get(spec, Captured().write, lambda **_: None)
-        config = {
-            "Image": image.id,
-            "Entrypoint": ["python3", "-ISc", script_text("firewall", "py"), *args],
-            "User": ROOT,
-            "Healthcheck": {"Test": ["NONE"]},
-            "Labels": self._labels,
-            "HostConfig": {
-                "NetworkMode": "host",
-                "UsernsMode": "host",
-                # The engine's default may be one with a kernel of its own.
-                "Runtime": "runc",
-                "CapDrop": ["ALL"],
-                "CapAdd": ["NET_ADMIN"],
-                "ExtraHosts": [*self._settings.extra_hosts, ENGINES_HOST],
-                "LogConfig": {"Type": "json-file"},
-            },
-        }
+        image = await self._images.tools(self._settings, self._scope, self._client.budget / 2, prefers_native=True)
+        host = {"NetworkMode": "host", "CapAdd": ["NET_ADMIN"], "LogConfig": {"Type": "json-file"}}
+        extra_hosts = [*self._settings.extra_hosts, ENGINES_HOST]
+        config = calls.host_script(image, "firewall", args, self._labels, **host, ExtraHosts=extra_hosts)
         client, name = self._client, f"trialyard-firewall-{uuid4().hex[:12]}"
         try:
-            await client.json("create a container", "containers/create", {"name": name}, "POST", json.dumps(config))
+            await client.post("create a container", "containers/create", config, name=name)
             await calls.start(client, name)
-            ended = await client.json("wait for a container", f"containers/{name}/wait", {}, "POST")
-            said = (await calls.log_tail(client, name, 1)).strip()
+            exit_code = await calls.wait(client, name)
+            output = (await calls.log_tail(client, name, 1)).strip()
         finally:
-            with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True), suppress(InfrastructureError):
-                await calls.remove_container(client, name)
-        if ended["StatusCode"] or not said.startswith("{"):
-            raise FirewallError(said or f"its container ended with code {ended['StatusCode']}")
-        return said
+            await calls.clean_up(lambda: calls.remove_container(client, name))
+        if exit_code or not output.startswith("{"):
+            raise FirewallError(output or f"its container ended with code {exit_code}")
+        return output
 
     async def remove_abandoned(self) -> None:
         """Remove the containers of workers that were killed while they wrote the rules."""

@@ -4,8 +4,8 @@ import gzip
 import io
 import json
 import math
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 from functools import cache
 from typing import Any
@@ -19,7 +19,6 @@ from trialyard.domain.faults import InfrastructureError
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.docker import calls
-from trialyard.sandbox.docker.calls import create_for_files, remove_container
 from trialyard.sandbox.docker.client import EngineClient
 from trialyard.sandbox.images import BoundedCache, cannot_emulate, describe_image
 from trialyard.sandbox.labels import ATTEMPT_LABEL, INSTALLATION_LABEL
@@ -35,14 +34,15 @@ _NEEDED_MB = 64
 
 
 class LocalImages:
+    """Examines an engine's images, platform by platform. `labels` go on the containers that it makes for that."""
+
     def __init__(self, client: EngineClient, labels: Mapping[str, str]) -> None:
-        """`labels` go on the containers that it makes for a moment."""
         self._client = client
         self._labels = dict(labels)
         self._runnable: BoundedCache[tuple[str, str], bool] = BoundedCache()
 
     async def find(self, name: str, architecture: str | None = None) -> Image | None:
-        """Without `architecture`, any will do, and the engine's own is preferred."""
+        """Return the image if the engine has it. Without `architecture` any will do, the engine's own first."""
         found = None
         with ignoring(400, 404):
             async with self._client.call(f"inspect the image {name}") as docker:
@@ -76,29 +76,33 @@ class LocalImages:
         self._runnable.put((image.id, image.architecture), True)
 
     async def _output_of(self, image: Image, command: Mapping[str, Any], seconds: float) -> str | None:
-        """None if the engine finds no such program."""
+        """Run a command in the image and return its output, or None if the engine finds no such program."""
         with ignoring(400):
             async with self._container(image.id, image.architecture, {"User": ROOT, **command}) as container:
                 await calls.start(self._client, container)
                 with anyio.move_on_after(seconds):
-                    await self._client.json("wait for a container", f"containers/{container}/wait", {}, "POST")
+                    await calls.wait(self._client, container)
                 output = await calls.log_tail(self._client, container)
                 if await calls.inspect(self._client, container) is None:
                     raise InfrastructureError(f"the container that tried {image.name} was removed")
                 return output
         return None
 
-    @asynccontextmanager
-    async def _container(self, image_id: str, architecture: str, command: Mapping[str, Any]) -> AsyncIterator[str]:
+    def _container(self, image: str, architecture: str, command: Mapping[str, Any]) -> AbstractAsyncContextManager[str]:
         host = {"NetworkMode": "none", "LogConfig": {"Type": "json-file"}, "Memory": 256 * MIB, "PidsLimit": 64}
-        config = {"Image": image_id, "Labels": self._labels, "HostConfig": host, **command}
-        async with calls.temporary(self._client, config, architecture) as container:
-            yield container
+        config = {"Image": image, "Labels": self._labels, "HostConfig": host, **command}
+        return calls.temporary(self._client, config, architecture)
 
 
 class BuiltImages:
+    """Keeps the images that an installation has built within a disk budget, by removing the least recently used.
+
+    Use is recorded at most once a `period`, and an image used in the last two is never removed. Tagging an image
+    records the time on the engine, so all its workers share one order of use, which survives them. The containerd
+    store records nothing for a tag that the image already has, so each use takes a second tag off and puts it on again.
+    """
+
     def __init__(self, client: EngineClient, installation: UUID, budget_bytes: int, period: float) -> None:
-        """Use is recorded at most once a `period`, and an image used in the last two is never removed."""
         self._client = client
         self._budget_bytes = budget_bytes
         self._period = period
@@ -109,8 +113,7 @@ class BuiltImages:
     async def mark_used(self, name: str) -> None:
         if anyio.current_time() >= self._marked.get(name, 0):
             self._marked[name] = anyio.current_time() + self._period
-            with ignoring(404, 409):
-                await self._client.json(f"untag {name}", f"images/{name}{_USED}", {}, "DELETE")
+            await self._client.delete(f"untag {name}", f"images/{name}{_USED}")
             async with self._client.call(f"tag {name}") as docker:
                 await docker.images.tag(name, self.repository, tag=name.rpartition(":")[2] + _USED)
 
@@ -144,7 +147,7 @@ class BuiltImages:
 
 
 @cache
-def _ballast() -> bytes:
+def _test_layer() -> bytes:
     packed = io.BytesIO()
     with gzip.open(packed, "wb", compresslevel=1) as file:
         tar = TarWriter(file)  # type: ignore[arg-type]
@@ -154,15 +157,15 @@ def _ballast() -> bytes:
 
 
 async def check_disk(client: EngineClient, built: BuiltImages) -> None:
+    """Raise unless the engine has disk space. Its API reports none, so this stores an image and removes it."""
     # The labels let the sweeper have both, should this worker be killed in between.
     probe = uuid4()
     name, labels = f"{built.repository}:probe-{probe.hex}", built.labels | {ATTEMPT_LABEL: str(probe)}
     changes = "LABEL " + " ".join(f"{key}={value}" for key, value in built.labels.items())
-    ballast = await anyio.to_thread.run_sync(_ballast)
+    layer = await anyio.to_thread.run_sync(_test_layer)
     importing = {"fromSrc": "-", "repo": name, "changes": changes}
-    await client.json("store an image", "images/create", importing, "POST", ballast)
+    await client.json("store an image", "images/create", importing, "POST", layer)
     try:
-        await remove_container(client, await create_for_files(client, Image(id=name), labels))
+        await calls.remove_container(client, await calls.create_for_files(client, Image(id=name), labels))
     finally:
-        with ignoring(404, 409):
-            await client.json(f"remove {name}", f"images/{name}", {}, "DELETE")
+        await client.delete(f"remove {name}", f"images/{name}")

@@ -1,4 +1,4 @@
-"""Gets images onto an engine, and off it into a registry."""
+"""Pulls, builds and pushes images with a Docker engine."""
 
 import hashlib
 import math
@@ -18,6 +18,7 @@ from trialyard.sandbox.docker.address import qualify, registry_credentials
 from trialyard.sandbox.docker.builder import NO_LOGIN, NO_SUCH_IMAGE, NO_SUCH_PLATFORM, ImageBuilder
 from trialyard.sandbox.docker.client import EngineClient, EngineError
 from trialyard.sandbox.docker.image_store import COMMON_ARCHITECTURES, BuiltImages, LocalImages
+from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.images import (
     RATE_LIMITED,
     BoundedCache,
@@ -28,12 +29,15 @@ from trialyard.sandbox.images import (
 )
 from trialyard.sandbox.labels import ATTEMPT_LABEL, new_check_id
 from trialyard.sandbox.protocol import Begin, ImageSpec, Sink
+from trialyard.settings import Settings
 from trialyard.system.outbound import OutboundConfig
 
 _DEFAULT_PLATFORM = "DOCKER_DEFAULT_PLATFORM"
 
 
 class DockerImages:
+    """Gets each image onto the engine, for a platform that the engine can run."""
+
     def __init__(
         self,
         client: EngineClient,
@@ -48,14 +52,14 @@ class DockerImages:
         self._ca_bundle = outbound.ca_bundle or b""
         self._fetcher = ImageFetcher(retry_delay)
         self.attempt_id = new_check_id()
-        """On the containers with which it examines an image, so that a sweeper removes any that are left."""
+        """The label on the containers that examine an image, so that a sweeper removes any that are left."""
         self._local = LocalImages(client, built.labels | {ATTEMPT_LABEL: str(self.attempt_id)})
         self._default_platform = _default_platform()
         self._pulled: BoundedCache[tuple[UUID, str, str], Image] = BoundedCache()
         self._pulls: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
 
     async def get(self, spec: ImageSpec, output: Sink, begin: Begin) -> Image:
-        """For the spec's platform, else the default one, else the engine's own, else another that the image has."""
+        """Get an image for the spec's platform, else the default one, else the engine's own, else any other."""
         platform = spec.platform or ("" if spec.prefers_native else self._default_platform)
         architecture = platform and architecture_of(platform)
         fetch: Callable[[], Awaitable[object]]
@@ -67,21 +71,25 @@ class DockerImages:
             name = self._tag(spec.digest, platform)
             find = partial(self._local.find, name)
             build = partial(self._builder.build, spec.source, name, self._built.labels, output)
-            fetch = partial(self._for_any, build, platform)
+            fetch = partial(self._fetch_any_platform, build, platform)
         if (image := await find()) is None:
-            blaming = partial(_blaming, fetch, platform, is_tasks=bool(spec.platform))
-            image = await self._fetcher.get(spec, f"{name} {platform}".strip(), find, blaming, output, begin)
+            attributed = partial(_assign_fault, fetch, platform, task_asked=bool(spec.platform))
+            image = await self._fetcher.get(spec, f"{name} {platform}".strip(), find, attributed, output, begin)
         elif name != spec.source:
             await self._built.mark_used(name)
         if image.architecture != self._client.architecture:
             await self._local.require_runnable(image)
-            await output(
-                f"{name} runs as linux/{image.architecture} on an {self._client.architecture} engine\n".encode()
-            )
+            emulated = f"linux/{image.architecture} on an {self._client.architecture} engine"
+            await output(f"{name} runs as {emulated}\n".encode())
         return image
 
+    async def tools(self, settings: Settings, scope: UUID, retry_seconds: float, *, prefers_native: bool) -> Image:
+        """Get the proxy_image, in which Trialyard runs its own scripts."""
+        spec = ImageSpec(settings.proxy_image, "", scope, retry_seconds, prefers_native=prefers_native)
+        return await self.get(spec, Captured().write, lambda **_: None)
+
     def _tag(self, digest: str, platform: str) -> str:
-        """Named by content alone, so that no task name has to fit the rules for image names."""
+        """Name a build by its content alone, so that no task name has to fit the rules for image names."""
         content = hashlib.sha256((digest + platform).encode() + self._ca_bundle).hexdigest()
         return f"{self._built.repository}:{content[:32]}"
 
@@ -96,7 +104,7 @@ class DockerImages:
         _, name, platform = key
         async with self._pulls.setdefault(name, anyio.Lock()):
             try:
-                pulled = await self._for_any(partial(pull, self._client, name, output), platform)
+                pulled = await self._fetch_any_platform(partial(pull, self._client, name, output), platform)
             except FaultError as error:
                 # The engine may have it for another platform, with no registry to ask.
                 image = await self._local.find(name)
@@ -113,7 +121,7 @@ class DockerImages:
         if image:
             self._pulled.put(key, image)
 
-    async def _for_any(self, fetch: Callable[[str], Awaitable[None]], platform: str) -> str:
+    async def _fetch_any_platform(self, fetch: Callable[[str], Awaitable[None]], platform: str) -> str:
         """Fetch for `platform`, or with none for the first that the image exists for. Return the one that worked."""
         others = [f"linux/{each}" for each in COMMON_ARCHITECTURES if each != self._client.architecture]
         errors = []
@@ -136,19 +144,19 @@ def _default_platform() -> str:
     return platform
 
 
-async def _blaming(fetch: Callable[[], Awaitable[object]], platform: str, *, is_tasks: bool) -> None:
+async def _assign_fault(fetch: Callable[[], Awaitable[object]], platform: str, *, task_asked: bool) -> None:
     """An image that lacks a platform is the task's fault only if the task asked for that platform."""
     try:
         await fetch()
     except NoSuchPlatformError as error:
-        if is_tasks:
+        if task_asked:
             raise TaskError(f"there is no image for {platform}: {error}") from None
         wanted = f"{platform}, the worker's {_DEFAULT_PLATFORM}" if platform else " or ".join(COMMON_ARCHITECTURES)
         raise InfrastructureError(f"there is no image for {wanted}: {error}") from None
 
 
 async def pull(client: EngineClient, name: str, output: Sink, platform: str = "") -> None:
-    """The caller sets the deadline."""
+    """Pull an image. The caller sets the deadline."""
     repository, tag = qualify(name)
     credentials = await _credentials(repository)
     try:
@@ -166,7 +174,7 @@ async def pull(client: EngineClient, name: str, output: Sink, platform: str = ""
 
 
 async def push(client: EngineClient, name: str, output: Sink) -> None:
-    """The caller sets the deadline."""
+    """Push an image. The caller sets the deadline."""
     repository, tag = qualify(name)
     credentials = await _credentials(repository)
     async with client.call(f"push {name}", math.inf) as docker:
@@ -181,10 +189,10 @@ async def _credentials(repository: str) -> dict[str, str] | None:
 
 
 async def _report(events: AsyncIterator[dict[str, Any]], name: str, output: Sink) -> None:
-    said: dict[str, str] = {}
+    last_status: dict[str, str] = {}
     async for event in events:
         part, status = event.get("id", name), event.get("status", "")
         # The containerd store repeats the status of each layer ten times a second.
-        if not event.get("progressDetail") and said.get(part) != status:
-            said[part] = status
+        if not event.get("progressDetail") and last_status.get(part) != status:
+            last_status[part] = status
             await output(f"{part}: {status}\n".encode())

@@ -23,6 +23,7 @@ from trialyard.domain.values import now
 from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.docker import calls
 from trialyard.sandbox.docker.client import EngineClient
+from trialyard.sandbox.images import PRINT_PYTHON_VERSION
 from trialyard.sandbox.labels import ATTEMPT_LABEL, INSTALLATION_LABEL
 from trialyard.sandbox.protocol import AGENT_FOLDER, MACHINES, ROOT, InstallSpec, Platform, Sink
 from trialyard.sandbox.script_texts import script_text
@@ -38,30 +39,31 @@ _ABANDONED_AFTER = timedelta(hours=6)
 def mount(
     volume: str, labels: Mapping[str, str], target: str = AGENT_FOLDER, *, writable: bool = False
 ) -> dict[str, Any]:
-    """Should the volume have gone, the engine makes an empty one, which `labels` give to the sweeper."""
+    """Return a mount of a volume. If it is gone the engine makes an empty one, which the sweeper finds by `labels`."""
     options = {"NoCopy": True, "Labels": dict(labels)}
     return {"Type": "volume", "Source": volume, "Target": target, "ReadOnly": not writable, "VolumeOptions": options}
 
 
 class VolumeInstalls:
+    """Installs agents into volumes, and finds out which platform an image needs them for."""
+
     def __init__(self, client: EngineClient, installation: UUID, scratch: Path) -> None:
         self._client = client
         self._scratch = scratch
         self._labels = {INSTALLATION_LABEL: str(installation)}
         self._prefix = f"trialyard-{installation.hex[:12]}-agent-"
         self._platforms: dict[tuple[str, str, bool], Platform] = {}
-        self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
 
     async def platform(self, image: Image, attempt_id: UUID, *, with_python: bool) -> Platform:
-        async with self._turns.setdefault(image.id, anyio.Lock()):
+        async with self._locks.setdefault(image.id, anyio.Lock()):
             if (key := (image.id, image.architecture, with_python)) not in self._platforms:
                 self._platforms[key] = await self._examine(image, attempt_id, with_python)
         return self._platforms[key]
 
     async def _examine(self, image: Image, attempt_id: UUID, with_python: bool) -> Platform:
         machine = MACHINES.get(image.architecture, image.architecture)
-        version = ["python3", "-Ic", "import sys; print(*sys.version_info[:2], sep='.')"]
-        async with self._helper(image, attempt_id, version) as name:
+        async with self._container(image, attempt_id, PRINT_PYTHON_VERSION) as name:
             if with_python:
                 return Platform(machine, python=(await self._run(name)).strip())
             with ignoring(404):
@@ -72,7 +74,7 @@ class VolumeInstalls:
 
     async def get(self, spec: InstallSpec, output: Sink) -> Installed:
         marker = self._prefix + hashlib.sha256(spec.key.encode()).hexdigest()[:24]
-        async with self._turns.setdefault(marker, anyio.Lock()):
+        async with self._locks.setdefault(marker, anyio.Lock()):
             found = await self._find(marker)
             labels = found or await self._install(marker, spec, output)
         return Installed(
@@ -80,51 +82,46 @@ class VolumeInstalls:
         )
 
     async def _find(self, marker: str) -> dict[str, str] | None:
-        if (labels := await self._labels_of(marker)) is None:
+        if (labels := await calls.volume_labels(self._client, marker)) is None:
             return None
-        if (await self._labels_of(labels[_FILES_LABEL]) or {}).get(_KEY_LABEL) == marker:
+        if (await calls.volume_labels(self._client, labels[_FILES_LABEL]) or {}).get(_KEY_LABEL) == marker:
             return labels
         await self._remove(marker)
         return None
 
-    async def _labels_of(self, volume: str) -> dict[str, str] | None:
-        with ignoring(404):
-            return dict((await self._client.json("inspect a volume", f"volumes/{volume}", {}))["Labels"] or {})
-        return None
-
     async def _install(self, marker: str, spec: InstallSpec, output: Sink) -> dict[str, str]:
-        volume = f"{marker}-{uuid4().hex[:8]}"
+        volume, labels = f"{marker}-{uuid4().hex[:8]}", self._labels | {_KEY_LABEL: marker}
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             await output(f"Installing the agent for {spec.platform}, once for this engine\n".encode())
             archive = await spec.fetch(Path(folder))
-            await self._create(volume, {_KEY_LABEL: marker})
+            await calls.create_volume(self._client, volume, labels)
             try:
                 digest = await self._fill(volume, archive, spec)
             except InfrastructureError:
                 await self._remove(volume)
                 raise
-        labels = await self._create(marker, {_KEY_LABEL: marker, _FILES_LABEL: volume, _DIGEST_LABEL: digest})
+        labels = await calls.create_volume(self._client, marker, labels | {_FILES_LABEL: volume, _DIGEST_LABEL: digest})
         if labels[_FILES_LABEL] != volume:
             await self._remove(volume)
         return labels
 
     async def _fill(self, volume: str, archive: Path, spec: InstallSpec) -> str:
-        """Returns a digest of the files that the package brought."""
+        """Unpack the package into the volume, and return a digest of its files."""
         labels = self._labels | {ATTEMPT_LABEL: str(spec.attempt_id)}
         # The second mount takes off the archive's `package/`.
         mounts = [mount(volume, labels, target, writable=True) for target in (AGENT_FOLDER, "/unpacked/package")]
         finish = ["python3", "-Ic", script_text("finish_install", "py"), AGENT_FOLDER, *spec.path]
-        async with self._helper(spec.tools, spec.attempt_id, finish, mounts) as name:
+        async with self._container(spec.tools, spec.attempt_id, finish, mounts) as name:
             with archive.open("rb") as file:
                 await calls.copy_in(self._client, name, file, "/unpacked")
             digest = (await self._run(name)).split()[-1]
         if spec.warm_up:
             warm_up = [f"{AGENT_FOLDER}/python", "-c", spec.warm_up]
-            async with self._helper(spec.tools, spec.attempt_id, warm_up, mounts) as name:
+            async with self._container(spec.tools, spec.attempt_id, warm_up, mounts) as name:
                 await self._run(name)
         return digest
 
-    def _helper(
+    def _container(
         self, image: Image, attempt_id: UUID, command: list[str], mounts: Sequence[object] = ()
     ) -> AbstractAsyncContextManager[str]:
         config = {
@@ -138,22 +135,17 @@ class VolumeInstalls:
 
     async def _run(self, name: str) -> str:
         await calls.start(self._client, name)
-        ended = await self._client.json("wait for the installer", f"containers/{name}/wait", {}, "POST")
+        exit_code = await calls.wait(self._client, name)
         output = await calls.log_tail(self._client, name)
-        if ended["StatusCode"] != 0:
+        if exit_code:
             raise InfrastructureError(f"the agent could not be installed: {output.strip()}")
         return output
 
-    async def _create(self, volume: str, labels: dict[str, str]) -> dict[str, str]:
-        body = json.dumps({"Name": volume, "Labels": self._labels | labels})
-        return dict((await self._client.json("create a volume", "volumes/create", {}, "POST", body))["Labels"])
-
     async def _remove(self, volume: str) -> None:
-        with ignoring(404, 409):
-            await self._client.json("remove a volume", f"volumes/{volume}", {}, "DELETE")
+        await self._client.delete("remove a volume", f"volumes/{volume}")
 
     async def evict(self) -> None:
-        """The oldest installs past a count, and files that no marker points to. The engine keeps those in use."""
+        """Remove the oldest installs past a count, and files that no marker points to. The engine keeps any in use."""
         filters = json.dumps({"label": [f"{INSTALLATION_LABEL}={self._labels[INSTALLATION_LABEL]}", _KEY_LABEL]})
         volumes = (await self._client.json("list volumes", "volumes", {"filters": filters}))["Volumes"] or []
         markers = sorted((each for each in volumes if _FILES_LABEL in each["Labels"]), key=_created, reverse=True)

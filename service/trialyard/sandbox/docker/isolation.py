@@ -3,29 +3,29 @@
 An engine accepts the option for that even when it cannot enforce it: without br_netfilter, or with iptables turned off.
 """
 
-import json
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
+from functools import partial
 from uuid import uuid4
 
 import anyio
 import structlog
+from anyio.lowlevel import checkpoint
 
 from trialyard.domain.attempts.record import Image
 from trialyard.domain.faults import FaultError, InfrastructureError, TaskError
-from trialyard.sandbox.api_errors import ignoring
+from trialyard.sandbox.docker import calls
 from trialyard.sandbox.docker.client import EngineClient, UnsuitableEngineError
 from trialyard.sandbox.docker.images import DockerImages
 from trialyard.sandbox.exec.housekeeping import Captured, explain_failure, run_checked
 from trialyard.sandbox.labels import new_check_id
-from trialyard.sandbox.protocol import ImageSpec, Sandbox, SandboxSpec, Script
+from trialyard.sandbox.protocol import Sandbox, SandboxSpec, Script
 from trialyard.settings import Settings
 
 # An empty volume that all installations on an engine share. Its label says which run of the engine passed.
 _MARKER = "trialyard-isolation-checked"
 _RUN_LABEL = "trialyard.engine-run"
 _BUDGET = 120
-_CLEAN_UP_SECONDS = 10
 _BLOCKED = 3
 # It prints its address once it has reached itself there, so that a silent listener cannot pass for a blocked one.
 _LISTEN = """import os, socket, time
@@ -47,11 +47,11 @@ logger = structlog.get_logger()
 
 
 class NoProbeImageError(InfrastructureError):
-    """The proxy_image cannot be had, or cannot run as a sandbox."""
+    """The proxy_image cannot be pulled, or cannot run as a sandbox."""
 
 
 class IsolationCheck:
-    """Tries an engine's sandboxes once for each run of that engine."""
+    """Checks that two sandboxes cannot reach each other, once each time that the engine has started."""
 
     def __init__(
         self, client: EngineClient, images: DockerImages, sandbox: Callable[[SandboxSpec], Sandbox], settings: Settings
@@ -60,18 +60,18 @@ class IsolationCheck:
         self._images = images
         self._sandbox = sandbox
         self._settings = settings
-        self._settled_run: str | None = None
+        self._checked_run: str | None = None
         self._refusal = ""
         self._refused_until = 0.0
         self.attempt_id = new_check_id()
-        """On its sandboxes, so that a sweeper removes them if this worker is killed."""
+        """The label on its sandboxes, so that a sweeper removes them if this worker is killed."""
 
     async def require(self) -> None:
         """Raise UnsuitableEngineError if sandboxes can reach each other."""
         if anyio.current_time() < self._refused_until:
             raise UnsuitableEngineError(self._refusal)
         run = await self._engine_run()
-        if run != self._settled_run and run != await self._passed_run():
+        if run != self._checked_run and run != await self._passed_run():
             try:
                 await self.probe()
             except NoProbeImageError as error:
@@ -84,15 +84,14 @@ class IsolationCheck:
                 # A worker that passed meanwhile may have swept these sandboxes away.
                 if run != await self._passed_run():
                     raise
-        self._settled_run = run
+        self._checked_run = run
 
     async def probe(self) -> None:
         """Try two sandboxes now, and leave the result on the engine."""
         run = await self._engine_run()
         try:
             with anyio.fail_after(_BUDGET):
-                spec = ImageSpec(self._settings.proxy_image, "", uuid4(), 0, prefers_native=True)
-                image = await self._images.get(spec, Captured().write, lambda **_: None)
+                image = await self._images.tools(self._settings, uuid4(), 0, prefers_native=True)
         except (FaultError, TimeoutError) as error:
             # This raises if it was the engine that failed.
             await self._engine_run()
@@ -105,34 +104,21 @@ class IsolationCheck:
         except TimeoutError:
             raise InfrastructureError(f"the engine did not run two sandboxes within {_BUDGET} s") from None
         if not is_isolated or run != await self._passed_run():
-            with ignoring(404):
-                await self._client.json("remove a volume", f"volumes/{_MARKER}", {}, "DELETE")
+            await self._client.delete("remove a volume", f"volumes/{_MARKER}")
         if not is_isolated:
             raise UnsuitableEngineError(
                 f"sandboxes on the engine at {self._client.address.url} can reach each other; on its machine, run "
                 "`sudo modprobe br_netfilter` and restart Docker, with its iptables option on"
             )
-        marker = json.dumps({"Name": _MARKER, "Labels": {_RUN_LABEL: run}})
-        await self._client.json("create a volume", "volumes/create", {}, "POST", marker)
+        await calls.create_volume(self._client, _MARKER, {_RUN_LABEL: run})
 
     async def _is_isolated(self, image: Image) -> bool:
-        self.attempt_id = new_check_id()
+        self.attempt_id = check_id = new_check_id()
+        spec = partial(SandboxSpec, check_id, check_id, lifetime=_BUDGET, public=True, confirm_lease=checkpoint)
+        listener, caller = (self._sandbox(spec(part=part)) for part in ("-listener", "-caller"))
         async with AsyncExitStack() as stack:
-            listener, caller = sandboxes = [
-                self._sandbox(
-                    SandboxSpec(
-                        self.attempt_id,
-                        self.attempt_id,
-                        lifetime=_BUDGET,
-                        public=True,
-                        confirm_lease=anyio.lowlevel.checkpoint,
-                        part=part,
-                    )
-                )
-                for part in ("-listener", "-caller")
-            ]
-            for sandbox in sandboxes:
-                stack.push_async_callback(_remove, sandbox)
+            for sandbox in (listener, caller):
+                stack.push_async_callback(calls.clean_up, sandbox.remove)
                 await sandbox.start(image, None)
             address, errors = Captured(), Captured()
             if exit_code := await listener.run(_python(_LISTEN), address.write, errors.write):
@@ -143,21 +129,13 @@ class IsolationCheck:
         return exit_code == _BLOCKED
 
     async def _engine_run(self) -> str:
-        """The ids of the built-in networks. An engine makes its default bridge anew each time that it starts."""
+        """Identify this run of the engine by its built-in networks: it makes its default bridge anew at each start."""
         async with self._client.call("list networks") as docker:
             return ",".join(sorted(each["Id"][:12] for each in await docker.networks.list(filters={"type": "builtin"})))
 
     async def _passed_run(self) -> str | None:
-        with ignoring(404):
-            labels = (await self._client.json("inspect a volume", f"volumes/{_MARKER}", {}))["Labels"] or {}
-            return str(labels.get(_RUN_LABEL))
-        return None
+        return (await calls.volume_labels(self._client, _MARKER) or {}).get(_RUN_LABEL)
 
 
 def _python(program: str, *args: str) -> Script:
     return Script('exec python3 -ISc "$@"', [program, *args])
-
-
-async def _remove(sandbox: Sandbox) -> None:
-    with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True), suppress(InfrastructureError):
-        await sandbox.remove()

@@ -5,18 +5,19 @@ sandboxes share a bridge on which traffic between containers is off, and an inte
 """
 
 import hashlib
-import json
 import math
 import random
 import re
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Network
 from typing import Any
 from uuid import UUID, uuid4
 
 import anyio
+from tenacity import RetryError, retry, retry_if_exception, stop_after_attempt
 
 from trialyard.domain.faults import InfrastructureError
 from trialyard.sandbox.api_errors import ignoring
@@ -35,20 +36,21 @@ Network = dict[str, Any]
 # With an address on the bridge, the engine's machine and all its services would be in reach.
 NO_HOST_ADDRESS = {"com.docker.network.bridge.inhibit_ipv4": "true"}
 
-_PREFIX = 27
+_MASK_BITS = 27
 _TRIES = 50
+_TAKEN = re.compile("overlap|same bridge name")
 
 
 @dataclass(frozen=True)
 class Bridge:
-    """Names one of the shared networks. Public sandboxes share one only if they have the same openings."""
+    """Identifies a shared network. Public sandboxes share one only if they may reach the same destinations."""
 
     kind: BridgeKind
-    openings: str = ""
+    destinations: str = ""
 
     @property
     def key(self) -> str:
-        digest = f".{hashlib.sha256(self.openings.encode()).hexdigest()[:12]}" if self.openings else ""
+        digest = f".{hashlib.sha256(self.destinations.encode()).hexdigest()[:12]}" if self.destinations else ""
         return f"{self.kind.name.lower()}{digest}-"
 
 
@@ -73,7 +75,7 @@ class Bridges:
         self._lock = anyio.Lock()
         self.firewall = firewall
         self.host_addresses: list[str] = []
-        """The engine's host's own. They are known once a bridge has been given out."""
+        """The addresses of the engine's host. They are known once a bridge has been given out."""
 
     def public(self, hosts: Sequence[str] = ()) -> Bridge:
         """Return the bridge for public sandboxes that may also reach these hosts."""
@@ -97,7 +99,7 @@ class Bridges:
         *,
         undo: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """Act with the network's id, and once more if another worker turns out to have removed it."""
+        """Call `action` with the network's id, and once more if another worker turns out to have removed it."""
         try:
             await action(await self._id(bridge))
         except EngineError as error:
@@ -119,12 +121,12 @@ class Bridges:
 
     async def maintain(self) -> None:
         """From time to time, write the rules again, and remove the bridges of jobs that are over."""
-        since, lasting = self._maintained_at, (self.public().key, PROXIES.key, CLOSED.key)
+        since, permanent = self._maintained_at, (self.public().key, PROXIES.key, CLOSED.key)
         if anyio.current_time() < since + self._period:
             return
         async with self._lock:
             self._maintained_at = anyio.current_time()
-            wanted = (*lasting, *(key for key, at in self._asked_at.items() if at > since))
+            wanted = (*permanent, *(key for key, at in self._asked_at.items() if at > since))
             kept = [each for each in await self._list() if self._is_of(each, wanted) or not await self._remove(each)]
         # Without the lock, so that no trial waits for it.
         if kept or self._has_rules:
@@ -207,7 +209,7 @@ class Bridges:
             "Internal": bridge == CLOSED,
             "EnableIPv6": False,
             "Options": options,
-            "Labels": labels | ({_DESTINATIONS_LABEL: bridge.openings} if bridge.openings else {}),
+            "Labels": labels | ({_DESTINATIONS_LABEL: bridge.destinations} if bridge.destinations else {}),
         }
         async with self._client.call("create the shared network") as docker:
             return config | {"Id": (await docker.networks.create(config)).id}
@@ -216,9 +218,11 @@ class Bridges:
 async def create_internal(
     client: EngineClient, firewall: Firewall, name: str, labels: Mapping[str, str], within: IPv4Network
 ) -> IPv4Network:
-    """Returns its subnet, also if it was there already."""
-    for _ in range(_TRIES):
-        subnet = IPv4Network((within[random.randrange(within.num_addresses)], _PREFIX), strict=False)
+    """Create a network with no way out, unless it exists, and return its subnet."""
+
+    @retry(retry=retry_if_exception(_is_taken), stop=stop_after_attempt(_TRIES))
+    async def create_on_random_subnet() -> IPv4Network:
+        subnet = IPv4Network((within[random.randrange(within.num_addresses)], _MASK_BITS), strict=False)
         config = {
             "Name": name,
             "CheckDuplicate": True,
@@ -228,30 +232,32 @@ async def create_internal(
             "Options": NO_HOST_ADDRESS | {INTERFACE_OPTION: firewall.new_interface(BridgeKind.INTERNAL)},
             "Labels": dict(labels),
         }
-        try:
-            await client.json("create the sandbox's network", "networks/create", {}, "POST", json.dumps(config))
+        with ignoring(409):
+            await client.post("create the sandbox's network", "networks/create", config)
             return subnet
-        except EngineError as error:
-            if error.status == 409:
-                found = await client.json("inspect the network", f"networks/{name}", {})
-                return IPv4Network(found["IPAM"]["Config"][0]["Subnet"])
-            if error.status is None or not re.search("overlap|same bridge name", str(error)):
-                raise
-    raise InfrastructureError(f"the engine has no free /{_PREFIX} in {within}; change the sandbox_subnets setting")
+        found = await client.json("inspect the network", f"networks/{name}", {})
+        return IPv4Network(found["IPAM"]["Config"][0]["Subnet"])
+
+    with suppress(RetryError):
+        return await create_on_random_subnet()
+    raise InfrastructureError(f"the engine has no free /{_MASK_BITS} in {within}; change the sandbox_subnets setting")
+
+
+def _is_taken(error: BaseException) -> bool:
+    return isinstance(error, EngineError) and error.status is not None and bool(_TAKEN.search(str(error)))
 
 
 async def connect(client: EngineClient, network: str, container: str, endpoint: object = None) -> None:
-    body = json.dumps({"Container": container, "EndpointConfig": endpoint})
+    body = {"Container": container, "EndpointConfig": endpoint}
     try:
-        await client.json("connect the network", f"networks/{network}/connect", {}, "POST", body)
+        await client.post("connect the network", f"networks/{network}/connect", body)
     except EngineError as error:
         if "already" not in str(error):
             raise
 
 
 async def disconnect(client: EngineClient, network: str, container: str) -> None:
-    body = json.dumps({"Container": container})
-    await client.json("disconnect the network", f"networks/{network}/disconnect", {}, "POST", body)
+    await client.post("disconnect the network", f"networks/{network}/disconnect", {"Container": container})
 
 
 async def remove(client: EngineClient, name: str) -> None:

@@ -1,4 +1,4 @@
-"""A Compose service as the Engine API's settings for a container."""
+"""Translates a Compose service into the Engine API's configuration of a container."""
 
 from typing import Any
 
@@ -18,12 +18,7 @@ _HOST_CONFIG = {
     "userns_mode": "UsernsMode",
     "cgroup": "CgroupnsMode",
 }
-_DURATIONS = {
-    "interval": "Interval",
-    "timeout": "Timeout",
-    "start_period": "StartPeriod",
-    "start_interval": "StartInterval",
-}
+_DURATIONS = ("interval", "timeout", "start_period", "start_interval")
 
 
 def gpu_requests(count: int) -> list[dict[str, Any]]:
@@ -31,24 +26,21 @@ def gpu_requests(count: int) -> list[dict[str, Any]]:
 
 
 def overlay(base: dict[str, Any], service: Service, prefix: str, engine_cpus: float) -> dict[str, Any]:
-    """`base` wins on variables and name resolution, and bounds processes. `prefix` starts the sandbox's names."""
+    """Apply a service to the `base` configuration. `prefix` starts the names of the sandbox's parts.
+
+    `base` wins on variables and name resolution, and its process limit is an upper bound.
+    """
     options: dict[str, Any] = service.options
     config = base | {name: options[key] for key, name in _CONFIG.items() if key in options}
     config |= {"User": service.user, "WorkingDir": service.working_dir, "Healthcheck": _healthcheck(service)}
-    config |= {
-        name: given
-        for name, given in (("Cmd", service.command), ("Entrypoint", service.entrypoint))
-        if given is not None
-    }
+    programs = {"Cmd": service.command, "Entrypoint": service.entrypoint}
+    config |= {name: words for name, words in programs.items() if words is not None}
     own = {entry.partition("=")[0] for entry in base["Env"]}
     config["Env"] = [*(f"{name}={value}" for name, value in service.env.items() if name not in own), *base["Env"]]
 
     given = base["HostConfig"]
-    host = (
-        {"Dns": options.get("dns")}
-        | given
-        | {name: options[key] for key, name in _HOST_CONFIG.items() if key in options}
-    )
+    host = {"Dns": options.get("dns")} | given
+    host |= {name: options[key] for key, name in _HOST_CONFIG.items() if key in options}
     for key, name in (("pid", "PidMode"), ("ipc", "IpcMode")):
         host[name] = shared_with(options.get(key, ""), prefix)
     if service.cpus:
@@ -56,6 +48,7 @@ def overlay(base: dict[str, Any], service: Service, prefix: str, engine_cpus: fl
     if service.memory_bytes:
         host["Memory"] = host["MemorySwap"] = service.memory_bytes
     asked = options.get("pids_limit", 0)
+    extra_hosts = (entry.replace("=", ":", 1) for entry in as_list(options.get("extra_hosts")))
     host |= {
         "PidsLimit": min(asked, given["PidsLimit"]) if asked > 0 else given["PidsLimit"],
         "DeviceRequests": gpu_requests(service.gpus) or given.get("DeviceRequests"),
@@ -63,10 +56,7 @@ def overlay(base: dict[str, Any], service: Service, prefix: str, engine_cpus: fl
         "Tmpfs": dict(entry.partition(":")[::2] for entry in options.get("tmpfs", ())),
         "ShmSize": int(options.get("shm_size", 0)),
         "CapDrop": [*given.get("CapDrop", ()), *options.get("cap_drop", ())],
-        "ExtraHosts": [
-            *given["ExtraHosts"],
-            *(entry.replace("=", ":", 1) for entry in as_list(options.get("extra_hosts"))),
-        ],
+        "ExtraHosts": [*given["ExtraHosts"], *extra_hosts],
         "Ulimits": [_ulimit(name, limit) for name, limit in options.get("ulimits", {}).items()],
         "Devices": [_device(device) for device in options.get("devices", ())],
         # The engine copies no file into a read-only container.
@@ -94,7 +84,7 @@ def _healthcheck(service: Service) -> dict[str, Any] | None:
     check: dict[str, Any] = service.healthcheck or {}
     if check.get("disable"):
         return {"Test": ["NONE"]}
-    durations = {name: int(check[key] * 1e9) for key, name in _DURATIONS.items() if key in check}
+    durations = {key.title().replace("_", ""): int(check[key] * 1e9) for key in _DURATIONS if key in check}
     return durations | {"Test": check.get("test"), "Retries": check.get("retries", 0)} if check else None
 
 
@@ -105,11 +95,8 @@ def _mount(mount: Mount, prefix: str) -> dict[str, Any]:
     if mount.kind == "host":
         return common | {"Type": "bind", "Source": mount.source}
     source = mount.source and f"{prefix}-{mount.source}"
-    return common | {
-        "Type": "volume",
-        "Source": source,
-        "VolumeOptions": {"NoCopy": mount.source.startswith("folder.")},
-    }
+    options = {"NoCopy": mount.source.startswith("folder.")}
+    return common | {"Type": "volume", "Source": source, "VolumeOptions": options}
 
 
 def _ulimit(name: str, limit: Any) -> dict[str, Any]:
@@ -118,10 +105,7 @@ def _ulimit(name: str, limit: Any) -> dict[str, Any]:
 
 
 def _device(device: Any) -> dict[str, str]:
-    given = (
-        device
-        if isinstance(device, dict)
-        else dict(zip(("source", "target", "permissions"), device.split(":"), strict=False))
-    )
+    keys = ("source", "target", "permissions")
+    given = device if isinstance(device, dict) else dict(zip(keys, device.split(":"), strict=False))
     paths = {"PathOnHost": given["source"], "PathInContainer": given.get("target") or given["source"]}
     return paths | {"CgroupPermissions": given.get("permissions") or "rwm"}

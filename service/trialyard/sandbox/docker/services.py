@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
@@ -17,24 +18,33 @@ from trialyard.domain.tasks.compose import MAIN, Project, Service
 from trialyard.sandbox import compose
 from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.docker import calls, networks
-from trialyard.sandbox.docker.calls import execute, explain_service
 from trialyard.sandbox.docker.client import EngineClient, EngineError
 from trialyard.sandbox.docker.firewall import Firewall
 from trialyard.sandbox.docker.images import DockerImages
 from trialyard.sandbox.docker.service_config import service_container, shared_with
-from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.labels import SANDBOX_LABEL
-from trialyard.sandbox.protocol import ROOT, ImageSpec, SandboxSpec, Sink
-from trialyard.sandbox.script_texts import script_text
+from trialyard.sandbox.protocol import SandboxSpec, Sink
 from trialyard.settings import Settings
 
+_WATCHDOG_HOST = {
+    "NetworkMode": "none",
+    "PidMode": "host",
+    "CapAdd": ["KILL"],
+    # Under the default profile it could not signal a privileged service.
+    "SecurityOpt": ["no-new-privileges", "apparmor=unconfined"],
+    "RestartPolicy": {"Name": "on-failure"},
+}
 _OUTWARD_LABEL = "trialyard.outward"
 _POLL_SECONDS = 0.25
 _CANNOT_JOIN = re.compile(r"join \w+ .*(non running|not running|restarting)")
 
 
 class Watchdog:
-    """The container that ends one sandbox's services at the end of its lifetime."""
+    """A container that kills a sandbox's services when its lifetime is over, even with no worker there.
+
+    Nothing can be added to a service: its image may have no shell, and it must not notice. The watchdog runs in the
+    proxy_image, never in a task's, because it may signal the host's processes.
+    """
 
     def __init__(self, client: EngineClient, images: DockerImages, settings: Settings, spec: SandboxSpec) -> None:
         self._client = client
@@ -43,16 +53,14 @@ class Watchdog:
         self._spec = spec
 
     async def start(self, container_ids: Iterable[str], labels: Mapping[str, str]) -> None:
-        """Call it once those containers exist, and before any of them starts."""
+        """Start the watchdog. Call this once those containers exist, and before any of them starts."""
         client, name = self._client, f"{self._spec.handle}-watchdog"
         try:
-            wanted = ImageSpec(self._settings.proxy_image, "", uuid4(), client.budget / 2)
-            image = await self._images.get(wanted, Captured().write, lambda **_: None)
-            config = _config(image.id, [str(self._spec.lifetime), *container_ids], labels)
+            image = await self._images.tools(self._settings, uuid4(), client.budget / 2, prefers_native=False)
+            args = [str(self._spec.lifetime), *container_ids]
+            config = calls.host_script(image, "watchdog", args, labels, **_WATCHDOG_HOST) | {"NetworkDisabled": True}
             with ignoring(409):
-                await client.json(
-                    "create the watchdog", "containers/create", {"name": name}, "POST", json.dumps(config)
-                )
+                await client.post("create the watchdog", "containers/create", config, name=name)
             await self._spec.confirm_lease()
             await calls.start(client, name)
         except (TaskError, EngineError) as error:
@@ -62,30 +70,9 @@ class Watchdog:
             raise InfrastructureError(f"the services' watchdog cannot start. It needs {needs}: {error}") from None
 
 
-def _config(image: str, args: list[str], labels: Mapping[str, str]) -> dict[str, object]:
-    return {
-        "Image": image,
-        "Entrypoint": ["python3", "-ISc", script_text("watchdog", "py"), *args],
-        "User": ROOT,
-        "Healthcheck": {"Test": ["NONE"]},
-        "Labels": dict(labels),
-        "NetworkDisabled": True,
-        "HostConfig": {
-            "NetworkMode": "none",
-            "PidMode": "host",
-            "UsernsMode": "host",
-            # The engine's default may be one with a kernel of its own.
-            "Runtime": "runc",
-            "CapDrop": ["ALL"],
-            "CapAdd": ["KILL"],
-            # Under the default profile it could not signal a privileged service.
-            "SecurityOpt": ["no-new-privileges", "apparmor=unconfined"],
-            "RestartPolicy": {"Name": "on-failure"},
-        },
-    }
-
-
 class ServiceContainer:
+    """The container of one Compose service."""
+
     def __init__(self, client: EngineClient, name: str) -> None:
         self._client = client
         self._name = name
@@ -107,21 +94,13 @@ class ServiceContainer:
         raise TimeoutError
 
     async def _sh(self, words: list[str], user: str, stdout: Sink, stderr: Sink) -> int | None:
+        run = partial(calls.execute, self._client, self._name, user=user, env={}, before_start=None)
         with ignoring(409):
-            return await execute(
-                self._client,
-                self._name,
-                ["sh", "-c", *words],
-                user=user,
-                env={},
-                stdout=stdout,
-                stderr=stderr,
-                before_start=None,
-            )
+            return await run(["sh", "-c", *words], stdout=stdout, stderr=stderr)
         return None
 
     async def failure(self) -> str | None:
-        return await explain_service(self._client, await calls.inspect(self._client, self._name))
+        return await calls.explain_service(self._client, await calls.inspect(self._client, self._name))
 
     def download(self, path: str) -> AbstractAsyncContextManager[AsyncIterator[bytes] | None]:
         return calls.copy_out(self._client, self._name, path)
@@ -173,6 +152,8 @@ class _Starter:
 
 
 class ComposeServices:
+    """Creates, starts and removes all that one sandbox's Compose project needs."""
+
     def __init__(
         self, client: EngineClient, firewall: Firewall, spec: SandboxSpec, settings: Settings, labels: Mapping[str, str]
     ) -> None:
@@ -194,13 +175,14 @@ class ComposeServices:
         outward: list[str],
         proxy_network: str | None,
     ) -> None:
-        """`outward` are the networks of a service that reaches out."""
+        """Create the networks, volumes and containers. A service that may reach out also joins `outward`."""
+        subnets = self._settings.sandbox_subnets
         for name in sorted({network for service in project.services.values() for network in service.networks}):
-            await networks.create_internal(
-                self._client, self._firewall, self._network(name), self._labels, self._settings.sandbox_subnets
-            )
+            await networks.create_internal(self._client, self._firewall, self._network(name), self._labels, subnets)
         await self._create_volumes(project, images[MAIN])
-        for name in _in_order(project):
+        # A container that shares another's namespace cannot be created first.
+        dependencies = {name: service.depends_on for name, service in project.services.items()}
+        for name in TopologicalSorter(dependencies).static_order():
             service = project.services[name]
             reaches_out = project.reaches_out(service)
             # The agent must reach its model even from an internal network.
@@ -239,8 +221,7 @@ class ComposeServices:
 
     async def _create_volumes(self, project: Project, image: Image) -> None:
         for name in project.volumes:
-            body = json.dumps({"Name": f"{self._handle}-{name}", "Labels": self._labels})
-            await self._client.json("create a volume", "volumes/create", {}, "POST", body)
+            await calls.create_volume(self._client, f"{self._handle}-{name}", self._labels)
         if not (folders := {name: Path(folder) for name, folder in project.volumes.items() if folder}):
             return
         # Through a container that never starts, since a service may mount them read-only.
@@ -251,13 +232,12 @@ class ComposeServices:
         await calls.remove_container(self._client, filler)
 
     async def limit_lifetime(self, watchdog: Watchdog) -> None:
-        """The watchdog gets their label, and so is killed and removed with them."""
+        """Start the watchdog, with the services' label, so that it is killed and removed with them."""
         await watchdog.start([found["Id"] for found in await self._list("containers/json")], self._labels)
 
     async def up(self, project: Project, budget: float) -> None:
-        await compose.start_services(
-            project, {name: _Starter(self._client, self._spec, name) for name in project.services}, budget
-        )
+        starters = {name: _Starter(self._client, self._spec, name) for name in project.services}
+        await compose.start_services(project, starters, budget)
 
     async def outward(self) -> list[str]:
         return [found["Id"] for found in await self._list("containers/json") if _OUTWARD_LABEL in found["Labels"]]
@@ -283,10 +263,3 @@ class ComposeServices:
 
     def _network(self, name: str) -> str:
         return f"{self._handle}-network-{name}"
-
-
-def _in_order(project: Project) -> list[str]:
-    """A container that shares another's namespace cannot be created first."""
-    return list(
-        TopologicalSorter({name: service.depends_on for name, service in project.services.items()}).static_order()
-    )

@@ -1,4 +1,4 @@
-"""An egress proxy in a container of its own, and the internal network that joins it to its sandbox."""
+"""The egress proxy on Docker."""
 
 import io
 import json
@@ -31,6 +31,8 @@ _SYSCTLS = {
 
 
 class ProxySidecar:
+    """An egress proxy in a container of its own, and the internal network that joins it to its sandbox."""
+
     def __init__(
         self,
         client: EngineClient,
@@ -51,7 +53,7 @@ class ProxySidecar:
         self._name = f"{network}-proxy"
         self.network = network
         self.address = ""
-        """Known once it has been started."""
+        """Its address on that network, known once it has been started."""
 
     async def start(self) -> None:
         within = self._settings.sandbox_subnets
@@ -97,7 +99,7 @@ class ProxySidecar:
         }
 
     async def send(self, command: ProxyCommand) -> dict[str, Any]:
-        reply, noise = Captured(), Captured()
+        reply, stderr = Captured(), Captured()
         try:
             await execute(
                 self._client,
@@ -106,7 +108,7 @@ class ProxySidecar:
                 user=_NOBODY,
                 env={COMMAND_VARIABLE: json.dumps(command)},
                 stdout=reply.write,
-                stderr=noise.write,
+                stderr=stderr.write,
                 before_start=None if proxy_files.is_harmless(command) else self._spec.confirm_lease,
             )
             return dict(json.loads(reply.data))
@@ -115,13 +117,10 @@ class ProxySidecar:
                 raise
             found = await calls.inspect(self._client, self._name)
             if found is None or not found["State"]["Running"]:
-                words = [
-                    line for line in (await calls.log_tail(self._client, self._name)).splitlines() if line[:1] != "{"
-                ]
-                raise SandboxEndedError(
-                    "\n".join(["the egress proxy has stopped", *words]), from_inside=False
-                ) from None
-            raise InfrastructureError(f"the egress proxy took no order: {str(noise) or error}") from None
+                log = await calls.log_tail(self._client, self._name)
+                lines = ["the egress proxy has stopped", *(line for line in log.splitlines() if line[:1] != "{")]
+                raise SandboxEndedError("\n".join(lines), from_inside=False) from None
+            raise InfrastructureError(f"the egress proxy took no command: {str(stderr) or error}") from None
 
     @asynccontextmanager
     async def events(self) -> AsyncIterator[AsyncIterator[bytes]]:

@@ -2,28 +2,28 @@
 
 import json
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from datetime import datetime, timedelta
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import aiohttp
 import anyio
 from kubernetes_asyncio import config
 from kubernetes_asyncio.client import ApiClient, Configuration
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_chain, wait_fixed
 
 from trialyard.domain.errors import SetupError
 from trialyard.domain.faults import unwrapped
 from trialyard.domain.values import now
-from trialyard.sandbox.api_errors import BackendCallError, ignoring
+from trialyard.sandbox.api_errors import CONNECTION_ERRORS, BackendCallError, ignoring
 from trialyard.sandbox.protocol import UnreachableError
 from trialyard.settings import Settings
 
 Object = dict[str, Any]
+_Pairs = Sequence[tuple[str, str]]
 
-T = TypeVar("T")
 
 _GROUPS = {
     "pods": "api/v1",
@@ -40,6 +40,7 @@ _HEARTBEAT_SECONDS = 30
 _NO_ANSWER = (429, 502, 503, 504)
 _RETRY_DELAYS = (0.25, 0.75, 2, 4, 8)
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+# The Helm chart's Role grants these.
 _NEEDED = (
     ("", "pods", "create get list patch delete"),
     ("", "pods/exec", "create get"),
@@ -48,7 +49,7 @@ _NEEDED = (
     ("networking.k8s.io", "networkpolicies", "create list patch delete"),
     ("coordination.k8s.io", "leases", "create get list patch delete"),
 )
-_KIND = "leases"
+_LEASES = "leases"
 _RENEWALS = 4
 _RELEASE_SECONDS = 5
 _ABANDONED_AFTER = timedelta(hours=24)
@@ -59,7 +60,7 @@ class ClusterError(BackendCallError):
 
 
 class ClusterTimeoutError(ClusterError, UnreachableError):
-    pass
+    """The API server did not answer, or is too busy."""
 
 
 @asynccontextmanager
@@ -99,6 +100,8 @@ async def _configuration(context: str | None) -> Configuration:
 
 
 class ClusterClient:
+    """A connection to one namespace. Each call takes `what`, a phrase for errors such as `read a log`."""
+
     def __init__(self, api: ApiClient, settings: Settings) -> None:
         self._api = api
         self.url = str(api.configuration.host)
@@ -111,70 +114,54 @@ class ClusterClient:
 
     async def get(self, kind: str, name: str) -> Object | None:
         with ignoring(404):
-            return await self.retry_while_unavailable(
-                partial(self.json, f"read {kind}/{name}", "GET", self.path(kind, name))
-            )
+            return await self.retrying(self.json, f"read {kind}/{name}", "GET", self.path(kind, name))
         return None
 
     async def items(self, kind: str) -> list[Object]:
-        return list(
-            (await self.retry_while_unavailable(partial(self.json, f"list {kind}", "GET", self.path(kind))))["items"]
-        )
+        found: Object = await self.retrying(self.json, f"list {kind}", "GET", self.path(kind))
+        return list(found["items"])
 
     async def create(self, kind: str, manifest: Object) -> Object:
         what = f"create {kind}/{manifest['metadata']['name']}"
-        return await self.retry_while_unavailable(partial(self.json, what, "POST", self.path(kind), {}, manifest))
+        return await self.retrying(self.json, what, "POST", self.path(kind), body=manifest)
 
     async def patch(self, kind: str, name: str, changes: Object) -> Object:
-        headers = {"Content-Type": "application/merge-patch+json"}
-        return await self.json(f"change {kind}/{name}", "PATCH", self.path(kind, name), {}, changes, headers)
+        headers = [("Content-Type", "application/merge-patch+json")]
+        return await self.json(f"change {kind}/{name}", "PATCH", self.path(kind, name), body=changes, headers=headers)
 
     async def delete(self, kind: str, name: str, **options: object) -> None:
         with ignoring(404):
-            await self.json(f"remove {kind}/{name}", "DELETE", self.path(kind, name), {}, options)
+            await self.json(f"remove {kind}/{name}", "DELETE", self.path(kind, name), body=options)
 
     async def metadata(self, kind: str, selector: str) -> list[Object]:
-        """From the API server's cache, so it may be a moment old."""
-        query = {"labelSelector": selector, "resourceVersion": "0"}
-        found = await self.json(f"list {kind}", "GET", self.path(kind), query, None, {"Accept": _METADATA_ONLY})
+        """List the metadata of matching objects. It comes from the API server's cache, so it may be a moment old."""
+        query = [("labelSelector", selector), ("resourceVersion", "0")]
+        found = await self.json(
+            f"list {kind}", "GET", self.path(kind), query=query, headers=[("Accept", _METADATA_ONLY)]
+        )
         return [item["metadata"] for item in found["items"] or ()]
 
-    async def retry_while_unavailable(self, call: Callable[[], Awaitable[T]]) -> T:
-        """So that a busy or restarting API server costs no attempt. Only for what is harmless late, and twice."""
-        for delays in _RETRY_DELAYS:
-            with suppress(ClusterTimeoutError):
-                return await call()
-            await anyio.sleep(delays * self._retry_delay)
-        return await call()
+    @property
+    def retrying(self) -> AsyncRetrying:
+        """Retries a call while the API server is busy or restarting. Only for what is harmless late, and twice."""
+        waits = [wait_fixed(delays * self._retry_delay) for delays in _RETRY_DELAYS]
+        stop, retry = stop_after_attempt(len(waits) + 1), retry_if_exception_type(ClusterTimeoutError)
+        return AsyncRetrying(anyio.sleep, stop, wait_chain(*waits), retry, reraise=True)
 
-    async def json(
-        self,
-        what: str,
-        method: str,
-        path: str,
-        query: Mapping[str, str] | None = None,
-        body: object = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> Object:
-        data = await self.call(what, method, path, query, body, headers)
+    async def json(self, what: str, method: str, path: str, **request: Any) -> Object:
+        data = await self.call(what, method, path, **request)
         with self.errors(what):
             return dict(json.loads(data))
 
     async def call(
-        self,
-        what: str,
-        method: str,
-        path: str,
-        query: Mapping[str, str] | None = None,
-        body: object = None,
-        headers: Mapping[str, str] | None = None,
+        self, what: str, method: str, path: str, *, query: _Pairs = (), body: object = None, headers: _Pairs = ()
     ) -> bytes:
         with self.bounded(what, _LONGEST_CALL):
             request = self._api.call_api(
                 path,
                 method,
-                query_params=list((query or {}).items()),
-                header_params=dict(headers or {}),
+                query_params=list(query),
+                header_params=dict(headers),
                 body=body,
                 auth_settings=["BearerToken"],
                 _preload_content=False,
@@ -182,14 +169,14 @@ class ClusterClient:
             async with await request as response:
                 data: bytes = await response.read()
         if not response.ok:
-            raise _refusal(what, response.status, _message(data))
+            raise _status_error(what, response.status, _message(data))
         return data
 
     @asynccontextmanager
     async def websocket(
-        self, what: str, path: str, query: Sequence[tuple[str, str]], protocol: str
+        self, what: str, path: str, query: _Pairs, protocol: str
     ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
-        """The library's own would buffer the output, and decode it as text."""
+        """Open a raw WebSocket. The library's own would buffer the output, and decode it as text."""
         headers: dict[str, str] = {}
         rest = self._api.rest_client
         async with AsyncExitStack() as stack:
@@ -221,12 +208,12 @@ class ClusterClient:
         try:
             yield
         except aiohttp.WSServerHandshakeError as error:
-            raise _refusal(what, error.status, f"it answered {error.status}") from None
-        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ConnectionError, json.JSONDecodeError) as error:
+            raise _status_error(what, error.status, f"it answered {error.status}") from None
+        except (*CONNECTION_ERRORS, json.JSONDecodeError) as error:
             raise ClusterTimeoutError(f"could not {what}: no answer from the cluster at {self.url} ({error})") from None
 
 
-def _refusal(what: str, status: int, message: str) -> ClusterError:
+def _status_error(what: str, status: int, message: str) -> ClusterError:
     said = f"the cluster could not {what}: {message}"
     return ClusterTimeoutError(said) if status in _NO_ANSWER else ClusterError(said, status)
 
@@ -239,7 +226,7 @@ def _message(data: bytes) -> str:
 
 
 async def missing_permissions(client: ClusterClient) -> list[str]:
-    """Most would show only in the middle of a trial, and some only of a rare one."""
+    """Return the rights that the worker lacks. Most would otherwise show only in the middle of a trial."""
     found = []
     for group, kind, verbs in _NEEDED:
         if denied := [verb for verb in verbs.split() if not await _may(client, verb, group, kind)]:
@@ -249,14 +236,15 @@ async def missing_permissions(client: ClusterClient) -> list[str]:
 
 async def _may(client: ClusterClient, verb: str, group: str, kind: str) -> bool:
     resource, _, part = kind.partition("/")
-    asked = {"namespace": client.namespace, "verb": verb, "group": group, "resource": resource, "subresource": part}
-    review = await client.json(
-        "review the worker's rights", "POST", _REVIEWS, {}, {"spec": {"resourceAttributes": asked}}
-    )
+    access = {"namespace": client.namespace, "verb": verb, "group": group, "resource": resource, "subresource": part}
+    body = {"spec": {"resourceAttributes": access}}
+    review = await client.json("review the worker's rights", "POST", _REVIEWS, body=body)
     return bool(review["status"]["allowed"])
 
 
 class LeaseLocks:
+    """Named locks between the workers of a cluster, each held as a Lease."""
+
     def __init__(self, client: ClusterClient, labels: Mapping[str, str], seconds: float) -> None:
         self._client = client
         self._labels = dict(labels)
@@ -264,8 +252,8 @@ class LeaseLocks:
 
     @asynccontextmanager
     async def holding(self, name: str) -> AsyncIterator[None]:
-        """It only saves work, so a holder that cannot renew it goes on."""
-        held = await self._take(name)
+        """Hold a lock. It only saves duplicate work, so a holder that cannot renew it carries on."""
+        held = await self._acquire(name)
         try:
             with unwrapped():
                 async with anyio.create_task_group() as renewing:
@@ -274,31 +262,33 @@ class LeaseLocks:
                     renewing.cancel_scope.cancel()
         finally:
             with anyio.move_on_after(_RELEASE_SECONDS, shield=True), suppress(ClusterError):
-                await self._client.delete(_KIND, name, preconditions={"uid": held["metadata"]["uid"]})
+                await self._client.delete(_LEASES, name, preconditions={"uid": held["metadata"]["uid"]})
 
-    async def _take(self, name: str) -> Object:
-        """One that has not changed for its whole term is dead, whatever its holder's clock said."""
+    async def _acquire(self, name: str) -> Object:
+        """Wait for a lock. A Lease that is unchanged for its whole term is dead, whatever its holder's clock said."""
         manifest = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease"}
         version, dead_at = None, 0.0
         while True:
             with ignoring(409):
-                return await self._client.create(_KIND, manifest | {"metadata": {"name": name, "labels": self._labels}})
-            while found := await self._client.get(_KIND, name):
+                return await self._client.create(
+                    _LEASES, manifest | {"metadata": {"name": name, "labels": self._labels}}
+                )
+            while found := await self._client.get(_LEASES, name):
                 if found["metadata"]["resourceVersion"] != version:
                     version, dead_at = found["metadata"]["resourceVersion"], anyio.current_time() + self._seconds
                 elif anyio.current_time() > dead_at:
                     with ignoring(409):
-                        await self._client.delete(_KIND, name, preconditions={"resourceVersion": version})
+                        await self._client.delete(_LEASES, name, preconditions={"resourceVersion": version})
                 await anyio.sleep(min(self._seconds / _RENEWALS, 1))
 
     async def _renew(self, name: str) -> None:
         while True:
             await anyio.sleep(self._seconds / _RENEWALS)
             with suppress(ClusterError):
-                await self._client.patch(_KIND, name, {"spec": {"renewTime": f"{now():%Y-%m-%dT%H:%M:%S.%fZ}"}})
+                await self._client.patch(_LEASES, name, {"spec": {"renewTime": f"{now():%Y-%m-%dT%H:%M:%S.%fZ}"}})
 
     async def remove_abandoned(self) -> None:
         selector = ",".join(f"{key}={value}" for key, value in self._labels.items())
-        for found in await self._client.metadata(_KIND, selector):
+        for found in await self._client.metadata(_LEASES, selector):
             if now() - datetime.fromisoformat(found["creationTimestamp"]) > _ABANDONED_AFTER:
-                await self._client.delete(_KIND, found["name"])
+                await self._client.delete(_LEASES, found["name"])

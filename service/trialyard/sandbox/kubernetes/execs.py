@@ -25,17 +25,21 @@ _READ_AND_RUN = 'LC_ALL=C read -rN "$1" && eval "unset REPLY; $REPLY"'
 
 @dataclass(frozen=True)
 class ExecTarget:
+    """A container of a pod, and the command that starts bash in it."""
+
     pod: str
     container: str
     bash: Sequence[str]
 
 
 class PodExec:
+    """A command that is running in a container, with its input and output on one WebSocket."""
+
     def __init__(self, client: ClusterClient, socket: aiohttp.ClientWebSocketResponse) -> None:
         self._client = client
         self._socket = socket
         self.exit_code = -1
-        """Known once `output` has ended."""
+        """Known once `read` has returned None."""
 
     async def send(self, data: bytes) -> None:
         with self._client.errors("send a command its input"):
@@ -43,14 +47,14 @@ class PodExec:
                 await self._socket.send_bytes(bytes([_STDIN]) + data[start : start + _CHUNK])
 
     async def send_file(self, file: IO[bytes]) -> None:
-        """If the command was killed meanwhile, its exit code may yet say so."""
+        """Send a file as input. A cut connection is ignored: if the command was killed, its exit code may say so."""
         file.seek(0)
         with suppress(ClusterTimeoutError):
             while chunk := file.read(_CHUNK):
                 await self.send(chunk)
 
     async def read(self) -> tuple[bool, bytes] | None:
-        """Whether it is from stdout, and the next piece of output. None at the command's end."""
+        """Return the next piece of output, after a flag that is true for stdout. None means that the command ended."""
         while True:
             with self._client.errors("read a command's output"):
                 message = await self._socket.receive()
@@ -80,7 +84,7 @@ async def started(client: ClusterClient, target: ExecTarget, text: str) -> Async
 async def execute(
     client: ClusterClient, target: ExecTarget, text: str, stdout: Sink, stderr: Sink, stdin: IO[bytes] | None = None
 ) -> int:
-    """`stdin` follows the text, and has no end of file.
+    """Run the text, stream its output, and return its exit code. `stdin` follows the text, and has no end of file.
 
     The command must read all of it. Otherwise the node resets the connection, and the exit code is often lost.
     """

@@ -22,6 +22,7 @@ from trialyard.sandbox.docker import backend as docker
 from trialyard.sandbox.docker.builder import ImageBuilder
 from trialyard.sandbox.docker.images import push
 from trialyard.sandbox.images import (
+    PRINT_PYTHON_VERSION,
     BoundedCache,
     ImageFetcher,
     NoSuchImageError,
@@ -48,6 +49,8 @@ from trialyard.sandbox.script_texts import script_text
 from trialyard.settings import Settings
 from trialyard.system.outbound import OutboundConfig
 
+_Prepare = Callable[[], Awaitable[None]] | None
+
 _DOCKERFILE = """FROM {tools} AS made
 USER 0
 ADD package.tar /unpacked/
@@ -58,11 +61,12 @@ RUN {warm_up}
 FROM {tools}
 COPY --from=made {folder} {folder}
 """
-_PYTHON_VERSION = ["python3", "-Ic", "import sys; print(*sys.version_info[:2], sep='.')"]
 _IS_MUSL = ["bash", "-pc", "[[ ! -e /etc/alpine-release ]] || echo musl"]
 
 
 class RegistryImages:
+    """Resolves images in their registry. What has to be built is built on a Docker engine, and pushed."""
+
     def __init__(
         self, registries: RegistryClient, locks: LeaseLocks, settings: Settings, outbound: OutboundConfig, scratch: Path
     ) -> None:
@@ -76,19 +80,12 @@ class RegistryImages:
         self._named: BoundedCache[tuple[UUID, str], Image] = BoundedCache()
         self._configs: BoundedCache[str, dict[str, Any]] = BoundedCache()
 
-    async def get(
-        self,
-        spec: ImageSpec,
-        output: Sink,
-        begin: Begin,
-        prepare: Callable[[], Awaitable[None]] | None = None,
-    ) -> Image:
-        """A name is looked up once for a job. `prepare` fills a build's folder, if it comes to a build."""
-        if spec.platform and architecture_of(spec.platform) != self._settings.kubernetes_architecture:
-            raise InfrastructureError(
-                f"the task asks for {spec.platform}, and the workers' kubernetes_architecture is "
-                f"{self._settings.kubernetes_architecture}"
-            )
+    async def get(self, spec: ImageSpec, output: Sink, begin: Begin, prepare: _Prepare = None) -> Image:
+        """Return an image, whose name is looked up once for a job. `prepare` fills the context if a build is needed."""
+        nodes = self._settings.kubernetes_architecture
+        if spec.platform and architecture_of(spec.platform) != nodes:
+            why = f"the workers' kubernetes_architecture is {nodes}"
+            raise InfrastructureError(f"the task asks for {spec.platform}, and {why}")
         name = spec.source if isinstance(spec.source, str) else self._tag(spec.digest)
 
         async def find() -> Image | None:
@@ -109,16 +106,16 @@ class RegistryImages:
 
     async def tools(self) -> Image:
         if self._tools is None:
-            found = await self._of_our_own(self._settings.proxy_image)
+            found = await self._resolve_own(self._settings.proxy_image)
             self._tools = Image(id=found.digest, name=found.reference)
         return self._tools
 
     async def config(self, reference: str) -> dict[str, Any]:
         if (config := self._configs.get(reference)) is None:
-            self._configs.put(reference, config := (await self._of_our_own(reference)).config)
+            self._configs.put(reference, config := (await self._resolve_own(reference)).config)
         return config
 
-    async def _of_our_own(self, name: str) -> ImageManifest:
+    async def _resolve_own(self, name: str) -> ImageManifest:
         try:
             return await self._registries.resolve(name)
         except TaskError as error:
@@ -138,14 +135,7 @@ class RegistryImages:
         except TaskError as error:
             raise InfrastructureError(f"the registry setting cannot be used: {error}") from None
 
-    async def _build(
-        self,
-        build: Build,
-        tag: str,
-        output: Sink,
-        begin: Begin,
-        prepare: Callable[[], Awaitable[None]] | None,
-    ) -> ImageManifest:
+    async def _build(self, build: Build, tag: str, output: Sink, begin: Begin, prepare: _Prepare) -> ImageManifest:
         async with self._locks.holding(f"trialyard-build-{tag.rpartition(':')[2]}"):
             if found := await self._pushed(tag):
                 return found
@@ -177,27 +167,29 @@ class RegistryImages:
 
 
 class ImageInstalls:
+    """Keeps each agent's files in an image of their own, from which a pod copies them."""
+
     def __init__(self, pods: PodContext, images: RegistryImages, installation: UUID, scratch: Path) -> None:
         self._pods = pods
         self._images = images
         self._installation = installation
         self._scratch = scratch
         self._platforms: BoundedCache[tuple[str, bool], Platform] = BoundedCache()
-        self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
+        self._locks_by_image: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
 
     async def platform(self, image: Image, attempt_id: UUID, *, with_python: bool) -> Platform:
-        async with self._turns.setdefault(image.id, anyio.Lock()):
+        async with self._locks_by_image.setdefault(image.id, anyio.Lock()):
             if (platform := self._platforms.get((image.id, with_python))) is None:
-                said = await self._ask(image, attempt_id, _PYTHON_VERSION if with_python else _IS_MUSL)
-                if with_python and not said[:1].isdigit():
-                    raise InfrastructureError(f"the proxy_image has no python3: {said}")
+                output = await self._output_of(image, attempt_id, PRINT_PYTHON_VERSION if with_python else _IS_MUSL)
+                if with_python and not output[:1].isdigit():
+                    raise InfrastructureError(f"the proxy_image has no python3: {output}")
                 machine = MACHINES.get(image.architecture, image.architecture)
-                platform = Platform(machine, python=said) if with_python else Platform(machine, musl=said == "musl")
+                platform = Platform(machine, python=output) if with_python else Platform(machine, musl=output == "musl")
                 self._platforms.put((image.id, with_python), platform)
         return platform
 
-    async def _ask(self, image: Image, attempt_id: UUID, command: list[str]) -> str:
-        """What a command prints in a pod of that image, which has the same name for as long as it waits for room."""
+    async def _output_of(self, image: Image, attempt_id: UUID, command: list[str]) -> str:
+        """Run a command in a pod of that image. The pod keeps its name for as long as it waits for room."""
         pod = Pod(self._pods, f"trialyard-{attempt_id.hex}-look")
         labels = {INSTALLATION_LABEL: str(self._installation), ATTEMPT_LABEL: str(attempt_id)}
         containers = [manifests.container("look", image.name, command)]

@@ -18,7 +18,7 @@ from trialyard.settings import MIB
 FILLER = "filler"
 VOLUMES = "/.trialyard-pod/volumes"
 _TOOLS_MOUNT = manifests.mount("tools", TOOLS, read_only=True)
-_OPTIONS = {
+_SUPPORTED_OPTIONS = {
     *("hostname", "tty", "stdin_open", "init", "restart", "read_only", "tmpfs", "shm_size", "extra_hosts"),
     *("cap_add", "privileged"),
 }
@@ -40,6 +40,8 @@ def variables(spec: SandboxSpec, name: str, service: Service) -> dict[str, str]:
 
 
 class PodLayout:
+    """Builds a pod's spec: `main`, a container for each service, their volumes, and the init containers."""
+
     def __init__(self, spec: SandboxSpec, tools: Image, image: Image, project: Project | None) -> None:
         self._spec = spec
         self._tools = tools
@@ -47,28 +49,32 @@ class PodLayout:
         self._project = project or Project(services={MAIN: Service()}, internal_networks=set(), volumes={})
         self._numbers = count()
         self._volumes = [manifests.scratch(volume_name(self._project, name)) for name in self._project.volumes]
-        # The largest of those that run first counts for the pod if it is more than the others' sum, so never is.
-        self._first_size = self._size(MAIN, self._project.services[MAIN].model_copy(update={"gpus": 0}), gpus=0)
+        # A pod is as large as its largest init container, or the sum of the others. This size never adds to it.
+        self._init_size = self._size(MAIN, self._project.services[MAIN].model_copy(update={"gpus": 0}), gpus=0)
 
     def parts(self) -> dict[str, list[Object]]:
         containers = [self._service(name, service) for name, service in self._project.services.items()]
         # The first is the one that kubectl picks.
         containers.sort(key=lambda container: container["name"] != MAIN)
         if folders := [volume_name(self._project, name) for name, folder in self._project.volumes.items() if folder]:
-            containers.append(self._kept(FILLER, self._tools, {}, [_inside(volume) for volume in folders]))
-        first = [self._bringing("tools", self._tools.name, script_text("tools"))]
+            containers.append(
+                self._keeper_container(FILLER, self._tools, {}, [_volume_mount(volume) for volume in folders])
+            )
+        init = [self._copy_container("tools", self._tools.name, script_text("tools"))]
         if self._spec.installed:
-            first.append(self._bringing("agent", self._spec.installed.handle, f'cp -a {AGENT_FOLDER}/. "$1"'))
-        first += filter(None, (self._seeding(name, service) for name, service in self._project.services.items()))
-        return {"initContainers": first, "containers": containers, "volumes": self._volumes}
+            init.append(self._copy_container("agent", self._spec.installed.handle, f'cp -a {AGENT_FOLDER}/. "$1"'))
+        init += filter(None, (self._seed_container(name, service) for name, service in self._project.services.items()))
+        return {"initContainers": init, "containers": containers, "volumes": self._volumes}
 
-    def _bringing(self, volume: str, image: str, text: str) -> Object:
+    def _copy_container(self, volume: str, image: str, text: str) -> Object:
         self._volumes.append(manifests.scratch(volume))
         command = ["bash", "-pc", text, "trialyard", f"{VOLUMES}/{volume}"]
-        return manifests.container(volume, image, command, volumeMounts=[_inside(volume)], resources=self._first_size)
+        return manifests.container(
+            volume, image, command, volumeMounts=[_volume_mount(volume)], resources=self._init_size
+        )
 
-    def _seeding(self, name: str, service: Service) -> Object | None:
-        """As in Docker, an empty volume gets what the image has in its place."""
+    def _seed_container(self, name: str, service: Service) -> Object | None:
+        """Return an init container that fills a service's empty volumes from its image, as Docker does."""
         volumes = {
             mount.target: volume_name(self._project, mount.source)
             for mount in service.mounts
@@ -81,8 +87,8 @@ class PodLayout:
             f"seed-{container_name(name, self._images)}",
             self._images[name].name,
             [*tool("bash"), "-pc", text],
-            volumeMounts=[_TOOLS_MOUNT, *map(_inside, set(volumes.values()))],
-            resources=self._first_size,
+            volumeMounts=[_TOOLS_MOUNT, *map(_volume_mount, set(volumes.values()))],
+            resources=self._init_size,
         )
 
     def _service(self, name: str, service: Service) -> Object:
@@ -92,7 +98,7 @@ class PodLayout:
         if is_main and spec.installed:
             mounts.append(manifests.mount("agent", AGENT_FOLDER, read_only=True))
         env = {key: value for key, value in variables(spec, name, service).items() if not is_shell_name(key)}
-        container = self._kept(container_name(name, self._images), self._images[name], env, mounts)
+        container = self._keeper_container(container_name(name, self._images), self._images[name], env, mounts)
         container["securityContext"] |= {
             "privileged": options.get("privileged", False),
             "allowPrivilegeEscalation": False if gains_no_privileges(options) else None,
@@ -105,7 +111,7 @@ class PodLayout:
         terminal = {"tty": options.get("tty", False), "stdin": options.get("stdin_open", False)}
         return container | terminal | {"resources": self._size(name, service, spec.gpus)}
 
-    def _kept(self, name: str, image: Image, env: Mapping[str, str], mounts: list[Object]) -> Object:
+    def _keeper_container(self, name: str, image: Image, env: Mapping[str, str], mounts: list[Object]) -> Object:
         mounts = [_TOOLS_MOUNT, manifests.mount(self._add_volume(emptyDir={}), STATE), *mounts]
         return manifests.container(name, image.name, [*tool("bash"), "-pc", KEEPER], env, volumeMounts=mounts)
 
@@ -133,12 +139,12 @@ def gains_no_privileges(options: Mapping[str, Any]) -> bool:
     return any(re.fullmatch("no-new-privileges([:=]true)?", entry) for entry in options.get("security_opt", ()))
 
 
-def _inside(volume: str) -> Object:
+def _volume_mount(volume: str) -> Object:
     return manifests.mount(volume, f"{VOLUMES}/{volume}")
 
 
 def _needs_volume(mount: Mount) -> bool:
-    """One with no name would hold what the container's own files do."""
+    """An anonymous volume needs none, since the container's own files serve as well."""
     return mount.kind != "volume" or bool(mount.source)
 
 
@@ -156,7 +162,7 @@ def refuse_restriction() -> None:
 
 
 def check_project(project: Project) -> None:
-    refused = [f"{name}.{key}" for name, service in project.services.items() for key in _keys(service)]
+    refused = [f"{name}.{key}" for name, service in project.services.items() for key in _unsupported_keys(service)]
     # The containers of a pod have one network between them.
     networked = [service for service in project.services.values() if service.networks]
     if not all(one.networks.keys() & other.networks.keys() for one in networked for other in networked):
@@ -167,11 +173,11 @@ def check_project(project: Project) -> None:
         raise TaskError(f"the Compose file has {', '.join(refused)}, which the Kubernetes back end cannot run")
 
 
-def _keys(service: Service) -> Iterator[str]:
+def _unsupported_keys(service: Service) -> Iterator[str]:
     options: dict[str, Any] = service.options
-    allowed = _OPTIONS | (
-        {"security_opt"} if gains_no_privileges(options) and len(options["security_opt"]) == 1 else set()
-    )
+    allowed = set(_SUPPORTED_OPTIONS)
+    if gains_no_privileges(options) and len(options["security_opt"]) == 1:
+        allowed.add("security_opt")
     yield from sorted(key for key, value in options.items() if value and key not in allowed)
     if service.network_mode and not service.network_mode.startswith("service:"):
         yield "network_mode"

@@ -1,4 +1,4 @@
-"""What every pod of Trialyard's has in common."""
+"""Builds the parts of a manifest that all of Trialyard's pods share."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ _LIMITED = "trialyard.memory-limited"
 
 
 def pod(settings: Settings, name: str, labels: Mapping[str, str], lifetime: float, **spec: Any) -> Object:
-    """The cluster counts the time that a node takes to pull images, so that is added to the lifetime."""
+    """Return a pod's manifest. The cluster counts the time for pulling images, so that is added to the lifetime."""
     common = {
         "restartPolicy": "Never",
         "activeDeadlineSeconds": min(math.ceil(lifetime + settings.pending_sec), 2**31 - 1),
@@ -39,7 +39,7 @@ def pod(settings: Settings, name: str, labels: Mapping[str, str], lifetime: floa
 
 
 def limits_memory(found: Object, container: str) -> bool:
-    """At our request. To pass a limit that the cluster added is no fault of an agent's."""
+    """Return whether we limited the container's memory. A limit that the cluster added is not held against an agent."""
     return container in found["metadata"].get("annotations", {}).get(_LIMITED, "").split(",")
 
 
@@ -68,16 +68,16 @@ def mount(volume: str, path: str, *, read_only: bool = False) -> Object:
     return {"name": volume, "mountPath": path, "readOnly": read_only}
 
 
-def scratch(name: str, **options: object) -> Object:
-    return {"name": name, "emptyDir": options}
+def scratch(name: str) -> Object:
+    return {"name": name, "emptyDir": {}}
 
 
 def hosts(settings: Settings) -> list[tuple[str, str]]:
-    """Names and addresses. A cluster has no `host-gateway`."""
+    """Return the names and addresses of `extra_hosts`, less `host-gateway`, which a cluster does not have."""
     entries = (entry.partition(":")[::2] for entry in settings.extra_hosts)
     return [(name, address) for name, address in entries if address != "host-gateway"]
 
 
 def _literal(text: str) -> str:
-    """The kubelet would fill in `$(NAME)`."""
+    """Escape `$(NAME)`, which the kubelet would expand."""
     return text.replace("$", "$$")

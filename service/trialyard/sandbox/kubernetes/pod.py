@@ -32,7 +32,7 @@ _FROM_OUTSIDE = (137, 255)
 
 
 class PodContext:
-    """What the pods of one worker share."""
+    """What the pods of one worker share: the client, the settings, and the counts of pods that wait for room."""
 
     def __init__(self, client: ClusterClient, settings: Settings) -> None:
         self.client = client
@@ -44,6 +44,8 @@ class PodContext:
 
 
 class Pod:
+    """A handle on the pod with this name, which need not exist."""
+
     def __init__(self, pods: PodContext, name: str) -> None:
         self._pods = pods
         self._client = pods.client
@@ -59,7 +61,7 @@ class Pod:
         *,
         beside: quotas.Usage | None = None,
     ) -> Object:
-        """Or finds it. Raises NoRoomError, whose wait is for the room of what it must run `beside` too."""
+        """Create the pod, or find it. Raises NoRoomError, whose wait includes room for what must run `beside` it."""
         while True:
             await confirm_lease()
             exceeded = None
@@ -79,38 +81,38 @@ class Pod:
             await anyio.sleep(random.uniform(0.1, 0.4))
 
     async def await_start(self, found: Object) -> Object:
-        """Returns it once all its containers have started. Raises NoRoomError."""
+        """Return the pod once all its containers have started. Raises NoRoomError."""
         return await self._until(_has_started, found)
 
     async def run_to_its_end(self, manifest: Object) -> str:
-        """What its one container printed, which is nothing if it could not start. Raises NoRoomError."""
+        """Run a pod of one container. Return its output, which is empty if it could not start. Raises NoRoomError."""
         name = manifest["spec"]["containers"][0]["name"]
         found = await self._until(lambda found: bool(termination(found, name)), await self.create(manifest))
         ended = termination(found, name) or {}
         ran = ended.get("reason") != "StartError"
-        said = await self._read_log(name) if ran and not ending(found) else ""
+        output = await self._read_log(name) if ran and not ending(found) else ""
         await self.remove()
         if ending(found) or (ran and ended["exitCode"]):
-            raise InfrastructureError(f"could not look into the image: {ending(found) or said}")
-        return said.strip()
+            raise InfrastructureError(f"could not look into the image: {ending(found) or output}")
+        return output.strip()
 
     async def _until(self, reached: Callable[[Object], bool], found: Object) -> Object:
-        patience = _RETRY_DELAYS_FOR_A_PULL * self._pods.retry_delay
-        pause, slow_at, pull_fails_at = _FIRST_PAUSE, anyio.current_time() + patience, math.inf
+        grace = _RETRY_DELAYS_FOR_A_PULL * self._pods.retry_delay
+        pause, slow_at, pull_fails_at = _FIRST_PAUSE, anyio.current_time() + grace, math.inf
         while not reached(found):
-            if why := _unplaced(found):
-                raise NoRoomError(why, partial(self._await_end_of, _unplaced))
-            if _was_turned_away(found):
+            if why := _unschedulable(found):
+                raise NoRoomError(why, partial(self._wait_while, _unschedulable))
+            if _was_rejected_by_node(found):
                 await self.remove()
                 raise NoRoomError(found["status"].get("message", ""), partial(anyio.sleep, self._pods.retry_delay))
             if error := _start_error(found):
                 raise InfrastructureError(f"the pod did not start: {error}")
             if error := _pull_error(found):
-                if anyio.current_time() >= (pull_fails_at := min(pull_fails_at, anyio.current_time() + patience)):
+                if anyio.current_time() >= (pull_fails_at := min(pull_fails_at, anyio.current_time() + grace)):
                     raise InfrastructureError(f"the node cannot pull an image: {error}")
             elif pull_fails_at == math.inf and anyio.current_time() > slow_at:
                 why = "its node is still pulling images, or setting the pod up"
-                raise NoRoomError(why, partial(self._await_end_of, _is_being_set_up))
+                raise NoRoomError(why, partial(self._wait_while, _is_being_set_up))
             await anyio.sleep(pause)
             pause = min(1.3 * pause, _LONGEST_PAUSE)
             if (latest := await self.get()) is None:
@@ -118,7 +120,7 @@ class Pod:
             found = latest
         return found
 
-    async def _await_end_of(self, state: Callable[[Object], object]) -> None:
+    async def _wait_while(self, state: Callable[[Object], object]) -> None:
         self._pods.pending += 1
         try:
             while True:
@@ -130,28 +132,28 @@ class Pod:
             self._pods.pending -= 1
 
     async def log(self, container: str, lines: int = 20) -> str:
-        """Nothing, if the node cannot give it."""
+        """Return the end of a container's log, or nothing if the node cannot give it."""
         with ignoring(400, 404, 500):
             return await self._read_log(container, lines)
         return ""
 
     async def _read_log(self, container: str, lines: int = 20) -> str:
-        query = {"container": container, "tailLines": str(lines)}
-        read = partial(self._client.call, "read a log", "GET", self._client.path("pods", self.name, "log"), query)
-        return (await self._client.retry_while_unavailable(read)).decode(errors="replace")
+        path, query = self._client.path("pods", self.name, "log"), [("container", container), ("tailLines", str(lines))]
+        data: bytes = await self._client.retrying(self._client.call, "read a log", "GET", path, query=query)
+        return data.decode(errors="replace")
 
     async def remove(self) -> None:
         await self._client.delete("pods", self.name)
 
     async def await_removal(self) -> None:
-        """Raises if its node does not confirm it. The sweeper then removes it by force."""
+        """Wait until the pod is gone. If its node does not confirm that, raise, and leave it to the sweeper."""
         with self._client.bounded("remove the pod", REMOVAL_SECONDS):
             while await self.get():  # noqa: ASYNC110
                 await anyio.sleep(0.5)
 
 
 def ending(found: Object | None) -> str | None:
-    """How the cluster or an operator ended the whole pod, if they did."""
+    """Return how the cluster or an operator ended the whole pod, if they did."""
     if found is None:
         return "the pod is gone from the cluster"
     status = found["status"]
@@ -177,10 +179,8 @@ def container_ending(found: Object | None, container: str) -> SandboxEndedError 
     if ended.get("reason") == "OOMKilled" and manifests.limits_memory(found, container):
         return SandboxEndedError("the container ran out of memory", from_inside=True, out_of_memory=True)
     if ended["exitCode"] in _FROM_OUTSIDE or ended.get("reason") != "Error":
-        why = ended.get("message") or ended.get("reason")
-        return SandboxEndedError(
-            f"the container was stopped from outside, or its node failed ({why})", from_inside=False
-        )
+        why = f"stopped from outside, or its node failed ({ended.get('message') or ended.get('reason')})"
+        return SandboxEndedError(f"the container was {why}", from_inside=False)
     return SandboxEndedError(f"the container's first process ended with code {ended['exitCode']}", from_inside=True)
 
 
@@ -193,24 +193,24 @@ def _condition(found: Object, kind: str) -> Object:
     return next((each for each in found["status"].get("conditions", ()) if each["type"] == kind), {})
 
 
-def _unplaced(found: Object) -> str | None:
+def _unschedulable(found: Object) -> str | None:
     scheduled = _condition(found, "PodScheduled")
     if scheduled.get("status") != "False" or ending(found):
         return None
     return str(scheduled.get("message") or scheduled.get("reason")).partition(" preemption:")[0]
 
 
-def _was_turned_away(found: Object) -> bool:
-    """By a node that had less room than the scheduler thought."""
+def _was_rejected_by_node(found: Object) -> bool:
+    """Return whether the node had less room than the scheduler thought."""
     return str(found["status"].get("reason")).startswith("OutOf")
 
 
 def _start_error(found: Object) -> str | None:
-    return _waiting(found, _CANNOT_START) or _failed_first(found) or ending(found)
+    return _waiting(found, _CANNOT_START) or _init_failure(found) or ending(found)
 
 
 def _pull_error(found: Object) -> str | None:
-    """A rate limit only makes a pull slow."""
+    """Return why a pull failed. A rate limit only makes it slow, and does not count."""
     error = _waiting(found, _PULL_FAILED)
     return None if error is None or RATE_LIMITED.search(error) or "QPS" in error else error
 
@@ -226,7 +226,7 @@ def _waiting(found: Object, reasons: tuple[str, ...]) -> str | None:
     return None
 
 
-def _failed_first(found: Object) -> str | None:
+def _init_failure(found: Object) -> str | None:
     for status in found["status"].get("initContainerStatuses", ()):
         if (ended := status["state"].get("terminated", {})).get("exitCode"):
             return f"{status['name']} ended with code {ended['exitCode']}: {ended.get('message', '')}".strip()

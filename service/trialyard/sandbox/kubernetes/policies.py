@@ -25,6 +25,8 @@ _PROXY = [*_DNS, *({"protocol": "TCP", "port": port} for port in (80, 443, comma
 
 
 class NetworkPolicies:
+    """Creates and removes the policies of one installation."""
+
     def __init__(self, client: ClusterClient, settings: Settings, installation: UUID) -> None:
         self._client = client
         self._settings = settings
@@ -34,13 +36,13 @@ class NetworkPolicies:
         self._trusted_until = 0.0
 
     async def create_shared(self) -> None:
-        """A pod that is labelled public may reach all but the blocked ranges. Nothing may reach it."""
+        """Let pods that are labelled public reach all but the blocked ranges. Nothing may reach those pods."""
         if anyio.current_time() < self._trusted_until:
             return
         settings, proxies = self._settings, self._labels | {ROLE_LABEL: "proxy"}
         blocked = settings.kubernetes_blocked_ranges
         egress = [_all_but(blocked), {"ports": _DNS}, {"to": [_pods(proxies)], "ports": _CANARY}]
-        egress += await _leading_to(allowed_destinations(settings))
+        egress += await _egress_rules(allowed_destinations(settings))
         await self._put(_policy(self._shared, self._labels, self._labels | {PUBLIC_LABEL: "true"}, [], egress))
         # A proxy checks each address itself, and its model may be private. An operator's own list holds for it too.
         for_proxies = blocked if "kubernetes_blocked_ranges" in settings.model_fields_set else METADATA_RANGES
@@ -51,12 +53,12 @@ class NetworkPolicies:
         """Let a sandbox reach its job's hosts while it is public, unless the operator's own list blocks them."""
         if "kubernetes_blocked_ranges" in self._settings.model_fields_set:
             return
-        if egress := await _leading_to(Destinations.of((host, EVERY_PORT) for host in hosts)):
+        if egress := await _egress_rules(Destinations.of((host, EVERY_PORT) for host in hosts)):
             sandbox = {SANDBOX_LABEL: handle, ROLE_LABEL: "sandbox", PUBLIC_LABEL: "true"}
             await self._create(_policy(f"{handle}-hosts", labels, sandbox, [], egress))
 
     async def allow_proxy(self, handle: str, labels: Mapping[str, str]) -> None:
-        """The canary lets the sandbox in, so that only the sandbox's own egress rules decide whether it is reached."""
+        """Let a sandbox reach its proxy. The canary port admits it, so only its own egress rules can block that."""
         pair = {SANDBOX_LABEL: handle}
         ingress = [{"from": [_pods(pair | {ROLE_LABEL: "sandbox"})], "ports": _PROXY + _CANARY}]
         egress = [{"to": [_pods(pair | {ROLE_LABEL: "proxy"})], "ports": _PROXY}]
@@ -81,17 +83,14 @@ class NetworkPolicies:
 
 
 def _all_but(blocked: Sequence[Range]) -> Object:
-    return {
-        "to": [
-            {"ipBlock": {"cidr": cidr, "except": [str(each) for each in blocked if each.version == version]}}
-            for version, cidr in ((4, "0.0.0.0/0"), (6, "::/0"))
-        ]
-    }
+    everything = {4: "0.0.0.0/0", 6: "::/0"}
+    exceptions = {version: [str(each) for each in blocked if each.version == version] for version in everything}
+    return {"to": [{"ipBlock": {"cidr": cidr, "except": exceptions[version]}} for version, cidr in everything.items()]}
 
 
-async def _leading_to(openings: Destinations) -> list[Object]:
-    """Return an egress rule for each opening. A policy takes no names, so the worker looks them up."""
-    places = list(openings.ranges)
+async def _egress_rules(destinations: Destinations) -> list[Object]:
+    """Return an egress rule for each destination. A policy takes no names, so the worker looks them up."""
+    places = list(destinations.ranges)
 
     async def look_up(name: str, port: int) -> None:
         with suppress(OSError, UnicodeError), anyio.move_on_after(_LOOKUP_SECONDS):
@@ -100,7 +99,7 @@ async def _leading_to(openings: Destinations) -> list[Object]:
             places.extend((each, port) for each in found if not any(map(each.overlaps, METADATA_RANGES)))
 
     async with anyio.create_task_group() as group:
-        for name, port in openings.names:
+        for name, port in destinations.names:
             group.start_soon(look_up, name, port)
     return [
         {"to": [{"ipBlock": {"cidr": str(network)}}]} | ({"ports": [{"protocol": "TCP", "port": port}]} if port else {})

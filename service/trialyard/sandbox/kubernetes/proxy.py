@@ -1,4 +1,4 @@
-"""An egress proxy in a pod of its own. In the sandbox's, the agent would share its network and its control socket."""
+"""The egress proxy on Kubernetes."""
 
 import io
 import json
@@ -28,6 +28,8 @@ _UNPACK = "{ [[ -e ready ]] || { tar -xf - -C / && : >ready; }; code=$?; cat >/d
 
 
 class ProxyPod:
+    """An egress proxy in a pod of its own. In the sandbox's pod, the agent would share its control socket."""
+
     def __init__(
         self,
         pods: PodContext,
@@ -99,12 +101,12 @@ class ProxyPod:
             await self._spec.confirm_lease()
         text = f"{COMMAND_VARIABLE}={shlex.quote(json.dumps(command))} exec {shlex.join(proxy_files.SEND)}"
         try:
-            return dict(json.loads(await self._container.ask("give the egress proxy an order", text)))
+            return dict(json.loads(await self._container.ask("give the egress proxy a command", text)))
         except SandboxEndedError as error:
             words = f"the egress proxy has stopped: {error}\n{await self._container.log()}"
             raise SandboxEndedError(words.strip(), from_inside=False) from None
         except ValueError as error:
-            raise InfrastructureError(f"the egress proxy took no order: {error}") from None
+            raise InfrastructureError(f"the egress proxy took no command: {error}") from None
 
     def events(self) -> AbstractAsyncContextManager[AsyncIterator[bytes]]:
         return self._container.stream("read the proxy's log", "exec tail -c +1 -s 0.2 -f events")

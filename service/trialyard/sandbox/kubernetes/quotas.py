@@ -1,4 +1,4 @@
-"""The namespace's quotas: whether pods can ever fit, and waiting until they do."""
+"""The namespace's resource quotas."""
 
 import random
 import re
@@ -14,14 +14,14 @@ from trialyard.sandbox.kubernetes.client import ClusterClient, ClusterError, Obj
 from trialyard.sandbox.protocol import NoRoomError
 
 Usage = Counter[str]
-"""In thousandths, by a quota's names."""
+"""Amounts in thousandths, keyed by the names that a quota uses."""
 
 EXCEEDED = re.compile(r"exceeded quota: ([^,]+), requested: (\S+), used: \S+, limited: (\S+)")
 _SCOPES_OF_EVERY_POD = {"Terminating", "NotBestEffort"}
 
 
 def usage(*sizes: Object) -> Usage:
-    """Of one pod, given the `resources` of its containers."""
+    """Return what one pod counts against a quota, given the `resources` of its containers."""
     total = Counter({"pods": 1000, "count/pods": 1000})
     for size in sizes:
         for name, amount in _amounts(size["requests"]).items():
@@ -35,13 +35,15 @@ def usage_of(manifest: Object) -> Usage:
 
 
 class Quotas:
+    """Decides whether pods can ever fit the namespace's quotas, and waits until they do."""
+
     def __init__(self, client: ClusterClient, retry_delay: float) -> None:
         self._client = client
         self._retry_delay = retry_delay
         self.waiting = 0
 
     def refusal(self, exceeded: re.Match[str], beside: Usage) -> InfrastructureError:
-        """For a pod that is of use only `beside` others, which must be removed before a wait."""
+        """Return the error for a refused pod. It needs the pods `beside` it, which must be removed before a wait."""
         requested, limited = (_amounts(dict(re.findall("([^,=]+)=([^,]+)", text))) for text in exceeded.groups()[1:])
         return self._refusal(exceeded[0], exceeded[1], limited, requested + beside)
 

@@ -24,14 +24,9 @@ from trialyard.settings import MIB, Settings
 from trialyard.system.outbound import ClientPool
 
 _HUB, _HUB_API = "docker.io", "registry-1.docker.io"
-_MANIFESTS = ", ".join(
-    f"application/vnd.{kind}+json"
-    for kind in (
-        "oci.image.index.v1",
-        "oci.image.manifest.v1",
-        "docker.distribution.manifest.list.v2",
-        "docker.distribution.manifest.v2",
-    )
+_MANIFESTS = (
+    "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, "
+    "application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json"
 )
 _REPOSITORY = re.compile(r"[A-Za-z0-9][A-Za-z0-9.-]*(:\d{1,5})?(/[a-z0-9]+([._-]+[a-z0-9]+)*)+")
 _TAG = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
@@ -43,6 +38,8 @@ _BUDGET = 60
 
 @dataclass(frozen=True)
 class ImageManifest:
+    """An image for one architecture, as its registry describes it."""
+
     repository: str
     digest: str
     architecture: str
@@ -62,6 +59,8 @@ def _digest(data: bytes) -> str:
 
 
 class RegistryClient:
+    """Resolves images' names. `known` shares the results between workers, and `lock` lets one fetch for all."""
+
     def __init__(
         self,
         http: ClientPool,
@@ -69,7 +68,6 @@ class RegistryClient:
         known: ResolvedImages | None,
         lock: Callable[[str], AbstractAsyncContextManager[object]],
     ) -> None:
-        """`lock` keeps other workers waiting while one fetches what they all need."""
         self._http = http
         self._known = known
         self._lock = lock
@@ -79,7 +77,7 @@ class RegistryClient:
         self._plain = {without_scheme(place).partition("/")[0] for place in own if place.startswith("http://")}
 
     async def resolve(self, name: str, job_id: UUID | None = None) -> ImageManifest:
-        """Within a job, a name stands for the same image on every worker."""
+        """Look an image up. Within a job, a name stands for the same image on every worker."""
         repository, version = qualify(name)
         if not (_REPOSITORY.fullmatch(repository) and (_TAG.fullmatch(version) or _DIGEST.fullmatch(version))):
             raise TaskError(f"{name} is not the name of an image")
@@ -150,26 +148,24 @@ class _Session:
         self.name = name
 
     async def digest_of(self, tag: str) -> str:
-        answer, _ = await self._ask("HEAD", f"manifests/{tag}")
-        stated = answer.headers.get("Docker-Content-Digest", "")
+        response, _ = await self._request("HEAD", f"manifests/{tag}")
+        stated = response.headers.get("Docker-Content-Digest", "")
         # Older registries leave that header out.
         return stated if _DIGEST.fullmatch(stated) else _digest(await self.get(f"manifests/{tag}"))
 
     async def get(self, path: str) -> bytes:
-        return (await self._ask("GET", path))[1]
+        return (await self._request("GET", path))[1]
 
-    async def _ask(self, method: str, path: str) -> tuple[httpx.Response, bytes]:
-        answer, data = await self._send(method, f"{self._root}/{path}", headers=self._headers, auth=self._auth)
-        if answer.status_code == 401:
-            await self._sign_in(answer.headers.get("WWW-Authenticate", ""))
-            answer, data = await self._send(method, f"{self._root}/{path}", headers=self._headers, auth=self._auth)
+    async def _request(self, method: str, path: str) -> tuple[httpx.Response, bytes]:
+        response, data = await self._send(method, f"{self._root}/{path}", headers=self._headers, auth=self._auth)
+        if response.status_code == 401:
+            await self._sign_in(response.headers.get("WWW-Authenticate", ""))
+            response, data = await self._send(method, f"{self._root}/{path}", headers=self._headers, auth=self._auth)
         # A registry's storage has its own address, and must not get the credentials.
         for _ in range(_MAX_REDIRECTS):
-            if answer.next_request:
-                answer, data = await self._send(
-                    method, str(answer.next_request.url), headers=answer.next_request.headers
-                )
-        return answer, self._checked(answer, data)
+            if redirect := response.next_request:
+                response, data = await self._send(method, str(redirect.url), headers=redirect.headers)
+        return response, self._checked(response, data)
 
     async def _sign_in(self, challenge: str) -> None:
         if not challenge.lower().startswith("bearer "):
@@ -186,16 +182,16 @@ class _Session:
 
     async def _send(self, method: str, url: str, **options: Any) -> tuple[httpx.Response, bytes]:
         data, client = b"", await self._http.client(httpx.URL(url))
-        async with client.stream(method, url, **options) as answer:
-            async for chunk in answer.aiter_raw():
+        async with client.stream(method, url, **options) as response:
+            async for chunk in response.aiter_raw():
                 if len(data := data + chunk) > _MAX_DOCUMENT:
                     raise ValueError("it is too long")
-        return answer, data
+        return response, data
 
-    def _checked(self, answer: httpx.Response, data: bytes) -> bytes:
-        if answer.is_success:
+    def _checked(self, response: httpx.Response, data: bytes) -> bytes:
+        if response.is_success:
             return data
         # Registries answer a stranger alike for what is private and for what is not there.
-        if answer.status_code == 404 or (answer.status_code in (401, 403) and not self._credentials):
-            raise NoSuchImageError(f"the registry has no {self.name}, or does not show it ({answer.status_code})")
-        raise InfrastructureError(f"the registry answered {answer.status_code} for {self.name}")
+        if response.status_code == 404 or (response.status_code in (401, 403) and not self._credentials):
+            raise NoSuchImageError(f"the registry has no {self.name}, or does not show it ({response.status_code})")
+        raise InfrastructureError(f"the registry answered {response.status_code} for {self.name}")

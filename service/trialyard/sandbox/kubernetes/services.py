@@ -23,6 +23,8 @@ _POLL_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class HealthCheck:
+    """An image's or a service's health check. A cluster ignores these, so the worker runs them."""
+
     command: list[str]
     retries: int
     interval: float
@@ -31,7 +33,7 @@ class HealthCheck:
 
     @classmethod
     def of(cls, image: dict[str, Any], service: dict[str, Any] | None = None) -> Self | None:
-        """From an image's configuration, under a Compose service's `healthcheck`."""
+        """Read it from an image's configuration, overridden by a Compose service's `healthcheck`."""
         built, given = image.get("Healthcheck") or {}, service or {}
         kind, *words = given.get("test") or built.get("Test") or ["NONE"]
         if kind == "NONE" or given.get("disable"):
@@ -44,22 +46,22 @@ class HealthCheck:
         return cls([*shell, *words], given.get("retries") or built.get("Retries") or 3, **times)
 
     async def failure(self, container: PodContainer) -> str | None:
-        """What it last said, once Docker would call it unhealthy. None once it passes or its process has ended."""
+        """Run it until it passes or the process ends. Return its last output if Docker would call it unhealthy."""
         last_chance, failures = anyio.current_time() + self.start_period + self.retries * self.interval, 0
         while True:
-            said, began = Captured(), anyio.current_time()
+            output, began = Captured(), anyio.current_time()
             try:
-                if not await container.run_bounded(self.command, "", self.timeout, said.write):
+                if not await container.run_bounded(self.command, "", self.timeout, output.write):
                     return None
             except TimeoutError:
-                await said.write(b"it overran")
+                await output.write(b"it overran")
             if (failures := failures + 1) >= self.retries and began >= last_chance:
-                return str(said)
+                return str(output)
             await anyio.sleep(min(self.interval, _LONGEST_PAUSE))
 
 
 def process(name: str, image: dict[str, Any], service: Service) -> ContainerProcess:
-    """What Docker would start for the service, given its image's configuration."""
+    """Return what Docker would start for the service, given its image's configuration."""
     entrypoint = (image.get("Entrypoint") or []) if service.entrypoint is None else service.entrypoint
     if name == MAIN:
         default = _KEEP_ALIVE if entrypoint else []
@@ -68,12 +70,13 @@ def process(name: str, image: dict[str, Any], service: Service) -> ContainerProc
     if not (command := [*entrypoint, *(default if service.command is None else service.command)]) and name != MAIN:
         raise TaskError(f"the service {name} has no command")
     restart = "no" if name == MAIN else str(service.options.get("restart", "no"))
-    return ContainerProcess(
-        command, service.user or image.get("User") or "", service.working_dir or image.get("WorkingDir") or "", restart
-    )
+    user, workdir = service.user or image.get("User") or "", service.working_dir or image.get("WorkingDir") or ""
+    return ContainerProcess(command, user, workdir, restart)
 
 
 class PodServiceContainer:
+    """The container of one Compose service in a pod."""
+
     def __init__(self, container: PodContainer, has_memory_limit: Callable[[], Awaitable[bool]]) -> None:
         self._container = container
         self._has_memory_limit = has_memory_limit
@@ -116,7 +119,7 @@ class PodServiceContainer:
 
 
 class PodServiceStarter:
-    """Starts one service, for `startup.start_services`."""
+    """Starts one service in a pod, and waits until it is ready."""
 
     def __init__(self, name: str, service: Service, image: dict[str, Any], container: PodContainer) -> None:
         self._name = name
@@ -130,8 +133,8 @@ class PodServiceStarter:
     async def wait_until_ready(self, *, must_end: bool, needs_check: bool) -> str | None:
         if needs_check and not self._check:
             return compose.NO_CHECK
-        if self._check and not must_end and (said := await self._check.failure(self._container)) is not None:
-            return compose.unhealthy(said)
+        if self._check and not must_end and (output := await self._check.failure(self._container)) is not None:
+            return compose.unhealthy(output)
         while (code := (await self._container.state()).code) is None and must_end:  # noqa: ASYNC110
             await anyio.sleep(_POLL_SECONDS)
         if code is not None and (code or self._name == MAIN or (self._check and not must_end)):
