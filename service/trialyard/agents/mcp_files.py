@@ -5,7 +5,6 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from itertools import count
-from typing import assert_never
 
 from trialyard.domain.jobs.profiles import McpFormat
 from trialyard.domain.tasks.mcp import McpServer, Transport
@@ -36,8 +35,6 @@ def render(format: McpFormat, servers: Sequence[McpServer]) -> str:  # noqa: A00
             return _goose(_by_safe_name(servers, _GOOSE_NAMES))
         case "instruction":
             return _instruction(servers)
-        case _:
-            assert_never(format)
 
 
 def _by_safe_name(servers: Sequence[McpServer], reserved: Sequence[str] = ()) -> _Named:

@@ -14,14 +14,14 @@ EVERY_PORT = 0
 HOST_GATEWAY = "host-gateway"
 
 
-class Destinations(Value):
+class AllowedDestinations(Value):
     """Address ranges and host names that a sandbox may reach, each with a port or EVERY_PORT."""
 
     ranges: list[tuple[Range, int]]
     names: list[tuple[str, int]]
 
     @classmethod
-    def of(cls, places: Iterable[tuple[str, int]]) -> "Destinations":
+    def of(cls, places: Iterable[tuple[str, int]]) -> "AllowedDestinations":
         """Sort hosts into ranges and names. A `*.suffix` is left out, because anyone may own such a host."""
         ranges, names = [], []
         for host, port in sorted(set(places)):
@@ -40,11 +40,11 @@ def operators_hosts(settings: Settings) -> list[str]:
     return [*map(str, settings.open_ranges), *named]
 
 
-def allowed_destinations(settings: Settings, hosts: Iterable[str] = ()) -> Destinations:
+def allowed_destinations(settings: Settings, hosts: Iterable[str] = ()) -> AllowedDestinations:
     """Return what a public sandbox may reach: the operator's hosts and proxies, and the `hosts` that its job names."""
     places = [(host, EVERY_PORT) for host in (*operators_hosts(settings), *hosts)]
     for secret in filter(None, (settings.http_proxy, settings.https_proxy)):
         url = urlsplit(text if "//" in (text := secret.get_secret_value()) else f"http://{text}")
         with suppress(ValueError):
             places.append((url.hostname or "", url.port or (443 if url.scheme == "https" else 80)))
-    return Destinations.of(places)
+    return AllowedDestinations.of(places)

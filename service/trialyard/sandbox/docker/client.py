@@ -4,7 +4,7 @@ import json
 import ssl
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import aiodocker
 import aiohttp
@@ -117,6 +117,12 @@ class EngineClient:
         """Delete an object, unless it is gone or in use."""
         with ignoring(404, 409):
             await self.json(what, path, {}, "DELETE")
+
+    async def labelled(self, kind: Literal["containers", "networks", "volumes"], *labels: str) -> list[dict[str, Any]]:
+        """List the objects that have all these labels, each given as NAME or NAME=VALUE."""
+        path = "containers/json" if kind == "containers" else kind
+        found = await self.json(f"list {kind}", path, {"all": True, "filters": json.dumps({"label": labels})})
+        return list((found["Volumes"] if kind == "volumes" else found) or ())
 
     def _unreachable(self, what: str, cause: object) -> EngineError:
         # It may come back as another version.

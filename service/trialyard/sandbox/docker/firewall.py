@@ -16,7 +16,7 @@ from uuid import UUID, uuid4
 from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.domain.tasks.hosts import METADATA_RANGES, PRIVATE_RANGES
 from trialyard.domain.values import Value, now
-from trialyard.sandbox.destinations import HOST_GATEWAY, Destinations, Range
+from trialyard.sandbox.destinations import HOST_GATEWAY, AllowedDestinations, Range
 from trialyard.sandbox.docker import calls
 from trialyard.sandbox.docker.client import EngineClient, EngineError
 from trialyard.sandbox.docker.images import DockerImages
@@ -77,7 +77,7 @@ class Firewall:
         """Return a name for a bridge, within the 15 characters that Linux allows."""
         return f"{self._prefix}{kind}{_letters(os.urandom(5))}"[:15]
 
-    async def write(self, public: Mapping[str, Destinations]) -> EngineHost:
+    async def write(self, public: Mapping[str, AllowedDestinations]) -> EngineHost:
         """Write the rules for the bridges that exist, and delete the others. `public` is keyed by interface."""
         plan = {
             "prefix": self._prefix,
@@ -115,9 +115,7 @@ class Firewall:
 
     async def remove_abandoned(self) -> None:
         """Remove the containers of workers that were killed while they wrote the rules."""
-        filters = {"label": [f"{name}={value}" for name, value in self._labels.items()]}
-        listing = {"all": True, "filters": json.dumps(filters)}
-        for found in await self._client.json("list containers", "containers/json", listing):
+        for found in await self._client.labelled("containers", *map("=".join, self._labels.items())):
             if now().timestamp() > found["Created"] + self._client.budget:
                 await calls.remove_container(self._client, found["Id"])
 

@@ -5,7 +5,6 @@ that points to it. The engine keeps the first marker, so nobody ever sees half a
 """
 
 import hashlib
-import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -146,8 +145,7 @@ class VolumeInstalls:
 
     async def evict(self) -> None:
         """Remove the oldest installs past a count, and files that no marker points to. The engine keeps any in use."""
-        filters = json.dumps({"label": [f"{INSTALLATION_LABEL}={self._labels[INSTALLATION_LABEL]}", _KEY_LABEL]})
-        volumes = (await self._client.json("list volumes", "volumes", {"filters": filters}))["Volumes"] or []
+        volumes = await self._client.labelled("volumes", *map("=".join, self._labels.items()), _KEY_LABEL)
         markers = sorted((each for each in volumes if _FILES_LABEL in each["Labels"]), key=_created, reverse=True)
         for marker in markers[_KEPT_INSTALLS:]:
             await self._remove(marker["Name"])

@@ -21,7 +21,7 @@ from tenacity import RetryError, retry, retry_if_exception, stop_after_attempt
 
 from trialyard.domain.faults import InfrastructureError
 from trialyard.sandbox.api_errors import ignoring
-from trialyard.sandbox.destinations import Destinations, allowed_destinations
+from trialyard.sandbox.destinations import AllowedDestinations, allowed_destinations
 from trialyard.sandbox.docker.client import EngineClient, EngineError
 from trialyard.sandbox.docker.firewall import INTERFACE_OPTION, BridgeKind, Firewall, FirewallError
 from trialyard.sandbox.labels import INSTALLATION_LABEL
@@ -162,7 +162,7 @@ class Bridges:
             return
         by_interface = {(each.get("Options") or {}).get(INTERFACE_OPTION): each for each in networks}
         public = {
-            interface: Destinations.model_validate_json(network["Labels"][_DESTINATIONS_LABEL])
+            interface: AllowedDestinations.model_validate_json(network["Labels"][_DESTINATIONS_LABEL])
             for interface, network in by_interface.items()
             if interface and _DESTINATIONS_LABEL in network["Labels"]
         }
@@ -186,8 +186,7 @@ class Bridges:
         return bool(network["Name"].startswith(tuple(self._prefix + key for key in keys)))
 
     async def _list(self) -> list[Network]:
-        async with self._client.call("list networks") as docker:
-            labelled = await docker.networks.list(filters={"label": f"{INSTALLATION_LABEL}={self._installation}"})
+        labelled = await self._client.labelled("networks", f"{INSTALLATION_LABEL}={self._installation}")
         return [network for network in labelled if network["Name"].startswith(self._prefix)]
 
     async def _create(self, bridge: Bridge) -> Network:

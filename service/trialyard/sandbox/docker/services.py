@@ -1,6 +1,5 @@
 """The containers, networks and volumes of a Compose task. They are made through the Engine API like any other."""
 
-import json
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -163,6 +162,7 @@ class ComposeServices:
         self._settings = settings
         self._handle = spec.handle
         self._labels = {**labels, SANDBOX_LABEL: spec.handle}
+        self._label = f"{SANDBOX_LABEL}={spec.handle}"
 
     def get(self, name: str) -> ServiceContainer:
         return ServiceContainer(self._client, service_container(self._handle, name))
@@ -233,33 +233,30 @@ class ComposeServices:
 
     async def limit_lifetime(self, watchdog: Watchdog) -> None:
         """Start the watchdog, with the services' label, so that it is killed and removed with them."""
-        await watchdog.start([found["Id"] for found in await self._list("containers/json")], self._labels)
+        containers = await self._client.labelled("containers", self._label)
+        await watchdog.start([found["Id"] for found in containers], self._labels)
 
     async def up(self, project: Project, budget: float) -> None:
         starters = {name: _Starter(self._client, self._spec, name) for name in project.services}
         await compose.start_services(project, starters, budget)
 
     async def outward(self) -> list[str]:
-        return [found["Id"] for found in await self._list("containers/json") if _OUTWARD_LABEL in found["Labels"]]
+        return [found["Id"] for found in await self._client.labelled("containers", self._label, _OUTWARD_LABEL)]
 
     async def kill(self) -> None:
         async with anyio.create_task_group() as group:
-            for found in await self._list("containers/json"):
+            for found in await self._client.labelled("containers", self._label):
                 group.start_soon(calls.kill, self._client, found["Id"])
 
     async def remove(self) -> None:
-        for found in await self._list("containers/json"):
+        for found in await self._client.labelled("containers", self._label):
             await calls.remove_container(self._client, found["Id"])
-        for found in await self._list("networks"):
+        for found in await self._client.labelled("networks", self._label):
             await self._spec.confirm_lease()
             await networks.remove(self._client, found["Id"])
-        for found in (await self._list("volumes"))["Volumes"] or ():
+        for found in await self._client.labelled("volumes", self._label):
             with ignoring(404):
                 await self._client.json("remove a volume", f"volumes/{found['Name']}", {}, "DELETE")
-
-    async def _list(self, path: str) -> Any:
-        filters = json.dumps({"label": [f"{SANDBOX_LABEL}={self._handle}"]})
-        return await self._client.json("list the sandbox's parts", path, {"all": True, "filters": filters})
 
     def _network(self, name: str) -> str:
         return f"{self._handle}-network-{name}"

@@ -1,7 +1,6 @@
 """One pod's life: waiting for room, starting, and who ended it."""
 
 import math
-import random
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -10,6 +9,7 @@ from functools import partial
 
 import anyio
 from anyio.lowlevel import checkpoint
+from tenacity import TryAgain, retry, retry_never, wait_random
 
 from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.sandbox.api_errors import ignoring
@@ -18,6 +18,8 @@ from trialyard.sandbox.kubernetes import manifests, quotas
 from trialyard.sandbox.kubernetes.client import ClusterClient, ClusterError, Object
 from trialyard.sandbox.protocol import NoRoomError, SandboxEndedError
 from trialyard.settings import Settings
+
+_Confirm = Callable[[], Awaitable[None]]
 
 REMOVAL_SECONDS = 60
 
@@ -54,31 +56,27 @@ class Pod:
     async def get(self) -> Object | None:
         return await self._client.get("pods", self.name)
 
+    @retry(retry=retry_never, wait=wait_random(0.1, 0.4))
     async def create(
-        self,
-        manifest: Object,
-        confirm_lease: Callable[[], Awaitable[None]] = checkpoint,
-        *,
-        beside: quotas.Usage | None = None,
+        self, manifest: Object, confirm_lease: _Confirm = checkpoint, *, beside: quotas.Usage | None = None
     ) -> Object:
         """Create the pod, or find it. Raises NoRoomError, whose wait includes room for what must run `beside` it."""
-        while True:
-            await confirm_lease()
-            exceeded = None
-            try:
-                return await self._client.create("pods", manifest)
-            except ClusterError as error:
-                if error.status == 422 and _TASKS_FIELDS.search(str(error)):
-                    raise TaskError(str(error)) from None
-                if error.status != 409 and not (exceeded := quotas.EXCEEDED.search(str(error))):
-                    raise
-            # A quota is checked before the name, and so refuses even a pod that it has let in.
-            if (found := await self.get()) and not found["metadata"].get("deletionTimestamp"):
-                return found
-            if exceeded:
-                raise self._pods.quotas.refusal(exceeded, beside or Counter())
-            # An earlier pod of this name may be on its way out, and a quota that many pods use can say 409 too.
-            await anyio.sleep(random.uniform(0.1, 0.4))
+        await confirm_lease()
+        exceeded = None
+        try:
+            return await self._client.create("pods", manifest)
+        except ClusterError as error:
+            if error.status == 422 and _TASKS_FIELDS.search(str(error)):
+                raise TaskError(str(error)) from None
+            if error.status != 409 and not (exceeded := quotas.EXCEEDED.search(str(error))):
+                raise
+        # A quota is checked before the name, and so refuses even a pod that it has let in.
+        if (found := await self.get()) and not found["metadata"].get("deletionTimestamp"):
+            return found
+        if exceeded:
+            raise self._pods.quotas.refusal(exceeded, beside or Counter())
+        # An earlier pod of this name may be on its way out, and a quota that many pods use can say 409 too.
+        raise TryAgain
 
     async def await_start(self, found: Object) -> Object:
         """Return the pod once all its containers have started. Raises NoRoomError."""

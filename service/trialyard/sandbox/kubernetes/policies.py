@@ -11,7 +11,7 @@ import anyio
 from trialyard.domain.tasks.hosts import METADATA_RANGES
 from trialyard.egress import commands
 from trialyard.sandbox.api_errors import ignoring
-from trialyard.sandbox.destinations import EVERY_PORT, Destinations, Range, allowed_destinations
+from trialyard.sandbox.destinations import EVERY_PORT, AllowedDestinations, Range, allowed_destinations
 from trialyard.sandbox.kubernetes.client import ClusterClient, Object
 from trialyard.sandbox.kubernetes.manifests import PUBLIC_LABEL, ROLE_LABEL
 from trialyard.sandbox.labels import INSTALLATION_LABEL, SANDBOX_LABEL
@@ -53,7 +53,7 @@ class NetworkPolicies:
         """Let a sandbox reach its job's hosts while it is public, unless the operator's own list blocks them."""
         if "kubernetes_blocked_ranges" in self._settings.model_fields_set:
             return
-        if egress := await _egress_rules(Destinations.of((host, EVERY_PORT) for host in hosts)):
+        if egress := await _egress_rules(AllowedDestinations.of((host, EVERY_PORT) for host in hosts)):
             sandbox = {SANDBOX_LABEL: handle, ROLE_LABEL: "sandbox", PUBLIC_LABEL: "true"}
             await self._create(_policy(f"{handle}-hosts", labels, sandbox, [], egress))
 
@@ -88,7 +88,7 @@ def _all_but(blocked: Sequence[Range]) -> Object:
     return {"to": [{"ipBlock": {"cidr": cidr, "except": exceptions[version]}} for version, cidr in everything.items()]}
 
 
-async def _egress_rules(destinations: Destinations) -> list[Object]:
+async def _egress_rules(destinations: AllowedDestinations) -> list[Object]:
     """Return an egress rule for each destination. A policy takes no names, so the worker looks them up."""
     places = list(destinations.ranges)
 
