@@ -14,9 +14,8 @@ from uuid import uuid4
 from anyio.from_thread import start_blocking_portal
 
 from tests.support.waiting import until
-from trialyard.sandbox.docker.address import EngineAddress, find_engine
 from trialyard.sandbox.docker.backend import DockerBackend
-from trialyard.sandbox.docker.client import EngineClient
+from trialyard.sandbox.docker.client import EngineAddress, EngineClient, find_engine
 from trialyard.settings import Settings
 from trialyard.system.outbound import OutboundConfig
 

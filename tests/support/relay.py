@@ -7,7 +7,7 @@ import httpx
 
 from tests.support.models import KEY, loopback_model
 from trialyard.domain.attempts.providers import ProviderCallStats
-from trialyard.sandbox.local_proxy import LocalProxy
+from trialyard.sandbox.egress_proxy import LocalProxy
 
 TOKEN = "the-token"
 RATES = [{"above": 0, "input_tokens": 1000, "cached_tokens": 500, "cache_write_tokens": 0, "output_tokens": 4000}]

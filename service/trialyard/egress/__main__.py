@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 
 from .commands import CANARY_PORT, CONTROL_SOCKET, PORT, AddressRanges, EventLog
-from .dns import DnsServer
+from .filter import DnsServer
 from .proxy import ProxyServer
 
 

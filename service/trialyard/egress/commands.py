@@ -10,6 +10,7 @@ from typing import Literal, NotRequired, TypedDict
 
 HOST = "trialyard-proxy"
 PORT = 3128
+DNS_PORT = 53
 # Only accepts connections. A pod can reach it only while its network is public, which shows that a policy is in effect.
 CANARY_PORT = 3129
 CONTROL_SOCKET = "trialyard-orders"

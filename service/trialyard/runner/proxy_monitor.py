@@ -17,7 +17,7 @@ from trialyard.domain.jobs.pins import MODEL_KEY
 from trialyard.domain.jobs.prices import Prices
 from trialyard.domain.redaction.redactor import Redactor
 from trialyard.egress import commands
-from trialyard.egress.dns import PORT as DNS_PORT
+from trialyard.egress.commands import DNS_PORT
 from trialyard.runner.log import AttemptLog
 from trialyard.runner.plan.plan import Plan
 from trialyard.runner.spec import Journal

@@ -13,8 +13,8 @@ from trialyard.domain.errors import SetupError, TrialyardError
 from trialyard.domain.faults import FaultError
 from trialyard.sandbox.backends import open_backend
 from trialyard.sandbox.docker import backend
-from trialyard.sandbox.docker.address import find_engine
 from trialyard.sandbox.docker.builder import ImageBuilder
+from trialyard.sandbox.docker.client import find_engine
 from trialyard.sandbox.docker.firewall import EVERYWHERE
 from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.protocol import ImageSpec, UnreachableError

@@ -23,9 +23,9 @@ from trialyard.runner.drivers.shell_errors import ShellErrors
 from trialyard.runner.plan.agent import AgentPaths, hidden_credentials, line_for
 from trialyard.runner.proxy_monitor import SpendLimitHandlers
 from trialyard.runner.step_runner import RunningStep
+from trialyard.sandbox.egress_proxy import LocalProxy
 from trialyard.sandbox.exec.downloads import read_tar
 from trialyard.sandbox.exec.housekeeping import run_checked
-from trialyard.sandbox.local_proxy import LocalProxy
 from trialyard.sandbox.protocol import Sandbox, Script, output_path, state_folder
 from trialyard.sandbox.script_texts import script_text
 from trialyard.system import host

@@ -1,6 +1,5 @@
 """Puts the parts of the Docker back end together."""
 
-import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -13,17 +12,14 @@ from trialyard.domain.attempts.record import Engine, Image, Installed
 from trialyard.domain.faults import InfrastructureError
 from trialyard.domain.tasks.compose import Project
 from trialyard.sandbox.api_errors import ignoring
-from trialyard.sandbox.docker.address import find_engine
 from trialyard.sandbox.docker.builder import ImageBuilder
-from trialyard.sandbox.docker.client import EngineClient
+from trialyard.sandbox.docker.client import EngineClient, find_engine
 from trialyard.sandbox.docker.container import DockerSandbox
 from trialyard.sandbox.docker.firewall import Firewall
-from trialyard.sandbox.docker.image_store import BuiltImages, check_disk
-from trialyard.sandbox.docker.images import DockerImages
+from trialyard.sandbox.docker.images import BuiltImages, DockerImages, check_disk
 from trialyard.sandbox.docker.installs import VolumeInstalls
 from trialyard.sandbox.docker.isolation import IsolationCheck
 from trialyard.sandbox.docker.networks import Bridges
-from trialyard.sandbox.docker.services import Watchdog
 from trialyard.sandbox.labels import ATTEMPT_LABEL, INSTALLATION_LABEL, is_check_id
 from trialyard.sandbox.protocol import Begin, ImageSpec, InstallSpec, Platform, Sandbox, SandboxSpec, Sink
 from trialyard.settings import MIB, Settings
@@ -133,7 +129,7 @@ class DockerBackend:
             installation=self._installation,
             ca_bundle=self._ca_bundle,
             engine_cpus=self._cpus,
-            watchdog=Watchdog(self._client, self._images, self._settings, spec),
+            images=self._images,
         )
 
     async def attempts(self) -> set[UUID]:
@@ -165,7 +161,4 @@ class DockerBackend:
         await self._bridges.remove_if_unused(unused_for)
 
     async def _labelled(self, kind: str, label: str) -> list[dict[str, Any]]:
-        filters = json.dumps({"label": [f"{INSTALLATION_LABEL}={self._installation}", label]})
-        path = "containers/json" if kind == "containers" else kind
-        found = await self._client.json(f"list {kind}", path, {"all": True, "filters": filters})
-        return list((found["Volumes"] if kind == "volumes" else found) or ())
+        return await self._client.labelled(kind, f"{INSTALLATION_LABEL}={self._installation}", label)

@@ -17,7 +17,7 @@ from trialyard.domain.tasks.compose import Build
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.parsers.dockerfile import insert_after_each_from
 from trialyard.sandbox import images
-from trialyard.sandbox.docker.address import EngineAddress
+from trialyard.sandbox.docker.client import EngineAddress
 from trialyard.sandbox.protocol import Sink
 from trialyard.settings import Settings
 from trialyard.system import host

@@ -18,10 +18,11 @@ from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.docker import calls, networks
 from trialyard.sandbox.docker.calls import execute, explain_ending
 from trialyard.sandbox.docker.client import EngineClient, EngineError
+from trialyard.sandbox.docker.images import DockerImages
 from trialyard.sandbox.docker.installs import mount
 from trialyard.sandbox.docker.networks import Bridge, Bridges
 from trialyard.sandbox.docker.service_config import gpu_requests, overlay, restart_policy
-from trialyard.sandbox.docker.services import ComposeServices, ServiceContainer, Watchdog
+from trialyard.sandbox.docker.services import ComposeServices, ServiceContainer
 from trialyard.sandbox.docker.sidecar import ProxySidecar
 from trialyard.sandbox.exec.scripted import ScriptedSandbox
 from trialyard.sandbox.labels import labels_of
@@ -57,7 +58,7 @@ class DockerSandbox(ScriptedSandbox):
         installation: UUID,
         engine_cpus: float,
         ca_bundle: bytes | None,
-        watchdog: Watchdog,
+        images: DockerImages,
     ) -> None:
         super().__init__(spec.handle, ServiceContainer(client, spec.handle))
         self._client = client
@@ -65,13 +66,11 @@ class DockerSandbox(ScriptedSandbox):
         self._spec = spec
         self._settings = settings
         self._engine_cpus = engine_cpus
-        self._watchdog = watchdog
+        self._images = images
         self._labels = labels_of(spec, installation)
         self._services = ComposeServices(client, bridges.firewall, spec, settings, self._labels)
         if spec.proxy:
-            self.proxy = ProxySidecar(
-                client, bridges, spec, settings, network=self.handle, labels=self._labels, ca_bundle=ca_bundle
-            )
+            self.proxy = ProxySidecar(client, bridges, spec, settings, labels=self._labels, ca_bundle=ca_bundle)
 
     async def start(
         self, image: Image, files: IO[bytes] | None, project: Project | None = None, fill: Fill | None = None
@@ -118,7 +117,7 @@ class DockerSandbox(ScriptedSandbox):
         await self._services.create(
             project, {**self._spec.services, MAIN: image}, self._service_config, outward, proxy_network
         )
-        await self._services.limit_lifetime(self._watchdog)
+        await self._services.start_watchdog(self._images)
         if files:
             await self.upload(files)
 

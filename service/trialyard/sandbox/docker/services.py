@@ -1,7 +1,7 @@
 """The containers, networks and volumes of a Compose task. They are made through the Engine API like any other."""
 
 import re
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from graphlib import TopologicalSorter
@@ -36,37 +36,6 @@ _WATCHDOG_HOST = {
 _OUTWARD_LABEL = "trialyard.outward"
 _POLL_SECONDS = 0.25
 _CANNOT_JOIN = re.compile(r"join \w+ .*(non running|not running|restarting)")
-
-
-class Watchdog:
-    """A container that kills a sandbox's services when its lifetime is over, even with no worker there.
-
-    Nothing can be added to a service: its image may have no shell, and it must not notice. The watchdog runs in the
-    proxy_image, never in a task's, because it may signal the host's processes.
-    """
-
-    def __init__(self, client: EngineClient, images: DockerImages, settings: Settings, spec: SandboxSpec) -> None:
-        self._client = client
-        self._images = images
-        self._settings = settings
-        self._spec = spec
-
-    async def start(self, container_ids: Iterable[str], labels: Mapping[str, str]) -> None:
-        """Start the watchdog. Call this once those containers exist, and before any of them starts."""
-        client, name = self._client, f"{self._spec.handle}-watchdog"
-        try:
-            image = await self._images.tools(self._settings, uuid4(), client.budget / 2, prefers_native=False)
-            args = [str(self._spec.lifetime), *container_ids]
-            config = calls.host_script(image, "watchdog", args, labels, **_WATCHDOG_HOST) | {"NetworkDisabled": True}
-            with ignoring(409):
-                await client.post("create the watchdog", "containers/create", config, name=name)
-            await self._spec.confirm_lease()
-            await calls.start(client, name)
-        except (TaskError, EngineError) as error:
-            if isinstance(error, EngineError) and error.status is None:
-                raise
-            needs = "the proxy_image, and a container in the host's process namespace"
-            raise InfrastructureError(f"the services' watchdog cannot start. It needs {needs}: {error}") from None
 
 
 class ServiceContainer:
@@ -231,10 +200,28 @@ class ComposeServices:
             await calls.copy_in(self._client, filler, tar)
         await calls.remove_container(self._client, filler)
 
-    async def limit_lifetime(self, watchdog: Watchdog) -> None:
-        """Start the watchdog, with the services' label, so that it is killed and removed with them."""
-        containers = await self._client.labelled("containers", self._label)
-        await watchdog.start([found["Id"] for found in containers], self._labels)
+    async def start_watchdog(self, images: DockerImages) -> None:
+        """Start a container that kills the services when their lifetime is over, even with no worker there.
+
+        Call it once they exist, and before any starts. It has their label, so it is killed and removed with them.
+        Nothing can be added to a service, whose image may have no shell, and which must not notice. The watchdog runs
+        in the proxy_image, never in a task's, because it may signal the host's processes.
+        """
+        client, name = self._client, f"{self._handle}-watchdog"
+        args = [str(self._spec.lifetime), *(found["Id"] for found in await client.labelled("containers", self._label))]
+        try:
+            image = await images.tools(self._settings, uuid4(), client.budget / 2, prefers_native=False)
+            config = calls.host_script(image, "watchdog", args, self._labels, **_WATCHDOG_HOST)
+            config["NetworkDisabled"] = True
+            with ignoring(409):
+                await client.post("create the watchdog", "containers/create", config, name=name)
+            await self._spec.confirm_lease()
+            await calls.start(client, name)
+        except (TaskError, EngineError) as error:
+            if isinstance(error, EngineError) and error.status is None:
+                raise
+            needs = "the proxy_image, and a container in the host's process namespace"
+            raise InfrastructureError(f"the services' watchdog cannot start. It needs {needs}: {error}") from None
 
     async def up(self, project: Project, budget: float) -> None:
         starters = {name: _Starter(self._client, self._spec, name) for name in project.services}

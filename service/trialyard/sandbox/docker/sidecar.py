@@ -9,7 +9,7 @@ from typing import Any
 from trialyard.domain.faults import InfrastructureError
 from trialyard.domain.tasks.hosts import PRIVATE_RANGES
 from trialyard.egress.commands import COMMAND_VARIABLE, ProxyCommand
-from trialyard.sandbox import proxy_files
+from trialyard.sandbox import egress_proxy
 from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.docker import calls, networks
 from trialyard.sandbox.docker.calls import execute
@@ -40,7 +40,6 @@ class ProxySidecar:
         spec: SandboxSpec,
         settings: Settings,
         *,
-        network: str,
         labels: Mapping[str, str],
         ca_bundle: bytes | None,
     ) -> None:
@@ -50,8 +49,8 @@ class ProxySidecar:
         self._settings = settings
         self._labels = dict(labels)
         self._ca_bundle = ca_bundle
-        self._name = f"{network}-proxy"
-        self.network = network
+        self._name = f"{spec.handle}-proxy"
+        self.network = spec.handle
         self.address = ""
         """Its address on that network, known once it has been started."""
 
@@ -72,17 +71,17 @@ class ProxySidecar:
         with ignoring(409):
             await calls.create(client, self._config(bridge), self._spec.proxy.image.architecture, name=self._name)
         await networks.connect(client, self.network, self._name, {"IPAMConfig": {"IPv4Address": self.address}})
-        await calls.copy_in(client, self._name, io.BytesIO(proxy_files.packed(self._ca_bundle)))
+        await calls.copy_in(client, self._name, io.BytesIO(egress_proxy.source_tar(self._ca_bundle)))
         await self._spec.confirm_lease()
         await calls.start(client, self._name)
 
     def _config(self, bridge: str) -> dict[str, Any]:
         assert self._spec.proxy is not None
-        limits = proxy_files.limits(self._settings, [*PRIVATE_RANGES, *self._bridges.host_addresses])
+        limits = egress_proxy.ranges_argument(self._settings, [*PRIVATE_RANGES, *self._bridges.host_addresses])
         return {
             "Image": self._spec.proxy.image.id,
             "Entrypoint": ["python3", "-EsS", "-m", "egress", self.address, str(self._spec.lifetime), limits],
-            "WorkingDir": proxy_files.FOLDER,
+            "WorkingDir": egress_proxy.FOLDER,
             "User": _NOBODY,
             "Healthcheck": {"Test": ["NONE"]},
             "Labels": self._labels,
@@ -92,7 +91,7 @@ class ProxySidecar:
                 "Sysctls": _SYSCTLS,
                 "CapDrop": ["ALL"],
                 "SecurityOpt": ["no-new-privileges"],
-                "Memory": proxy_files.MEMORY_MB * MIB,
+                "Memory": egress_proxy.MEMORY_MB * MIB,
                 "PidsLimit": 256,
                 "LogConfig": {"Type": "json-file", "Config": {"max-size": "256m"}},
             },
@@ -104,12 +103,12 @@ class ProxySidecar:
             await execute(
                 self._client,
                 self._name,
-                proxy_files.SEND,
+                egress_proxy.SEND,
                 user=_NOBODY,
                 env={COMMAND_VARIABLE: json.dumps(command)},
                 stdout=reply.write,
                 stderr=stderr.write,
-                before_start=None if proxy_files.is_harmless(command) else self._spec.confirm_lease,
+                before_start=None if egress_proxy.is_harmless(command) else self._spec.confirm_lease,
             )
             return dict(json.loads(reply.data))
         except (EngineError, ValueError) as error:

@@ -19,7 +19,7 @@ from trialyard.settings import Settings
 
 _KIND = "networkpolicies"
 _LOOKUP_SECONDS = 10
-_DNS = [{"protocol": protocol, "port": 53} for protocol in ("UDP", "TCP")]
+_DNS = [{"protocol": protocol, "port": commands.DNS_PORT} for protocol in ("UDP", "TCP")]
 _CANARY = [{"protocol": "TCP", "port": commands.CANARY_PORT}]
 _PROXY = [*_DNS, *({"protocol": "TCP", "port": port} for port in (80, 443, commands.PORT))]
 

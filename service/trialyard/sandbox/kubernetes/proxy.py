@@ -9,7 +9,7 @@ from typing import Any
 
 from trialyard.domain.faults import InfrastructureError
 from trialyard.egress.commands import COMMAND_VARIABLE, ProxyCommand
-from trialyard.sandbox import proxy_files
+from trialyard.sandbox import egress_proxy
 from trialyard.sandbox.kubernetes import manifests
 from trialyard.sandbox.kubernetes.client import Object
 from trialyard.sandbox.kubernetes.container import PodContainer
@@ -17,7 +17,7 @@ from trialyard.sandbox.kubernetes.pod import Pod, PodContext, ending
 from trialyard.sandbox.kubernetes.policies import NetworkPolicies
 from trialyard.sandbox.protocol import SandboxEndedError, SandboxSpec
 
-SIZE = manifests.resources() | {"limits": {"memory": f"{proxy_files.MEMORY_MB}Mi"}}
+SIZE = manifests.resources() | {"limits": {"memory": f"{egress_proxy.MEMORY_MB}Mi"}}
 
 _NOBODY = 65534
 # Events go to a file, because a kubelet keeps only the end of a container's log.
@@ -36,37 +36,35 @@ class ProxyPod:
         policies: NetworkPolicies,
         spec: SandboxSpec,
         *,
-        handle: str,
         labels: Mapping[str, str],
         ca_bundle: bytes | None,
     ) -> None:
         self._settings = pods.settings
         self._policies = policies
         self._spec = spec
-        self._handle = handle
         self._labels = dict(labels)
         self._ca_bundle = ca_bundle
-        self._pod = Pod(pods, f"{handle}-proxy")
+        self._pod = Pod(pods, f"{spec.handle}-proxy")
         self._container = PodContainer(pods, self._pod, "proxy", ["bash"])
 
     async def start(self) -> None:
         await self._policies.create_shared()
-        await self._policies.allow_proxy(self._handle, self._labels)
+        await self._policies.allow_proxy(self._spec.handle, self._labels)
         await self._pod.await_start(await self._pod.create(self._manifest(), self._spec.confirm_lease))
-        files = proxy_files.packed(self._ca_bundle)
+        files = egress_proxy.source_tar(self._ca_bundle)
         await self._container.ask("start the egress proxy", f"head -c {len(files)} | {_UNPACK}", io.BytesIO(files))
 
     def _manifest(self) -> Object:
         assert self._spec.proxy is not None
         # Its sandbox may have to wait for a node.
         lifetime = self._spec.lifetime + self._settings.pending_sec
-        limits = proxy_files.limits(self._settings, self._settings.kubernetes_blocked_ranges)
+        limits = egress_proxy.ranges_argument(self._settings, self._settings.kubernetes_blocked_ranges)
         container = manifests.container(
             "proxy",
             self._spec.proxy.image.name,
             ["bash", "-pc", _MAIN, str(lifetime), limits],
-            workingDir=proxy_files.FOLDER,
-            volumeMounts=[manifests.mount("code", proxy_files.FOLDER)],
+            workingDir=egress_proxy.FOLDER,
+            volumeMounts=[manifests.mount("code", egress_proxy.FOLDER)],
             resources=SIZE,
             securityContext={
                 "runAsUser": _NOBODY,
@@ -97,9 +95,9 @@ class ProxyPod:
         return address
 
     async def send(self, command: ProxyCommand) -> dict[str, Any]:
-        if not proxy_files.is_harmless(command):
+        if not egress_proxy.is_harmless(command):
             await self._spec.confirm_lease()
-        text = f"{COMMAND_VARIABLE}={shlex.quote(json.dumps(command))} exec {shlex.join(proxy_files.SEND)}"
+        text = f"{COMMAND_VARIABLE}={shlex.quote(json.dumps(command))} exec {shlex.join(egress_proxy.SEND)}"
         try:
             return dict(json.loads(await self._container.ask("give the egress proxy a command", text)))
         except SandboxEndedError as error:

@@ -17,7 +17,7 @@ import httpx
 
 from trialyard.domain.errors import SetupError
 from trialyard.domain.faults import InfrastructureError, TaskError
-from trialyard.sandbox.docker.address import qualify, registry_credentials
+from trialyard.sandbox.docker.client import qualify, registry_credentials
 from trialyard.sandbox.images import NoSuchImageError
 from trialyard.sandbox.protocol import ResolvedImages
 from trialyard.settings import MIB, Settings

@@ -62,7 +62,7 @@ class PodSandbox(ScriptedSandbox):
         super().__init__(spec.handle, self._main)
         self._is_restricted = spec.proxy is not None and spec.proxy.filters_dns
         if spec.proxy:
-            self.proxy = ProxyPod(pods, policies, spec, handle=self.handle, labels=self._labels, ca_bundle=ca_bundle)
+            self.proxy = ProxyPod(pods, policies, spec, labels=self._labels, ca_bundle=ca_bundle)
 
     def _container(self, service: str) -> PodContainer:
         return PodContainer(self._pods, self._pod, layout.container_name(service, self._spec.services))
