@@ -1,0 +1,338 @@
+"""The scoring rules, through the real runner, with sandboxes in memory. No process starts."""
+
+import io
+from dataclasses import dataclass, replace
+from itertools import chain, count, repeat
+from uuid import uuid4
+
+import anyio
+import pytest
+
+from tests.support.memory_sandbox import MemoryBackend
+from tests.support.tasks import staged, tar, task, write
+from trialyard.agents.catalog import bare_profile
+from trialyard.domain.attempts.policy import Outcome
+from trialyard.domain.attempts.record import AttemptRecord, Process
+from trialyard.domain.faults import InfrastructureError
+from trialyard.domain.jobs.pins import Overrides, Pin, Setup
+from trialyard.formats.archives.reader import ArchiveLimits, read_archive
+from trialyard.formats.harbor.task_folder import read_task
+from trialyard.runner.attempt import AttemptRunner
+from trialyard.runner.spec import AttemptSpec
+from trialyard.sandbox.protocol import Exit
+from trialyard.settings import Settings
+from trialyard.system.outbound import OutboundConfig
+from trialyard.worker.worker import runner_config
+
+POLICIES = pytest.mark.parametrize("policy", ["standard", "strict"])
+TWO_STAGES = {"one": {}, "two": {}}
+NO_DOWNLOAD = "curl: (6) Could not resolve host: files.example\n"
+
+
+class MemoryJournal:
+    def __init__(self):
+        self.records = []
+
+    async def save(self, record, log_offset, log):
+        if record:
+            self.records.append(record.model_dump_json())
+
+    async def confirm_lease(self):
+        pass
+
+    async def store_files(self, kind, files):
+        return kind
+
+
+@dataclass
+class Ran:
+    outcome: Outcome
+    record: AttemptRecord
+    backend: MemoryBackend
+
+    @property
+    def verdict(self):
+        return self.outcome.reward, self.outcome.fault and f"{self.outcome.fault.kind}/{self.outcome.fault.step}"
+
+    @property
+    def steps(self):
+        return [step.name for step in self.record.steps]
+
+    @property
+    def runs(self):
+        return [run.sandbox for run in self.record.verifications]
+
+    @property
+    def sandbox(self):
+        return self.backend.sandboxes[self.record.sandbox]
+
+
+@pytest.fixture
+def new_runner(tmp_path):
+    """Makes runners of one attempt, as one worker after another would."""
+    ids = {"job_id": uuid4(), "trial_id": uuid4(), "attempt_id": uuid4()}
+
+    def make(backend, journal, record, files=None, policy="standard", **overrides):
+        # With a disk allowance of its own, the task is not read again in a child process.
+        files, overrides = files or task(), Overrides(storage_mb=100, **overrides)
+        read, _ = read_task(read_archive(io.BytesIO(tar(files)), io.BytesIO(), ArchiveLimits(2**20, 100)))
+        pin = Pin(
+            benchmark={"name": "b", "version_id": uuid4(), "digest": ""},
+            tasks={"count": 1, "digest": ""},
+            rollouts=1,
+            agent={"name": "agent", "version": "1"},
+            policy=policy,
+            overrides=overrides,
+        )
+        folder = write(tmp_path / "task", files)
+
+        async def task_folder():
+            return folder
+
+        spec = AttemptSpec(
+            **ids,
+            pin=pin,
+            setup=Setup(profile=bare_profile("agent", "work")),
+            task=overrides.applied_to(read),
+            whole_task=overrides.applied_to(read),
+            task_name="task",
+            task_folder=task_folder,
+            skill_tar=None,
+            secrets={},
+            token="token",
+            allowance=None,
+            record=record,
+            log_size=0,
+        )
+        settings = Settings(home=tmp_path)
+        config = runner_config(settings, uuid4(), tmp_path, OutboundConfig.from_settings(settings), backend)
+        return AttemptRunner(spec, replace(config, retry_delay=0.001), backend, journal)
+
+    return make
+
+
+@pytest.fixture
+def run(new_runner):
+    async def run(files=None, policy="standard", overrides=None, **programs):
+        backend, record = MemoryBackend(**{"verify": writes(1)} | programs), AttemptRecord()
+        outcome = await new_runner(backend, MemoryJournal(), record, files, policy, **overrides or {}).run()
+        assert not any(sandbox.exists for sandbox in backend.sandboxes.values())
+        return Ran(outcome, record, backend)
+
+    return run
+
+
+def writes(reward, name="reward.txt", says=""):
+    def verify(sandbox, _):
+        sandbox.print(says)
+        sandbox.write(f"/logs/verifier/{name}", str(reward))
+
+    return verify
+
+
+def ends(**how):
+    return lambda *_: Exit(**how)
+
+
+def in_turn(*programs):
+    """The last one is repeated."""
+    turns = chain(programs, repeat(programs[-1]))
+    return lambda *args: next(turns)(*args)
+
+
+def by_sandbox(*, own, control):
+    return lambda sandbox, command: (control if sandbox.is_control else own)(sandbox, command)
+
+
+def breaks(sandbox, _):
+    sandbox.end(from_inside=True)
+
+
+succeeds, overruns = ends(code=0), ends(timed_out=True)
+
+
+@POLICIES
+@pytest.mark.parametrize("code", [0, 1, 127])
+async def test_an_agent_is_graded_whatever_its_exit_code(run, policy, code):
+    ran = await run(policy=policy, agent=ends(code=code), verify=writes(0.5))
+    assert (ran.verdict, ran.record.exit_code, ran.runs) == ((0.5, None), code, ["agent"])
+
+
+async def test_the_steps_of_a_plain_attempt(run):
+    assert (await run()).steps == ["prepare", "image", "start", "agent", "seal", "verify", "collect", "remove"]
+
+
+@pytest.mark.parametrize(("policy", "reaped", "user"), [("standard", [], ""), ("strict", ["agent"], "10001:10001")])
+async def test_only_strict_demotes_the_agent_and_kills_what_it_left(run, policy, reaped, user):
+    ran = await run(policy=policy, agent=ends(code=0, survivors=[Process(pid=9, command="server")]))
+    assert (ran.verdict, ran.sandbox.reaped, ran.sandbox.launched[0].user) == ((1, None), reaped, user)
+
+
+@pytest.mark.parametrize(("policy", "public"), [("standard", [True, True]), ("strict", [False, True])])
+async def test_only_strict_takes_the_network_from_the_agent(run, policy, public):
+    seen = []
+
+    def looks(sandbox, command):
+        seen.append(sandbox.public)
+        writes(1)(sandbox, command)
+
+    await run(policy=policy, agent=looks, verify=looks)
+    assert seen == public
+
+
+@pytest.mark.parametrize(("policy", "reward"), [("standard", 1), ("strict", 0)])
+async def test_an_agent_that_overruns_is_killed_and_graded_only_under_standard(run, policy, reward):
+    ran = await run(policy=policy, agent=overruns)
+    assert (ran.verdict, ran.record.timed_out, ran.record.exit_code) == ((reward, None), True, 124)
+    assert (ran.sandbox.reaped, "verify" in ran.steps) == (["agent"], policy == "standard")
+
+
+@POLICIES
+async def test_an_agent_that_cannot_start_is_the_tasks_fault(run, policy):
+    def is_missing(sandbox, _):
+        sandbox.print("/opt/trialyard/run/agent.sh: line 3: work: command not found\n")
+        return Exit(code=127)
+
+    assert (await run(policy=policy, agent=is_missing)).verdict == (None, "task/agent")
+
+
+@POLICIES
+async def test_an_agent_that_passes_its_disk_allowance_scores_zero(run, policy):
+    ran = await run(policy=policy, agent=ends(timed_out=True, passed_disk_allowance=True))
+    assert (ran.verdict, ran.record.timed_out, ran.runs) == ((0, "agent/agent"), False, [])
+
+
+@pytest.mark.parametrize("shortage", ["disk_full", "starved"])
+@pytest.mark.parametrize(("reward", "verdict"), [(1, (1, None)), (0, (None, "infrastructure/agent"))])
+async def test_on_a_machine_that_ran_short_only_a_pass_stands(run, shortage, reward, verdict):
+    assert (await run(agent=ends(code=0, **{shortage: True}), verify=writes(reward))).verdict == verdict
+
+
+async def test_a_reward_that_the_agent_planted_does_not_count(run):
+    assert (await run(agent=writes('{"reward": 1}', "reward.json"), verify=writes(0))).verdict == (0, None)
+
+
+@POLICIES
+@pytest.mark.parametrize("broken", [succeeds, writes("nan"), writes("{", "reward.json")], ids=["none", "nan", "json"])
+async def test_a_missing_reward_is_the_agents_fault_only_if_a_control_run_has_one(run, policy, broken):
+    ran = await run(policy=policy, verify=by_sandbox(own=broken, control=writes(1)))
+    assert (ran.verdict, ran.runs) == ((0, "agent/verify"), ["agent", "control", "agent"])
+    ran = await run(policy=policy, verify=broken)
+    assert (ran.verdict, ran.runs, ran.outcome.retryable) == ((None, "task/verify"), ["agent", "control"], False)
+
+
+async def test_a_reward_that_is_missing_only_once_is_taken_from_the_second_run(run):
+    assert (await run(verify=in_turn(succeeds, writes(1), writes(0.25)))).verdict == (0.25, None)
+
+
+async def test_rewards_with_no_headline_are_never_made_a_zero(run):
+    ran = await run(verify=writes('{"total": 12, "passed": 0}', "reward.json"))
+    assert (ran.verdict, ran.runs) == ((None, "task/verify"), ["agent"])
+
+
+@pytest.mark.parametrize(
+    ("policy", "verdict", "runs"), [("standard", (None, "task/verify"), 2), ("strict", (0, None), 1)]
+)
+async def test_a_verifier_that_overruns_is_in_doubt_only_under_standard(run, policy, verdict, runs):
+    ran = await run(policy=policy, verify=overruns)
+    assert (ran.verdict, len(ran.runs)) == (verdict, runs)
+
+
+async def test_a_verifier_whose_download_failed_runs_again(run):
+    ran = await run(verify=in_turn(writes(0, says=NO_DOWNLOAD), writes(1)))
+    assert (ran.verdict, ran.runs) == ((1, None), ["agent", "agent"])
+
+
+async def test_an_outage_that_the_control_run_meets_too_is_never_a_zero(run):
+    ran = await run(verify=writes(0, says=NO_DOWNLOAD))
+    assert (ran.verdict, ran.outcome.retryable) == ((None, "infrastructure/verify"), False)
+    assert "files.example" in ran.outcome.fault.message
+
+
+async def test_an_agent_cannot_erase_its_zero_by_feigning_an_outage(run):
+    ran = await run(verify=by_sandbox(own=writes(0, says=NO_DOWNLOAD), control=writes(1)))
+    assert (ran.verdict, ran.runs[-2:]) == ((0, None), ["control", "agent"])
+
+
+@POLICIES
+async def test_an_agent_that_ends_its_sandbox_scores_zero(run, policy):
+    assert (await run(policy=policy, agent=breaks)).verdict == (0, "agent/agent")
+
+
+async def test_a_sandbox_that_ends_under_the_verifier_is_the_tasks_fault_if_it_does_so_again(run):
+    assert (await run(verify=breaks)).verdict == (None, "task/verify")
+    assert (await run(verify=by_sandbox(own=breaks, control=writes(1)))).verdict == (0, "agent/verify")
+
+
+@POLICIES
+async def test_a_failure_of_the_engine_is_retried_and_is_never_a_zero(run, policy):
+    def engine_fails(*_):
+        raise InfrastructureError("the engine is away")
+
+    for agent in (engine_fails, lambda sandbox, _: sandbox.end(from_inside=False)):
+        ran = await run(policy=policy, agent=agent)
+        assert (ran.verdict, ran.outcome.retryable) == ((None, "infrastructure/agent"), True)
+
+
+async def test_a_health_check_that_fails_is_the_tasks_fault(run):
+    ran = await run(task(environment='healthcheck = {command = "false", retries = 1}'), healthcheck=ends(code=1))
+    assert (ran.verdict, "agent" in ran.steps) == ((None, "task/healthcheck"), False)
+
+
+async def test_a_rebuild_that_overruns_scores_zero_and_one_that_fails_is_graded(run):
+    assert (await run(overrides={"rebuild": ["make"]}, rebuild=overruns)).verdict == (0, None)
+    assert (await run(overrides={"rebuild": ["make"]}, rebuild=ends(code=2))).verdict == (1, None)
+
+
+@pytest.mark.parametrize(("strategy", "reward"), [("mean", 0.75), ("final", 0.5)])
+async def test_the_stages_make_one_reward(run, strategy, reward):
+    files = staged(TWO_STAGES, toml=f'multi_step_reward_strategy = "{strategy}"')
+    assert (await run(files, verify=in_turn(writes(1), writes(0.5)))).verdict == (reward, None)
+
+
+async def test_a_stage_under_its_least_reward_ends_the_trial(run):
+    ran = await run(staged({"one": {"toml": "min_reward = 1"}, "two": {}}), verify=writes(0.5))
+    assert (ran.verdict, [stage.name for stage in ran.record.stages]) == ((0.5, None), ["one"])
+
+
+async def test_an_agent_that_ends_the_trial_forfeits_the_stages_that_are_left(run):
+    ran = await run(staged(TWO_STAGES | {"three": {}, "four": {}}), agent=in_turn(succeeds, breaks))
+    assert ran.verdict == (0.25, "agent/agent")
+
+
+async def test_a_stage_that_cannot_be_graded_leaves_the_trial_ungraded(run):
+    def only_the_first(sandbox, command):
+        if command.name == "verify-0":
+            writes(1)(sandbox, command)
+
+    assert (await run(staged(TWO_STAGES), verify=only_the_first)).verdict == (None, "task/verify")
+
+
+async def test_a_cancel_ends_the_attempt_with_no_score(new_runner):
+    async def is_cancelled(*_):
+        runner.cancel()
+        await anyio.sleep_forever()
+
+    runner = new_runner(backend := MemoryBackend(agent=is_cancelled), MemoryJournal(), AttemptRecord())
+    assert (await runner.run()).state == "cancelled"
+    assert not any(sandbox.exists for sandbox in backend.sandboxes.values())
+
+
+@POLICIES
+async def test_a_worker_can_adopt_the_attempt_at_each_of_its_checkpoints(new_runner, policy):
+    class DyingJournal(MemoryJournal):
+        async def save(self, record, log_offset, log):
+            await super().save(record, log_offset, log)
+            if len(self.records) == checkpoint:
+                life.cancel()
+                await anyio.sleep_forever()
+
+    for checkpoint in count(1):
+        backend = MemoryBackend(verify=by_sandbox(own=in_turn(succeeds, writes(0.5)), control=writes(1)))
+        with anyio.CancelScope() as life:
+            await new_runner(backend, journal := DyingJournal(), AttemptRecord(), policy=policy).run()
+            break
+        record = AttemptRecord.model_validate_json(journal.records[-1])
+        assert (await new_runner(backend, MemoryJournal(), record, policy=policy).run()).reward == 0.5, checkpoint
+        assert [each.name for each in backend.sandboxes[record.sandbox].launched] == ["agent", "verify", "verify"]
+    assert checkpoint > 20
