@@ -25,8 +25,7 @@ from trialyard.runner.plan.plan import Plan
 from trialyard.runner.proxy_monitor import ProxyMonitor, SpendLimitHandlers
 from trialyard.runner.spec import AttemptSpec, Journal, RunnerConfig
 from trialyard.runner.step_runner import RunningStep
-from trialyard.runner.steps import fixtures, images, regrade, results, scoring, setup, tampering
-from trialyard.runner.steps.transcript import transcribe
+from trialyard.runner.steps import images, regrade, results, scoring, setup, tampering
 from trialyard.runner.steps.verifier import VerifierRun
 from trialyard.sandbox.exec.downloads import copy_file, read_file
 from trialyard.sandbox.protocol import Command, Proxy, SandboxEndedError, SandboxProvider, output_path
@@ -135,7 +134,7 @@ class StepActions:
             await main.sandbox.reset_folders(main.plan.files.left_by_previous_stage, receipt=main.receipt("cleared"))
             # With no agent, no command has looked for them.
             if self._record.found_tests or main.plan.commands.agent() is None:
-                await fixtures.restore_fixtures(main, step)
+                await tampering.restore_fixtures(main, step)
             await main.switch_network("start")
         await setup.set_up_stage(step, main)
 
@@ -168,7 +167,7 @@ class StepActions:
     async def set_up_agent(self, step: RunningStep) -> None:
         sandbox, network = self.main.sandbox, self.main.plan.network
         if self._saves_fixtures:
-            self._record.fixtures |= await fixtures.save_fixtures(self.main)
+            self._record.fixtures |= await tampering.save_fixtures(self.main)
         await self._driver.set_up()
         if network.agent.public != network.baseline.public:
             await sandbox.set_public(network.agent.public)
@@ -282,7 +281,7 @@ class StepActions:
             await results.add_logs(step, main, collected, folders, self.grader, verification)
             await self._add_proxy_logs(collected)
             await results.add_service_logs(main, collected)
-            if transcribed := await transcribe(main, collected) if is_first else None:
+            if transcribed := await results.transcribe(main, collected) if is_first else None:
                 collected.add_range(TRANSCRIPT_FILE, transcribed.file.offset, transcribed.file.size)
             if verification:
                 stale = f"{main.plan.stage.folder}verifier/"

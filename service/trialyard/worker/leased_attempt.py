@@ -3,21 +3,26 @@
 import traceback
 from contextlib import suppress
 from functools import partial
+from uuid import UUID
 
 import anyio
 import structlog
 
 from trialyard.agents.catalog import with_relay
-from trialyard.domain.attempts.policy import Outcome
+from trialyard.domain.attempts.policy import Outcome, TrialState
+from trialyard.domain.attempts.record import StepName, StoredFile
+from trialyard.domain.errors import GoneError, NotFoundError
+from trialyard.domain.faults import FaultKind, TaskError
 from trialyard.domain.redaction.redactor import Redactor
+from trialyard.domain.tasks.task import Artifact
 from trialyard.runner.attempt import AttemptRunner
 from trialyard.runner.plan.plan import redactor_for
-from trialyard.runner.spec import AttemptSpec, RunnerConfig
+from trialyard.runner.spec import AttemptSpec, RunnerConfig, SavedTrial
 from trialyard.sandbox.protocol import Backend
 from trialyard.store.queue.leases import Claim, LeaseLostError
+from trialyard.store.queue.outputs import AttemptOutput
 from trialyard.store.store import Store
 from trialyard.worker.journal import StoreJournal, retry_while_unavailable
-from trialyard.worker.saved import find_saved
 from trialyard.worker.task_cache import TaskCache
 
 # A task that kills its worker would otherwise be adopted for ever.
@@ -99,7 +104,7 @@ class LeasedAttempt:
                     allowance=claim.allowance,
                     record=claim.record,
                     log_size=claim.log_size,
-                    saved=partial(find_saved, self._store, lease.trial_id, earlier.job_id, task.artifacts)
+                    saved=partial(_find_saved, self._store, lease.trial_id, earlier.job_id, task.artifacts)
                     if earlier
                     else None,
                 )
@@ -113,3 +118,33 @@ class LeasedAttempt:
             logger.error("attempt.crashed", exception=redactor.text(traceback.format_exc()))
             message = f"the worker failed with {type(error).__name__}; its log has the details"
         return claim.record.abandon(message, self._journal.log_size)
+
+
+async def _find_saved(store: Store, trial_id: UUID, job_id: UUID, artifacts: list[Artifact]) -> SavedTrial:
+    """Return what an earlier job saved of a trial that is being regraded."""
+    try:
+        return await retry_while_unavailable(partial(_find, store, trial_id, job_id, artifacts))
+    except (GoneError, NotFoundError) as error:
+        raise TaskError(f"there is nothing to regrade: {error}") from None
+
+
+async def _find(store: Store, trial_id: UUID, job_id: UUID, artifacts: list[Artifact]) -> SavedTrial:
+    trial = await store.trials.get(await store.outputs.counterpart(trial_id, job_id))
+    _, outputs = await store.outputs.of_trial(trial.id)
+    if trial.state is TrialState.GRADED and not trial.attempts:
+        raise GoneError("the job that ran this trial has been deleted")
+    fault, lost_memory = trial.fault, any(attempt.out_of_memory for attempt in trial.attempts[-1:])
+    was_short = fault and (fault.is_full_disk or (fault.kind is FaultKind.INFRASTRUCTURE and lost_memory))
+    was_excused = was_short or (fault and fault.kind is FaultKind.PROVIDER)
+    done = {step.name for attempt in trial.attempts[-1:] for step in attempt.steps if step.done}
+    if was_excused or (StepName.ARTIFACTS not in done and not {StepName.SEAL, StepName.COLLECT} <= done):
+        return SavedTrial(outcome=Outcome(**dict(trial), carried_over=True))
+    files = {file.path: partial(_read, store, outputs[-1], file) for file in await store.outputs.files(outputs[-1])}
+    return SavedTrial(files=files, artifacts=artifacts)
+
+
+async def _read(store: Store, attempt: AttemptOutput, file: StoredFile) -> bytes:
+    async def read() -> bytes:
+        return b"".join([chunk async for chunk in store.outputs.read_file(attempt, file)])
+
+    return await retry_while_unavailable(read)

@@ -5,8 +5,7 @@ from contextlib import nullcontext
 from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.domain.jobs.profiles import Role
 from trialyard.runner.attempt_sandbox import AttemptSandbox
-from trialyard.runner.drivers.protocol import AgentDriver, AgentResult
-from trialyard.runner.drivers.shell_errors import ShellErrors
+from trialyard.runner.drivers.protocol import AgentDriver, AgentResult, ShellErrors
 from trialyard.runner.plan.agent import RUN_FOLDER, UNPRIVILEGED
 from trialyard.runner.step_runner import RunningStep
 from trialyard.runner.steps.setup import change_workdir_owner

@@ -18,8 +18,7 @@ from trialyard.domain.values import now
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.outputs import workdir
 from trialyard.runner.attempt_sandbox import AttemptSandbox
-from trialyard.runner.drivers.protocol import AgentDriver, AgentResult, DriverCallbacks
-from trialyard.runner.drivers.shell_errors import ShellErrors
+from trialyard.runner.drivers.protocol import AgentDriver, AgentResult, DriverCallbacks, ShellErrors
 from trialyard.runner.plan.agent import AgentPaths, hidden_credentials, line_for
 from trialyard.runner.proxy_monitor import SpendLimitHandlers
 from trialyard.runner.step_runner import RunningStep

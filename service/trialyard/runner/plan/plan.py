@@ -11,9 +11,8 @@ from trialyard.domain.tasks.task import Environment, Task
 from trialyard.domain.tasks.variables import is_secret
 from trialyard.formats.harbor import pre_artifacts
 from trialyard.runner.plan.agent import AgentPlan
-from trialyard.runner.plan.commands import CommandPlan
+from trialyard.runner.plan.commands import CommandPlan, FilePlan
 from trialyard.runner.plan.environment import EnvironmentPlan, StagePosition
-from trialyard.runner.plan.files import FilePlan
 from trialyard.runner.plan.network import NetworkPlan
 from trialyard.runner.spec import AttemptSpec, RunnerConfig
 from trialyard.sandbox.protocol import ProxySpec, SandboxSpec, VerifierSpec

@@ -1,1 +1,1 @@
-"""The work of each step. These functions return what they find, and never write the attempt's record."""
+"""The work of each step. These functions return what they find, and `actions` records it."""

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shlex
 import tempfile
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -23,13 +24,13 @@ USER {user}
 """
 
 
+@dataclass(frozen=True)
 class ImageFetcher:
     """Gets images for one sandbox during one step, and writes the progress to that step's output."""
 
-    def __init__(self, step: RunningStep, plan: Plan, provider: SandboxProvider) -> None:
-        self._step = step
-        self._plan = plan
-        self._provider = provider
+    _step: RunningStep
+    _plan: Plan
+    _provider: SandboxProvider
 
     async def task_images(self, project: Project | None) -> tuple[Image, Composed | None]:
         """Return the image of the main container, and for a Compose project those of all its services."""

@@ -14,7 +14,6 @@ from trialyard.runner.files.tars import packed
 from trialyard.runner.plan.agent import RUN_FOLDER
 from trialyard.runner.step_runner import RunningStep
 from trialyard.runner.steps import tampering
-from trialyard.runner.steps.fixtures import restore_fixtures
 from trialyard.runner.steps.scoring import SignScanner, tests_text
 from trialyard.sandbox.exec import private_logs
 from trialyard.sandbox.protocol import Command, is_root, state_folder
@@ -57,7 +56,7 @@ class VerifierRun:
                 await grader.sandbox.reset_folders(folders, receipt=receipt)
                 await grader.switch_network("verify")
                 if restores:
-                    await restore_fixtures(main, step)
+                    await tampering.restore_fixtures(main, step)
                 await grader.sandbox.upload(tests)
             else:
                 comes_next = self.agent_started and not (plan.network.proxied or plan.network.switches)
