@@ -1,6 +1,7 @@
 """Postgres, the blob store or the engine is away, slow, hung or full."""
 
 import os
+import signal
 import socket
 
 import pytest
@@ -150,14 +151,16 @@ def test_a_slow_launch_takes_nothing_from_the_budget(engine_site, proxy):
 )
 @pytest.mark.sampled(every=4)
 def test_each_step_in_turn_hangs(engine_site, proxy, call, made, expected):
-    proxy.add(call, hang=True)
-    daemon = engine_site.serve(env={"DOCKER_HOST": proxy.url}, housekeeping_budget_sec=5)
-    for _ in range(4):
-        trial = daemon.run_task(made, max_attempts=1)
-        # On a loaded machine a healthy step can pass so short a budget too, and then the hang was not tried.
-        overran = {name for name, step in steps(trial).items() if step["outcome"] == "timed_out"}
-        if not overran & {"prepare", "start", "stop", "seal", "collect"} - {expected}:
-            break
+    rule, env = proxy.add(call, hang=True), {"DOCKER_HOST": proxy.url}
+    daemon = engine_site.serve(slots=0)
+    # One budget bounds every step, and on a loaded machine a healthy one can pass a short budget too. So a worker
+    # with the usual budget takes the attempt up to the hang, and only the one that adopts it there has a short one.
+    patient = engine_site.worker(env=env)
+    job = daemon.submit({"only": made}, max_attempts=1)
+    until(rule.hit.is_set)
+    patient.stop(signal.SIGKILL)
+    engine_site.worker(env=env, housekeeping_budget_sec=5)
+    trial = daemon.result(job)
     # By the time of the last two, the outcome is known.
     outcome = {"kill": (None, "task/agent"), "remove": (1, None)}.get(expected, (None, f"infrastructure/{expected}"))
     assert verdict(trial) == outcome, trial["fault"]
