@@ -12,9 +12,10 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+import hypothesis
 import pytest
-from hypothesis import HealthCheck, settings
 
+from tests.store.queue.queueing import add_benchmark
 from tests.support.cluster import REGISTRY, Cluster, find_test_cluster
 from tests.support.cluster_site import cluster_site
 from tests.support.daemon import PROJECT, Site
@@ -24,11 +25,13 @@ from tests.support.models import KEY, scripted_models
 from tests.support.postgres import shared_postgres
 from tests.support.tools import skip_without
 from trialyard.domain.errors import SetupError
+from trialyard.settings import Settings
+from trialyard.store.store import open_store
 
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
-settings.load_profile("seeded")
+hypothesis.settings.load_profile("seeded")
 
 _ENGINE = find_test_engine()
 _KUBECONFIG = find_test_cluster()
@@ -141,6 +144,19 @@ def site(tmp_path, postgres):
     """An installation of its own, with no engine."""
     with Site(tmp_path, postgres.new_database()) as site:
         yield site
+
+
+@pytest.fixture
+def settings(site):
+    return Settings(home=site.home, database_url=site.database_url)
+
+
+@pytest.fixture
+async def store(settings):
+    """The store of `site`, in this process, with one benchmark in it."""
+    async with open_store(settings) as store:
+        await add_benchmark(store)
+        yield store
 
 
 @pytest.fixture(scope="module")

@@ -2,16 +2,13 @@ import json
 from dataclasses import replace
 from uuid import uuid4
 
-import pytest
 import structlog
 from structlog.testing import capture_logs
 
-from tests.store.queue.queueing import add_benchmark, claimant
+from tests.store.queue.queueing import claimant
 from tests.support.memory_sandbox import MemoryBackend
 from trialyard.domain.jobs.request import JobRequest
 from trialyard.planning.job import plan_job
-from trialyard.settings import Settings
-from trialyard.store.store import open_store
 from trialyard.system.outbound import OutboundConfig
 from trialyard.worker.leased_attempt import LeasedAttempt
 from trialyard.worker.task_cache import TaskCache
@@ -23,18 +20,6 @@ SECRET = "Zq7Lm2Xv9Rt4Kp8Hw3Bn6"
 class SurprisingBackend:
     def __getattr__(self, name):
         raise RuntimeError(f"cannot use {SECRET}")
-
-
-@pytest.fixture
-def settings(site):
-    return Settings(home=site.home, database_url=site.database_url)
-
-
-@pytest.fixture
-async def store(settings):
-    async with open_store(settings) as store:
-        await add_benchmark(store)
-        yield store
 
 
 async def test_the_workers_log_has_the_traceback_of_a_crash_without_secrets(store, settings, tmp_path):

@@ -4,28 +4,14 @@ from collections import Counter
 import anyio
 import pytest
 
-from tests.store.queue.queueing import OUTAGE, add_benchmark, claimant, finish, harvest_all, submit
+from tests.store.queue.queueing import OUTAGE, claimant, finish, harvest_all, submit
 from trialyard.domain.attempts.policy import Outcome
 from trialyard.domain.attempts.record import AttemptRecord, Step
 from trialyard.domain.attempts.usage import Usage
 from trialyard.domain.faults import Fault
 from trialyard.domain.values import now
 from trialyard.harvest.harvester import Harvester
-from trialyard.settings import Settings
 from trialyard.store.queue.leases import LeaseLostError
-from trialyard.store.store import open_store
-
-
-@pytest.fixture
-def settings(site):
-    return Settings(home=site.home, database_url=site.database_url)
-
-
-@pytest.fixture
-async def store(settings):
-    async with open_store(settings) as store:
-        await add_benchmark(store)
-        yield store
 
 
 async def test_many_claimers_and_harvesters_count_each_trial_once_within_the_jobs_limit(store, settings):
