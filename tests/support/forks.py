@@ -16,8 +16,8 @@ from functools import cache
 from importlib import import_module
 
 _PRELOADED = (
-    "trialyard.cli.daemon",
-    "trialyard.cli.run",
+    "trialyard.cli.commands.serve",
+    "trialyard.cli.commands.run",
     "trialyard.api.server",
     # Libraries that commands import only once they need them.
     "alembic.command",

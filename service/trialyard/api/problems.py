@@ -11,8 +11,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
 from trialyard.domain import errors
-from trialyard.domain.errors import Finding, suggest
-from trialyard.domain.values import shorten, storable
+from trialyard.domain.errors import Finding, field_finding, suggest
+from trialyard.domain.values import storable
 
 MEDIA_TYPE = "application/problem+json"
 _FINDINGS_IN_DETAIL = 5
@@ -131,12 +131,11 @@ def _finding(request: Request, item: Mapping[str, Any]) -> Finding:
     """Never quotes a value, which may be a secret, nor the end of a name that was typed as NAME=value."""
     if item["type"] == "json_invalid":
         return Finding(field="body", message=f"not valid JSON: {item['ctx']['error']} at character {item['loc'][1]}")
-    place = [str(part).partition("=")[0] for part in item["loc"][1:] or item["loc"]]
-    message = str(item["msg"]).removeprefix("Value error, ")
+    location, message = item["loc"][1:] or item["loc"], item["msg"]
     if item["type"] == "extra_forbidden":
         body = request.scope["route"].body_field
         annotation = body.field_info.annotation if body else None
         # An optional body is a union with None.
         known = [name for model in (annotation, *get_args(annotation)) for name in getattr(model, "model_fields", ())]
-        message = "unknown field" + suggest(place[-1], known)
-    return Finding(field=shorten(storable(".".join(place)), 200), message=storable(message))
+        message = "unknown field" + suggest(str(location[-1]).partition("=")[0], known)
+    return field_finding(location, message)

@@ -1,1 +1,1 @@
-"""Commands. Modules here import their heavy dependencies only when a command runs."""
+"""The `trialyard` program: `commands/` has the commands, and the modules beside it have what they share."""

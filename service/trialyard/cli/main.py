@@ -1,37 +1,70 @@
-"""The `trialyard` program, and the commands that run or set up the daemon."""
+"""The entry point, and the list of commands. A command's module is imported only when it runs, to keep --help fast."""
 
 import gc
 import io
 import sys
-from functools import partial
-from typing import Annotated
+from importlib import import_module
+from typing import Annotated, Any
 
 import typer
-from typer import Option
+from typer.core import TyperGroup
 
 from trialyard import __version__
-from trialyard.cli.commands import benchmarks, check, deliveries, evaluations, jobs, operations, rankings, run, upkeep
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(run.run)
-app.command()(benchmarks.push)
-app.command()(check.check)
-app.command("import")(evaluations.import_job)
-app.command()(evaluations.export)
-app.add_typer(rankings.commands)
-app.add_typer(deliveries.commands)
-app.add_typer(benchmarks.benchmarks, name="benchmarks")
-app.add_typer(jobs.jobs, name="jobs")
-app.add_typer(evaluations.evaluations, name="evaluations")
-app.add_typer(operations.agents, name="agents")
-app.add_typer(operations.secrets, name="secrets")
-app.add_typer(operations.workers, name="workers")
-app.add_typer(operations.keys, name="keys")
-app.add_typer(upkeep.secret_key, name="secret-key")
-app.command()(upkeep.backup)
-app.command()(upkeep.restore)
+# For each command, its function or its group of subcommands in `commands/`, and its line in --help.
+COMMANDS = {
+    "run": ("run:run", "Run an agent on tasks, and print the scores."),
+    "push": ("benchmarks:push", "Store tasks as a version of a benchmark."),
+    "check": ("check:check", "Find what is wrong with a benchmark."),
+    "import": ("evaluations:import_job", "Import a Harbor or Pier job folder."),
+    "export": ("evaluations:export", "Write an evaluation as a job folder, JSON Lines or CSV."),
+    "backup": ("database:backup", "Write a whole installation to one file."),
+    "restore": ("database:restore", "Restore an installation from a backup."),
+    "serve": ("serve:serve", "Run the daemon: the API, the harvester and a worker."),
+    "worker": ("serve:worker", "Run a worker alone."),
+    "migrate": ("database:migrate", "Create or upgrade the database's tables."),
+    "doctor": ("doctor:doctor", "Check that this machine can run trials."),
+    "compare": ("rankings:compare", "Compare two evaluations task by task."),
+    "leaderboard": ("rankings:leaderboard", "Rank the evaluations of a benchmark's version."),
+    "destinations": ("deliveries:destinations", "Manage the webhooks and Gateway hosts that get results."),
+    "deliveries": ("deliveries:deliveries", "List, send, replay and discard deliveries."),
+    "benchmarks": ("benchmarks:app", "List, tag, compare and download versions of benchmarks."),
+    "jobs": ("jobs:app", "List, show and control jobs."),
+    "evaluations": ("evaluations:app", "List, show and delete evaluations."),
+    "agents": ("agents:app", "List agents, and download their files for offline use."),
+    "secrets": ("secrets:app", "Store, list and delete secrets."),
+    "workers": ("workers:app", "List, drain and resume workers."),
+    "keys": ("keys:app", "Create, list, rotate and revoke API keys."),
+    "secret-key": ("secret_key:app", "Change the key that encrypts secrets."),
+}
 
-_Slots = Annotated[int | None, Option(min=0, help="Trials to run at once.  [default: 4]")]
+
+def load_command(name: str) -> Any:
+    """Import one of `COMMANDS`, and return it as a Click command or group."""
+    place, summary = COMMANDS[name]
+    module, _, attribute = place.partition(":")
+    found = getattr(import_module(f"trialyard.cli.commands.{module}"), attribute)
+    parent = typer.Typer(rich_markup_mode=None)
+    if isinstance(found, typer.Typer):
+        parent.add_typer(found, name=name, help=summary, no_args_is_help=True)
+    else:
+        parent.command(name)(found)
+    return typer.main.get_group(parent).commands[name]
+
+
+class _LazyGroup(TyperGroup):
+    """Lists placeholders in --help, and swaps in the real command once one is chosen."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, _, rest = super().resolve_command(ctx, args)
+        return name, name and load_command(name), rest
+
+
+app = typer.Typer(
+    cls=_LazyGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for _name, (_, _summary) in COMMANDS.items():
+    app.command(_name, help=_summary)(lambda: None)
 
 
 def main() -> None:
@@ -51,50 +84,6 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def trialyard(
-    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Run AI-agent evaluations in containers."""
-
-
-@app.command()
-def serve(
-    host: Annotated[str | None, Option(help="Address to listen on.  [default: 127.0.0.1]")] = None,
-    port: Annotated[int | None, Option(min=0, max=65535, help="0 picks a free one.  [default: 8321]")] = None,
-    slots: _Slots = None,
-) -> None:
-    """Run the API, the harvester and a worker. With --slots 0, no worker."""
-    from trialyard.cli import daemon, process
-
-    process.run(daemon.serve, daemon=True, host=host, port=port, slots=slots)
-
-
-@app.command()
-def worker(
-    slots: _Slots = None,
-    probe_port: Annotated[
-        int | None, Option(min=0, max=65535, help="Answer /healthz and /readyz on this port of the `host` setting.")
-    ] = None,
-) -> None:
-    """Run a worker alone."""
-    from trialyard.cli import daemon, process
-
-    process.run(partial(daemon.work, probe_port=probe_port), daemon=True, slots=slots)
-
-
-@app.command()
-def migrate(
-    wait_sec: Annotated[int, Option(min=0, help="How long to go on trying for a lock.")] = 600,
-) -> None:
-    """Create or upgrade the database's tables."""
-    from trialyard.cli import admin, process
-
-    process.run(lambda settings, _: admin.migrate(settings, wait_sec))
-
-
-@app.command()
-def doctor() -> None:
-    """Check that this machine can run trials, and say what to mend."""
-    from trialyard.cli import process
-    from trialyard.cli.operations import doctor
-
-    process.run(doctor.examine)

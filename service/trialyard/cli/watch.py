@@ -1,33 +1,43 @@
-"""Submits a job and stays with it until it ends."""
+"""Submits a job, and shows its progress until it ends."""
 
-from collections.abc import Awaitable, Callable
+import sys
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 
 import anyio
 
-from trialyard.cli.client import Client
+from trialyard.cli.connection import Connection
 from trialyard.cli.process import INTERRUPTED, Interrupts
-from trialyard.cli.report import progress
-from trialyard.cli.terminal import tell, warn
+from trialyard.cli.report import (
+    describe_progress,
+)
+from trialyard.cli.terminal import console, eprint, warn
 from trialyard.domain.errors import UnavailableError
 from trialyard.domain.jobs.request import JobState
 from trialyard.domain.resources import Job
+from trialyard.domain.values import plural
 
 _REFRESH_SECONDS = 0.5
+_LINE_EVERY_SECONDS = 5
 
 
 class JobWatcher:
-    """A signal or a closed pipe cancels the job, and the command goes on to its end, with the containers gone."""
+    """Submits a job and follows it to its end.
+
+    A signal or a closed pipe cancels the job. The command then goes on, once the containers are gone.
+    """
 
     def __init__(self, interrupts: Interrupts, *, quiet: bool) -> None:
         self._interrupts = interrupts
         self._quiet = quiet
         self.interrupted = False
 
-    async def run(self, client: Client, submit: Callable[[], Awaitable[Job]]) -> Job:
+    async def run(self, client: Connection, submit: Callable[[], Awaitable[Job]]) -> Job:
         if client.daemon:
             await client.daemon.check_engine()
         # From here on there may be a job, which must be cancelled rather than left.
-        self._interrupts.end_gently(self._ask_to_cancel)
+        self._interrupts.on_first_signal(self._ask_to_cancel)
         job = await submit()
         if client.daemon:
             await client.daemon.work_on(job.id)
@@ -39,20 +49,57 @@ class JobWatcher:
 
     def _ask_to_cancel(self) -> None:
         self.interrupted = True
-        tell("Cancelling the job and removing its containers. Press Ctrl-C again to leave at once.")
+        eprint("Cancelling the job and removing its containers. Press Ctrl-C again to leave at once.")
 
-    async def _follow(self, client: Client, job: Job) -> Job:
-        away = False
-        with progress(job, quiet=self._quiet) as show:
+    async def _follow(self, client: Connection, job: Job) -> Job:
+        unreachable = False
+        with _progress(job, quiet=self._quiet) as show:
             while not job.state.ended:
                 try:
                     job = await (client.cancel if self.interrupted else client.job)(job.id, _REFRESH_SECONDS)
                 except UnavailableError as error:
-                    if not away:
-                        tell(f"warning: {error}. The job is safe; still trying.")
-                    away = True
+                    if not unreachable:
+                        eprint(f"warning: {error}. The job is safe; still trying.")
+                    unreachable = True
                     await anyio.sleep(1)
                 else:
-                    away = False
+                    unreachable = False
                     show(job)
         return job
+
+
+@contextmanager
+def _progress(job: Job, *, quiet: bool) -> Iterator[Callable[[Job], None]]:
+    if quiet:
+        yield lambda _: None
+        return
+    eprint(f"Job {job.id}: {plural(job.counts.total, 'trial')} of {job.pin.benchmark.name} with {job.pin.agent.name}")
+    if not sys.stderr.isatty():
+        yield _progress_lines()
+        return
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console(stderr=True), transient=True, refresh_per_second=4) as bar:
+        row = bar.add_task("", total=job.counts.total)
+
+        def show(latest: Job) -> None:
+            counts = latest.counts
+            bar.update(
+                row, completed=counts.total - counts.queued - counts.running, description=describe_progress(latest)
+            )
+
+        yield show
+
+
+def _progress_lines() -> Callable[[Job], None]:
+    """Return a progress reporter for a log file. It prints a line after a change, but not too often."""
+    last, not_before = "", 0.0
+
+    def show(job: Job) -> None:
+        nonlocal last, not_before
+        if (line := describe_progress(job)) != last and time.monotonic() >= not_before:
+            eprint(line)
+            last, not_before = line, time.monotonic() + _LINE_EVERY_SECONDS
+
+    return show

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
-from trialyard.domain.values import Value, storable
+from trialyard.domain.values import Value, shorten, storable
 
 
 class Finding(Value):
@@ -64,6 +64,12 @@ class SetupError(TrialyardError):
 
 def refusal(field: str, message: str) -> InvalidError:
     return InvalidError("The job cannot start", [Finding(field=field, message=message)])
+
+
+def field_finding(location: Sequence[object], message: str) -> Finding:
+    """Return the finding for a validation error. It cuts a name that was typed as NAME=value, to show no secret."""
+    field = shorten(storable(".".join(str(part).partition("=")[0] for part in location)), 200)
+    return Finding(field=field, message=storable(message.removeprefix("Value error, ")))
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -21,7 +21,8 @@ AS_NOBODY = """
 import os, sys, anyio.to_thread, anyio._backends._asyncio, encodings.idna, stringprep
 import trialyard.store.postgres.upgrade
 import sqlalchemy.dialects.postgresql.asyncpg, concurrent.futures.thread
-from trialyard.cli import admin, main, process
+from trialyard.cli import main
+from trialyard.cli.commands import keys
 os.setgroups([]); os.setgid(65534); os.setuid(65534)
 main.main()
 """

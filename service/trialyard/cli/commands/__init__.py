@@ -1,1 +1,1 @@
-"""The flags of each command. What a command does is imported only when it runs, so that --help is fast."""
+"""The commands, each with its flags. A command's docstring is its help text, so it is written for users."""

@@ -1,37 +1,56 @@
-"""The flags of `trialyard destinations` and `trialyard deliveries`."""
+"""`trialyard destinations` and `trialyard deliveries`."""
 
+import getpass
+import sys
+from collections.abc import Mapping
 from typing import Annotated, Literal
 from uuid import UUID
 
 import typer
 from typer import Argument, Option
 
-from trialyard.cli.commands.flags import Json
+from trialyard.cli.connection import Connection, with_client
+from trialyard.cli.flags import Json, Limit, Strings
+from trialyard.cli.process import validating
+from trialyard.cli.terminal import eprint, print_json, print_table
+from trialyard.domain.deliveries import Delivery
+from trialyard.domain.destinations import (
+    Destination,
+    DestinationChange,
+    DestinationWithSecret,
+    NewDestination,
+    Rotation,
+)
+from trialyard.domain.text import decode_loosely
+from trialyard.domain.values import plural
 
-destinations = typer.Typer(no_args_is_help=True, help="Register webhooks and Gateway hosts for final evaluations.")
-deliveries = typer.Typer(no_args_is_help=True, help="List, replay and discard deliveries.")
-commands = typer.Typer()
-commands.add_typer(destinations, name="destinations")
-commands.add_typer(deliveries, name="deliveries")
+destinations = typer.Typer()
+deliveries = typer.Typer()
 
-_URL_HELP = "Or - to read it from the terminal or stdin, if it holds a credential."
-_Benchmarks = Annotated[list[str] | None, Option("--benchmark", metavar="NAME", help="Only evaluations of these.")]
-_States = Annotated[list[str] | None, Option("--state", metavar="STATE", help="Only completed, failed or cancelled.")]
-_PublicKey = Annotated[str | None, Option(help="A Gateway host's. Its secret key is read from the terminal or stdin.")]
-_Spans = Annotated[bool | None, Option("--spans/--no-spans", help="Send a Gateway host the spans too.")]
-_SpansUrl = Annotated[str | None, Option(metavar="URL", help=f"In place of the host's OTLP route. {_URL_HELP}")]
+_FROM_STDIN = "If it holds a credential, give - to read it from the terminal or stdin."
+_Name = Annotated[str, Argument(help="The destination's name.")]
+_Benchmarks = Annotated[Strings, Option("--benchmark", metavar="NAME", help="Send only evaluations of this benchmark.")]
+_States = Annotated[
+    Strings, Option("--state", metavar="STATE", help="Send only evaluations that are completed, failed or cancelled.")
+]
+_PublicKey = Annotated[
+    str | None, Option(help="Use this public key of a Gateway host. The secret key is read from the terminal or stdin.")
+]
+_Spans = Annotated[bool | None, Option("--spans/--no-spans", help="Also send the trace spans to a Gateway host.")]
+_SpansUrl = Annotated[
+    str | None, Option(metavar="URL", help=f"Send the spans here, and not to the host's OTLP route. {_FROM_STDIN}")
+]
 _Push = Annotated[
     bool | None, Option("--push-versions/--no-push-versions", help="Upload a version that a Gateway host lacks.")
 ]
-_OwnSecret = Annotated[bool, Option("--own-secret", help="Read a whsec_ secret from the terminal or stdin.")]
-_DeliveryId = Annotated[int, Argument(metavar="DELIVERY_ID", min=0)]
+_OwnSecret = Annotated[bool, Option("--own-secret", help="Read your own whsec_ secret from the terminal or stdin.")]
 
 
-@destinations.command("add")
-def add_destination(
-    name: str,
-    url: Annotated[str, Argument(help=_URL_HELP)],
-    kind: Annotated[Literal["webhook", "gateway"], Option(help="What is at the URL.")] = "webhook",
+@destinations.command()
+def add(
+    name: _Name,
+    url: Annotated[str, Argument(help=f"Where to send evaluations. {_FROM_STDIN}")],
+    kind: Annotated[Literal["webhook", "gateway"], Option(help="Say what is at the URL.")] = "webhook",
     benchmarks: _Benchmarks = None,
     states: _States = None,
     own_secret: _OwnSecret = False,
@@ -41,148 +60,211 @@ def add_destination(
     push_versions: _Push = None,
     as_json: Json = False,
 ) -> None:
-    """Register a destination. A webhook's secret is printed, and cannot be shown again."""
-    from trialyard.cli import process
-    from trialyard.cli.operations import destinations
-
+    """Register a destination. A webhook's signing secret is printed, and cannot be shown again."""
     if kind == "gateway" and not public_key:
         raise typer.BadParameter("a Gateway host needs --public-key")
-    fields = destinations.read_fields(
+    fields = _read_fields(
         {"name": name, "kind": kind, "url": url, "benchmarks": benchmarks, "states": states, "public_key": public_key}
         | {"spans": spans, "spans_url": spans_url, "push_versions": push_versions},
         own_secret=own_secret,
     )
-    process.run(lambda settings, _: destinations.add(settings, fields, as_json=as_json))
+    with validating():
+        new = NewDestination.model_validate(fields)
+    _add(new, as_json=as_json)
+
+
+@with_client
+async def _add(client: Connection, new: NewDestination, *, as_json: bool) -> None:
+    destination = await client.add_destination(new)
+    if as_json:
+        print_json(destination)
+        return
+    _print_secret(f"The destination {destination.name} is registered", destination)
 
 
 @destinations.command("list")
-def list_destinations(as_json: Json = False) -> None:
-    """List destinations, without their secrets."""
-    from trialyard.cli import process
-    from trialyard.cli.operations import destinations
-
-    process.run(lambda settings, _: destinations.list_all(settings, as_json=as_json))
+@with_client
+async def list_destinations(client: Connection, as_json: Json = False) -> None:
+    """List the destinations, without their secrets."""
+    found = [each async for each in client.destinations()]
+    if as_json:
+        print_json(found)
+        return
+    print_table(("Destination", "Kind", "Address", "Benchmarks", "States", "Enabled"), map(_destination_row, found))
 
 
 @destinations.command("change")
 def change_destination(
-    name: str,
-    url: Annotated[str | None, Option("--url", metavar="URL", help=_URL_HELP)] = None,
+    name: _Name,
+    url: Annotated[str | None, Option("--url", metavar="URL", help=f"Use this new URL. {_FROM_STDIN}")] = None,
     benchmarks: _Benchmarks = None,
-    all_benchmarks: Annotated[bool, Option("--all-benchmarks", help="Lift the filter.")] = False,
+    all_benchmarks: Annotated[bool, Option("--all-benchmarks", help="Send evaluations of every benchmark.")] = False,
     states: _States = None,
     public_key: _PublicKey = None,
     spans: _Spans = None,
     spans_url: _SpansUrl = None,
-    no_spans_url: Annotated[bool, Option("--no-spans-url", help="Go back to the host's OTLP route.")] = False,
+    no_spans_url: Annotated[bool, Option("--no-spans-url", help="Send spans to the host's OTLP route again.")] = False,
     push_versions: _Push = None,
 ) -> None:
-    """Change a destination. A new URL of a Gateway host needs --public-key too."""
-    from trialyard.cli import process
-    from trialyard.cli.operations import destinations
-
+    """Change a destination. To change the URL of a Gateway host, give --public-key too."""
     if (benchmarks and all_benchmarks) or (spans_url and no_spans_url):
         raise typer.BadParameter("a setting cannot be given and lifted at once")
-    fields = destinations.read_fields(
+    fields = _read_fields(
         {"url": url, "benchmarks": benchmarks, "states": states, "public_key": public_key}
         | {"spans": spans, "spans_url": spans_url, "push_versions": push_versions}
     )
     fields |= {field: None for field, lifted in (("benchmarks", all_benchmarks), ("spans_url", no_spans_url)) if lifted}
     if not fields:
         raise typer.BadParameter("give something to change")
-    process.run(lambda settings, _: destinations.change(settings, name, fields))
+    with validating():
+        change = DestinationChange.model_validate(fields)
+    _change(name, change)
 
 
-@destinations.command("disable")
-def disable_destination(name: str) -> None:
-    """Give a destination no new deliveries, and let those that it has wait."""
-    from trialyard.cli import process
-    from trialyard.cli.operations import destinations
-
-    process.run(lambda settings, _: destinations.change(settings, name, {"enabled": False}))
+@destinations.command()
+def disable(name: _Name) -> None:
+    """Disable a destination. It gets no new deliveries, and those that it has will wait."""
+    _change(name, DestinationChange(enabled=False))
 
 
-@destinations.command("enable")
-def enable_destination(name: str) -> None:
+@destinations.command()
+def enable(name: _Name) -> None:
     """Deliver to a disabled destination again."""
-    from trialyard.cli import process
-    from trialyard.cli.operations import destinations
-
-    process.run(lambda settings, _: destinations.change(settings, name, {"enabled": True}))
+    _change(name, DestinationChange(enabled=True))
 
 
-@destinations.command("rotate")
-def rotate_secret(
-    name: str,
-    overlap_sec: Annotated[int | None, Option(min=0, help="How long the old one signs too.  [default: a day]")] = None,
+@with_client
+async def _change(client: Connection, name: str, change: DestinationChange) -> None:
+    state = "enabled" if (await client.change_destination(name, change)).enabled else "disabled"
+    eprint(f"The destination {name} is {state if 'enabled' in change.model_fields_set else 'changed'}")
+
+
+@destinations.command()
+def rotate(
+    name: _Name,
+    overlap_sec: Annotated[
+        int | None, Option(min=0, help="Sign with the old secret too, for this many seconds.  [default: a day]")
+    ] = None,
     own_secret: _OwnSecret = False,
 ) -> None:
-    """Give a webhook a new secret, and print it."""
-    from trialyard.cli import process
-    from trialyard.cli.operations import destinations
-
-    fields = destinations.read_fields({"overlap_sec": overlap_sec}, own_secret=own_secret)
-    process.run(lambda settings, _: destinations.rotate(settings, name, fields))
+    """Give a webhook a new signing secret, and print it."""
+    with validating():
+        rotation = Rotation.model_validate(_read_fields({"overlap_sec": overlap_sec}, own_secret=own_secret))
+    _rotate(name, rotation)
 
 
-@destinations.command("delete")
-def delete_destination(name: str) -> None:
-    """Delete a destination, with its deliveries."""
-    from trialyard.cli import process
-    from trialyard.cli.operations import destinations
+@with_client
+async def _rotate(client: Connection, name: str, rotation: Rotation) -> None:
+    _print_secret(f"The destination {name} has a new secret", await client.rotate_destination(name, rotation))
 
-    process.run(lambda settings, _: destinations.delete(settings, name))
+
+@destinations.command()
+@with_client
+async def delete(client: Connection, name: _Name) -> None:
+    """Delete a destination and its deliveries."""
+    await client.delete_destination(name)
+    eprint(f"The destination {name} is deleted")
+
+
+def _read_fields(flags: Mapping[str, object], *, own_secret: bool = False) -> dict[str, object]:
+    """Return the flags that were given, and read the credentials that go with them from stdin, one on each line."""
+    fields = {name: value for name, value in flags.items() if value is not None}
+    hidden = [name for name in ("url", "spans_url") if fields.get(name) == "-"]
+    hidden += ["secret_key"] * ("public_key" in fields) + ["secret"] * own_secret
+    return fields | {name: _read_line(name) for name in hidden}
+
+
+def _read_line(name: str) -> str:
+    return getpass.getpass(f"{name}: ") if sys.stdin.isatty() else decode_loosely(sys.stdin.buffer.readline()).strip()
+
+
+def _print_secret(news: str, destination: DestinationWithSecret) -> None:
+    eprint(news + (". Give the receiver this, which cannot be shown again:" if destination.secret else ""))
+    if destination.secret:
+        print(destination.secret)
+
+
+def _destination_row(each: Destination) -> tuple[object, ...]:
+    enabled = "yes" if each.enabled else ": ".join(filter(None, ["no", each.disabled_reason]))
+    return each.name, each.kind, each.address, ", ".join(each.benchmarks or ["all"]), ", ".join(each.states), enabled
 
 
 @deliveries.command("list")
-def list_deliveries(
-    state: Annotated[Literal["waiting", "retrying", "failed", "delivered"] | None, Option()] = None,
-    kind: Annotated[Literal["webhook", "gateway", "trace"] | None, Option()] = None,
-    destination: Annotated[str | None, Option(metavar="NAME")] = None,
-    evaluation: Annotated[UUID | None, Option(metavar="EVALUATION_ID")] = None,
-    limit: Annotated[int, Option(min=1, max=1000, help="How many of the newest.")] = 50,
+@with_client
+async def list_deliveries(
+    client: Connection,
+    state: Annotated[
+        Literal["waiting", "retrying", "failed", "delivered"] | None, Option(help="List only those in this state.")
+    ] = None,
+    kind: Annotated[Literal["webhook", "gateway", "trace"] | None, Option(help="List only this kind.")] = None,
+    destination: Annotated[str | None, Option(metavar="NAME", help="List only those to this destination.")] = None,
+    evaluation: Annotated[UUID | None, Option(metavar="EVALUATION_ID", help="List only this evaluation's.")] = None,
+    limit: Limit = 50,
     as_json: Json = False,
 ) -> None:
-    """List deliveries, with why any of them has not arrived."""
-    from trialyard.cli import process
-    from trialyard.cli.operations import deliveries
+    """List the deliveries, newest first, with the last error of each."""
+    page = await client.deliveries(
+        state=state, kind=kind, destination=destination, evaluation_id=evaluation, limit=limit
+    )
+    if as_json:
+        print_json(page)
+        return
+    headings = ("Delivery", "Destination", "Evaluation", "State", "Tries", "Next try", "Last error")
+    print_table(headings, map(_delivery_row, page.items), numbers=("Delivery", "Tries"))
+    if page.next:
+        eprint("There are older ones; raise --limit, or filter")
 
-    query = {"state": state, "kind": kind, "destination": destination, "evaluation_id": evaluation, "limit": limit}
-    process.run(lambda settings, _: deliveries.list_newest(settings, query, as_json=as_json))
+
+def _delivery_row(each: Delivery) -> tuple[object, ...]:
+    destination = each.destination or f"({each.kind} {each.position})"
+    next_try = f"{each.next_try_at.astimezone():%Y-%m-%d %H:%M:%S}" if each.next_try_at else ""
+    return each.id, destination, each.evaluation_id, each.state, each.tries, next_try, each.last_error or ""
 
 
-@deliveries.command("send")
-def send_evaluation(
-    evaluation_id: Annotated[UUID, Argument(metavar="EVALUATION_ID")],
-    destination: Annotated[str, Option("--to", metavar="NAME", help="The destination.")],
+@deliveries.command()
+@with_client
+async def send(
+    client: Connection,
+    evaluation_id: Annotated[UUID, Argument(metavar="EVALUATION_ID", help="The evaluation's id.")],
+    destination: Annotated[str, Option("--to", metavar="NAME", help="Send it to this destination.")],
 ) -> None:
-    """Send a final evaluation to a destination, whatever its filters say."""
-    from trialyard.cli import process
-    from trialyard.cli.operations import deliveries
-
-    process.run(lambda settings, _: deliveries.send(settings, evaluation_id, destination))
+    """Send a final evaluation to a destination, whatever the destination's filters say."""
+    await _start_delivery(client, await client.send(evaluation_id, destination))
 
 
-@deliveries.command("replay")
-def replay_delivery(
-    delivery_id: Annotated[int | None, Argument(metavar="[DELIVERY_ID]", min=0)] = None,
-    destination: Annotated[str | None, Option(metavar="NAME", help="All its failed deliveries.")] = None,
+@deliveries.command()
+def replay(
+    delivery_id: Annotated[int | None, Argument(metavar="[DELIVERY_ID]", min=0, help="The delivery's id.")] = None,
+    destination: Annotated[str | None, Option(metavar="NAME", help="Replay all that failed to reach this one.")] = None,
 ) -> None:
-    """Try a delivery now, from where it had come to."""
-    from trialyard.cli import process
-    from trialyard.cli.operations import deliveries
-
-    if delivery_id is not None and destination is None:
-        process.run(lambda settings, _: deliveries.replay(settings, delivery_id))
-    if destination is not None and delivery_id is None:
-        process.run(lambda settings, _: deliveries.replay_failed(settings, destination))
-    raise typer.BadParameter("give either a delivery's id or --destination")
+    """Try a delivery again now. It continues from where it stopped."""
+    if (delivery_id is None) == (destination is None):
+        raise typer.BadParameter("give either a delivery's id or --destination")
+    _replay(delivery_id, destination or "")
 
 
-@deliveries.command("discard")
-def discard_delivery(delivery_id: _DeliveryId) -> None:
-    """Give a delivery up, and forget it."""
-    from trialyard.cli import process
-    from trialyard.cli.operations import deliveries
+@with_client
+async def _replay(client: Connection, delivery_id: int | None, destination: str) -> None:
+    if delivery_id is not None:
+        await _start_delivery(client, await client.replay(delivery_id))
+        return
+    count = (await client.replay_failed(destination)).replayed
+    eprint(f"{plural(count, 'evaluation')} that had failed will be sent to {destination} again")
+    if client.daemon:
+        await client.daemon.deliver((await client.destination(destination)).id)
 
-    process.run(lambda settings, _: deliveries.discard(settings, delivery_id))
+
+async def _start_delivery(client: Connection, delivery: Delivery) -> None:
+    eprint(f"Delivery {delivery.id} is on its way")
+    if client.daemon:
+        await client.daemon.deliver(delivery.evaluation_id)
+
+
+@deliveries.command()
+@with_client
+async def discard(
+    client: Connection, delivery_id: Annotated[int, Argument(metavar="DELIVERY_ID", min=0, help="The delivery's id.")]
+) -> None:
+    """Stop trying a delivery, and delete it."""
+    await client.discard(delivery_id)
+    eprint(f"Delivery {delivery_id} is discarded")

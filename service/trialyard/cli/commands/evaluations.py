@@ -1,78 +1,171 @@
-"""The flags of `trialyard import`, `export` and `evaluations`."""
+"""`trialyard import`, `trialyard export` and `trialyard evaluations`."""
 
+import gzip
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import IO, Annotated, Literal, cast
 from uuid import UUID
 
 import typer
 from typer import Argument, Option
 
-from trialyard.cli.commands.flags import Json, RewardKey
+from trialyard.cli.connection import Connection, connect, is_remote, with_client
+from trialyard.cli.flags import Json, Limit, RewardKey, split_ref
+from trialyard.cli.job_folders import reporting_write_errors, reserve_folder, save_job_folder
+from trialyard.cli.process import with_settings
+from trialyard.cli.report import format_reward, print_evaluation
+from trialyard.cli.terminal import eprint, format_time, print_json, print_table, warn
+from trialyard.domain.errors import InvalidError, NotFoundError
+from trialyard.domain.evaluations.evaluation import Evaluation
+from trialyard.formats.imports.files import pack_job
+from trialyard.settings import MIB, Settings
 
-evaluations = typer.Typer(no_args_is_help=True, help="List, show and delete evaluations.")
+app = typer.Typer()
 
-_Id = Annotated[UUID, Argument(metavar="ID", help="Of an evaluation, or of its job.")]
+_Id = Annotated[UUID, Argument(metavar="ID", help="The id of an evaluation, or of its job.")]
 
 
-def import_job(
+@with_settings
+async def import_job(
+    settings: Settings,
     folder: Annotated[Path, Argument(metavar="DIR", exists=True, help="A job folder, or an archive of one.")],
-    benchmark: Annotated[str, Option(metavar="NAME[@REF]", help="With REF, it is pinned to that version.")],
-    name: Annotated[str | None, Option(help="A label.  [default: the job's name]")] = None,
+    benchmark: Annotated[
+        str, Option(metavar="NAME[@REF]", help="Import under this benchmark. With REF, pin it to that version.")
+    ],
+    name: Annotated[str | None, Option(help="Name the evaluation.  [default: the job's name]")] = None,
     ignore_checksums: Annotated[
-        bool, Option("--ignore-checksums", help="Take the tasks for the version's, though they differ.")
+        bool, Option("--ignore-checksums", help="Pin it to the version even if the tasks' checksums differ.")
     ] = False,
     reward_key: RewardKey = None,
     as_json: Json = False,
 ) -> None:
-    """File a Harbor or Pier job folder as an evaluation for each agent and model. A repeat files nothing."""
-    from trialyard.cli import evaluations, process
+    """Import a Harbor or Pier job folder, as one evaluation for each agent and model. A repeat adds nothing."""
+    split_ref(benchmark)
+    query = {"name": name or None, "ignore_checksums": ignore_checksums, "reward_key": reward_key}
+    with _packed(folder, compress=is_remote(settings)) as archive:
+        async with connect(settings) as client:
+            try:
+                imported = await client.import_job(archive, benchmark=benchmark, **query)
+            except NotFoundError as error:
+                raise InvalidError(f"{error}\nPush it first, or leave out @REF to import without a pin") from None
+            warn(imported[0].warnings)
+            if as_json:
+                print_json(imported)
+            for number, evaluation in enumerate(imported):
+                if not as_json:
+                    print(end="\n" if number else "")
+                    await print_evaluation(client, evaluation.id)
+                if client.daemon:
+                    await client.daemon.deliver(evaluation.id)
 
-    process.run(
-        lambda settings, _: evaluations.import_job(
-            settings, folder, benchmark, name, reward_key, ignore_checksums=ignore_checksums, as_json=as_json
-        )
-    )
+
+@contextmanager
+def _packed(path: Path, *, compress: bool) -> Iterator[IO[bytes]]:
+    try:
+        with tempfile.TemporaryFile(buffering=MIB) if path.is_dir() else path.open("rb") as archive:
+            if path.is_dir():
+                with gzip.GzipFile("", "wb", 1, archive) if compress else nullcontext(archive) as target:
+                    warn(pack_job(path, cast(IO[bytes], target)))
+            yield archive
+    except OSError as error:
+        raise InvalidError(f"Cannot read {error.filename or path}: {error.strerror}") from None
 
 
-def export(
-    evaluation_id: _Id,
+@with_settings
+async def export(
+    settings: Settings,
+    given: _Id,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="The job folder or file to make. A table goes to stdout without it.")
+        Path | None, Option("--output", "-o", help="Write this folder or file. Without it, a table goes to stdout.")
     ] = None,
     form: Annotated[
         Literal["harbor", "jsonl", "csv"] | None,
-        Option("--format", "-f", help="[default: by the ending of --output, else harbor]"),
+        Option("--format", "-f", help="Write this format.  [default: by the extension of --output, else harbor]"),
     ] = None,
 ) -> None:
     """Write an evaluation as a Harbor job folder, as JSON Lines or as CSV."""
-    from trialyard.cli import exports, process
+    extension = output.suffix.lower().removeprefix(".") if output else ""
+    chosen = form or (extension if extension in ("csv", "jsonl") else "harbor")
+    if chosen == "harbor" and output is None:
+        raise InvalidError("Name the job folder to make with -o, or choose --format csv or jsonl")
+    with reserve_folder([output]) if output and chosen == "harbor" else nullcontext():
+        await _export(settings, given, output, chosen)
 
-    process.run(lambda settings, _: exports.export(settings, evaluation_id, output, form))
+
+async def _export(settings: Settings, given: UUID, output: Path | None, form: str) -> None:
+    async with connect(settings) as client:
+        evaluation = await client.evaluation_of(given)
+        if evaluation.finished_at is None:
+            eprint("warning: the evaluation is still running, so this has only the samples so far")
+        with reporting_write_errors(output or "stdout", evaluation.id):
+            if output is None:
+                await client.export(evaluation.id, sys.stdout.buffer, format=form)
+            elif form == "harbor":
+                await save_job_folder(client, evaluation.id, output, None)
+            else:
+                # Downloaded first, so that a failure leaves no partial file.
+                with tempfile.TemporaryFile() as table:
+                    await client.export(evaluation.id, table, format=form)
+                    table.seek(0)
+                    with output.open("wb") as file:
+                        shutil.copyfileobj(table, file)
 
 
-@evaluations.command("list")
-def list_evaluations(
-    benchmark: Annotated[str | None, Option(metavar="NAME")] = None,
-    limit: Annotated[int, Option(min=1, max=1000)] = 20,
+@app.command("list")
+@with_client
+async def list_evaluations(
+    client: Connection,
+    benchmark: Annotated[str | None, Option(metavar="NAME", help="List only those of this benchmark.")] = None,
+    limit: Limit = 20,
     as_json: Json = False,
 ) -> None:
-    """List evaluations, newest first."""
-    from trialyard.cli import evaluations, process
+    """List the evaluations, newest first."""
+    page = await client.evaluations(benchmark=benchmark or None, limit=limit)
+    if as_json:
+        print_json(page)
+    elif page.items:
+        headings = ("Evaluation", "Created", "Benchmark", "Agent", "Model", "Origin", "State", "Reward", "Graded")
+        print_table(headings, map(_row, page.items), numbers=("Reward", "Graded"))
+    else:
+        print("No evaluations yet. Run a job, or `trialyard import DIR --benchmark NAME`.")
 
-    process.run(lambda settings, _: evaluations.list_evaluations(settings, benchmark, limit, as_json=as_json))
+
+def _row(evaluation: Evaluation) -> tuple[object, ...]:
+    pin, metrics = evaluation.pin, evaluation.metrics
+    return (
+        evaluation.id,
+        format_time(evaluation.created_at),
+        pin.benchmark.name + ("" if evaluation.pinned else " (unpinned)"),
+        pin.agent.name,
+        pin.model or "-",
+        evaluation.origin,
+        evaluation.state,
+        format_reward(metrics.avg_reward),
+        f"{metrics.graded:,}/{metrics.n:,}",
+    )
 
 
-@evaluations.command("show")
-def show_evaluation(evaluation_id: _Id, as_json: Json = False) -> None:
+@app.command()
+@with_client
+async def show(client: Connection, given: _Id, as_json: Json = False) -> None:
     """Show an evaluation's scores."""
-    from trialyard.cli import evaluations, process
+    evaluation = await client.evaluation_of(given)
+    if as_json:
+        print_json(evaluation)
+        return
+    warn(evaluation.warnings)
+    await print_evaluation(client, evaluation.id)
 
-    process.run(lambda settings, _: evaluations.show_evaluation(settings, evaluation_id, as_json=as_json))
 
-
-@evaluations.command("delete")
-def delete_evaluation(evaluation_id: Annotated[UUID, Argument(metavar="ID")]) -> None:
-    """Delete an evaluation that has no job."""
-    from trialyard.cli import evaluations, process
-
-    process.run(lambda settings, _: evaluations.delete_evaluation(settings, evaluation_id))
+@app.command()
+@with_client
+async def delete(
+    client: Connection, given: Annotated[UUID, Argument(metavar="ID", help="The evaluation's id.")]
+) -> None:
+    """Delete an evaluation that has no job, such as an imported one."""
+    await client.delete_evaluation(given)
+    print(f"Evaluation {given} is deleted")

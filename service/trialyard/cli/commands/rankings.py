@@ -1,68 +1,231 @@
-"""The flags of `trialyard compare` and `trialyard leaderboard`."""
+"""`trialyard compare` and `trialyard leaderboard`."""
 
 import math
+from dataclasses import dataclass
 from typing import Annotated
 from uuid import UUID
 
-import typer
 from typer import Argument, Option
 
-from trialyard.cli.commands.flags import Json
+from trialyard.cli.connection import Connection, with_client
+from trialyard.cli.flags import (
+    Json,
+    Limit,
+    VersionRef,
+    finite,
+    split_ref,
+)
+from trialyard.cli.process import GATE_FAILED
+from trialyard.cli.report import (
+    format_agent,
+    format_benchmark,
+    format_dollars,
+    format_range,
+    format_reward,
+    format_rules,
+    format_share,
+    format_value,
+)
+from trialyard.cli.terminal import eprint, print_json, print_table, printable
+from trialyard.domain.errors import TrialyardError
+from trialyard.domain.evaluations.comparison import FEWEST_FOR_A_VERDICT, Comparison, Names, TaskSide, Verdict
+from trialyard.domain.evaluations.evaluation import EvaluationState
+from trialyard.domain.evaluations.leaderboard import Entry
+from trialyard.domain.values import plural
 
-commands = typer.Typer()
+_NAMES_SHOWN = 10
+_VERDICTS = {
+    Verdict.BETTER: "B is better than A",
+    Verdict.WORSE: "B is worse than A",
+    Verdict.INCONCLUSIVE: "No significant difference",
+}
 
 
-def _number(value: float | None) -> float | None:
-    if value is not None and not math.isfinite(value):
-        raise typer.BadParameter("must be a finite number")
-    return value
+@dataclass(frozen=True)
+class RegressionGate:
+    """Decides the exit code of `compare --fail-on-regression` and `compare --max-drop`."""
+
+    max_drop: float | None
+    min_coverage: float
+    allow_subset: bool
+
+    def exit_code(self, comparison: Comparison) -> int:
+        """Return 0, or GATE_FAILED for a regression. Raises TrialyardError if one cannot be ruled out."""
+        for label, side in (("A", comparison.a), ("B", comparison.b)):
+            if side.state is not EvaluationState.COMPLETED:
+                raise TrialyardError(f"Cannot rule out a regression: the state of {label} is {side.state}")
+        if comparison.a.reward_key != comparison.b.reward_key:
+            raise TrialyardError("Cannot rule out a regression: A and B differ in their reward_key")
+        if (found := comparison.difference) is None:
+            raise TrialyardError("Cannot rule out a regression: no task could be paired")
+        drop = -found.mean
+        if comparison.verdict is Verdict.WORSE:
+            eprint(f"Regression: the mean fell by {drop:.3g}, with {_format_p(found.p_value)}")
+        elif self.max_drop is not None and drop > self.max_drop and not math.isclose(drop, self.max_drop):
+            eprint(f"Regression: the mean fell by {drop:.3g}, which is more than --max-drop {self.max_drop:g}")
+        elif why := self._why_inconclusive(comparison, drop):
+            raise TrialyardError(f"Cannot rule out a regression: {why}")
+        else:
+            return 0
+        return GATE_FAILED
+
+    def _why_inconclusive(self, comparison: Comparison, drop: float) -> str | None:
+        left_out, paired = comparison.left_out, comparison.paired
+        missing, changed = left_out.only_in_a.count, left_out.changed.count
+        if (missing or changed) and not self.allow_subset:
+            of_a = sum(names.count for _, names in left_out) - left_out.only_in_b.count + paired
+            what = "did not run" if not changed else "ran another version of" if not missing else "lacks or changed"
+            return f"B {what} {missing + changed:,} of A's {plural(of_a, 'task')}; --allow-subset judges only the rest"
+        if lost := left_out.ungraded_in_b.count:
+            return f"B has no reward for {plural(lost, 'task')} that A has one for; retry its job"
+        lost = left_out.ungraded_in_a.count + left_out.ungraded_in_both.count
+        if paired / (paired + lost) < self.min_coverage:
+            return f"A has no reward for {lost:,} of {paired + lost:,} shared tasks; retry, or lower --min-coverage"
+        if self.max_drop is None and drop > 0 and paired < FEWEST_FOR_A_VERDICT:
+            return f"the mean fell, and no fall is significant on only {plural(paired, 'task')}; set --max-drop"
+        return None
 
 
-@commands.command()
-def compare(
-    a: Annotated[UUID, Argument(metavar="A", help="The baseline: an evaluation's id, or a job's.")],
-    b: Annotated[UUID, Argument(metavar="B", help="The candidate.")],
+@with_client
+async def compare(
+    client: Connection,
+    a: Annotated[UUID, Argument(metavar="A", help="The baseline: the id of an evaluation, or of its job.")],
+    b: Annotated[UUID, Argument(metavar="B", help="The candidate, named in the same way.")],
     fail_on_regression: Annotated[
-        bool, Option("--fail-on-regression", help="Exit 3 if B is worse with p under 0.05, and 1 if that is unknown.")
+        bool,
+        Option(
+            "--fail-on-regression",
+            help="Exit with 3 if B is worse with p under 0.05, and with 1 if a regression cannot be ruled out.",
+        ),
     ] = False,
     max_drop: Annotated[
         float | None,
-        Option(min=0, callback=_number, help="Likewise, and also exit 3 if the mean fell by more, whatever p is."),
+        Option(min=0, callback=finite, help="Act as --fail-on-regression, and also fail if the mean fell by more."),
     ] = None,
     min_coverage: Annotated[
-        float, Option(min=0, max=1, callback=_number, help="For either: the share of shared tasks that A must grade.")
+        float,
+        Option(
+            min=0, max=1, callback=finite, help="To pass, A must have graded this share of the tasks that both ran."
+        ),
     ] = 0.9,
     allow_subset: Annotated[
-        bool, Option("--allow-subset", help="For either: pass though some of A's tasks are not in B, or changed.")
+        bool, Option("--allow-subset", help="Pass even if some of A's tasks are missing or changed in B.")
     ] = False,
-    limit: Annotated[int, Option(min=1, max=1000, help="Tasks to name in each list.")] = 100,
+    limit: Annotated[int, Option(min=1, max=1000, help="Name at most this many tasks in each list.")] = 100,
     as_json: Json = False,
-) -> None:
-    """Compare two evaluations task by task: B minus A."""
-    from trialyard.cli import process, rankings
-
-    gate = (
-        rankings.RegressionGate(max_drop, min_coverage, allow_subset)
-        if fail_on_regression or max_drop is not None
-        else None
-    )
-    process.run(lambda settings, _: rankings.compare(settings, a, b, gate, limit, as_json=as_json))
+) -> int:
+    """Compare two evaluations task by task. Each difference is B minus A."""
+    comparison = await client.compare((await client.evaluation_of(a)).id, (await client.evaluation_of(b)).id, limit)
+    (print_json if as_json else _print_comparison)(comparison)
+    is_gated = fail_on_regression or max_drop is not None
+    return RegressionGate(max_drop, min_coverage, allow_subset).exit_code(comparison) if is_gated else 0
 
 
-@commands.command()
-def leaderboard(
-    version: Annotated[str, Argument(metavar="NAME[@REF]")],
-    policy: Annotated[str, Option(help="Rank the runs under this one: standard or strict.")] = "standard",
+def _print_comparison(comparison: Comparison) -> None:
+    found = comparison.difference
+    means = (found.mean_a, found.mean_b) if found else (None, None)
+    rows = [
+        (label, side.id, format_benchmark(side.benchmark), side.agent, side.model or "-", format_reward(mean))
+        for label, side, mean in zip("AB", (comparison.a, comparison.b), means, strict=True)
+    ]
+    print_table(("", "Evaluation", "Benchmark", "Agent", "Model", "Paired mean"), rows, numbers=("Paired mean",))
+    if comparison.pin_differences:
+        print()
+        pins = [(each.field, format_value(each.a), format_value(each.b)) for each in comparison.pin_differences]
+        print_table(("Pin", "A", "B"), pins)
+    changes = comparison.changes
+    if any(each.count for each in changes.values()):
+        print()
+        tasks = [
+            (kind, item.task, _format_side(item.a), _format_side(item.b))
+            for kind, each in changes.items()
+            for item in each.items
+        ]
+        print_table(("Change", "Task", "A", "B"), tasks, numbers=("A", "B"))
+        if hidden := sum(each.count - len(each.items) for each in changes.values()):
+            print(f"and {hidden:,} more")
+    print()
+    for why, names in comparison.left_out:
+        if names.count:
+            label = why.replace("_in_a", " in A").replace("_in_both", " in both").replace("_in_b", " in B")
+            print(printable(f"Left out, {label}: {_format_names(names)}"))
+    for note in comparison.notes:
+        print(printable(note))
+    if found is None:
+        print("No task could be paired")
+        return
+    counts = "".join(f", {each.count:,} {kind}" for kind, each in changes.items() if each.count)
+    print(f"{plural(comparison.paired, 'task')} paired{counts}")
+    interval = f"{found.interval.level:.0%} interval {format_range(found.interval, '+')}"
+    print(f"{_VERDICTS[comparison.verdict]}: {format_reward(found.mean, '+')}, {interval}, {_format_p(found.p_value)}")
+
+
+def _format_side(side: TaskSide) -> str:
+    return format_reward(side.mean) + (f" ({side.correct}/{side.graded})" if side.graded > 1 else "")
+
+
+def _format_names(names: Names) -> str:
+    shown = names.items[:_NAMES_SHOWN]
+    return ", ".join(shown) + (f" and {names.count - len(shown):,} more" if names.count > len(shown) else "")
+
+
+def _format_p(p_value: float) -> str:
+    return "p < 0.0001" if p_value < 0.0001 else f"p = {p_value:.4f}"
+
+
+@with_client
+async def leaderboard(
+    client: Connection,
+    version: VersionRef,
+    policy: Annotated[str, Option(help="Rank the evaluations under this policy: standard or strict.")] = "standard",
     min_coverage: Annotated[
-        float, Option(min=0, max=1, callback=_number, help="The share of trials that must be graded.")
+        float, Option(min=0, max=1, callback=finite, help="Rank only those with this share of their trials graded.")
     ] = 1,
-    reward_key: Annotated[str | None, Option(metavar="KEY", help="Rank the runs that were scored by it.")] = None,
-    limit: Annotated[int, Option(min=1, max=1000, help="Evaluations to list.")] = 100,
+    reward_key: Annotated[str | None, Option(metavar="KEY", help="Rank those that were scored by this key.")] = None,
+    limit: Limit = 100,
     as_json: Json = False,
 ) -> None:
-    """Rank the complete, comparable evaluations of a version."""
-    from trialyard.cli import process, rankings
+    """Rank the complete, comparable evaluations of a version, and say why each other one is not ranked."""
+    name, ref = split_ref(version)
+    query = {"policy": policy, "min_coverage": min_coverage, "reward_key": reward_key, "limit": limit}
+    board = await client.leaderboard(name, ref, **query)
+    if as_json:
+        print_json(board)
+        return
+    counts = f"{board.ranked:,} ranked, {board.unranked:,} unranked"
+    rules = format_rules(board.policy, board.reward_key)
+    print(printable(f"{name}@{board.version.number}, {plural(board.version.task_count, 'task')}, {rules}: {counts}"))
+    if ranked := [(each.rank, *_identity(each), *_figures(each)) for each in board.items if each.rank]:
+        print()
+        figures = ("Score", "95% interval", "Coverage", "Rollouts", "Cost a trial")
+        print_table(("Rank", "Evaluation", "Agent", "Model", "Origin", *figures), ranked, numbers=("Rank", *figures))
+    if unranked := [each for each in board.items if not each.rank]:
+        print()
+        rows = [
+            (*_identity(each), format_reward(each.score), "; ".join(why.message for why in each.reasons))
+            for each in unranked
+        ]
+        print_table(("Unranked", "Agent", "Model", "Origin", "Score", "Why"), rows, numbers=("Score",))
+    if board.next:
+        print(f"and {board.ranked + board.unranked - len(board.items):,} more")
 
-    params = {"policy": policy, "min_coverage": min_coverage, "limit": limit}
-    params |= {} if reward_key is None else {"reward_key": reward_key}
-    process.run(lambda settings, _: rankings.leaderboard(settings, version, params, as_json=as_json))
+
+def _identity(entry: Entry) -> tuple[object, ...]:
+    extras = "".join(f" +{name}" for name in entry.mcp_servers + entry.skills)
+    return (
+        entry.evaluation_id,
+        format_agent(entry.agent, entry.agent_options) + extras,
+        entry.model or "-",
+        entry.origin,
+    )
+
+
+def _figures(entry: Entry) -> tuple[object, ...]:
+    cost = "-" if entry.cost_per_trial_usd is None else format_dollars(entry.cost_per_trial_usd)
+    return (
+        format_reward(entry.score),
+        format_range(entry.interval) if entry.interval else "-",
+        format_share(entry.coverage or 0),
+        entry.rollouts,
+        cost if entry.usage_complete or cost == "-" else f"at least {cost}",
+    )

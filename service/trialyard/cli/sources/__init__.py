@@ -1,1 +1,1 @@
-"""Where tasks come from. The client fetches them, so the daemon needs no credentials and follows no URL."""
+"""Fetches tasks. The command does it, so that the daemon needs no credentials and follows no URL."""

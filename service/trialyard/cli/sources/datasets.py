@@ -26,7 +26,7 @@ async def load_dataset(registry: Path | Remote, wanted: str) -> Dataset:
 
 
 async def gather(dataset: Dataset, registry: Path | Remote, scratch: Path) -> tuple[list[FolderPart], list[Finding]]:
-    """The tasks, and the entries that lead to none. Each repository and commit is fetched once."""
+    """Fetch a dataset, each commit once. Return its tasks' folders, and the entries that lead to no task."""
     places: list[tuple[str, Path | None, Clone | None, str]] = []
     commits: defaultdict[tuple[Remote, str | None], dict[str, str]] = defaultdict(dict)
     for name, task in dataset.by_folder().items():
@@ -63,7 +63,7 @@ def _repository(task: RegistryTask, registry: Path | Remote) -> Remote | None:
 
 
 def _local(path: str, registry: Path | Remote) -> Path:
-    """From the working directory, as in Harbor, or else from the registry's folder."""
+    """Resolve a path from the working directory, as Harbor does, or else from the registry's folder."""
     given = as_spelt_on_disk(Path.home(), path[2:]) if path.startswith("~/") else as_spelt_on_disk(Path(), path)
     return as_spelt_on_disk(registry.parent, path) if isinstance(registry, Path) and not given.exists() else given
 

@@ -1,4 +1,4 @@
-"""Turns any source into one archive."""
+"""Packs the tasks of a folder, a git repository or a registry into one archive."""
 
 import os
 import tempfile
@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
+import typer
+
 from trialyard.cli.sources.datasets import gather, load_dataset
 from trialyard.cli.sources.git import Clone, subfolder
 from trialyard.cli.sources.remote import GIT_SCHEMES, Remote, is_url
-from trialyard.cli.terminal import tell, warn
+from trialyard.cli.terminal import eprint, warn
 from trialyard.domain.errors import Finding, InvalidError
 from trialyard.domain.tasks.versions import tag_problem
 from trialyard.domain.values import plural
@@ -20,7 +22,7 @@ from trialyard.formats.harbor.local_folder import FolderPart, benchmark_name, pa
 
 @dataclass(frozen=True)
 class TaskSource:
-    """As the flags give it: a path or a git URL, or a dataset with its registry."""
+    """Where the flags say that the tasks are: at a path or a git URL, or in a dataset."""
 
     location: str | None = field(repr=False)
     dataset: str | None
@@ -29,12 +31,28 @@ class TaskSource:
 
     @property
     def pushed(self) -> str | None:
-        """A dataset with no registry is a version that the daemon has."""
+        """The NAME[@REF] of a version that the daemon already has. That is what a dataset with no registry means."""
         return None if self.registry_path or self.registry_url else self.dataset
 
 
+def choose_source(
+    location: str | None, dataset: str | None, path: Path | None, url: str | None, *, may_be_pushed: bool = False
+) -> TaskSource:
+    if bool(location) == bool(dataset):
+        raise typer.BadParameter("give either a path or git URL, or a dataset with -d")
+    if path and url:
+        raise typer.BadParameter("give either --registry-path or --registry-url")
+    if location and (path or url):
+        raise typer.BadParameter("a registry needs -d, in place of a path or git URL")
+    if dataset and not (path or url or may_be_pushed):
+        raise typer.BadParameter("-d needs --registry-path or --registry-url; there is no default registry")
+    return TaskSource(location, dataset, path, url)
+
+
 @dataclass(frozen=True)
-class Fetched:
+class FetchedTasks:
+    """An archive of tasks that is ready to push, with the name and tags that its source suggests."""
+
     archive: IO[bytes]
     name: str
     local_path: Path | None = None
@@ -46,12 +64,12 @@ class Fetched:
 @asynccontextmanager
 async def fetch(
     source: TaskSource, *, skip_invalid: bool, quiet: bool = False, leave_out: Path | None = None
-) -> AsyncIterator[Fetched]:
+) -> AsyncIterator[FetchedTasks]:
     location = source.location
     with ExitStack() as stack:
         if location and (path := _existing(location)):
             archive = stack.enter_context(local_archive(path, leave_out))
-            yield Fetched(archive, benchmark_name(path.resolve().name), path.resolve())
+            yield FetchedTasks(archive, benchmark_name(path.resolve().name), path.resolve())
             return
         archive = stack.enter_context(tempfile.TemporaryFile())
         with tempfile.TemporaryDirectory(prefix="trialyard-") as scratch:
@@ -76,7 +94,7 @@ def local_archive(path: Path, leave_out: Path | None = None) -> Iterator[IO[byte
 
 
 def _existing(location: str) -> Path | None:
-    """None for a git URL."""
+    """Return the location as a path, or None if it is a git URL."""
     try:
         Path(location).stat()
     except OSError as error:
@@ -88,7 +106,7 @@ def _existing(location: str) -> Path | None:
     return Path(location)
 
 
-async def _from_git(location: str, archive: IO[bytes], scratch: Path, *, quiet: bool) -> Fetched:
+async def _from_git(location: str, archive: IO[bytes], scratch: Path, *, quiet: bool) -> FetchedTasks:
     remote = Remote.parse(location, GIT_SCHEMES)
     ref, _, folder = remote.fragment.partition(":")
     clone, folder = Clone(remote, ref, scratch), subfolder(folder)
@@ -96,25 +114,25 @@ async def _from_git(location: str, archive: IO[bytes], scratch: Path, *, quiet: 
     if (path := clone.find(folder)) is None:
         raise InvalidError(f"{clone} has no folder {folder!r}")
     if not quiet:
-        tell(f"Fetched {clone}: commit {commit}")
+        eprint(f"Fetched {clone}: commit {commit}")
     repository = remote.url.rstrip("/").removesuffix(".git").rstrip("/").replace(":", "/").rpartition("/")[2]
     last = folder.rpartition("/")[2]
     warn(pack_parts([FolderPart(last or benchmark_name(repository), path, clone.files)], archive))
     # Most repositories call it that, and their versions must not end up under one name.
-    return Fetched(archive, benchmark_name(repository if last in ("", "tasks") else last))
+    return FetchedTasks(archive, benchmark_name(repository if last in ("", "tasks") else last))
 
 
 async def _from_registry(
     source: TaskSource, archive: IO[bytes], scratch: Path, *, skip_invalid: bool, quiet: bool
-) -> Fetched:
+) -> FetchedTasks:
     assert source.dataset is not None
     registry = source.registry_path or Remote.parse(source.registry_url or "", ("https", "http"))
     dataset = await load_dataset(registry, source.dataset)
     if not quiet:
-        tell(f"Fetching {plural(len(dataset.tasks), 'task')} of {dataset.name}@{dataset.version}")
+        eprint(f"Fetching {plural(len(dataset.tasks), 'task')} of {dataset.name}@{dataset.version}")
     parts, missing = await gather(dataset, registry, scratch)
     if missing and not (skip_invalid and parts):
         raise InvalidError(f"{len(missing):,} of {plural(len(dataset.tasks), 'task')} cannot be found", missing)
     warn(pack_parts(parts, archive))
     tags = [] if tag_problem(dataset.version) else [dataset.version]
-    return Fetched(archive, benchmark_name(dataset.name), tags=tags, missing=missing)
+    return FetchedTasks(archive, benchmark_name(dataset.name), tags=tags, missing=missing)

@@ -14,7 +14,7 @@ from trialyard.system import host
 
 BUDGET_SECONDS = 1800
 # How the user reaches and signs in to a server. Nothing that points git at another repository.
-_PASSED_ON = (
+_INHERITED_VARIABLES = (
     *("PATH", "HOME", "USER", "TMPDIR", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS"),
     *("SSH_AUTH_SOCK", "GIT_SSH", "GIT_SSH_COMMAND", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_NOSYSTEM"),
     *("SSL_CERT_FILE", "SSL_CERT_DIR", "GIT_SSL_CAINFO", "GH_TOKEN", "GITHUB_TOKEN"),
@@ -38,7 +38,7 @@ _SETTINGS = {
     "gc.auto": "0",
     "maintenance.auto": "false",
 }
-_HELPER = '!f() { printf "username=%s\\npassword=%s\\n" "$REMOTE_USER" "$REMOTE_PASSWORD"; }; f'
+_CREDENTIAL_HELPER = '!f() { printf "username=%s\\npassword=%s\\n" "$REMOTE_USER" "$REMOTE_PASSWORD"; }; f'
 _REF = re.compile(r"(?![-+.])(?!.*\.\.)[^\x00-\x20\x7f~^:?*\[\\]+")
 _COMMIT = re.compile(r"[0-9a-fA-F]{7,40}")
 _WHOLE_HISTORY = 2**31 - 1
@@ -47,7 +47,7 @@ _LFS_POINTER_BYTES = range(100, 1024)
 
 
 def subfolder(path: str) -> str:
-    """In its plain form, which is empty for the top."""
+    """Normalize a path inside a repository. The top is the empty string."""
     parts = PurePosixPath(path).parts
     if path.startswith("/") or ".." in parts or re.search(r"[\x00-\x1f]", path):
         raise InvalidError(f"The folder {shorten(path, 200)!r} must be a path inside the repository")
@@ -55,7 +55,7 @@ def subfolder(path: str) -> str:
 
 
 class Clone:
-    """The repository is kept beside the files and not among them, so no link in them can reach it."""
+    """A checkout of one commit. The repository is kept beside the files, so that no link in them can reach it."""
 
     def __init__(self, remote: Remote, ref: str | None, scratch: Path) -> None:
         if remote.query:
@@ -72,21 +72,21 @@ class Clone:
         return f"{self._remote.url} at {self._ref}"
 
     async def check_out(self, folders: Collection[str]) -> str:
-        """Returns the commit. Where the server can filter, no file outside `folders` is downloaded."""
+        """Check out `folders`, and return the commit's id. If the server can filter, nothing else is downloaded."""
         self.files.mkdir(parents=True)
         sparse = "" not in folders
         commit = await self._fetch(["--filter=blob:none"] if sparse else [])
         if sparse:
-            await self._must("sparse-checkout", "init", "--cone")
+            await self._git_checked("sparse-checkout", "init", "--cone")
             listed = "\n".join(folders).encode(errors="surrogateescape")
             # It refuses names that look like patterns.
             sparse = (await self._git("sparse-checkout", "set", "--stdin", stdin=listed)).ok
             if not sparse:
-                await self._must("sparse-checkout", "disable")
-        await self._must("checkout", "--quiet", "--detach", commit)
-        if sparse and not all(_is_whole(self.files / folder) for folder in folders):
-            await self._must("sparse-checkout", "disable")
-        await self._refuse_stand_ins(folders)
+                await self._git_checked("sparse-checkout", "disable")
+        await self._git_checked("checkout", "--quiet", "--detach", commit)
+        if sparse and not all(_is_complete(self.files / folder) for folder in folders):
+            await self._git_checked("sparse-checkout", "disable")
+        await self._refuse_placeholders(folders)
         return commit
 
     def find(self, folder: str) -> Path | None:
@@ -101,25 +101,25 @@ class Clone:
             # A short id, or a server that gives out only the tips of its refs.
             refs = ("+refs/heads/*:refs/all/*", "+refs/tags/*:refs/tags/*")
             done, wanted = await self._fetch_refs([*options, f"--depth={_WHOLE_HISTORY}"], *refs), self._ref
-        self._require(done)
+        self._raise_if_failed(done)
         found = await self._git("rev-parse", "--quiet", "--verify", f"{wanted}^{{commit}}")
         if not found.ok:
             raise TrialyardError(f"Cannot fetch {self}: there is no such commit")
         return found.stdout.strip()
 
     async def _fetch_refs(self, options: list[str], *refs: str) -> host.ProcessResult:
-        """A plain file server refuses any depth. It must get no filter either, with which git never ends."""
+        """Fetch, and fall back for a plain file server: it refuses a depth, and with a filter git would never end."""
         for given in (options, []):
             # Even a failed fetch leaves its filter in the repository's settings.
             shutil.rmtree(self._repository, ignore_errors=True)
-            await self._must("init", "--quiet", "--template=")
+            await self._git_checked("init", "--quiet", "--template=")
             done = await self._git("fetch", "-q", "--no-tags", "--no-recurse-submodules", *given, "--", "origin", *refs)
             if "does not support shallow" not in done.stderr:
                 break
         return done
 
-    async def _refuse_stand_ins(self, folders: Collection[str]) -> None:
-        """A task that ran without these files would fail as if the agent had."""
+    async def _refuse_placeholders(self, folders: Collection[str]) -> None:
+        """Refuse submodules and Git LFS pointers. A task that lacks their files would fail as if the agent had."""
         modules = await self._git("config", "--file", ".gitmodules", "--get-regexp", r"^submodule\..*\.path$")
         submodules = {self.files / line.partition(".path ")[2] for line in modules.stdout.splitlines()}
         for folder in filter(None, map(self.find, folders)):
@@ -130,10 +130,10 @@ class Clone:
                 if _is_lfs_pointer(path) and _in_task(path, self.files):
                     raise SetupError(f"{name} of {self} is in Git LFS; install git-lfs and run `git lfs install`")
 
-    async def _must(self, *arguments: str) -> None:
-        self._require(await self._git(*arguments))
+    async def _git_checked(self, *arguments: str) -> None:
+        self._raise_if_failed(await self._git(*arguments))
 
-    def _require(self, done: host.ProcessResult) -> None:
+    def _raise_if_failed(self, done: host.ProcessResult) -> None:
         if not done.ok:
             raise TrialyardError(f"Cannot fetch {self}: {shorten(self._remote.scrub(done.error_text), 1000)}")
 
@@ -145,23 +145,27 @@ class Clone:
 
 
 def _environment(remote: Remote) -> dict[str, str]:
-    """The URL and the credential travel here, so they are on no command line of ours and in no file."""
+    """Return git's variables. They carry the URL and the credential, which so stay off command lines and disk."""
     settings = [*_SETTINGS.items(), ("remote.origin.url", remote.url)]
-    env = host.inherited(*_PASSED_ON) | _NO_PROMPTS | {"GIT_ALLOW_PROTOCOL": ":".join(GIT_SCHEMES), "LC_ALL": "C"}
+    env = (
+        host.inherited(*_INHERITED_VARIABLES)
+        | _NO_PROMPTS
+        | {"GIT_ALLOW_PROTOCOL": ":".join(GIT_SCHEMES), "LC_ALL": "C"}
+    )
     if (remote.user or remote.password) and remote.url.startswith("http"):
         parts = urlsplit(remote.url)
         server = f"credential.{parts.scheme}://{parts.netloc}"
         # The empty value drops the user's own helpers, which would store the password. A user alone may need them.
         settings += [("credential.helper", "") if remote.password else (f"{server}.username", remote.user)]
-        settings += [(f"{server}.helper", _HELPER)]
+        settings += [(f"{server}.helper", _CREDENTIAL_HELPER)]
         env |= {"REMOTE_USER": remote.user, "REMOTE_PASSWORD": remote.password}
     for index, (key, value) in enumerate(settings):
         env |= {f"GIT_CONFIG_KEY_{index}": key, f"GIT_CONFIG_VALUE_{index}": value}
     return env | {"GIT_CONFIG_COUNT": str(len(settings))}
 
 
-def _is_whole(folder: Path) -> bool:
-    """Not if it, or anything in it, is a link to a part that was left out."""
+def _is_complete(folder: Path) -> bool:
+    """Whether a folder is there, with no link in it to a part that the sparse checkout left out."""
     return folder.is_dir() and all(path.exists() for path in folder.rglob("*"))
 
 

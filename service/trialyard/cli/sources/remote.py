@@ -1,10 +1,11 @@
-"""A URL that may hold a credential, split so that the credential is never shown."""
+"""Parses URLs that may hold a credential."""
 
 import re
 from dataclasses import dataclass, field
 from typing import Self
 from urllib.parse import unquote, urlsplit
 
+from trialyard.client.client import is_loopback
 from trialyard.domain.errors import InvalidError
 
 GIT_SCHEMES = ("https", "http", "ssh", "git", "file")
@@ -15,12 +16,14 @@ _MALFORMED = "The URL is malformed. Percent-encode any of / ? # @ in its user na
 
 
 def is_url(text: str) -> bool:
-    """Also `user@host:path`, as git and scp write it."""
+    """Whether a text is a URL, or `user@host:path` as git and scp write it."""
     return bool(_SCHEME.match(text) or _SCP_LIKE.match(text))
 
 
 @dataclass(frozen=True)
 class Remote:
+    """The URL of a repository or a registry, split so that its credential is never shown."""
+
     url: str
     """Safe to show: it has no password, no query and, over HTTP, no user, which is often a token."""
     user: str = field(default="", repr=False)
@@ -54,10 +57,10 @@ class Remote:
 
     @property
     def is_loopback(self) -> bool:
-        return urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1")
+        return is_loopback(self.url)
 
     def scrub(self, message: str) -> str:
-        """For what a server or a program said."""
+        """Mask the credential in what a server or a program said."""
         for secret in filter(None, (self.password or self.user, self.query)):
             message = message.replace(secret, "***")
         return message

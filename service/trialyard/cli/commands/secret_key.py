@@ -8,8 +8,10 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 import anyio
+import typer
 
-from trialyard.cli.terminal import print_table, tell
+from trialyard.cli.process import with_settings
+from trialyard.cli.terminal import eprint, print_table
 from trialyard.domain.errors import ConflictError, SetupError
 from trialyard.domain.values import plural
 from trialyard.settings import Settings
@@ -18,11 +20,16 @@ from trialyard.store.access.vault import Key, Vault, key_file, new_key
 from trialyard.store.home import RETIRED_KEYS_FILE, write_private
 from trialyard.store.store import Store, open_store, require_installation
 
+app = typer.Typer()
+
 _REPORT_SECONDS = 3
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
-async def show(settings: Settings) -> None:
+@app.command()
+@with_settings
+async def status(settings: Settings) -> None:
+    """List the secret keys by id, with what still needs each."""
     require_installation(settings)
     async with open_store(settings) as store:
         ids, use = store.vault.key_ids, await rekeying.key_use(store.database)
@@ -35,38 +42,44 @@ async def show(settings: Settings) -> None:
     print_table(("Key", "State", *counted), rows, numbers=counted)
 
 
+@app.command()
+@with_settings
 async def rotate(settings: Settings) -> None:
+    """Put a new key in the home's secret.key, and encrypt everything with it."""
     if settings.secret_key:
         raise SetupError(
             "The key is in the secret_key setting, which only you can change. Put a new key there and the old one in "
             "other_secret_keys, for every process, and run `trialyard secret-key reencrypt`."
         )
-    async with _alone(settings) as store:
+    async with _locked_store(settings) as store:
         assert store.vault.path
         _write_keys(store.vault.path, [key := new_key(), *store.vault.own_keys])
-        tell(f"The current key is now {key.id}. {store.vault.path} keeps the old one too.")
+        eprint(f"The current key is now {key.id}. {store.vault.path} keeps the old one too.")
         await _reencrypt(store)
 
 
+@app.command()
+@with_settings
 async def reencrypt(settings: Settings) -> None:
-    async with _alone(settings) as store:
+    """Encrypt everything with the current key."""
+    async with _locked_store(settings) as store:
         await _reencrypt(store)
 
 
 async def _reencrypt(store: Store) -> None:
     await rekeying.ask_workers_to_report(store.database)
-    give_up = anyio.current_time() + _REPORT_SECONDS
+    deadline = anyio.current_time() + _REPORT_SECONDS
     while lacking := await rekeying.workers_lacking(store.database, store.vault):
-        if anyio.current_time() > give_up:
+        if anyio.current_time() > deadline:
             raise ConflictError(
                 f"Nothing was encrypted again, because these workers lack the current key: {', '.join(lacking)}. "
                 "Give it to them, and run `trialyard secret-key reencrypt`."
             )
-        await anyio.sleep(_LOOK_SECONDS)
+        await anyio.sleep(_POLL_SECONDS)
     changed = await rekeying.reencrypt(store.database, store.vault)
-    tell(f"Encrypted {plural(changed, 'value')} again, under the key {store.vault.key_ids[0]}")
+    eprint(f"Encrypted {plural(changed, 'value')} again, under the key {store.vault.key_ids[0]}")
     _require_readable((await rekeying.key_use(store.database)).values, store.vault)
-    tell("`trialyard secret-key retire` ends the rotation")
+    eprint("`trialyard secret-key retire` ends the rotation")
 
 
 def _require_readable(values: Counter[str], vault: Vault) -> None:
@@ -77,8 +90,11 @@ def _require_readable(values: Counter[str], vault: Vault) -> None:
         )
 
 
+@app.command()
+@with_settings
 async def retire(settings: Settings) -> None:
-    async with _alone(settings) as store:
+    """Check that nothing needs an older key, and remove those from the home's secret.key."""
+    async with _locked_store(settings) as store:
         vault, use = store.vault, await rekeying.key_use(store.database)
         reasons = (
             (use.workers, "worker", "the current key of {}; give them the new secret_key"),
@@ -94,14 +110,14 @@ async def retire(settings: Settings) -> None:
             # This database has no use for them, but it may not be the only one that the home has served.
             _write_keys(retired := settings.home / RETIRED_KEYS_FILE, vault.own_keys[1:], append=True)
             _write_keys(vault.path, vault.own_keys[:1])
-            tell(f"Older keys have moved to {retired}, which nothing reads. Delete it once all is well.")
+            eprint(f"Older keys have moved to {retired}, which nothing reads. Delete it once all is well.")
         _require_readable(use.values, vault)
         left = "; you can empty other_secret_keys" if settings.other_secret_keys else ""
-        tell(f"Only the key {vault.key_ids[0]} is in use{left}")
+        eprint(f"Only the key {vault.key_ids[0]} is in use{left}")
 
 
 def _write_keys(path: Path, keys: Sequence[Key], *, append: bool = False) -> None:
-    """Through a link, since others may read its target."""
+    """Write a key file. A symbolic link is followed, since other processes may read its target."""
     try:
         earlier = path.read_bytes() if append and path.exists() else b""
         write_private(path.resolve(), earlier + key_file(keys).encode(), replace=True)
@@ -110,8 +126,8 @@ def _write_keys(path: Path, keys: Sequence[Key], *, append: bool = False) -> Non
 
 
 @asynccontextmanager
-async def _alone(settings: Settings) -> AsyncIterator[Store]:
-    """Two that rewrote the file at once could drop a key that is in use."""
+async def _locked_store(settings: Settings) -> AsyncIterator[Store]:
+    """Open the store under a lock, because two commands that rewrote the key file at once could drop a key."""
     require_installation(settings)
     async with open_store(settings) as store:
         descriptor = os.open(settings.home, os.O_RDONLY)

@@ -3,31 +3,56 @@
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Annotated, Literal
 
 import anyio
+import typer
+from typer import Argument, Option
 
 from trialyard.agents.catalog import Catalog
 from trialyard.agents.packages import AgentPackage, PackageFetcher
-from trialyard.cli.client import connect
-from trialyard.cli.terminal import print_table
+from trialyard.cli.connection import Connection, with_client
+from trialyard.cli.flags import (
+    Json,
+)
+from trialyard.cli.process import with_settings
+from trialyard.cli.terminal import print_json, print_table
 from trialyard.domain.errors import InvalidError, TrialyardError, suggest
 from trialyard.domain.faults import InfrastructureError
-from trialyard.domain.resources import Agent, Page
 from trialyard.sandbox.protocol import Platform
-from trialyard.settings import Settings
+from trialyard.settings import PROXY_PYTHON, Settings
+
+app = typer.Typer()
 
 
-async def list_agents(settings: Settings, *, as_json: bool) -> None:
-    async with connect(settings) as client:
-        agents = [agent async for agent in client.agents()]
+@app.command("list")
+@with_client
+async def list_agents(client: Connection, as_json: Json = False) -> None:
+    """List the agents. With --json, their options are listed too."""
+    agents = [agent async for agent in client.agents()]
     if as_json:
-        print(Page[Agent](items=agents, next=None).model_dump_json(indent=2))
+        print_json(agents)
         return
     rows = [(a.name + " (default)" * a.default, a.version or "", a.problem or a.description) for a in agents]
     print_table(("Agent", "Version", "About"), rows)
 
 
-async def fetch_agent(settings: Settings, name: str, version: str | None, platform: Platform, output: Path) -> None:
+@app.command("fetch")
+@with_settings
+async def fetch_agent(
+    settings: Settings,
+    name: Annotated[str, Argument(help="The agent's name.")],
+    output: Annotated[Path, Option("--output", "-o", help="Write to this folder. Name it in the agent_files setting.")],
+    version: Annotated[str | None, Option(help="Fetch this version, or latest.  [default: the profile's]")] = None,
+    machine: Annotated[Literal["x86_64", "aarch64"], Option(help="Fetch for this processor.")] = "x86_64",
+    musl: Annotated[bool, Option("--musl", help="Fetch for task images that use musl, such as Alpine.")] = False,
+    python: Annotated[
+        str | None,
+        Option(metavar="X.Y", help=f"Fetch for the proxy_image's Python version.  [default: {PROXY_PYTHON}]"),
+    ] = None,
+) -> None:
+    """Download an agent's files, for a worker that can reach no package registry."""
+    platform = Platform(machine, musl, python or PROXY_PYTHON)
     catalog = Catalog(settings)
     if name not in catalog.names():
         raise InvalidError(f"There is no agent {name!r}{suggest(name, catalog.names())}")

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from uuid import uuid4
 
 from trialyard.agents.catalog import Catalog
-from trialyard.cli.client import connect
-from trialyard.cli.process import Interrupts
+from trialyard.cli.connection import connect
+from trialyard.cli.process import with_settings
 from trialyard.cli.terminal import printable
 from trialyard.domain.errors import SetupError, TrialyardError
 from trialyard.domain.faults import FaultError
@@ -31,7 +31,9 @@ from trialyard.tracing.sender import tracing_is_on
 _LEAST_FREE_MB = 512
 
 
-async def examine(settings: Settings, _: Interrupts) -> int:
+@with_settings
+async def doctor(settings: Settings) -> int:
+    """Check that this machine can run trials, and say what to fix."""
     on_cluster = settings.backend == "kubernetes"
     checks: dict[str, Callable[[Settings], Awaitable[str]]] = {
         "home": _home,

@@ -1,0 +1,80 @@
+"""Flags that several commands share, and the parsing of their values."""
+
+import json
+import math
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from pydantic import JsonValue
+from typer import Argument, Option
+
+from trialyard.domain.errors import InvalidError
+from trialyard.domain.jobs.request import BENCHMARK_NAME
+from trialyard.domain.tasks.versions import REF
+
+SOURCE_HELP = "The tasks: one task's folder, a folder of tasks, an archive, or a git URL[#REF[:FOLDER]]."
+
+Strings = list[str] | None
+Paths = list[Path] | None
+Json = Annotated[bool, Option("--json", help="Print the result as JSON, in the form that the API returns.")]
+Limit = Annotated[int, Option(min=1, max=1000, help="List at most this many.")]
+RewardKey = Annotated[str | None, Option(metavar="KEY", help="Use this key of reward.json as the score.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Do not show progress.")]
+SkipInvalid = Annotated[bool, Option("--skip-invalid", help="Leave out broken tasks, and say which they are.")]
+Concurrency = Annotated[
+    int | None, Option("--n-concurrent", "-n", min=1, max=10_000, help="Run at most this many trials at once.")
+]
+TimeoutMultiplier = Annotated[float, Option(help="Multiply the build, agent and verifier time limits by this.")]
+Env = Annotated[Strings, Option("--agent-env", "--ae", metavar="K=V", help="Set an environment variable for the job.")]
+Secrets = Annotated[Strings, Option("--secret", metavar="NAME", help="Pass this variable of your shell as a secret.")]
+Exclude = Annotated[Strings, Option("--exclude-task-name", "-x", metavar="GLOB", help="Skip the tasks that match.")]
+VersionRef = Annotated[
+    str, Argument(metavar="NAME[@REF]", help="A benchmark. REF is a tag, number, id or digest, and latest by default.")
+]
+
+Location = Annotated[str | None, Argument(metavar="[SOURCE]", help=SOURCE_HELP)]
+Dataset = Annotated[
+    str | None, Option("--dataset", "-d", metavar="NAME[@VERSION]", help="Take this dataset from a Harbor registry.")
+]
+RegistryPath = Annotated[Path | None, Option(exists=True, dir_okay=False, help="Look -d up in this registry.json.")]
+RegistryUrl = Annotated[str | None, Option(metavar="URL", help="Look -d up in the registry.json at this URL.")]
+
+
+def finite(value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise typer.BadParameter("must be a finite number")
+    return value
+
+
+def parse_pairs(pairs: Strings, flag: str) -> dict[str, str]:
+    if any("=" not in pair for pair in pairs or []):
+        raise typer.BadParameter("must be KEY=VALUE", param_hint=flag)
+    return dict(pair.split("=", 1) for pair in pairs or [])
+
+
+def parse_options(pairs: Strings, flag: str) -> dict[str, JsonValue]:
+    """Parse KEY=VALUE pairs, taking a value as JSON if it is valid JSON."""
+    options: dict[str, JsonValue] = {}
+    for key, text in parse_pairs(pairs, flag).items():
+        try:
+            options[key] = json.loads(text, parse_constant=str)
+        except ValueError:
+            options[key] = text
+    return options
+
+
+def read_secrets(names: Strings) -> dict[str, str]:
+    """Read the named environment variables. A value on a command line could be read by everyone on the machine."""
+    if unset := [name.partition("=")[0] for name in names or [] if name not in os.environ]:
+        raise typer.BadParameter(f"give the name of a variable that is set, not {unset[0]}", param_hint="--secret")
+    return {name: os.environ[name] for name in names or []}
+
+
+def split_ref(text: str) -> tuple[str, str]:
+    name, at, ref = text.partition("@")
+    if not re.fullmatch(BENCHMARK_NAME, name) or (at and not re.fullmatch(REF, ref)):
+        raise InvalidError("Name a version as NAME or NAME@REF, with a tag, a number, an id or a digest for REF")
+    return name, ref or "latest"

@@ -1,0 +1,103 @@
+"""Writes an evaluation as a Harbor job folder, in a place that no other command can pick meanwhile."""
+
+import fcntl
+import os
+import shutil
+import sys
+import tarfile
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO
+from uuid import UUID
+
+from trialyard.client.client import Client
+from trialyard.domain.errors import InvalidError, TrialyardError
+
+_LOCK = ".trialyard-lock"
+
+
+@contextmanager
+def reserve_folder(choices: Iterable[Path], advice: str = "choose another") -> Iterator[Path]:
+    """Lock the first of `choices` that is new or empty, and that no other command holds. Raises InvalidError."""
+    for folder in choices:
+        with ExitStack() as stack:
+            try:
+                obstacle = _try_lock(folder, stack)
+            except OSError as error:
+                raise InvalidError(f"Cannot write to {folder}: {error.strerror}") from None
+            if obstacle is None:
+                yield folder
+                return
+    raise InvalidError(f"{folder} {obstacle}; {advice}")
+
+
+def _try_lock(folder: Path, stack: ExitStack) -> str | None:
+    """Lock a folder, or return why it cannot be used. Unlike a marker, a lock ends with a command that is killed."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    if _has_results(folder):
+        return "already holds results"
+    try:
+        lock = stack.enter_context((folder / _LOCK).open("ab"))
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The command that held it may have removed it since it was opened.
+        is_held = os.path.samestat(os.fstat(lock.fileno()), (folder / _LOCK).stat())
+    except (BlockingIOError, FileNotFoundError):
+        is_held = False
+    if not is_held:
+        return "is being written by another command"
+    stack.callback(_release, folder, is_new=is_new)
+    return "already holds results" if _has_results(folder) else None
+
+
+def _has_results(folder: Path) -> bool:
+    return any(path.name != _LOCK for path in folder.iterdir())
+
+
+def _release(folder: Path, *, is_new: bool) -> None:
+    with suppress(OSError):
+        (folder / _LOCK).unlink()
+        if is_new:
+            # Only if nothing was written.
+            folder.rmdir()
+
+
+async def save_job_folder(client: Client, evaluation_id: UUID, folder: Path, tasks: Path | None) -> None:
+    folder = folder.resolve()  # noqa: ASYNC240
+    paths = {name: _as_text(path) for name, path in (("folder", folder), ("tasks", tasks)) if path}
+    with reporting_write_errors(folder, evaluation_id), tempfile.TemporaryFile(dir=folder.parent) as archive:
+        await client.export(evaluation_id, archive, format="harbor", **paths)
+        archive.seek(0)
+        _unpack(archive, folder)
+
+
+def _as_text(path: Path) -> str:
+    return bytes(path).decode(errors="replace")
+
+
+def _unpack(archive: IO[bytes], folder: Path) -> None:
+    with tarfile.open(fileobj=archive, mode="r:", encoding="utf-8") as tar:
+        for member in tar:
+            parts = member.name.split("/")[1:]
+            if not parts or {"", ".", ".."} & set(parts):
+                raise InvalidError(f"The server sent a file with an unsafe path: {member.name!r}")
+            if member.isreg() and (content := tar.extractfile(member)):
+                path = folder.joinpath(*parts)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("wb") as file:
+                    shutil.copyfileobj(content, file)
+
+
+@contextmanager
+def reporting_write_errors(target: object, evaluation_id: UUID) -> Iterator[None]:
+    """Turn a failed write into an error which says that the evaluation is not lost."""
+    try:
+        yield
+    except BrokenPipeError:
+        # As under `| head`.
+        sys.stdout = None
+    except OSError as error:
+        why = f"Cannot write {error.filename or target}: {error.strerror}"
+        raise TrialyardError(f"{why}. Evaluation {evaluation_id} is still stored.") from None

@@ -1,1 +1,0 @@
-"""What the commands that look after an installation do."""
