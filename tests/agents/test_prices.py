@@ -109,11 +109,11 @@ async def charged(model, answer, **given):
     ledger = ProxyLogTotals(prices, Redactor([]))
     paths = {"gemini": f"/v1beta/models/{name}:generateContent", "bedrock": f"/model/{name}/converse"}
     rates = {"rates": prices.rates(), "rates_by_mode": prices.rates_by_mode()}
-    async with relay(name=name, api=setup.provider.api, **rates) as bench:
-        bench.server.answers.append(answer)
-        await bench.post(paths.get(provider, "/v1/messages"), model=name, messages=[])
-        ledger.add(await bench.event("call"))
-        return ledger.usage, (await bench.standing())["spent_usd"]
+    async with relay(name=name, api=setup.provider.api, **rates) as agent:
+        agent.server.answers.append(answer)
+        await agent.post(paths.get(provider, "/v1/messages"), model=name, messages=[])
+        ledger.add(await agent.event("call"))
+        return ledger.usage, (await agent.standing())["spent_usd"]
 
 
 @pytest.mark.parametrize("name", CALLS)

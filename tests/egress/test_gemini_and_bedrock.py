@@ -43,15 +43,15 @@ def relay_for(path, **model):
     return relay(**(GEMINI if path.startswith("/v1") else BEDROCK) | model)
 
 
-def post(bench, path, **body):
-    return bench.http.post(path, json=(ASK if "/openai/" in path else {"messages": HELLO}) | body)
+def post(agent, path, **body):
+    return agent.http.post(path, json=(ASK if "/openai/" in path else {"messages": HELLO}) | body)
 
 
-def boto(bench):
+def boto(agent):
     keys = {"aws_access_key_id": TOKEN, "aws_secret_access_key": "any", "aws_session_token": "the-agents-own"}
     config = Config(retries={"total_max_attempts": 1})
     session = botocore.session.Session()
-    return session.create_client("bedrock-runtime", "us-east-1", endpoint_url=bench.proxy.url, config=config, **keys)
+    return session.create_client("bedrock-runtime", "us-east-1", endpoint_url=agent.proxy.url, config=config, **keys)
 
 
 def assert_signed(seen, session_token):
@@ -73,37 +73,37 @@ async def test_googles_client_is_relayed_and_its_thoughts_and_cache_are_metered(
     # Imported late: it takes seconds, which each process that collects the tests would pay.
     from google import genai
 
-    async with relay(**GEMINI, allowance=5) as bench:
-        models = genai.Client(api_key=TOKEN, http_options={"base_url": bench.proxy.url}).aio.models
+    async with relay(**GEMINI, allowance=5) as agent:
+        models = genai.Client(api_key=TOKEN, http_options={"base_url": agent.proxy.url}).aio.models
         if stream:
             answers = [each async for each in await models.generate_content_stream(model="m", contents="hello")]
         else:
             answers = [await models.generate_content(model="m", contents="hello")]
-        call = await bench.event("call")
+        call = await agent.event("call")
     assert (answers[0].text, answers[-1].usage_metadata.total_token_count) == ("Scripted answer.", 1050)
     assert (call["model"], call["tokens"], call["cost_usd"], call["error"]) == ("m", USED, 1, None)
-    (seen,) = bench.server.seen
+    (seen,) = agent.server.seen
     assert (seen["path"], seen["headers"]["x-goog-api-key"]) == (STREAM if stream else GENERATE, KEY)
 
 
 async def test_a_token_in_the_query_is_taken_and_nothing_that_hides_the_usage_is_sent_on():
     hiding = {"x-api-key": "", "x-goog-fieldmask": "candidates", "x-http-method-override": "DELETE"}
-    async with relay(**GEMINI) as bench:
+    async with relay(**GEMINI) as agent:
         url = f"{STREAM}&fields=candidates&$httpMethod=DELETE&key="
         statuses = [
-            (await bench.http.post(url + key, json={"messages": HELLO}, headers=hiding)).status_code
+            (await agent.http.post(url + key, json={"messages": HELLO}, headers=hiding)).status_code
             for key in ("x", TOKEN)
         ]
-    (seen,) = bench.server.seen
+    (seen,) = agent.server.seen
     assert (statuses, seen["path"], hiding.keys() & seen["headers"].keys()) == ([401, 200], STREAM, set())
 
 
 @pytest.mark.parametrize(("path", "model"), [(COMPATIBLE, "models/m"), ("/openai/v1/chat/completions", "m")])
 async def test_a_providers_copy_of_chat_gets_the_key_as_a_bearer_token(path, model):
-    async with relay_for(path, allowance=5) as bench:
-        await post(bench, path, model=model, stream=True)
-        assert (await bench.event("call"))["cost_usd"] == 1
-    assert [(seen["path"], seen["headers"]["authorization"]) for seen in bench.server.seen] == [(path, f"Bearer {KEY}")]
+    async with relay_for(path, allowance=5) as agent:
+        await post(agent, path, model=model, stream=True)
+        assert (await agent.event("call"))["cost_usd"] == 1
+    assert [(seen["path"], seen["headers"]["authorization"]) for seen in agent.server.seen] == [(path, f"Bearer {KEY}")]
 
 
 @pytest.mark.parametrize(("model", "session_token"), [("us.amazon.nova-pro-v1:0", None), (ARN, SESSION)])
@@ -118,36 +118,36 @@ async def test_botocore_is_relayed_in_each_operation_with_a_signature_that_it_wo
         ]
 
     key = "\n".join(filter(None, [KEY, SECRET, session_token]))
-    async with relay(**BEDROCK, name=model, key=key, allowance=5) as bench:
-        answers = await anyio.to_thread.run_sync(call_each, boto(bench))
-        calls = [await bench.event("call", number) for number in (1, 2, 3, 4)]
+    async with relay(**BEDROCK, name=model, key=key, allowance=5) as agent:
+        answers = await anyio.to_thread.run_sync(call_each, boto(agent))
+        calls = [await agent.event("call", number) for number in (1, 2, 3, 4)]
     assert ["Scripted answer." in repr(answer) for answer in answers] == [True] * 4
     assert [(call["model"], call["tokens"], call["cost_usd"], call["error"]) for call in calls] == [
         (model, USED, 1, None)
     ] * 4
-    assert [seen["model"] for seen in bench.server.seen] == [model] * 4
-    for seen in bench.server.seen:
+    assert [seen["model"] for seen in agent.server.seen] == [model] * 4
+    for seen in agent.server.seen:
         assert_signed(seen, session_token)
 
 
 async def test_anthropics_bedrock_client_is_relayed_with_a_bedrock_key():
     from anthropic import AsyncAnthropicBedrock
 
-    async with relay(**BEDROCK, name=ARN, allowance=5) as bench:
-        client = AsyncAnthropicBedrock(api_key=TOKEN, aws_region="us-east-1", base_url=bench.proxy.url)
+    async with relay(**BEDROCK, name=ARN, allowance=5) as agent:
+        client = AsyncAnthropicBedrock(api_key=TOKEN, aws_region="us-east-1", base_url=agent.proxy.url)
         async with client, client.messages.stream(model=ARN, max_tokens=9, messages=ASK["messages"]) as stream:
             assert await stream.get_final_text() == "Scripted answer."
-        assert (await bench.event("call"))["tokens"] == USED
-    assert bench.server.seen[0]["headers"]["authorization"] == f"Bearer {KEY}"
+        assert (await agent.event("call"))["tokens"] == USED
+    assert agent.server.seen[0]["headers"]["authorization"] == f"Bearer {KEY}"
 
 
 async def test_botocore_and_the_relay_read_the_same_error_in_a_stream():
-    async with relay(**BEDROCK) as bench:
-        bench.server.answers.append(in_stream("throttlingException", "Too many tokens."))
-        client = boto(bench)
+    async with relay(**BEDROCK) as agent:
+        agent.server.answers.append(in_stream("throttlingException", "Too many tokens."))
+        client = boto(agent)
         with pytest.raises(EventStreamError, match="Too many tokens"):
             await anyio.to_thread.run_sync(lambda: list(client.converse_stream(modelId="m", messages=HELLO)["stream"]))
-        assert (await bench.fault()).message == "the provider answered 429: Too many tokens."
+        assert (await agent.fault()).message == "the provider answered 429: Too many tokens."
 
 
 def test_an_event_stream_is_read_however_it_is_split_and_not_past_damage():
@@ -191,20 +191,20 @@ def test_an_event_stream_is_read_however_it_is_split_and_not_past_damage():
     ids=["gemini", "bedrock"],
 )
 async def test_the_credential_opens_nothing_but_the_model(model, free, refused):
-    async with relay(**model) as bench:
-        statuses = {line: (await bench.http.request(*line.split(), json=ASK)).status_code for line in refused}
-        assert (statuses, bench.server.seen) == (dict.fromkeys(refused, 404), [])
+    async with relay(**model) as agent:
+        statuses = {line: (await agent.http.request(*line.split(), json=ASK)).status_code for line in refused}
+        assert (statuses, agent.server.seen) == (dict.fromkeys(refused, 404), [])
         for line in free:
-            await bench.http.request(*line.split(), json=ASK)
-        assert ([f"{seen['method']} {seen['path']}" for seen in bench.server.seen]) == free
-        assert (await bench.standing())["calls"] == 0
+            await agent.http.request(*line.split(), json=ASK)
+        assert ([f"{seen['method']} {seen['path']}" for seen in agent.server.seen]) == free
+        assert (await agent.standing())["calls"] == 0
 
 
 async def test_a_signed_call_stays_the_operation_that_its_path_names():
-    async with relay(**BEDROCK, key=f"{KEY}\n{SECRET}") as bench:
+    async with relay(**BEDROCK, key=f"{KEY}\n{SECRET}") as agent:
         headers = {"x-amz-target": "Another.Operation"}
-        await bench.http.post("/model/m%2F..%2F..%2Fother/invoke?Action=Other", json=ASK, headers=headers)
-    (seen,) = bench.server.seen
+        await agent.http.post("/model/m%2F..%2F..%2Fother/invoke?Action=Other", json=ASK, headers=headers)
+    (seen,) = agent.server.seen
     assert (seen["path"], "x-amz-target" in seen["headers"]) == ("/model/m%2F..%2F..%2Fother/invoke", False)
 
 
@@ -220,16 +220,16 @@ async def test_a_signed_call_stays_the_operation_that_its_path_names():
     ],
 )
 async def test_under_a_spend_limit_no_other_model_is_called(path, body):
-    async with relay_for(path, allowance=5) as bench:
-        assert ("not dearer" in (await post(bench, path, **body)).text, bench.server.seen) == (True, [])
+    async with relay_for(path, allowance=5) as agent:
+        assert ("not dearer" in (await post(agent, path, **body)).text, agent.server.seen) == (True, [])
 
 
 async def test_no_part_of_an_access_key_that_aws_quotes_reaches_the_agent():
     quoted = json.dumps({"message": f"{KEY} {SECRET} x-amz-security-token:{SESSION}"})
-    async with relay(**BEDROCK, key=f"{KEY}\n{SECRET}\n{SESSION}") as bench:
-        bench.server.answers += [{"status": 403, "body": text} for text in (quoted, quoted.replace("/", "\\/"))]
-        said = [(await post(bench, CONVERSE)).json()["message"] for _ in range(2)]
-        said.append((await bench.event("call"))["error"])
+    async with relay(**BEDROCK, key=f"{KEY}\n{SECRET}\n{SESSION}") as agent:
+        agent.server.answers += [{"status": 403, "body": text} for text in (quoted, quoted.replace("/", "\\/"))]
+        said = [(await post(agent, CONVERSE)).json()["message"] for _ in range(2)]
+        said.append((await agent.event("call"))["error"])
     assert said == ["[REDACTED] [REDACTED] x-amz-security-token:[REDACTED]"] * 3
 
 
@@ -278,10 +278,10 @@ USAGES = {
 @pytest.mark.parametrize("name", USAGES)
 async def test_each_form_of_usage_is_metered(name):
     path, answer, differences = USAGES[name]
-    async with relay_for(path) as bench:
-        bench.server.answers.append(answer)
-        await post(bench, path)
-        call = await bench.event("call")
+    async with relay_for(path) as agent:
+        agent.server.answers.append(answer)
+        await post(agent, path)
+        call = await agent.event("call")
     assert ([charge["tokens"] for charge in call["charges"]], call["error"]) == ([USED | differences], None)
 
 
@@ -362,12 +362,12 @@ TOO_LONG = [
 
 async def after(path, *answers, successes=0, **body):
     """The fault once the agent has got the first of these answers, and the requests that the provider got."""
-    async with relay_for(path) as bench:
+    async with relay_for(path) as agent:
         for _ in range(successes):
-            await post(bench, path, **body)
-        bench.server.answers += answers
-        await post(bench, path, **body)
-        return await bench.fault(), bench.server.seen
+            await post(agent, path, **body)
+        agent.server.answers += answers
+        await post(agent, path, **body)
+        return await agent.fault(), agent.server.seen
 
 
 @pytest.mark.parametrize("name", REFUSALS)
@@ -415,11 +415,11 @@ async def test_a_wrong_key_is_told_from_a_bad_request(path, answer):
 async def test_a_tool_with_no_price_is_refused_under_a_limit_and_else_makes_the_cost_a_lower_bound(
     path, tools, is_priced
 ):
-    async with relay_for(path, allowance=5) as bench:
-        assert (await post(bench, path, **tools)).status_code == (200 if is_priced else 400)
-    async with relay_for(path) as bench:
-        assert (await post(bench, path, **tools)).status_code == 200
-        assert (await bench.event("call"))["unmetered"] != is_priced
+    async with relay_for(path, allowance=5) as agent:
+        assert (await post(agent, path, **tools)).status_code == (200 if is_priced else 400)
+    async with relay_for(path) as agent:
+        assert (await post(agent, path, **tools)).status_code == 200
+        assert (await agent.event("call"))["unmetered"] != is_priced
 
 
 def saying(*content):
@@ -446,8 +446,8 @@ def saying(*content):
     ],
 )
 async def test_the_provider_does_not_reach_the_web_for_an_agent_that_may_not(path, body, reaches_web):
-    async with relay_for(path, restricted=True) as bench:
-        answer = await post(bench, path, **body)
+    async with relay_for(path, restricted=True) as agent:
+        answer = await post(agent, path, **body)
         assert (answer.status_code, "restricted network" in answer.text) == (400 if reaches_web else 200, reaches_web)
 
 
@@ -482,7 +482,7 @@ async def test_a_trivial_call_tells_a_credential_that_expired_from_a_bad_request
 
 @pytest.mark.parametrize("path", [STREAM, CONVERSE_STREAM, INVOKE_STREAM])
 async def test_a_stream_that_is_cut_is_a_fault_and_still_uses_up_allowance(path):
-    async with relay_for(path, allowance=5) as bench:
+    async with relay_for(path, allowance=5) as agent:
         with pytest.raises(httpx.TransportError):
-            await bench.http.post(path, json={"messages": HELLO}, headers={"x-script": "cut"})
-        assert ((await bench.fault()).status, (await bench.standing())["spent_usd"] > 0) == (None, True)
+            await agent.http.post(path, json={"messages": HELLO}, headers={"x-script": "cut"})
+        assert ((await agent.fault()).status, (await agent.standing())["spent_usd"] > 0) == (None, True)

@@ -115,11 +115,11 @@ FAULTS = {
 
 async def after(*answers, calls, **model):
     """The fault once the agent has made so many calls, and how many the provider got."""
-    async with relay(**model) as bench:
-        bench.server.answers += answers
+    async with relay(**model) as agent:
+        agent.server.answers += answers
         for _ in range(calls):
-            await bench.post()
-        return await bench.fault(), len(bench.server.seen)
+            await agent.post()
+        return await agent.fault(), len(agent.server.seen)
 
 
 ANSWERED = {"body": {"content": []}}
@@ -181,9 +181,9 @@ async def test_a_context_that_is_named_as_too_long_needs_no_trivial_call():
 
 
 async def test_a_server_that_cannot_compact_is_asked_to_in_the_trivial_call_too():
-    async with relay() as bench:
-        await bench.post("/v1/responses", input="hello")
-        bench.server.answers += [rejected(400), rejected(400)]
-        await bench.post("/v1/responses", input=[{"type": "compaction_trigger"}])
-        fault = await bench.fault()
-        assert (fault.status, "compaction_trigger" in bench.server.seen[-1]["body"]) == (400, True)
+    async with relay() as agent:
+        await agent.post("/v1/responses", input="hello")
+        agent.server.answers += [rejected(400), rejected(400)]
+        await agent.post("/v1/responses", input=[{"type": "compaction_trigger"}])
+        fault = await agent.fault()
+        assert (fault.status, "compaction_trigger" in agent.server.seen[-1]["body"]) == (400, True)

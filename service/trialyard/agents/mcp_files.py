@@ -61,7 +61,7 @@ def _claude(servers: _Named) -> str:
 
 
 def _unexpandable(text: str) -> str:
-    """Claude Code expands ${NAME} and has no escape, so the dollar comes from the default of an unset variable."""
+    # Claude Code expands ${NAME} and has no escape, so the dollar comes from the default of an unset variable.
     return text.replace("${", "${TRIALYARD_UNSET:-$}{")
 
 

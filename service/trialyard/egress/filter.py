@@ -98,7 +98,7 @@ class EgressFilter:
         return self.phase["public"] or matches(host, self.phase["hosts"])
 
     def _may_lead_to(self, host: str, address: Address) -> bool:
-        """Whoever owns a name can point it at this proxy, the private network or a cloud's metadata service."""
+        # Whoever owns a name can point it at this proxy, the private network or a cloud's metadata service.
         if address.is_loopback or address.is_unspecified:
             return False
         listed = [*self.phase["hosts"], *self._ranges["opened"]]

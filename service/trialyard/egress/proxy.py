@@ -124,7 +124,7 @@ class ProxyServer:
 
 
 async def _drain_body(client: Connection) -> None:
-    """Closing on a body that has not been read would reset the connection, and lose the answer."""
+    # Closing on a body that has not been read would reset the connection, and lose the answer.
     if client.http.their_state is h11.SEND_BODY:
         with suppress(*CONNECTION_ERRORS):
             async with asyncio.timeout(2):

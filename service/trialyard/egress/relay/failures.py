@@ -101,7 +101,8 @@ class CallFailure:
 
     @property
     def is_ambiguous(self) -> bool:
-        """Providers answer 400 or 403 both to a bad request and to a closed account, and may quote the request."""
+        """Whether a bad request and a closed account could both cause it: each gets a 400 or a 403."""
+        # Nor does the message tell, because it may quote the request.
         return not self.is_transient and self.status not in (401, 402, 429) and self.cause is not FailureCause.LENGTH
 
 
@@ -136,7 +137,7 @@ def retry_after(headers: Headers) -> float | None:
 
 
 def _retry_delay(error: dict[str, Any]) -> float | None:
-    """Google says how long to wait among an error's details, and not in a header."""
+    # Google says how long to wait among an error's details, and not in a header.
     texts = (str(each.get("retryDelay")) for each in as_objects(error.get("details")))
     delays = (re.fullmatch(r"([0-9]{1,9}(\.[0-9]+)?)s", text) for text in texts)
     return next((float(delay[1]) for delay in delays if delay), None)

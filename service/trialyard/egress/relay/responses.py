@@ -102,7 +102,7 @@ class ResponseParser:
             self._read_document(payload)
 
     def _add_aws_error(self, kind: str, stated: dict[str, Any]) -> None:
-        """A stream spells the same error with a small first letter, and may have the status of the model's own API."""
+        # A stream spells the same error with a small first letter, and may have the status of the model's own API.
         message = stated.get("originalMessage") or stated.get("message") or stated.get("Message")
         name = kind[:1].upper() + kind[1:]
         error = {"type": name, "message": message or kind, "code": stated.get("originalStatusCode")}
@@ -150,7 +150,7 @@ class ResponseParser:
 
 
 def _ends_gemini_answer(document: dict[str, Any]) -> bool:
-    """A prompt that is blocked gets no candidate."""
+    # A prompt that is blocked gets no candidate.
     reasons = [candidate.get("finishReason") for candidate in as_objects(document.get("candidates"))]
     return any([*reasons, as_object(document.get("promptFeedback")).get("blockReason")])
 

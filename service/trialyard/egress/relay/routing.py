@@ -181,7 +181,7 @@ def _query(query: str, api: Api) -> str:
 
 
 def _models_in(document: dict[str, Any]) -> list[object]:
-    """A request can also name models to fall back on, and one for an advisor tool."""
+    """Return every model that a request names, including fallbacks and an advisor tool's."""
     names = []
     # Converse hands these additional fields to the model's own API.
     for holder in (document, as_object(document.get("additionalModelRequestFields"))):

@@ -66,7 +66,7 @@ class ImageBuilder:
     def __init__(self, address: EngineAddress, settings: Settings, outbound: OutboundConfig, scratch: Path) -> None:
         self._start_budget = min(settings.housekeeping_budget_sec, _START_BUDGET)
         self._scratch = scratch
-        self._address = address
+        self._env = address.client_env | {"DOCKER_BUILDKIT": "1", "BUILDX_NO_DEFAULT_ATTESTATIONS": "1"}
         self._program = settings.buildx
         self._outbound = outbound
         self._command: list[str] | None = None
@@ -98,7 +98,7 @@ class ImageBuilder:
             await self._run(context, dockerfile, tag, common + options, output)
 
     def _write_ca_context(self, folder: Path) -> tuple[Path, Path]:
-        """An image of its own carries the files, so that the task's `COPY . .` does not see them."""
+        # An image of its own carries the files, so that the task's `COPY . .` does not see them.
         folder.mkdir()
         with (folder / "files.tar").open("wb") as file:
             tar = TarWriter(file)
@@ -142,10 +142,6 @@ class ImageBuilder:
             raise InfrastructureError(f"the engine did not begin the build within {self._start_budget:g} s")
         if not result.ok:
             raise _classify_failure(result.stdout)
-
-    @property
-    def _env(self) -> dict[str, str]:
-        return self._address.client_env | {"DOCKER_BUILDKIT": "1", "BUILDX_NO_DEFAULT_ATTESTATIONS": "1"}
 
     async def _find(self) -> list[str]:
         buildx = ["build", "--builder=default", "--load"]

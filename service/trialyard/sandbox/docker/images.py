@@ -247,7 +247,7 @@ class DockerImages:
         return f"{self._built.repository}:{content[:32]}"
 
     async def _find_pulled(self, key: tuple[UUID, str, str], architecture: str) -> Image | None:
-        """What a job has pulled is found by its id too, because a pull for another platform can take its name."""
+        # What a job has pulled is found by its id too, because a pull for another platform can take its name.
         if image := await self._local.find(key[1], architecture or self._client.architecture):
             return image
         pulled = self._pulled.get(key)
@@ -298,7 +298,7 @@ def _default_platform() -> str:
 
 
 async def _assign_fault(fetch: Callable[[], Awaitable[object]], platform: str, *, task_asked: bool) -> None:
-    """An image that lacks a platform is the task's fault only if the task asked for that platform."""
+    # An image that lacks a platform is the task's fault only if the task asked for that platform.
     try:
         await fetch()
     except NoSuchPlatformError as error:

@@ -144,7 +144,7 @@ def _volume_mount(volume: str) -> Object:
 
 
 def _needs_volume(mount: Mount) -> bool:
-    """An anonymous volume needs none, since the container's own files serve as well."""
+    # An anonymous volume needs none, since the container's own files serve as well.
     return mount.kind != "volume" or bool(mount.source)
 
 

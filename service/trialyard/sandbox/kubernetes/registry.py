@@ -105,7 +105,7 @@ class RegistryClient:
         return pinned or await self._known.pin(job_id, name, await session.digest_of(tag))
 
     async def _contents_of(self, session: "_Session", repository: str, digest: str) -> dict[str, Any]:
-        """A digest never changes its meaning, so its manifests are fetched once for the whole installation."""
+        # A digest never changes its meaning, so its manifests are fetched once for the whole installation.
         if not self._known:
             return await self._fetch(session, digest)
         reference = f"{repository}@{digest}"

@@ -47,7 +47,7 @@ def bundle_python(folder: Path) -> None:
 
 
 def _libraries(programs: list[Path]) -> dict[str, Path]:
-    """Those that wheels assume, and those that the programs name, and that these name in turn."""
+    """Find the libraries that wheels assume, those that the programs name, and those that these name in turn."""
     mapped = {
         Path(line.split()[-1]).parent for line in Path("/proc/self/maps").read_text().splitlines() if ".so" in line
     }
@@ -63,7 +63,7 @@ def _libraries(programs: list[Path]) -> dict[str, Path]:
 
 
 def _digest(folder: Path) -> str:
-    """Less the scripts and records that name the machine that fetched the files."""
+    """Hash the files, less the scripts and records that name the machine that fetched them."""
     digest = hashlib.sha256()
     for path in sorted(folder.rglob("*")):
         if path.is_file() and path.name != "RECORD" and path.parent != folder / "site/bin":

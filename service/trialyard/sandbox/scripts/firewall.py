@@ -76,7 +76,7 @@ def equals(value: bytes, *, negated: bool = False) -> bytes:
 
 
 def meta(key: int, value: bytes, *, negated: bool = False) -> Rule:
-    """A name with no zero byte at its end matches every name that starts with it."""
+    # A name with no zero byte at its end matches every name that starts with it.
     return [expression("meta", REGISTER, key), equals(value, negated=negated)]
 
 
@@ -158,7 +158,7 @@ class Netfilter:
         return [name.removeprefix(TABLE_PREFIX) for name in names if name.startswith(TABLE_PREFIX)]
 
     def replace(self, name: str, chains: dict[str, list[Rule]], generation: bytes | None = None) -> None:
-        """Do it in one transaction. With a generation, fail with ERESTART if any rule has changed since."""
+        """Replace a table atomically. With a generation, fail with ERESTART if any rule has changed since."""
         begin, end = message(BATCH_BEGIN, 0, attributes(generation)), message(BATCH_END, 0, [])
         self._ask(b"".join([begin, *replacing(name, chains), end]))
 
@@ -196,7 +196,7 @@ def own_ranges() -> list[IPv4Network]:
 
 
 def resolvers() -> list[Destination]:
-    """The engine gives this container the resolvers that it gives sandboxes, and may ask them from inside a sandbox."""
+    # The engine gives this container the resolvers that it gives sandboxes, and may ask them from inside a sandbox.
     with open("/etc/resolv.conf", errors="replace") as file:  # noqa: PTH123
         found = re.findall(r"^\s*nameserver\s+([^\s#;]+)", file.read(), re.MULTILINE)
     allowed = []
@@ -207,7 +207,7 @@ def resolvers() -> list[Destination]:
 
 
 def take_down(bridge: str) -> None:
-    """A bridge that is down passes no frame, and the containers on it keep their addresses."""
+    # A bridge that is down passes no frame, and the containers on it keep their addresses.
     request = struct.Struct("=16sH22x")
     with socket.socket() as any_socket:
         _, flags = request.unpack(fcntl.ioctl(any_socket, GET_FLAGS, request.pack(bridge.encode(), 0)))
