@@ -26,14 +26,14 @@ from trialyard.formats.compose.rules import as_list, bound_path, build_paths
 from trialyard.formats.harbor import omissions
 from trialyard.formats.harbor.bundle import WarningCollector, examine_task, read_mcp_servers, require_kind
 from trialyard.formats.harbor.layout import UploadLayout, find_layout
+from trialyard.formats.harbor.task_folder import ENTRY_SCRIPTS
 from trialyard.formats.parsers.dockerfile import instructions
 from trialyard.formats.parsers.loose_json import table
 from trialyard.formats.parsers.plain_yaml import load_yaml
 from trialyard.formats.uploads import unpacked
 from trialyard.system.capped_child import parsing, reading
 
-_HIDDEN = ("tests", "verifier", "solution", "oracle")
-_ENTRY_SCRIPTS = ("test.sh", "solve.sh")
+_HIDDEN, _ENTRY_SCRIPTS = ENTRY_SCRIPTS.keys(), ENTRY_SCRIPTS.values()
 _MAX_COPIES = 10
 _BLANK_BYTES = 64
 _VARIABLE = re.compile(r"\$(?:\{(\w+)(?::?-([^}]*))?\}|(\w+))")
@@ -237,10 +237,8 @@ def _compose_findings(folder: Folder, task: Task) -> Iterator[CheckFinding]:
 
 
 def _compose_leaks(folder: Folder, main: dict[str, Any]) -> Iterator[CheckFinding]:
-    ways: list[tuple[str, int | None, str, str]] = [
-        (_COMPOSE_FILE, None, "mounts", _from_task(path))
-        for path in filter(None, map(bound_path, as_list(main.get("volumes"))))
-    ]
+    mounted = filter(None, map(bound_path, as_list(main.get("volumes"))))
+    ways: list[tuple[str, int | None, str, str]] = [(_COMPOSE_FILE, None, "mounts", _from_task(at)) for at in mounted]
     if build := main.get("build"):
         context, dockerfile = build_paths(build)
         context = _from_task(context)

@@ -117,9 +117,8 @@ class Project(Value):
 
     @property
     def hosts(self) -> list[str]:
-        return sorted(
-            {name for service in self.services.values() for names in service.networks.values() for name in names}
-        )
+        aliases = (names for service in self.services.values() for names in service.networks.values())
+        return sorted(set().union(*aliases))
 
     def network_owner(self, name: str) -> str:
         """Return the service whose network namespace `name` runs in, which is usually `name` itself."""

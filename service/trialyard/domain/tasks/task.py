@@ -167,10 +167,7 @@ class Task(StageSpec):
 
     def templates(self, *, with_solution: bool) -> list[dict[str, str]]:
         """Return every table of variables that a trial resolves."""
-        envs = [
-            *(environment.env for environment in self.environments),
-            *(work.verifier.env for work in self.stage_specs),
-        ]
+        envs = [each.env for each in self.environments] + [spec.verifier.env for spec in self.stage_specs]
         return envs + [self.solution_env] * with_solution
 
     def for_verifier(self) -> "Task":
@@ -187,6 +184,4 @@ class Task(StageSpec):
 
     def at(self, stage: Stage | None) -> "Task":
         """Return the task with that stage's settings in place of its own."""
-        return (
-            self.model_copy(update={name: getattr(stage, name) for name in StageSpec.model_fields}) if stage else self
-        )
+        return self.model_copy(update={key: getattr(stage, key) for key in StageSpec.model_fields}) if stage else self

@@ -114,8 +114,6 @@ def tag_problem(tag: str) -> str | None:
 def check_tags(tags: Sequence[str]) -> None:
     if len(tags) > MAX_TAGS_AT_ONCE:
         raise InvalidError(f"A push can set at most {MAX_TAGS_AT_ONCE} tags")
-    findings = [
-        Finding(field="tag", message=f"{shorten(tag, 100)!r} {why}") for tag in tags if (why := tag_problem(tag))
-    ]
-    if findings:
-        raise InvalidError("The tag cannot be used", findings)
+    problems = [f"{shorten(tag, 100)!r} {why}" for tag in tags if (why := tag_problem(tag))]
+    if problems:
+        raise InvalidError("The tag cannot be used", [Finding(field="tag", message=problem) for problem in problems])

@@ -176,9 +176,7 @@ class _TreeBuilder(ArchiveVisitor):
 
 
 def _same(one: Entry, other: Entry) -> bool:
-    if isinstance(one, File) and isinstance(other, File):
-        return one.sha256 == other.sha256
-    return one == other
+    return one.sha256 == other.sha256 if isinstance(one, File) and isinstance(other, File) else one == other
 
 
 def split_path(path: str) -> Parts:

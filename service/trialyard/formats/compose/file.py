@@ -44,9 +44,8 @@ def inspect_compose(task: Folder, path: str) -> Compose:
             raise broken_file(path, f"takes in more than {_MAX_FILES} files")
         for document in documents(file):
             # Whether a profile is active is for the worker to see.
-            always = {
-                name: each for name, each in table(document, "services").items() if not table(each).get("profiles")
-            }
+            services = table(document, "services")
+            always = {name: each for name, each in services.items() if not table(each).get("profiles")}
             found = list(privileges(document | {"services": always}, partial(_may_be_inside, base)))
             for place, spelled, new_base in _references(document):
                 if (located := _locate(spelled, new_base, base, posixpath.dirname(path))) is None:

@@ -195,9 +195,8 @@ class _Writer:
             return
         size = self._target.tell() - start
         places = [(offsets[file], file.size if isinstance(file, File) else 0) for file in instructions]
-        row = BundledTask(
-            found.name, "/".join(path), folder.digest(), harbor_checksum(folder), task, start, size, places
-        )
+        digest, checksum = folder.digest(), harbor_checksum(folder)
+        row = BundledTask(found.name, "/".join(path), digest, checksum, task, start, size, places)
         self.lines[found.name] = self._rows.tell()
         self._rows.write(to_json(row) + b"\n")
 

@@ -214,9 +214,8 @@ class _LayoutFinder:
         path = f"{context}/{COMPOSE_FILE}"
         compose = inspect_compose(self._folder, path) if has(self._folder, path) else None
         copies = bool(files.entries) and context == "environment" and not _builds(self._folder, context)
-        return environment.model_copy(
-            update={"context": context, "build_digest": files.digest(), "copy_to_workdir": copies, "compose": compose}
-        )
+        built = {"context": context, "build_digest": files.digest(), "copy_to_workdir": copies, "compose": compose}
+        return environment.model_copy(update=built)
 
     def place(self, work: W, at: str) -> W:
         tests = list(filter(self._is_folder, [self._tests, *([f"{at}tests"] if at else [])])) or [f"{at}{self._tests}"]

@@ -112,9 +112,7 @@ class JobReader:
     def read(self, extracted: ExtractedJob, reward_key: str | None) -> None:
         upload = JobUpload(extracted, self._index)
         job = upload.find_job()
-        config, own = (
-            {} if job is None else self._read_head(upload, job, name) for name in ("config.json", OWN_RECORD)
-        )
+        config, own = self._read_head(upload, job, "config.json"), self._read_head(upload, job, OWN_RECORD)
         with suppress(ValidationError):
             self.exported = ExportedEvaluation.model_validate(table(own, "evaluation"))
         listed = {settings_key({"agent": agent}, {}) for agent in tables(config.get("agents"))}
@@ -202,8 +200,8 @@ class JobReader:
             self._add_missing(locks, missing, count(config.get("n_attempts")) or 1)
             self.warn(Finding(message=f"{missing:,} of {plural(planned, 'planned trial')} have no folder"))
 
-    def _read_head(self, upload: JobUpload, job: str, name: str) -> Object:
-        file = upload.file(job + name)
+    def _read_head(self, upload: JobUpload, job: str | None, name: str) -> Object:
+        file = None if job is None else upload.file(job + name)
         if file is None or file.size > _HEAD_BYTES:
             return read_document(name, file.head(_HEAD_BYTES)).root if file else {}
         if isinstance(document := read_object(file, name), Finding):
@@ -213,11 +211,8 @@ class JobReader:
 
     def _add_missing(self, locks: list[Object], missing: int, rollouts: int) -> None:
         # A trial that never ran, or whose folder was removed, still counts against coverage.
-        references = resolve_guesses(list(self._references))
-        present = {
-            key: Counter(references[number] for number in group.trials.elements())
-            for key, group in self._groups.items()
-        }
+        refs = resolve_guesses(list(self._references))
+        present = {key: Counter(refs[at] for at in group.trials.elements()) for key, group in self._groups.items()}
         outcome = unknown_fault("the trial was planned, but has no folder")
         trial = ImportedTrial(outcome=outcome, info=SampleInfo(state=outcome.state, fault=outcome.fault))
         for key, ref in _find_missing(present, locks, missing, rollouts):

@@ -29,17 +29,10 @@ from trialyard.domain.evaluations.evaluation import SampleInfo
 from trialyard.domain.faults import Fault, FaultKind, TaskError
 from trialyard.domain.values import Value, shorten, storable
 from trialyard.formats.archives.tree import File
-from trialyard.formats.imports import verdicts
+from trialyard.formats.imports import transcripts, verdicts
 from trialyard.formats.imports.files import AGENT_LOG, EXIT_CODE_FILE, KEPT, LOG_END_BYTES, OWN_RECORD
 from trialyard.formats.imports.masking import CredentialMask, mask_for
 from trialyard.formats.imports.task_names import read_reference
-from trialyard.formats.imports.transcripts import (
-    RecordedTimes,
-    as_valid_atif,
-    from_atif,
-    from_claude_logs,
-    recorded_usage,
-)
 from trialyard.formats.imports.trial_settings import SettingsKey, TrialSettings, read_settings, settings_key
 from trialyard.formats.imports.upload import TrialFolder, read_object
 from trialyard.formats.imports.verdicts import provider_limit, unreached_hosts
@@ -135,7 +128,7 @@ class TrialReader:
         kept = self._kept_files()
         usage, summaries = self._read_transcripts(parts, kept, settings, spool)
         unchecked = _check_large(kept, settings, spool)
-        clock = RecordedTimes(self._result, kept.get(TRANSCRIPT_FILE, b""))
+        clock = transcripts.RecordedTimes(self._result, kept.get(TRANSCRIPT_FILE, b""))
         steps = [step for part in parts for step in clock.steps(part.result, part.stage)]
         started, finished = (clock.read(self._result.get(key)) for key in ("started_at", "finished_at"))
         agent_times = [step.finished_at - step.started_at for step in steps if step.name == StepName.AGENT]
@@ -301,13 +294,13 @@ class TrialReader:
     ) -> tuple[Usage | None, dict[str, TranscriptSummary]]:
         """Return the usage and a summary for each stage. An export has our transcript and counts already."""
         logs = {} if OWN_RECORD in self._folder.files else self._folder.files
-        trajectories = dict(from_claude_logs(logs, settings.agent, settings.model))
+        trajectories = dict(transcripts.from_claude_logs(logs, settings.agent, settings.model))
         kept |= {folder + TRANSCRIPT_FILE: spooled(to_chunks(each), spool) for folder, each in trajectories.items()}
         usages = []
-        for part in parts[:1] if recorded_usage(self._result) and not trajectories else parts[1:] or parts:
-            usage, path = recorded_usage(part.result), part.folder + TRANSCRIPT_FILE
+        for part in parts[:1] if transcripts.recorded_usage(self._result) and not trajectories else parts[1:] or parts:
+            usage, path = transcripts.recorded_usage(part.result), part.folder + TRANSCRIPT_FILE
             if usage is None and path in kept and part.folder not in trajectories:
-                if trajectory := from_atif(kept[path], settings.agent, settings.model):
+                if trajectory := transcripts.from_atif(kept[path], settings.agent, settings.model):
                     trajectories[part.folder] = trajectory
                 else:
                     self._note(Finding(file=path, message="is not an ATIF trajectory"))
@@ -329,7 +322,8 @@ def _check_large(kept: dict[str, File], settings: TrialSettings, spool: IO[bytes
     unchecked = []
     for path, file in list(kept.items()):
         if path.endswith(TRANSCRIPT_FILE):
-            if file.size > _LARGE_BYTES and (valid := as_valid_atif(file, settings.agent, settings.model, spool)):
+            is_large = file.size > _LARGE_BYTES
+            if is_large and (valid := transcripts.as_valid_atif(file, settings.agent, settings.model, spool)):
                 kept |= {} if valid is file else {path: valid, f"{path}.original": file}
             else:
                 unchecked.append(path)

@@ -266,11 +266,7 @@ def unreached_hosts(files: Mapping[str, File], folder: str) -> list[str]:
 
 
 def _both_ends(file: File) -> bytes:
-    return (
-        file.head(file.size)
-        if file.size <= 2 * _OUTPUT_END_BYTES
-        else file.head(_OUTPUT_END_BYTES) + file.tail(_OUTPUT_END_BYTES)
-    )
+    return file.head(_OUTPUT_END_BYTES) + file.tail(min(_OUTPUT_END_BYTES, max(file.size - _OUTPUT_END_BYTES, 0)))
 
 
 def _plain_text(output: bytes) -> str:

@@ -163,10 +163,8 @@ class TrajectoryBuilder:
                 "notes": " ".join(notes) or None,
             }
         )
-        stated, counted = (
-            (self.total or StepMetrics()).model_copy(update={"cost_usd": self.cost}),
-            sum_steps(trajectory),
-        )
+        stated = (self.total or StepMetrics()).model_copy(update={"cost_usd": self.cost})
+        counted = sum_steps(trajectory)
         # A total below what the steps add up to was written before the last of them, or leaves a session out.
         if self.total and (self.total.prompt_tokens or 0) < (counted.total.prompt_tokens or 0):
             stated = StepMetrics()

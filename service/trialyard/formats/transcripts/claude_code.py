@@ -148,9 +148,8 @@ class _Reader:
 
     def _read_tool_result(self, block: Object, line: Object, thread: Thread) -> None:
         call_id = string(block.get("tool_use_id"))
-        thread.answer(
-            call_id, as_text(block.get("content")), line.get("timestamp"), failed=block.get("is_error") is True
-        )
+        failed = block.get("is_error") is True
+        thread.answer(call_id, as_text(block.get("content")), line.get("timestamp"), failed=failed)
         if subagent := string(table(line, "toolUseResult").get("agentId")):
             thread.spawned[call_id] = subagent
 

@@ -96,9 +96,8 @@ def _read_other(line: Object, builder: TrajectoryBuilder) -> None:
                 _read_result(item, message.get("created"), builder.main)
             else:
                 said.append(item.get("message", item))
-        builder.main.add_message(
-            "user" if message.get("role") == "user" else "system", as_text(said), message.get("created")
-        )
+        is_user = message.get("role") == "user"
+        builder.main.add_message("user" if is_user else "system", as_text(said), message.get("created"))
 
 
 def _read_result(item: Object, time: Any, thread: Thread) -> None:

@@ -11,19 +11,9 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from trialyard.domain.values import plural
+from trialyard.formats.parsers import loose_json
 from trialyard.formats.parsers.json_stream import MAX_WEIGHT, JsonStream, SpooledArray, weight
-from trialyard.formats.parsers.loose_json import (
-    Content,
-    Object,
-    as_arguments,
-    as_text,
-    count,
-    pieces_of,
-    read_document,
-    string,
-    table,
-    tables,
-)
+from trialyard.formats.parsers.loose_json import Content, Object, as_arguments, as_text, count, string, table, tables
 from trialyard.formats.parsers.spool import Spool
 from trialyard.formats.transcripts import atif
 from trialyard.formats.transcripts.atif import ONE_STEP, SpooledSteps, Trajectory, TrajectoryStep
@@ -39,7 +29,7 @@ _MAX_PARTS = 10_000
 def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
     # Continuations and subagents' files have longer names than the file that they belong to.
     for path in sorted(files, key=lambda path: (path != "trajectory.json", len(path), path)):
-        document = read_document(path, files[path], ("steps", run.spool))
+        document = loose_json.read_document(path, files[path], ("steps", run.spool))
         reader = _Reader(run)
         if trajectory := reader.trajectory(document.root, run.instruction):
             notes = [trajectory.notes, *document.notes]
@@ -54,7 +44,9 @@ def read(files: Mapping[str, Content], run: AgentRun) -> Trajectory | None:
 
 def is_valid(content: Content) -> bool:
     """Whether a file is strict JSON and ATIF as it stands. This is much quicker than repairing it."""
-    stream = JsonStream(codecs.iterdecode(pieces_of(content), "utf-8"), ("steps", Spool()), strict=_strict_json)
+    # Strict JSON is UTF-8 with no byte order mark.
+    text = codecs.iterdecode(loose_json.pieces_of(content), "utf-8")
+    stream = JsonStream(text, ("steps", Spool()), strict=_strict_json)
     try:
         _validate(stream.read(2 * MAX_WEIGHT))
         return not (stream.broken or stream.shortened or stream.peek())
@@ -138,9 +130,8 @@ class _Reader:
         results = [_result(result, ids) for result in tables(table(step, "observation").get("results"))]
         metrics = None
         if stated := table(step, "metrics"):
-            metrics = with_cost(
-                _lenient(atif.StepMetrics, stated), string(step.get("model_name")) or model, self._run.price
-            )
+            model = string(step.get("model_name")) or model
+            metrics = with_cost(_lenient(atif.StepMetrics, stated), model, self._run.price)
         return _lenient(
             TrajectoryStep,
             step,
