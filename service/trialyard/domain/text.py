@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
@@ -54,6 +55,14 @@ def decode_chunks(chunks: Iterable[bytes], errors: str = "strict") -> Iterator[s
 
 def with_lf(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def whitespace_hint(text: str, *, is_yaml: bool = False) -> str:
+    """Return a hint to append to a syntax error, if the text has white space that looks right and is not."""
+    if (found := re.search(r"(?:^[ \t]*|[=:] ?)\xa0" + r"|^ *\t" * is_yaml, text, re.MULTILINE)) is None:
+        return ""
+    line, what = text.count("\n", 0, found.start()) + 1, "a tab" if found[0][-1] == "\t" else "a no-break space"
+    return f"; line {line} has {what} where a plain space may be needed"
 
 
 def has_crlf(script_start: bytes) -> bool:

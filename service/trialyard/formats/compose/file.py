@@ -15,7 +15,7 @@ from yaml.composer import Composer
 
 from trialyard.domain.errors import broken_file
 from trialyard.domain.tasks.compose import MAX_LIMIT, Compose, Limits, Privilege, RequiredPrivileges
-from trialyard.domain.text import decode_file, decode_loosely
+from trialyard.domain.text import decode_file, decode_loosely, whitespace_hint
 from trialyard.domain.values import shorten, storable
 from trialyard.formats.archives.tree import File, Folder
 from trialyard.formats.compose.rules import as_list, privileges
@@ -151,12 +151,13 @@ def _documents(task: Folder, path: str) -> list[dict[str, Any]]:
         raise broken_file(path, "the file is missing")
     if file.size > _MAX_BYTES:
         raise broken_file(path, f"past the limit of {_MAX_BYTES:,} bytes")
+    text = decode_file(path, file.head(_MAX_BYTES))
     try:
         with parsing(path):
-            documents = read_documents(decode_file(path, file.head(_MAX_BYTES)))
+            documents = read_documents(text)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
-        raise broken_file(path, f"not valid YAML: {error.problem}", line) from None
+        raise broken_file(path, f"not valid YAML: {error.problem}{whitespace_hint(text, is_yaml=True)}", line) from None
     except (yaml.YAMLError, RecursionError, ValueError):
         raise broken_file(path, "not valid YAML, or nested too deeply") from None
     if not all(isinstance(document, dict) for document in documents):

@@ -31,6 +31,8 @@ def read_mcp_config(data: bytes, file: str) -> list[McpServer]:
         entries = _entries(parse(decode(data)))
     except UndecodableError as error:
         raise invalid(str(error), line=error.line) from None
+    except json.JSONDecodeError as error:
+        raise invalid(f"not valid JSON: {error}", line=error.lineno) from None
     except (ValueError, RecursionError) as error:
         raise invalid(shorten(storable(str(error)), 200), line=getattr(error, "lineno", None)) from None
     servers = []

@@ -24,7 +24,7 @@ from trialyard.domain.tasks.task import (
     Task,
     VerifierEnvironment,
 )
-from trialyard.domain.text import decode_file
+from trialyard.domain.text import decode_file, whitespace_hint
 from trialyard.domain.values import shorten, storable
 from trialyard.formats.harbor import task_schema as schema
 from trialyard.system.capped_child import parsing
@@ -233,7 +233,7 @@ def parse_task_toml(data: bytes) -> tuple[Task, list[Finding]]:
     except ValueError as error:
         place = re.search(r"at line (\d+)", str(error))
         line = int(place[1]) if place else text.rstrip().count("\n") + 1
-        raise broken_file(_FILE, f"not valid TOML: {shorten(str(error), 200)}", line) from None
+        raise broken_file(_FILE, f"not valid TOML: {shorten(str(error), 200)}{whitespace_hint(text)}", line) from None
     return TaskSettings(_FILE, tables, cache(partial(_key_lines, text))).task()
 
 

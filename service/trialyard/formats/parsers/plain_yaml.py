@@ -4,6 +4,8 @@ from typing import Any
 
 import yaml
 
+from trialyard.domain.text import whitespace_hint
+
 
 class _Loader(yaml.SafeLoader):
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
@@ -22,7 +24,7 @@ def load_yaml(text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         # Not the error's own text, which quotes the line, and so perhaps a secret.
         place = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"not valid YAML{place}: {error.problem}") from None
+        raise ValueError(f"not valid YAML{place}: {error.problem}{whitespace_hint(text, is_yaml=True)}") from None
     except RecursionError:
         raise ValueError("the YAML is nested too deeply") from None
     except (yaml.YAMLError, LookupError, AttributeError):
