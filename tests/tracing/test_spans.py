@@ -20,9 +20,8 @@ from tests.support.job_folders import imported, job_folder, send, trajectory, tr
 from tests.support.tasks import tar
 from tests.support.transcripts import at, says, transcribed, uses
 from trialyard.formats.transcripts.atif import TrajectoryStep
-from trialyard.tracing.model_calls import match, read_relayed
-from trialyard.tracing.span_tree import MAX_CALLS
-from trialyard.tracing.span_values import VALUE_CHARACTERS, cut_json
+from trialyard.tracing.span_tree import MAX_CALLS, VALUE_CHARACTERS, cut_json
+from trialyard.tracing.trace_files import match_replies, read_relayed
 
 PROMPT, COST = "llm.token_count.prompt", "llm.cost.total"
 CLAUDE = {"name": "claude-code", "model_name": "anthropic/claude-sonnet-4-5"}
@@ -168,7 +167,7 @@ def test_a_reply_that_was_cut_off_is_the_relays_failed_call_and_not_one_more_unl
     tokens = {"input_tokens": 100, "output_tokens": 1}
     calls = read_relayed("\n".join(json.dumps({"time": at(12), "tokens": tokens, "error": e}) for e in errors).encode())
     reply = TrajectoryStep.model_validate(uses("ls", {}, "a", step_id=1))
-    assert match([reply], calls) == {id(reply): calls[-1]}
+    assert match_replies([reply], calls) == {id(reply): calls[-1]}
 
 
 def test_the_calls_in_state_json_have_their_audit_hashes(trace):

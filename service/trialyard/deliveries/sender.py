@@ -1,4 +1,4 @@
-"""Takes deliveries from the outbox to their destinations. Each destination has a lane, so none waits for another."""
+"""Sends the outbox's deliveries to their destinations, and schedules the retries."""
 
 import traceback
 from contextlib import suppress
@@ -10,9 +10,9 @@ import anyio
 import structlog
 from anyio.abc import TaskGroup
 
+from trialyard.deliveries.client import PermanentError, TransientError, open_client
 from trialyard.deliveries.forwarding.host import GatewayHost
-from trialyard.deliveries.forwarding.versions import HostVersions
-from trialyard.deliveries.outgoing import RefusedError, UndeliveredError, open_outgoing
+from trialyard.deliveries.forwarding.versions import VersionForwarder
 from trialyard.deliveries.webhooks import send_webhook
 from trialyard.domain.deliveries import MAX_FAILURES, retry_delay
 from trialyard.domain.errors import TrialyardError, UnavailableError
@@ -35,35 +35,37 @@ logger = structlog.get_logger()
 
 
 class DeliverySender:
+    """Sends one delivery at a time to each destination, in a task of its own, so that none waits for another."""
+
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
         self._settings = settings
         self._leases = store.deliveries.leases
         self._destinations = store.deliveries.destinations
         self._outbound = OutboundConfig.from_settings(settings)
-        self._versions = HostVersions(store.versions, settings.home)
+        self._versions = VersionForwarder(store.versions, settings.home)
         self._busy: set[UUID] = set()
 
     async def run(self, only: UUID | None = None) -> None:
-        """`only` is an evaluation or a destination."""
+        """Send deliveries until cancelled. `only` limits them to one evaluation or destination."""
         with self._store.notifier.listen(notifier.DELIVER) as due:
-            async with anyio.create_task_group() as lanes:
-                await PeriodicTask("deliveries", partial(self._dispatch, lanes, due, only), due, _POLL_SECONDS).run()
+            async with anyio.create_task_group() as group:
+                await PeriodicTask("deliveries", partial(self._dispatch, group, due, only), due, _POLL_SECONDS).run()
 
-    async def _dispatch(self, lanes: TaskGroup, due: Listener, only: UUID | None) -> bool:
+    async def _dispatch(self, group: TaskGroup, due: Listener, only: UUID | None) -> bool:
         for leased in await self._leases.take(self._settings.lease_sec, self._busy, only):
             self._busy.add(leased.destination_id)
-            lanes.start_soon(self._carry, leased, due)
+            group.start_soon(self._deliver, leased, due)
         return False
 
-    async def _carry(self, leased: LeasedDelivery, due: Listener) -> None:
+    async def _deliver(self, leased: LeasedDelivery, due: Listener) -> None:
         delay = None
         try:
             async with anyio.create_task_group() as group:
-                group.start_soon(self._hold, leased, group.cancel_scope)
-                # If how it ended cannot be stored, the hold runs out and it is sent again.
+                group.start_soon(self._renew_lease, leased, group.cancel_scope)
+                # If the outcome cannot be stored, the lease expires and the delivery is sent again.
                 with suppress(DeliveryLeaseLostError, UnavailableError):
-                    delay = await self._try(leased)
+                    delay = await self._try_once(leased)
                 group.cancel_scope.cancel()
         except Exception:
             logger.exception("delivery.stalled", delivery_id=leased.id)
@@ -78,7 +80,7 @@ class DeliverySender:
             await anyio.sleep(delay)
             due.notify()
 
-    async def _hold(self, leased: LeasedDelivery, sending: anyio.CancelScope) -> None:
+    async def _renew_lease(self, leased: LeasedDelivery, sending: anyio.CancelScope) -> None:
         with suppress(DeliveryLeaseLostError):
             while True:
                 await anyio.sleep(self._settings.lease_sec / 3)
@@ -86,27 +88,27 @@ class DeliverySender:
                     await self._leases.renew(leased, self._settings.lease_sec)
         sending.cancel()
 
-    async def _try(self, leased: LeasedDelivery) -> float | None:
-        """How long until the next try, if there is to be one."""
+    async def _try_once(self, leased: LeasedDelivery) -> float | None:
+        """Try a delivery and store the outcome. Return the seconds until the next try, if there will be one."""
         log = logger.bind(delivery_id=leased.id, evaluation_id=str(leased.evaluation_id))
-        hidden = list(self._outbound.passwords)
+        secrets = list(self._outbound.passwords)
         try:
-            await self._send(leased, hidden)
+            await self._send(leased, secrets)
         except DeliveryLeaseLostError:
             raise
         except Exception as error:
-            redactor = Redactor(hidden)
+            redactor = Redactor(secrets)
             known = isinstance(error, TrialyardError)
             if not known:
                 log.error("delivery.crashed", exception=redactor.text(traceback.format_exc()))
             message = str(error) if known else "Trialyard failed unexpectedly; its log has the details"
             message = shorten(redactor.text(message[:_MAX_REDACTED]), _MAX_ERROR)
-            if isinstance(error, RefusedError) or leased.failures + 1 >= MAX_FAILURES:
+            if isinstance(error, PermanentError) or leased.failures + 1 >= MAX_FAILURES:
                 await self._leases.end(leased, message)
                 log.warning("delivery.failed", error=message)
                 return None
             delay = retry_delay(leased.failures + 1, self._settings.retry_delay_sec)
-            if isinstance(error, UndeliveredError) and error.retry_after:
+            if isinstance(error, TransientError) and error.retry_after:
                 delay = max(delay, error.retry_after)
                 await self._destinations.rest(leased.destination_id, error.retry_after)
             await self._leases.postpone(leased, delay, message)
@@ -116,23 +118,23 @@ class DeliverySender:
         log.info("delivery.delivered")
         return None
 
-    async def _send(self, leased: LeasedDelivery, hidden: list[str]) -> None:
-        """Adds to `hidden` what no error may repeat."""
+    async def _send(self, leased: LeasedDelivery, secrets: list[str]) -> None:
+        """Send a delivery. First add the destination's credentials to `secrets`, which are redacted from errors."""
         destination, access = await self._destinations.reveal(leased.destination_id)
-        hidden += access.hidden()
+        secrets += access.hidden()
         evaluation = await self._store.evaluations.get(leased.evaluation_id)
-        async with open_outgoing(self._outbound) as outgoing:
+        async with open_client(self._outbound) as http:
             if destination.kind == "gateway":
                 # Imported late: spans take long to load.
                 from trialyard.deliveries.forwarding.evaluation import EvaluationForwarder
 
-                host = GatewayHost(outgoing, access)
+                host = GatewayHost(http, access)
                 return await EvaluationForwarder(
                     self._store, self._versions, host, destination, access, evaluation, leased
                 ).run()
             try:
-                await send_webhook(outgoing, destination, access, evaluation)
-            except RefusedError as error:
+                await send_webhook(http, destination, access, evaluation)
+            except PermanentError as error:
                 if error.status == HTTPStatus.GONE:
                     await self._destinations.disable(destination, "It answered 410 Gone")
                 raise

@@ -1,4 +1,4 @@
-"""What is on its way to a destination or to the collector, and when it is tried again."""
+"""Deliveries to destinations and to the trace collector, and their retry schedule."""
 
 import random
 from datetime import datetime
@@ -16,11 +16,13 @@ _LONGEST_DELAY_FACTOR = 1800
 
 DeliveryKind = Literal["webhook", "gateway", "trace"]
 FORWARDED = "trialyard-forwarded-"
-"""How the idempotency key of a forwarded evaluation starts."""
+"""The prefix of a forwarded evaluation's idempotency key."""
 UNPINNED = "The evaluation is not pinned to a version, and a Gateway host files results only under one"
 
 
 class DeliveryState(StrEnum):
+    """How far a delivery has got."""
+
     WAITING = "waiting"
     RETRYING = "retrying"
     FAILED = "failed"
@@ -28,19 +30,21 @@ class DeliveryState(StrEnum):
 
 
 class Receipt(Value):
-    """What an evaluation has become on a Gateway host."""
+    """The ids and status that a Gateway host gave a forwarded evaluation."""
 
     evaluation_id: str
     version_id: str
-    status: str = Field(description="The host's own verdict.")
+    status: str = Field(description="The status that the host reported.")
 
 
 class Delivery(Value):
+    """The sending of one evaluation to a destination, or of one trace to the collector."""
+
     id: int
     kind: str = Field(description="`webhook`, `gateway`, or `trace` for a sample's trace to the collector.")
     destination: str | None
     evaluation_id: UUID
-    position: int | None = Field(description="Of a trace's sample.")
+    position: int | None = Field(description="For a trace, the position of its sample.")
     state: DeliveryState
     tries: int
     last_error: str | None
@@ -51,6 +55,8 @@ class Delivery(Value):
 
 
 class Replayed(Value):
+    """How many deliveries were queued again."""
+
     replayed: int
 
 

@@ -26,7 +26,7 @@ FinalState = Literal["completed", "failed", "cancelled"]
 
 
 def check_url(url: str) -> str:
-    """No message quotes it, since it may hold a credential."""
+    """Return a destination's URL, or raise `ValueError`. No message quotes the URL, which may hold a credential."""
     if not re.fullmatch(r"[!-~]+", url) or "\\" in url or "#" in url:
         raise ValueError("must be ASCII, with no space, backslash or #; percent-encode those")
     try:
@@ -40,13 +40,13 @@ def check_url(url: str) -> str:
 
 
 def address_of(url: str) -> str:
-    """As much of a URL as is ever shown."""
+    """Return the part of a URL that is safe to show: its scheme, host and port."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}" + ("/…" if parts.path[1:] or parts.query else "")
 
 
 def secret_parts(url: str) -> list[str]:
-    """Whatever in a URL could be a credential. With some services, even the host's name is."""
+    """Return every part of a URL that could be a credential. With some services, even the host's name is one."""
     parts = urlsplit(url)
     pieces = [url, parts.hostname, parts.username, parts.password, parts.path, parts.query, *parts.path.split("/")]
     pieces += [value for _, value in parse_qsl(parts.query)]
@@ -77,17 +77,19 @@ _Secret = Annotated[str, Field(max_length=100), AfterValidator(_check_secret)]
 _Benchmarks = Annotated[list[Annotated[str, Field(pattern=BENCHMARK_NAME)]], Field(min_length=1, max_length=100)]
 
 
-class Retiring(Value):
+class RetiringSecret(Value):
+    """A replaced signing secret, which still signs events until a set time."""
+
     secret: str = Field(repr=False)
     until: datetime
 
 
 class Access(Value):
-    """All that it takes to reach a destination. It is stored encrypted, and never returned."""
+    """A destination's URLs and credentials. They are stored encrypted, and the API never returns them."""
 
     url: str = Field(repr=False)
     secret: str = Field(default="", repr=False)
-    retiring: list[Retiring] = Field(default_factory=list)
+    retiring: list[RetiringSecret] = Field(default_factory=list)
     public_key: str = Field(default="", repr=False)
     secret_key: str = Field(default="", repr=False)
     spans_url: str | None = Field(default=None, repr=False)
@@ -96,48 +98,55 @@ class Access(Value):
         return [self.secret, *(old.secret for old in self.retiring if old.until > now())]
 
     def rotated(self, secret: str, overlap_sec: float) -> Self:
-        """Older secrets stay too, so that a rotation whose answer was lost can be repeated."""
+        """Return a copy with a new signing secret. Older ones stay, so that a rotation can safely be repeated."""
         until = now() + timedelta(seconds=overlap_sec)
-        older = [Retiring(secret=old.secret, until=min(old.until, until)) for old in self.retiring if old.until > now()]
-        retiring = [*older, Retiring(secret=self.secret, until=until)][-_MAX_RETIRING:]
+        older = [
+            RetiringSecret(secret=old.secret, until=min(old.until, until)) for old in self.retiring if old.until > now()
+        ]
+        retiring = [*older, RetiringSecret(secret=self.secret, until=until)][-_MAX_RETIRING:]
         return self.model_copy(update={"secret": secret, "retiring": retiring})
 
     def hidden(self) -> list[str]:
+        """Return the strings to redact from this destination's errors."""
         urls = [part for url in (self.url, self.spans_url) if url for part in secret_parts(url)]
         return [*urls, *self.signing_secrets(), self.secret_key, f"{self.public_key}:{self.secret_key}"]
 
 
 class Destination(Value):
+    """A webhook or a Gateway host that receives final evaluations."""
+
     id: UUID
     name: str
     kind: str = Field(description="`webhook` or `gateway`.")
     address: str = Field(description="The start of its URL. The rest may hold a credential.")
-    benchmarks: list[str] | None = Field(description="It gets evaluations of these. Null is all.")
-    states: list[str] = Field(description="It gets evaluations that end in these.")
+    benchmarks: list[str] | None = Field(description="The benchmarks whose evaluations it gets. Null means all.")
+    states: list[str] = Field(description="It gets the evaluations that end in these states.")
     spans: bool
-    spans_address: str | None = Field(description="Unless spans go to the host's own route.")
+    spans_address: str | None = Field(description="Where spans go. Null means the host's own route.")
     push_versions: bool
     enabled: bool
-    disabled_reason: str | None = Field(description="If it was not an admin who disabled it.")
+    disabled_reason: str | None = Field(description="Why Trialyard disabled it. Null if an admin did.")
     created_at: datetime
     updated_at: datetime
 
 
 class DestinationWithSecret(Destination):
-    secret: str | None = Field(description="If Trialyard has just made it. It is never shown again.", repr=False)
+    """A destination, with its signing secret if that is new."""
+
+    secret: str | None = Field(description="Set if Trialyard has just made it. It is shown only once.", repr=False)
 
 
 class DestinationChange(BaseModel):
-    """Only the fields that are sent change."""
+    """A change to a destination. Only the fields that are sent change."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
     url: _Url = Field(default="", repr=False)
     enabled: bool = True
-    benchmarks: _Benchmarks | None = Field(default=None, description="Null is all.")
+    benchmarks: _Benchmarks | None = Field(default=None, description="Null means all benchmarks.")
     states: list[FinalState] = Field(default=["completed", "failed", "cancelled"], min_length=1, max_length=3)
     public_key: str = Field(default="", pattern=r"^[!-9;-~]{1,500}$", description="For a Gateway host.")
-    secret_key: str = Field(default="", pattern=r"^[!-~]{6,500}$", description="Likewise.", repr=False)
+    secret_key: str = Field(default="", pattern=r"^[!-~]{6,500}$", description="For a Gateway host.", repr=False)
     spans: bool = Field(default=True, description="Send a Gateway host the spans too.")
     spans_url: _Url | None = Field(default=None, description="Null is the host's own OTLP route.", repr=False)
     push_versions: bool = Field(default=True, description="Upload a version that the Gateway host lacks.")
@@ -153,18 +162,18 @@ class DestinationChange(BaseModel):
         if "@" in urlsplit(self.url).netloc or "?" in self.url:
             problems["url"] = "of a Gateway host has no user, password or query"
         if (self.url or self.spans_url) and not self.secret_key:
-            # Or a change of address would be a way to read the stored one.
+            # Otherwise, changing the address would be a way to read the stored key.
             problems["secret_key"] = "must be given with a url or spans_url that it will be sent to"
         return problems
 
 
 class NewDestination(DestinationChange):
-    """A webhook needs only a `url`. A Gateway host needs `public_key` and `secret_key` too."""
+    """A destination to create. A webhook needs a `url`; a Gateway host also needs `public_key` and `secret_key`."""
 
     name: str = Field(pattern=DESTINATION_NAME)
     kind: DestinationKind
     url: _Url = Field(repr=False)
-    secret: _Secret | None = Field(default=None, description="A webhook's. Without it, one is made.", repr=False)
+    secret: _Secret | None = Field(default=None, description="Signs a webhook. Generated if omitted.", repr=False)
 
     def _problems(self, kind: str) -> dict[str, str]:
         problems = super()._problems(kind)
@@ -175,7 +184,9 @@ class NewDestination(DestinationChange):
 
 
 class Rotation(BaseModel):
+    """A request to replace a webhook's signing secret."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    secret: _Secret | None = Field(default=None, description="Without it, one is made.", repr=False)
+    secret: _Secret | None = Field(default=None, description="The new secret. Generated if omitted.", repr=False)
     overlap_sec: int = Field(default=_DAY, ge=0, le=30 * _DAY, description="How long older secrets sign as well.")

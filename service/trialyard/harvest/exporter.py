@@ -28,6 +28,7 @@ _ROWS = 200
 async def export_table(
     store: Store, evaluation: Evaluation, heading: bytes, rows: Callable[[Evaluation, Iterable[Sample]], bytes]
 ) -> AsyncIterator[bytes]:
+    """Yield `heading`, and then `rows` of each page of samples."""
     after = None
     while True:
         page = await store.evaluations.samples(evaluation.id, after, _ROWS)
@@ -44,7 +45,7 @@ async def export_table(
 async def valid_transcript(
     evaluation: Evaluation, file: EpisodeFile, limiter: anyio.CapacityLimiter
 ) -> AsyncIterator[File | None]:
-    """An imported trial's transcript as valid ATIF, in a temporary file. None if it is no transcript."""
+    """Provide an imported trial's transcript as valid ATIF in a temporary file, or None if it is no transcript."""
     with tempfile.SpooledTemporaryFile(READ_BYTES) as spool:
         async with limiter:
             async for chunk in file.chunks():
@@ -66,16 +67,16 @@ async def transcript_chunks(
 
 
 async def export_job_folder(
-    store: Store, evaluation: Evaluation, places: FolderPaths, limiter: anyio.CapacityLimiter
+    store: Store, evaluation: Evaluation, paths: FolderPaths, limiter: anyio.CapacityLimiter
 ) -> AsyncIterator[bytes]:
-    """`limiter` bounds how many imported transcripts are checked at once."""
+    """Yield a tar of a Harbor job folder. `limiter` bounds how many imported transcripts are checked at once."""
     job = await store.jobs.get(evaluation.job_id) if evaluation.job_id else None
-    folder = JobFolder(evaluation, job, places, await _declared_names(store, evaluation.pin.benchmark.version_id))
+    folder = JobFolder(evaluation, job, paths, await _declared_names(store, evaluation.pin.benchmark.version_id))
     tar = _TarStream((evaluation.finished_at or evaluation.created_at).timestamp())
-    pending = await _planned(store, job.id) if job and not evaluation.finished_at else {}
+    pending = await _planned_trials(store, job.id) if job and not evaluation.finished_at else {}
     async for episode in store.episodes.all(evaluation.id):
         pending.pop((episode.sample.task, episode.sample.rollout), None)
-        at = f"{places.folder.name}/{folder.trial_name(episode.sample)}/"
+        at = f"{paths.folder.name}/{folder.trial_name(episode.sample)}/"
         files = await store.episodes.files(episode)
         documents = folder.add_trial(episode, files)
         for path, file in files.items():
@@ -94,14 +95,14 @@ async def export_job_folder(
         await anyio.lowlevel.checkpoint()
     unfinished = [(task, digest) for (task, _), digest in pending.items()]
     for path, pieces in (await anyio.to_thread.run_sync(folder.finish, unfinished)).items():
-        for chunk in tar.file(f"{places.folder.name}/{path}", sum(map(len, pieces)), pieces):
+        for chunk in tar.file(f"{paths.folder.name}/{path}", sum(map(len, pieces)), pieces):
             yield chunk
     tar.writer.end()
     yield tar.take()
 
 
-async def _planned(store: Store, job_id: UUID) -> dict[tuple[str, int], str]:
-    """The task's digest, by each trial's task and rollout."""
+async def _planned_trials(store: Store, job_id: UUID) -> dict[tuple[str, int], str]:
+    """Map the task and rollout of each of a job's trials to the task's digest."""
     planned: dict[tuple[str, int], str] = {}
     after = None
     while True:

@@ -1,13 +1,17 @@
-"""Brings every job to its end: samples, the final evaluation, traces, deliveries, failover, and expiry."""
+"""The harvester role: the background work that follows a trial's end."""
 
+from collections.abc import Iterable
 from uuid import UUID
 
 import anyio
 import structlog
 
+from trialyard.domain.attempts.record import Step, StepName
+from trialyard.domain.attempts.usage import Usage
 from trialyard.domain.deliveries import Delivery
 from trialyard.domain.errors import UnavailableError
-from trialyard.harvest.samples import to_sample
+from trialyard.domain.evaluations.evaluation import Sample, SampleInfo
+from trialyard.domain.resources import Attempt, Trial
 from trialyard.settings import Settings
 from trialyard.store.evaluations.harvest import SAMPLE_BATCH
 from trialyard.store.outbox.pending import TRACE
@@ -16,26 +20,30 @@ from trialyard.store.postgres.notifier import Listener
 from trialyard.store.postgres.periodic import PeriodicTask
 from trialyard.store.queue.failover import fail_over
 from trialyard.store.store import Store
-from trialyard.tracing.sender import TraceSender, tracing_is_on
+from trialyard.tracing.otlp_settings import tracing_is_on
+from trialyard.tracing.sender import TraceSender
 
 _POLL_SECONDS = 1.0
 _HARVEST_SECONDS = 0.5
-_LOOK_SECONDS = 0.05
-_LAST_TRACE_SECONDS = 5
-_LAST_DELIVERY_SECONDS = 20
+_FLUSH_POLL_SECONDS = 0.05
+_FLUSH_TRACES_SECONDS = 5
+_FLUSH_SECONDS = 20
 
 logger = structlog.get_logger()
 
 
 class Harvester:
+    """Stores samples, finalizes evaluations, sends traces and deliveries, fails over leases and expires files."""
+
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
         self._settings = settings
         self._tracing = tracing_is_on()
         self._only_job: UUID | None = None
-        self._watching_since: float | None = None
+        self._connected_since: float | None = None
 
     async def run(self, only_job: UUID | None = None) -> None:
+        """Run until cancelled. With `only_job`, work on that job alone, and neither deliver nor remove anything."""
         self._only_job = only_job
         notifications = self._store.notifier
         with notifications.listen(notifier.HARVEST) as finished, notifications.listen(notifier.REMOVE) as deleted:
@@ -49,31 +57,32 @@ class Harvester:
                     group.start_soon(self._send_deliveries, None)
 
     async def harvest(self) -> bool:
+        """Make one pass over cancelled and finished trials and ended jobs, and return whether more may be waiting."""
         harvest, only_job = self._store.harvest, self._only_job
         if not await harvest.has_work(only_job):
             return False
         cancelled = await harvest.cancel_queued(only_job)
-        filed = await harvest.file_samples(to_sample, only_job, trace=self._tracing)
+        stored = await harvest.file_samples(to_sample, only_job, trace=self._tracing)
         if ended := await harvest.finalize_one(only_job):
             logger.info("job.ended", job_id=str(ended[0]), state=str(ended[1]))
-        return bool(cancelled or filed == SAMPLE_BATCH or ended)
+        return bool(cancelled or stored == SAMPLE_BATCH or ended)
 
     async def deliver_briefly(self, only: UUID) -> tuple[int, list[Delivery]]:
-        """For a process that is about to exit. How many traces are left in the outbox, and which deliveries.
+        """Spend a few seconds sending what waits for one evaluation or destination, before the process exits.
 
-        `only` is an evaluation or a destination.
+        Return the number of traces and the deliveries that are still in the outbox.
         """
         outbox, deliveries = self._store.outbox, self._store.deliveries
         async with anyio.create_task_group() as group:
             group.start_soon(self._send_traces, only)
             if await deliveries.leases.any_untried(only):
                 group.start_soon(self._send_deliveries, only)
-            with anyio.move_on_after(_LAST_DELIVERY_SECONDS):
-                with anyio.move_on_after(_LAST_TRACE_SECONDS):
+            with anyio.move_on_after(_FLUSH_SECONDS):
+                with anyio.move_on_after(_FLUSH_TRACES_SECONDS):
                     while self._tracing and await outbox.waiting(TRACE, only):  # noqa: ASYNC110
-                        await anyio.sleep(_LOOK_SECONDS)
+                        await anyio.sleep(_FLUSH_POLL_SECONDS)
                 while await deliveries.leases.any_untried(only):  # noqa: ASYNC110
-                    await anyio.sleep(_LOOK_SECONDS)
+                    await anyio.sleep(_FLUSH_POLL_SECONDS)
             group.cancel_scope.cancel()
         return await outbox.waiting(TRACE, only), await deliveries.undelivered(only)
 
@@ -99,18 +108,62 @@ class Harvester:
         return await removal.delete_blobs() or expired or settled
 
     async def _fail_over(self) -> bool:
-        """Workers get a whole window to come back in, counted from when this process could see them."""
+        """Take back the trials of lost workers. After a Postgres outage, workers first get a full window to return."""
         window = self._settings.failover_sec
         try:
             await self._store.database.ping()
         except UnavailableError:
-            self._watching_since = None
+            self._connected_since = None
             raise
-        self._watching_since = self._watching_since or anyio.current_time()
-        if anyio.current_time() - self._watching_since < window:
+        self._connected_since = self._connected_since or anyio.current_time()
+        if anyio.current_time() - self._connected_since < window:
             return False
         taken = await fail_over(self._store.database, window, self._settings.retry_delay_sec, self._only_job)
         for lease in taken:
             ids = {"job_id": lease.job_id, "trial_id": lease.trial_id, "attempt_id": lease.attempt_id}
             logger.warning("attempt.abandoned", **{key: str(value) for key, value in ids.items()})
         return bool(taken)
+
+
+def to_sample(position: int, trial: Trial) -> Sample:
+    info = SampleInfo(
+        state=trial.state,
+        trial_id=trial.id,
+        task_digest=trial.task_digest,
+        fault=trial.fault,
+        attempts=len(trial.attempts),
+        finished_at=trial.finished_at,
+    )
+    if trial.attempts:
+        last = trial.attempts[-1]
+        agent_steps = [step for attempt in trial.attempts for step in attempt.steps if step.name == StepName.AGENT]
+        from_attempt = {
+            "started_at": trial.attempts[0].started_at,
+            "duration_sec": _seconds(trial.attempts),
+            "agent_sec": _seconds(agent_steps) if agent_steps else None,
+            # The trial's own id, so that a trace that is sent twice is still one trace.
+            "trace_id": trial.id.hex,
+            "timed_out": last.timed_out,
+            "exit_code": _exit_code(last),
+            "out_of_memory": last.out_of_memory,
+            "image": last.image.id if last.image else None,
+            "usage": Usage.total(attempt.usage for attempt in trial.attempts if attempt.usage),
+            "spend_limit_reached": last.spend_limit_reached,
+            "transcript": last.transcript,
+            "isolation": last.isolation,
+            "notes": last.notes,
+        }
+        info = info.model_copy(update=from_attempt)
+    return Sample(
+        position=position, task=trial.task, rollout=trial.rollout, reward=trial.reward, rewards=trial.rewards, info=info
+    )
+
+
+def _exit_code(attempt: Attempt) -> int | None:
+    """Return the agent's exit code. A later stage that succeeds must not hide a failure in an earlier one."""
+    failed = (stage.exit_code for stage in reversed(attempt.stages) if stage.exit_code and not stage.timed_out)
+    return attempt.exit_code or next(failed, attempt.exit_code)
+
+
+def _seconds(parts: Iterable[Attempt | Step]) -> float:
+    return sum(max((part.finished_at - part.started_at).total_seconds(), 0) for part in parts if part.finished_at)

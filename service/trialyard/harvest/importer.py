@@ -1,4 +1,4 @@
-"""Files a Harbor job folder: one evaluation for each agent and model in it."""
+"""Imports a Harbor job folder as one evaluation for each agent and model in it."""
 
 import re
 import sqlite3
@@ -27,7 +27,7 @@ from trialyard.settings import Settings
 from trialyard.store.evaluations.imports import Batch
 from trialyard.store.evaluations.ingest import NewEvaluation
 from trialyard.store.store import Store
-from trialyard.tracing.sender import tracing_is_on
+from trialyard.tracing.otlp_settings import tracing_is_on
 
 _CHECKSUM = re.compile("[0-9a-f]{64}")
 _BATCH = 250
@@ -36,9 +36,11 @@ _TASKS_NAMED = 50
 
 @dataclass(frozen=True)
 class ImportRequest:
+    """The options of an import."""
+
     benchmark: str
     version: VersionSummary | None
-    """If the request named one."""
+    """The version that the request named, if any."""
     ignore_checksums: bool
     reward_key: str | None
     name: str | None
@@ -54,23 +56,23 @@ class _Task:
 async def import_job(
     extracted: ExtractedJob, request: ImportRequest, store: Store, settings: Settings
 ) -> list[tuple[UUID, bool]]:
-    """Each evaluation, and whether it is new."""
+    """Store a job folder's evaluations. Return the id of each, and whether it is new."""
     with ExitStack() as stack:
         index = stack.enter_context(closing(sqlite3.connect("", check_same_thread=False)))
         job = JobReader(lambda: stack.enter_context(tempfile.TemporaryFile(dir=settings.home, buffering=CHUNK)), index)
         try:
             await anyio.to_thread.run_sync(job.read, extracted, request.reward_key)
-            version = request.version or await _proven_version(job, request.benchmark, store)
+            version = request.version or await _version_by_checksums(job, request.benchmark, store)
             tasks = await _name_tasks(job, version, store, ignore_checksums=request.ignore_checksums)
-            if original := await _original(job, version, store):
+            if original := await _exported_from(job, version, store):
                 return [(original, False)]
-            return [await _file(job, group, tasks, version, request, store) for group in job.groups]
+            return [await _store_group(job, group, tasks, version, request, store) for group in job.groups]
         except sqlite3.OperationalError as error:
             raise UnavailableError(f"The import could not be written to disk: {error}") from None
 
 
-async def _proven_version(job: JobReader, benchmark: str, store: Store) -> VersionSummary | None:
-    """Not simply the latest, which old results were never measured on."""
+async def _version_by_checksums(job: JobReader, benchmark: str, store: Store) -> VersionSummary | None:
+    """Find the version whose tasks have the job's checksums. The latest may not be the one that the job ran."""
     checksums = {reference.checksum for reference in job.references if not reference.guessed}
     if checksums and (found := await store.imports.version_with(benchmark, checksums)):
         return await store.versions.resolve(benchmark, str(found))
@@ -83,8 +85,8 @@ async def _proven_version(job: JobReader, benchmark: str, store: Store) -> Versi
     return None
 
 
-async def _original(job: JobReader, version: VersionSummary | None, store: Store) -> UUID | None:
-    """The evaluation that this is an export of, which a leaderboard must not have twice."""
+async def _exported_from(job: JobReader, version: VersionSummary | None, store: Store) -> UUID | None:
+    """Return the evaluation that this folder is an export of, so that a leaderboard does not list it twice."""
     with suppress(NotFoundError):
         if version and job.exported and (known := await store.evaluations.get(job.exported.id)).finished_at:
             is_same = (known.pin.benchmark.version_id, known.pin.reward_key) == (version.id, job.reward_key)
@@ -95,7 +97,7 @@ async def _original(job: JobReader, version: VersionSummary | None, store: Store
 async def _name_tasks(
     job: JobReader, version: VersionSummary | None, store: Store, *, ignore_checksums: bool
 ) -> list[_Task]:
-    """One for each of the job's references."""
+    """Match each of the job's task references to a task of the version, and return them in the same order."""
     names = unique_names(job.references)
     if version is None or not version.task_count:
         return [_Task(name) for name in names]
@@ -122,7 +124,7 @@ async def _name_tasks(
     return tasks
 
 
-async def _file(
+async def _store_group(
     job: JobReader,
     group: TrialGroup,
     tasks: list[_Task],
@@ -145,7 +147,7 @@ async def _file(
         warnings=job.warnings,
     )
     state = EvaluationState.COMPLETED if group.graded else EvaluationState.FAILED
-    filed = await store.imports.file(
+    stored_id = await store.imports.file(
         new,
         _batches(job, group, tasks, new.id),
         group.blob,
@@ -153,7 +155,7 @@ async def _file(
         reported_avg_reward=group.reported_mean,
         trace=tracing_is_on(),
     )
-    return filed, filed == new.id
+    return stored_id, stored_id == new.id
 
 
 def _pin(job: JobReader, group: TrialGroup, tasks: list[_Task], benchmark: NamedBenchmark) -> EvaluationPin:
@@ -172,9 +174,9 @@ def _pin(job: JobReader, group: TrialGroup, tasks: list[_Task], benchmark: Named
     # Harbor installs an agent's latest release, which can change while a job runs.
     version = shorten(", ".join(sorted(group.versions)), 200) or UNKNOWN
     counted = []
-    for key, treatment in group.settings.items():
-        agent = treatment.agent.model_copy(update={"version": version})
-        counted.append((EvaluationPin(**treatment.parts() | found | {"agent": agent}), group.settings_counts[key]))
+    for key, trial_settings in group.settings.items():
+        agent = trial_settings.agent.model_copy(update={"version": version})
+        counted.append((EvaluationPin(**trial_settings.parts() | found | {"agent": agent}), group.settings_counts[key]))
     return merge_pins(counted)
 
 

@@ -1,4 +1,4 @@
-"""The standard OTEL_* variables that say where spans go, and how."""
+"""Reads the standard OTEL_* environment variables."""
 
 import math
 import os
@@ -20,17 +20,19 @@ _DEFAULT_ENDPOINT = "http://localhost:4318"
 
 @dataclass(frozen=True)
 class OtlpSettings:
+    """Where spans are sent, and how."""
+
     url: str = field(repr=False)
     headers: dict[str, str] = field(repr=False)
     timeout: float
     compression: str
     tls: ssl.SSLContext | None
     ignored: list[str]
-    """What is wrong with the variables whose default applies instead, as the standard asks."""
+    """A message for each invalid variable that was replaced by its default, as the standard requires."""
 
 
 def tracing_is_on() -> bool:
-    """Raises if the variables cannot be used, so that a process says so as it starts."""
+    """Return whether to send spans. Raise `SetupError` for unusable variables, so that a process fails at its start."""
     if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return False
     exporters = os.environ.get("OTEL_TRACES_EXPORTER", "").lower().replace(",", " ").split()
@@ -78,7 +80,7 @@ def _url() -> str:
 
 
 def _headers() -> dict[str, str]:
-    """The SDK's parser logs an entry that it cannot read, key and all."""
+    """Parse the headers. The SDK's parser is not used, because it logs an invalid entry with its credentials."""
     headers = {}
     for number, entry in enumerate(filter(str.strip, _setting("HEADERS").split(",")), 1):
         name, equals, value = (unquote(part).strip() for part in entry.partition("="))
@@ -89,7 +91,7 @@ def _headers() -> dict[str, str]:
 
 
 def _timeout() -> float | None:
-    """The standard counts in milliseconds and Python's SDK in seconds, so both are in use."""
+    """Return the timeout in seconds. The standard uses milliseconds and Python's SDK seconds, so accept both."""
     if not (text := _setting("TIMEOUT")):
         return TIMEOUT_SECONDS
     if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):

@@ -26,7 +26,7 @@ from trialyard.store.postgres import schema
 from trialyard.store.postgres.database import LONG
 from trialyard.store.store import open_store
 from trialyard.system.outbound import OutboundConfig
-from trialyard.tracing.sender import tracing_is_on
+from trialyard.tracing.otlp_settings import tracing_is_on
 
 _LEAST_FREE_MB = 512
 

@@ -1,1 +1,1 @@
-"""Files final evaluations on a Gateway host."""
+"""Forwards final evaluations to a Gateway host."""

@@ -1,4 +1,4 @@
-"""What a Gateway host is told of an evaluation."""
+"""The request bodies that create an evaluation on a Gateway host, add its samples and finalize it."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -16,7 +16,7 @@ BATCH = 100
 _BATCH_BYTES = 900_000
 
 
-def creation(evaluation: Evaluation, version_id: str, started_at: datetime, filing: int) -> dict[str, object]:
+def create_body(evaluation: Evaluation, version_id: str, started_at: datetime, restarts: int) -> dict[str, object]:
     pin, metrics = evaluation.pin, evaluation.metrics
     ours = {
         "evaluationId": str(evaluation.id),
@@ -36,15 +36,15 @@ def creation(evaluation: Evaluation, version_id: str, started_at: datetime, fili
     }
     return {
         "versionId": version_id,
-        "idempotencyKey": f"{FORWARDED}{evaluation.id}" + (f"-{filing}" if filing else ""),
-        "startedAt": _moment(started_at),
+        "idempotencyKey": f"{FORWARDED}{evaluation.id}" + (f"-{restarts}" if restarts else ""),
+        "startedAt": _timestamp(started_at),
         "metadata": {"agent": pin.agent.name, "agentVersion": pin.agent.version, "trialyard": ours},
         **{key: value for key, value in known.items() if value},
     }
 
 
-def batch(evaluation: Evaluation, samples: Sequence[Sample], host_id: str) -> tuple[str, int]:
-    """A body with as many of them as fit, and the position of its last."""
+def samples_body(evaluation: Evaluation, samples: Sequence[Sample], host_id: str) -> tuple[str, int]:
+    """Return a body with as many of the samples as fit, and the position of the last of them."""
     taken: list[dict[str, JsonValue]] = []
     size = 0
     for sample in samples:
@@ -56,22 +56,22 @@ def batch(evaluation: Evaluation, samples: Sequence[Sample], host_id: str) -> tu
 
 
 def status_of(evaluation: Evaluation) -> str:
-    """The protocol has no cancelled evaluation, and as `COMPLETED` a part of a run would pass for the whole."""
+    """Return the host's status. It has none for cancelled, and `COMPLETED` would pass off a part as the whole."""
     return "COMPLETED" if evaluation.state is EvaluationState.COMPLETED else "FAILED"
 
 
-def ending(evaluation: Evaluation, finished_at: datetime) -> dict[str, object]:
+def finalize_body(evaluation: Evaluation, finished_at: datetime) -> dict[str, object]:
     cost = evaluation.metrics.cost_usd
     return {
         "status": status_of(evaluation),
         "metrics": metrics_to_wire(evaluation),
-        "completedAt": _moment(finished_at),
+        "completedAt": _timestamp(finished_at),
         **({"cost": {"totalUsd": cost}} if cost else {}),
     }
 
 
 def as_forwarded(evaluation: Evaluation, sample: Sample) -> Sample:
-    """One that a retry has kept gets a new trace: its own may be on the host, in the earlier evaluation's session."""
+    """Give a new trace id to a sample that a retry kept. The host may have the old one under the earlier evaluation."""
     info = sample.info
     is_kept = evaluation.origin is Origin.JOB and info.finished_at and info.finished_at < evaluation.created_at
     if not (is_kept and info.trace_id):
@@ -91,5 +91,5 @@ def _sample(evaluation: Evaluation, sample: Sample, host_id: str) -> dict[str, J
     return wire | {"info": ours | (info if isinstance(info, dict) else {})}
 
 
-def _moment(time: datetime) -> str:
+def _timestamp(time: datetime) -> str:
     return time.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -1,4 +1,4 @@
-"""Sends a Gateway host the traces of an evaluation that is filed there. One that it rejects holds up no other."""
+"""Sends the traces of a forwarded evaluation to the Gateway host."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,9 +7,9 @@ from http import HTTPStatus
 from opentelemetry.sdk.trace import ReadableSpan
 from pydantic import Field
 
+from trialyard.deliveries.client import PermanentError, TransientError
 from trialyard.deliveries.forwarding import bodies
-from trialyard.deliveries.forwarding.host import can_pass
-from trialyard.deliveries.outgoing import RefusedError, UndeliveredError
+from trialyard.deliveries.forwarding.host import is_transient
 from trialyard.domain.errors import TrialyardError
 from trialyard.domain.evaluations.episodes import Episode
 from trialyard.domain.evaluations.evaluation import Evaluation
@@ -19,15 +19,17 @@ from trialyard.tracing.otlp import Collector, CollectorError
 from trialyard.tracing.spans import episode_spans
 
 _SPANS_AT_ONCE = 500
-# So many in a row are not about the traces.
-_MOST_REJECTIONS = 12
+# This many rejections in a row mean that the host is at fault, not the traces.
+_MAX_REJECTIONS = 12
 
 
 class TraceProgress(Value):
+    """Which of an evaluation's traces a host has received."""
+
     until: int = -1
-    """The position of the last sample that has been dealt with."""
+    """The position of the last sample that has been tried."""
     unfinished: dict[int, int] = Field(default_factory=dict)
-    """Those up to there that have not arrived whole, with how many of their spans have."""
+    """For each incomplete trace up to `until`, by position, how many of its spans have arrived."""
 
 
 @dataclass
@@ -38,18 +40,20 @@ class _Trace:
 
 
 @dataclass
-class HostTraces:
+class TraceForwarder:
+    """Sends an evaluation's traces in order, and then retries the incomplete ones. A rejected trace blocks no other."""
+
     store: Store
     collector: Collector
     evaluation: Evaluation
     host_id: str
-    at: TraceProgress
+    progress: TraceProgress
     save: Callable[[TraceProgress], Awaitable[None]]
     _rejections: list[CollectorError] = field(default_factory=list)
     _in_a_row: int = 0
 
     async def send(self) -> None:
-        earlier = sorted(self.at.unfinished)
+        earlier = sorted(self.progress.unfinished)
         try:
             while traces := await self._next():
                 await self._send(traces)
@@ -57,13 +61,13 @@ class HostTraces:
                 episodes = await self.store.episodes.at(self.evaluation.id, [position])
                 await self._send([await self._build(episode) for episode in episodes])
         except CollectorError as error:
-            raise _explained(error, "not all its spans") from None
+            raise _as_delivery_error(error, "not all its spans") from None
         if self._rejections:
-            raise _explained(self._rejections[0], f"not {plural(len(self._rejections), 'trace')} of it")
+            raise _as_delivery_error(self._rejections[0], f"not {plural(len(self._rejections), 'trace')} of it")
 
     async def _next(self) -> list[_Trace]:
         traces: list[_Trace] = []
-        after, spans = self.at.until, 0
+        after, spans = self.progress.until, 0
         while not traces and (episodes := await self.store.episodes.after(self.evaluation.id, after, bodies.BATCH)):
             for episode in episodes:
                 after = episode.sample.position
@@ -73,49 +77,44 @@ class HostTraces:
         return traces
 
     async def _build(self, episode: Episode) -> _Trace:
-        there = replace(episode, sample=bodies.as_forwarded(self.evaluation, episode.sample))
-        spans = await episode_spans(self.store, self.evaluation, there, session_of=self.host_id)
+        forwarded = replace(episode, sample=bodies.as_forwarded(self.evaluation, episode.sample))
+        spans = await episode_spans(self.store, self.evaluation, forwarded, session_of=self.host_id)
         # It has fewer than were sent if its files have expired since.
         position = episode.sample.position
-        return _Trace(position, spans, min(self.at.unfinished.get(position, 0), len(spans)))
+        return _Trace(position, spans, min(self.progress.unfinished.get(position, 0), len(spans)))
 
     async def _send(self, traces: Sequence[_Trace]) -> None:
-        owners = [trace for trace in traces for _ in trace.spans[trace.sent :]]
-        done = 0
-
-        async def note(count: int) -> None:
-            nonlocal done
-            for owner in owners[done:count]:
-                owner.sent += 1
-                self._note(owner)
-            done, self._in_a_row = count, 0
-            await self.save(self.at)
-
         try:
-            await self.collector.send([span for trace in traces for span in trace.spans[trace.sent :]], 0, note)
+            await self.collector.send_traces(traces, self._on_progress)
         except CollectorError as error:
-            if not error.is_rejection or self._in_a_row >= _MOST_REJECTIONS:
+            if not error.is_rejection or self._in_a_row >= _MAX_REJECTIONS:
                 raise
             left = [trace for trace in traces if trace.sent < len(trace.spans)]
             if len(left) > 1:
                 await self._send(left[: len(left) // 2])
                 return await self._send(left[len(left) // 2 :])
-            # Saved only with the next that arrives, or a host that rejects all would never be backed off from.
-            self._note(left[0])
+            # Saved only with the next success: saving resets the back-off, which a failing host must not do.
+            self._record(left[0])
             self._rejections.append(error)
             self._in_a_row += 1
 
-    def _note(self, trace: _Trace) -> None:
-        unfinished = self.at.unfinished | {trace.position: trace.sent}
+    async def _on_progress(self, advanced: list[_Trace]) -> None:
+        for trace in advanced:
+            self._record(trace)
+        self._in_a_row = 0
+        await self.save(self.progress)
+
+    def _record(self, trace: _Trace) -> None:
+        unfinished = self.progress.unfinished | {trace.position: trace.sent}
         if trace.sent == len(trace.spans):
             del unfinished[trace.position]
-        self.at = TraceProgress(until=max(self.at.until, trace.position), unfinished=unfinished)
+        self.progress = TraceProgress(until=max(self.progress.until, trace.position), unfinished=unfinished)
 
 
-def _explained(error: CollectorError, missing: str) -> TrialyardError:
+def _as_delivery_error(error: CollectorError, missing: str) -> TrialyardError:
     message = f"The evaluation is filed, but {missing}. {error}"
-    if error.status is None or can_pass(error.status):
-        return UndeliveredError(message, error.retry_after or 0)
+    if error.status is None or is_transient(error.status):
+        return TransientError(message, error.retry_after or 0)
     if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
-        return RefusedError("The evaluation is filed, but there is no OTLP route; set spans_url, or turn spans off")
-    return RefusedError(message)
+        return PermanentError("The evaluation is filed, but there is no OTLP route; set spans_url, or turn spans off")
+    return PermanentError(message)

@@ -1,4 +1,4 @@
-"""Finds a version on a Gateway host by its content hash, and pushes it if it is not there."""
+"""Makes sure that a Gateway host has the benchmark version that an evaluation measured."""
 
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -12,8 +12,8 @@ from uuid import UUID
 
 import anyio
 
+from trialyard.deliveries.client import PermanentError, TransientError
 from trialyard.deliveries.forwarding.host import GatewayHost
-from trialyard.deliveries.outgoing import RefusedError, UndeliveredError
 from trialyard.domain.errors import InvalidError, UnavailableError
 from trialyard.domain.tasks.versions import VersionSummary
 from trialyard.formats.archives.tree import CHUNK
@@ -23,35 +23,37 @@ from trialyard.store.benchmarks.versions import Versions
 T = TypeVar("T")
 
 
-class HostVersions:
+class VersionForwarder:
+    """Finds a version on a Gateway host by its content hash, and pushes it if it is not there."""
+
     def __init__(self, versions: Versions, home: Path) -> None:
         self._versions = versions
         self._home = home
         self._hashes: dict[UUID, str] = {}
 
     async def find_or_push(self, host: GatewayHost, version: VersionSummary, *, may_push: bool) -> str:
-        """Its id there."""
+        """Return the version's id on the host."""
         if version.id not in self._hashes:
             self._hashes[version.id] = await self._from_bundle(version, gateway_hash)
         wanted = self._hashes[version.id]
         if found := await _resolve(host, version.benchmark, wanted):
             return found
         if not may_push:
-            raise RefusedError(
+            raise PermanentError(
                 f"The host has no version of {version.benchmark} with the content hash {wanted}, "
                 "and push_versions is off"
             )
         await self._push(host, version)
         if found := await _resolve(host, version.benchmark, wanted):
             return found
-        raise UndeliveredError(f"The version was pushed, but the host has none with its content hash {wanted}")
+        raise TransientError(f"The version was pushed, but the host has none with its content hash {wanted}")
 
     async def _push(self, host: GatewayHost, version: VersionSummary) -> None:
         container = await host.post("name the benchmark", "resolve", dict.fromkeys(("slug", "name"), version.benchmark))
         with self._spool() as packed:
             archive = await self._from_bundle(version, partial(pack_for_gateway, target=packed, with_manifest=True))
             # A branch of its own, and never by force: an old version must not become the tip of anybody's.
-            place = {"branch": f"trialyard-{archive.content_hash[:12]}", "baseVersionId": None}
+            branch = {"branch": f"trialyard-{archive.content_hash[:12]}", "baseVersionId": None}
             described = {
                 "containerId": container["containerId"],
                 "contentHash": archive.content_hash,
@@ -61,12 +63,12 @@ class HostVersions:
                 "fileManifest": archive.manifest,
                 "changeReason": f"Version {version.number} in Trialyard, {version.digest}",
             }
-            draft = await host.post("add the version", "versions", described | place)
+            draft = await host.post("add the version", "versions", described | branch)
             if url := draft.get("uploadUrl"):
                 await host.upload(url, _chunks(packed), archive.size, archive.sha256)
         try:
-            await host.post("finalize the version", f"versions/{quote(draft['versionId'], safe='')}/finalize", place)
-        except RefusedError as error:
+            await host.post("finalize the version", f"versions/{quote(draft['versionId'], safe='')}/finalize", branch)
+        except PermanentError as error:
             # Another daemon may have pushed it meanwhile.
             if error.status != HTTPStatus.CONFLICT or not await _resolve(host, version.benchmark, archive.content_hash):
                 raise
@@ -78,7 +80,7 @@ class HostVersions:
             try:
                 return await read_capped(partial(use, bundle), version.size, self._home)
             except InvalidError as error:
-                raise RefusedError(str(error)) from None
+                raise PermanentError(str(error)) from None
 
     @contextmanager
     def _spool(self) -> Iterator[IO[bytes]]:
@@ -92,12 +94,12 @@ class HostVersions:
 async def _resolve(host: GatewayHost, slug: str, wanted: str) -> str | None:
     try:
         found = await host.post("find the version", "resolve-version", {"slug": slug, "ref": wanted})
-    except RefusedError as error:
+    except PermanentError as error:
         if error.status == HTTPStatus.NOT_FOUND:
             return None
         raise
     if found.get("contentHash") != wanted:
-        raise RefusedError(f"Asked for the version with the content hash {wanted}, the host gave one without it")
+        raise PermanentError(f"Asked for the version with the content hash {wanted}, the host gave one without it")
     return found["versionId"]
 
 

@@ -1,4 +1,4 @@
-"""An evaluation's figures by task, and by what its tasks say of themselves."""
+"""An evaluation's figures by task, and by the tasks' metadata."""
 
 from pydantic import Field
 
@@ -13,13 +13,17 @@ MAX_USEFUL_VALUES = 200
 
 
 class Score(Value):
-    n: int = Field(description="Samples.")
+    """The counts and the mean reward of some samples."""
+
+    n: int = Field(description="The number of samples.")
     graded: int
     correct: int
     avg_reward: float | None
 
 
 class TaskScore(Score):
+    """The figures of one task in an evaluation."""
+
     task: str
     digest: str | None
     ungraded: int
@@ -34,7 +38,9 @@ class TaskScore(Score):
 
 
 class Group(Score):
-    key: str = Field(description="Of the tasks' metadata.")
+    """The figures of the tasks that share one value of a metadata key."""
+
+    key: str = Field(description="A key of the tasks' metadata.")
     value: str | None = Field(description="Null for the tasks that have none.")
     tasks: int
     interval: Interval | None

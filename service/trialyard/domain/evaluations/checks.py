@@ -1,4 +1,4 @@
-"""What `trialyard check` finds, and what the trials of the oracle and of nop say about a task."""
+"""The findings of `trialyard check`, and the rules that derive them from trials of the oracle and nop agents."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -13,12 +13,16 @@ from trialyard.domain.values import Value, shorten
 
 
 class Level(StrEnum):
+    """How serious a finding is. Only an error fails the check."""
+
     ERROR = "error"
     WARNING = "warning"
     NOTE = "note"
 
 
 class Rule(StrEnum):
+    """The rule that produced a finding."""
+
     BROKEN = "broken"
     FORMAT = "format"
     LEAK = "leak"
@@ -31,16 +35,20 @@ class Rule(StrEnum):
 
 
 class CheckFinding(Finding):
+    """One thing that `trialyard check` found, with its level and rule."""
+
     level: Level
     rule: Rule
 
 
 class Report(Value):
+    """The result of `trialyard check` for one benchmark."""
+
     benchmark: str
     tasks: list[str]
     findings: list[CheckFinding]
     jobs: dict[str, UUID]
-    """By agent."""
+    """The id of the job that each agent ran."""
     interrupted: bool
 
     @computed_field  # type: ignore[prop-decorator]
@@ -50,7 +58,7 @@ class Report(Value):
 
 
 def judge(task: str, oracle: Sequence[Sample], nop: Sequence[Sample]) -> list[CheckFinding]:
-    """Only graded trials say anything about the solution or the tests."""
+    """Return what a task's oracle and nop samples show. Only graded ones say anything about its solution or tests."""
     found = [*_scores(oracle, nop), *_ungraded("oracle", oracle), *_ungraded("nop", nop)]
     return [CheckFinding(level=level, rule=rule, task=task, message=message) for level, rule, message in found]
 

@@ -1,4 +1,4 @@
-"""Two evaluations side by side."""
+"""Compares two evaluations task by task."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -20,6 +20,8 @@ FEWEST_FOR_A_VERDICT = 6
 
 
 class TaskResult(NamedTuple):
+    """One task's rewards in one evaluation, which are the input of a comparison."""
+
     digest: str | None
     graded: int
     correct: int
@@ -33,6 +35,8 @@ class TaskResult(NamedTuple):
 
 
 class Verdict(StrEnum):
+    """Whether evaluation B is significantly better or worse than A."""
+
     BETTER = "better"
     WORSE = "worse"
     INCONCLUSIVE = "inconclusive"
@@ -40,6 +44,8 @@ class Verdict(StrEnum):
 
 
 class Side(Value):
+    """One of the two evaluations in a comparison."""
+
     id: UUID
     name: str | None
     state: EvaluationState
@@ -50,29 +56,39 @@ class Side(Value):
 
 
 class TaskSide(Value):
+    """One task's result in one of the two evaluations."""
+
     mean: float
     graded: int
     correct: int
-    positions: list[int] = Field(description="Of graded samples. The first of each side show the change best.")
+    positions: list[int] = Field(description="The positions of graded samples. The first shows the change best.")
 
 
 class TaskChange(Value):
+    """A task whose result differs between A and B."""
+
     task: str
     a: TaskSide
     b: TaskSide
 
 
 class Changes(Value):
+    """The tasks that changed in one way."""
+
     count: int
     items: list[TaskChange] = Field(description="Up to `limit`, the largest change first.")
 
 
 class Names(Value):
+    """A number of tasks, and the names of the first of them."""
+
     count: int
     items: list[str] = Field(description="Up to `limit`.")
 
 
 class LeftOut(Value):
+    """The tasks that could not be paired, by reason."""
+
     changed: Names = Field(description="The two versions have different content under this name.")
     only_in_a: Names
     only_in_b: Names
@@ -82,20 +98,24 @@ class LeftOut(Value):
 
 
 class PinDifference(Value):
+    """A field that differs between the two evaluations' pins."""
+
     field: str
     a: JsonValue
     b: JsonValue
 
 
 class Comparison(Value):
+    """A paired comparison of evaluation B with the baseline A."""
+
     a: Side
     b: Side
-    verdict: Verdict = Field(description="Of B against A, at the 5% level.")
-    paired: int = Field(description="Tasks.")
+    verdict: Verdict = Field(description="How B compares with A, at the 5% level.")
+    paired: int = Field(description="The number of paired tasks.")
     tasks_checked: bool = Field(description="False if tasks were paired by name alone.")
     difference: Difference | None
     fixed: Changes = Field(description="Most graded samples are correct in B, and not in A.")
-    broken: Changes = Field(description="The reverse.")
+    broken: Changes = Field(description="Most graded samples are correct in A, and not in B.")
     improved: Changes = Field(description="Other tasks with a higher mean in B.")
     worsened: Changes
     left_out: LeftOut
@@ -113,7 +133,7 @@ Positions = Mapping[str, list[int]]
 
 
 def compare(a: Evaluation, b: Evaluation, in_a: Results, in_b: Results, limit: int) -> Comparison:
-    """The `positions` are left empty."""
+    """Pair two evaluations' tasks and test the difference. `with_positions` fills in the `positions` afterwards."""
     pinned, same_version = a.pinned and b.pinned, a.pin.benchmark.digest == b.pin.benchmark.digest
     left_out: defaultdict[str, list[str]] = defaultdict(list)
     moved: defaultdict[str, list[tuple[float, str]]] = defaultdict(list)

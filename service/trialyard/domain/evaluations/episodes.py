@@ -1,4 +1,4 @@
-"""A sample with all that is kept of how it came about, whether it ran here or was imported."""
+"""Episodes, which are what exports and traces are built from."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -16,7 +16,7 @@ STATE_FILE = "verifier/state.json"
 
 
 class ImportedStep(Value):
-    """Named `start`, `agent_setup`, `agent` or `verify`. Its budget is not known."""
+    """A step of an imported trial: `start`, `agent_setup`, `agent` or `verify`."""
 
     name: str
     stage: str | None = None
@@ -25,29 +25,35 @@ class ImportedStep(Value):
 
 
 class ImportedException(Value):
+    """The exception that ended an imported trial."""
+
     type: str
     message: str
 
 
 class Imported(Value):
+    """The steps, stages and files of a trial that ran elsewhere."""
+
     steps: list[ImportedStep] = Field(default_factory=list)
     stages: list[StageResult] = Field(default_factory=list)
     exception: ImportedException | None = None
     files: list[StoredFile] = Field(default_factory=list)
     unchecked: list[str] = Field(default_factory=list)
-    """Transcripts that are as the agent wrote them, and are mended when they are asked for."""
+    """The paths of transcripts that are stored as the agent wrote them, and are repaired when read."""
 
 
 @dataclass(frozen=True)
 class Episode:
+    """A sample with the record of how it came about: its trial, or what was imported with it."""
+
     evaluation_id: UUID
     sample: Sample
     trial: Trial | None = None
-    """Unless its job has been deleted, or there was none."""
+    """None if its job has been deleted, or if it had no job."""
     imported: Imported | None = None
 
     def stages(self, attempt: int | None = None) -> list[StageResult]:
-        """Of that attempt, or of the last. Each keeps its files under `steps/NAME/`."""
+        """Return the stages of an attempt, by default the last. Each keeps its files under `steps/NAME/`."""
         if self.trial and self.trial.attempts:
             return self.trial.attempts[(attempt or 0) - 1].stages
         return self.imported.stages if self.imported else []

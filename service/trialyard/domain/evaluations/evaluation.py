@@ -18,6 +18,8 @@ from trialyard.domain.values import Value
 
 
 class EvaluationState(StrEnum):
+    """Whether an evaluation is still running, or how it ended."""
+
     RUNNING = "running"
     COMPLETED = "completed"
     FAILED = "failed"
@@ -25,22 +27,26 @@ class EvaluationState(StrEnum):
 
 
 class Origin(StrEnum):
+    """Where an evaluation's results came from: a job, an import, or a Gateway client."""
+
     JOB = "job"
     IMPORT = "import"
     GATEWAY = "gateway"
 
 
 class Evaluation(Value):
+    """The results of one agent and model on one benchmark. Once final, it never changes."""
+
     id: UUID
     name: str | None
     job_id: UUID | None
-    origin: Origin = Field(description="Unless it is `job`, Trialyard ran nothing, and the pin is the filer's word.")
+    origin: Origin = Field(description="Unless it is `job`, Trialyard ran nothing and has not verified the pin.")
     state: EvaluationState
     pin: EvaluationPin
     metrics: Metrics
     error: str | None = Field(description="Why it is `failed`.")
     warnings: list[Finding] = Field(description="What could not be read of an import.")
-    traceparent: str | None = Field(description="Of the request that made it.")
+    traceparent: str | None = Field(description="The `traceparent` header of the request that made it.")
     created_at: datetime
     finished_at: datetime | None
 
@@ -51,24 +57,26 @@ class Evaluation(Value):
 
 
 class SampleInfo(Value):
+    """The details of how a sample's trial ran."""
+
     state: TrialState
     trial_id: UUID | None = None
-    trial_name: str | None = Field(default=None, description="Of a trial that ran elsewhere.")
+    trial_name: str | None = Field(default=None, description="The name of a trial that ran elsewhere.")
     trace_id: str | None = None
     task_digest: str | None = None
     fault: Fault | None = None
-    recorded_reward: float | None = Field(default=None, description="Of an imported trial, if it does not count.")
-    recorded_rewards: Rewards | None = Field(default=None, description="Likewise.")
+    recorded_reward: float | None = Field(default=None, description="An imported reward that does not count.")
+    recorded_rewards: Rewards | None = Field(default=None, description="Imported rewards that do not count.")
     attempts: int = 0
     timed_out: bool = False
-    exit_code: int | None = Field(default=None, description="The agent's. Of several stages, the last that failed.")
+    exit_code: int | None = Field(default=None, description="The agent's exit code, in the last stage that failed.")
     out_of_memory: bool = False
     image: str | None = None
-    usage: Usage | None = Field(default=None, description="Of all its attempts.")
+    usage: Usage | None = Field(default=None, description="The tokens and cost of all its attempts.")
     started_at: datetime | None = None
     finished_at: datetime | None = None
-    duration_sec: float | None = Field(default=None, description="Of all its attempts, without time in the queue.")
-    agent_sec: float | None = Field(default=None, description="The agent's part of that.")
+    duration_sec: float | None = Field(default=None, description="The time of all attempts, without queueing.")
+    agent_sec: float | None = Field(default=None, description="The agent's part of `duration_sec`.")
     spend_limit_reached: bool = False
     transcript: TranscriptSummary | None = None
     isolation: Isolation | None = None
@@ -77,6 +85,8 @@ class SampleInfo(Value):
 
 
 class Sample(Value):
+    """The result of one trial in an evaluation."""
+
     position: int = Field(description="Its number in the evaluation.")
     task: str
     rollout: int

@@ -20,6 +20,8 @@ from trialyard.domain.values import Value, plural
 
 
 class Obstacle(StrEnum):
+    """The kind of reason why an evaluation is not ranked."""
+
     NOT_COMPLETED = "not_completed"
     SUPERSEDED = "superseded"
     CONTROL = "control"
@@ -35,11 +37,15 @@ class Obstacle(StrEnum):
 
 
 class Reason(Value):
+    """One reason why an evaluation is not ranked."""
+
     code: Obstacle
     message: str
 
 
 class Run(Value):
+    """The fields that identify an evaluation on a leaderboard."""
+
     evaluation_id: UUID
     job_id: UUID | None
     name: str | None
@@ -49,17 +55,19 @@ class Run(Value):
 
 
 class Candidate(Run):
+    """An evaluation of the version, with what is needed to decide whether it can be ranked."""
+
     pin: EvaluationPin
     metrics: Metrics | None
     role: str | None
-    """Of a job's agent."""
+    """The role of the agent, if the evaluation came from a job."""
     superseded_by: UUID | None
 
 
 class Entry(Run):
-    """One that is still running has no figures."""
+    """One evaluation on a leaderboard. It has no figures while it is running."""
 
-    rank: int | None = Field(description="Equal scores share one. Null if there are `reasons`.")
+    rank: int | None = Field(description="Equal scores share a rank. Null if there are `reasons`.")
     reasons: list[Reason] = Field(description="Why it is not ranked.")
     agent: str
     agent_version: str
@@ -79,7 +87,7 @@ class Entry(Run):
 
 
 class Leaderboard(Page[Entry]):
-    """The ranked come first, best first; then the others, newest first."""
+    """A version's evaluations: the ranked ones, best first, and then the others, newest first."""
 
     version: VersionSummary
     policy: Policy
@@ -91,6 +99,8 @@ class Leaderboard(Page[Entry]):
 
 @dataclass(frozen=True)
 class RankingRules:
+    """The conditions that an evaluation must meet to be ranked."""
+
     version: VersionSummary
     policy: Policy
     min_coverage: float
@@ -105,7 +115,7 @@ class RankingRules:
         if (run.role or pin.agent.name) in (Role.ORACLE, Role.NOP, Role.PROBE):
             yield Obstacle.CONTROL, f"{pin.agent.name} checks the tasks, and is not a contestant"
         if run.metrics:
-            yield from self._gaps(run.metrics)
+            yield from self._coverage_obstacles(run.metrics)
         if pin.policy != self.policy:
             yield Obstacle.POLICY, f"it ran under the {pin.policy} policy"
         if pin.reward_key != self.reward_key:
@@ -119,7 +129,7 @@ class RankingRules:
         elif pin.regrade_of:
             yield Obstacle.REGRADE, f"it is a regrade of evaluation {pin.regrade_of.evaluation_id}"
 
-    def _gaps(self, metrics: Metrics) -> Iterator[tuple[Obstacle, str]]:
+    def _coverage_obstacles(self, metrics: Metrics) -> Iterator[tuple[Obstacle, str]]:
         wanted, covered = self.version.task_count, metrics.tasks - metrics.foreign_tasks
         if not wanted:
             yield Obstacle.SUBSET, "the version lists no tasks, so no run is known to be complete"
@@ -137,13 +147,13 @@ class RankingRules:
 
 
 def _changed(overrides: Overrides) -> list[str]:
-    """A multiplier of 1 changes nothing."""
+    """Return the names of the overrides that have an effect. A multiplier of 1 has none."""
     given = overrides.model_dump(exclude_defaults=True, exclude={"imported"}) | overrides.imported
     return [name for name, value in given.items() if not (name.endswith("multiplier") and value == 1)]
 
 
 def rank(rules: RankingRules, runs: Iterable[Candidate], start: int, limit: int) -> Leaderboard:
-    """`runs` come newest first."""
+    """Return one page of the leaderboard. `runs` must be newest first."""
     entries = [_entry(run, [Reason(code=code, message=why) for code, why in rules.obstacles(run)]) for run in runs]
     # Among equals, the first to get there is listed first.
     ranked = sorted((each for each in reversed(entries) if not each.reasons), key=lambda each: -(each.score or 0))

@@ -12,6 +12,8 @@ from trialyard.domain.values import Value
 
 
 class Shown(StrEnum):
+    """A filter for the grid: the outcome that one of a task's trials must have."""
+
     ALL = "all"
     CORRECT = "correct"
     INCORRECT = "incorrect"
@@ -20,6 +22,8 @@ class Shown(StrEnum):
 
 
 class Cell(Value):
+    """The outcome of one trial in the grid."""
+
     position: int
     rollout: int
     trial_id: UUID | None
@@ -30,16 +34,22 @@ class Cell(Value):
 
 
 class GridRow(Value):
+    """One task's trials in the grid."""
+
     task: str
     cells: list[Cell]
 
 
 class Grid(Page[GridRow]):
-    tasks: int = Field(description="That match, on all pages.")
-    rollouts: int = Field(description="The most that a task has.")
+    """A page of an evaluation's trials, with a row for each task and a cell for each rollout."""
+
+    tasks: int = Field(description="The number of matching tasks on all pages.")
+    rollouts: int = Field(description="The most rollouts that any task has.")
 
 
 class Cause(StrEnum):
+    """Why a sample is not correct."""
+
     FAULT = "fault"
     SPEND_LIMIT = "spend_limit"
     TIMED_OUT = "timed_out"
@@ -50,17 +60,19 @@ class Cause(StrEnum):
 
 
 class Example(Value):
+    """One sample of a group of failures."""
+
     position: int
     task: str
     rollout: int
 
 
 class Failure(Value):
-    """Samples that are not correct, for one reason."""
+    """A group of samples that are not correct for the same reason."""
 
     cause: Cause
     state: TrialState
-    fault: Fault | None = Field(description="The first one's. The others' differ at most in numbers and paths.")
+    fault: Fault | None = Field(description="The first sample's fault. The others differ only in numbers and paths.")
     count: int
     tasks: int
     examples: list[Example]

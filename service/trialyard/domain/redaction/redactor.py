@@ -27,7 +27,7 @@ _BETWEEN_STRINGS = re.compile(
     rb"(?:[\s:,\[\]{}\d]|true|false|null|(?<=\d)[eE]|[-+.](?=\d|\Z))*+(?:t|tr|tru|f|fa|fal|fals|n|nu|nul)?"
 )
 _LAST_VALUE = re.compile(rb"[-+.\w]*[\s:,\[\]{}]*")
-"""For text that has been reversed."""
+"""Matches reversed text, to find the JSON value that ends it."""
 _OF_JSON = re.compile(rb'[,\[\]{}]|":|\s\s')
 _ONLY_PUNCTUATION = re.compile(rb"[^\s\w]{%d,}" % MIN_SECRET_LENGTH)
 _AFTER_STRING = re.compile(rb"\s*(?:[:,\]}]|\Z)")
@@ -38,10 +38,10 @@ _indexes: "WeakValueDictionary[frozenset[str], SecretIndex]" = WeakValueDictiona
 
 
 class Redactor:
-    """Redacts whole texts. `RedactedStream` takes one in chunks."""
+    """Replaces secrets in whole texts. `RedactedStream` does the same for a text that arrives in chunks."""
 
     def __init__(self, secrets: Iterable[str] = (), own: Iterable[str] = ()) -> None:
-        """Redactors with the same large `secrets` share one index of them, whatever their `own` are."""
+        """Hide both `secrets` and `own`. Redactors with the same large set of `secrets` share one index of it."""
         shared, others = _long_enough(secrets), _long_enough(own)
         groups = [shared, others] if sum(map(len, shared)) > _SHARED_INDEX_BYTES else [shared | others]
         self._groups = [group for group in groups if group]
@@ -54,11 +54,11 @@ class Redactor:
         return RedactedStream(self).end(data) if self._groups and len(data) >= MIN_SECRET_LENGTH else data
 
     def text(self, text: str) -> str:
-        """Text that is fit to store: redacted, valid UTF-8 and free of NUL."""
+        """Return text that is safe to store: redacted, valid UTF-8 and free of NUL."""
         return storable(self.data(storable(text).encode()).decode(errors="replace"))
 
     def has_whole_secret(self, text: str) -> bool:
-        """A text that only shares a part with a secret, such as the host of a URL, has none."""
+        """Return whether a text contains all of some secret, and not just a part such as a URL's host."""
         return any(secret in text for group in self._groups for secret in group)
 
 
@@ -75,15 +75,15 @@ def _index(secrets: frozenset[str]) -> "SecretIndex":
 
 
 class RedactedStream:
-    """Gives the same bytes as redacting the whole input at once."""
+    """Redacts a stream chunk by chunk, with the same result as redacting all of it at once."""
 
     def __init__(self, redactor: Redactor) -> None:
         self._indexes = redactor.indexes
         self._buffer = b""
         self._done = 0
-        """So much of the buffer has been dealt with, and is kept because a match may start in it."""
+        """The length of the processed start of the buffer, which is kept because a match may begin in it."""
         self._hidden = bytearray()
-        """A run of matches that may go on."""
+        """The current run of matched bytes, which the next chunk may extend."""
         self._before = b""
         """The last bytes before that run."""
         self.changed = False
@@ -91,28 +91,28 @@ class RedactedStream:
     def feed(self, data: bytes) -> bytes:
         if not self._indexes:
             return data
-        return b"".join(self._take(data[at : at + _SLICE_BYTES]) for at in range(0, len(data), _SLICE_BYTES))
+        return b"".join(self._process(data[at : at + _SLICE_BYTES]) for at in range(0, len(data), _SLICE_BYTES))
 
     def end(self, data: bytes = b"", *, cut: bool = False) -> bytes:
-        """The rest. After a cut it may be the first part of a secret, which is dropped."""
+        """Return the remaining output. If the input was `cut`, drop an ending that could be the start of a secret."""
         if not self._indexes:
             return data
         ready = self.feed(data[:-_SLICE_BYTES])
         if cut and len(self._buffer) - self._done > _HARMLESS_BYTES:
             self._buffer, self._done = b"", 0
-        return ready + self._take(data[-_SLICE_BYTES:], last=True) + self._replacement()
+        return ready + self._process(data[-_SLICE_BYTES:], last=True) + self._replacement()
 
-    def _take(self, data: bytes, *, last: bool = False) -> bytes:
-        from trialyard.domain.redaction.search import Search
+    def _process(self, data: bytes, *, last: bool = False) -> bytes:
+        from trialyard.domain.redaction.search import SecretSearch
 
         buffer, done, parts = self._buffer + data, self._done, list[bytes]()
-        search = Search(self._indexes, buffer)
-        settled = len(buffer) if last else max(search.settled(), done)
-        for start, end in (*search.spans(), (settled, settled)):
-            if (start := min(start, settled)) > done:
+        search = SecretSearch(self._indexes, buffer)
+        final_until = len(buffer) if last else max(search.final_until(), done)
+        for start, end in (*search.spans(), (final_until, final_until)):
+            if (start := min(start, final_until)) > done:
                 parts += self._replacement(), buffer[done:start]
                 self._before, done = (self._before + buffer[max(done, start - 64) : start])[-64:], start
-            if (end := min(end, settled)) > done:
+            if (end := min(end, final_until)) > done:
                 self._hidden += buffer[done:end]
                 done = end
             while len(self._hidden) > _MAX_HIDDEN_BYTES:
@@ -133,7 +133,7 @@ class RedactedStream:
 
 
 def _replace(hidden: bytes, before: bytes) -> bytes:
-    """The mark, but JSON stays valid: its quotes and punctuation are kept, and the digits of its numbers become 9."""
+    """Return what replaces matched bytes: the mark, except that JSON keeps its punctuation and its digits become 9."""
     # The run may begin in the middle of a number, or of `true`.
     length = found.end() if (found := _LAST_VALUE.match(before[::-1])) else 0
     lead = before[len(before) - length :]

@@ -19,26 +19,27 @@ _LARGEST = Fraction(sys.float_info.max)
 
 
 def finite(number: Fraction) -> float:
+    """Convert to a float, clamping what would overflow."""
     return float(max(-_LARGEST, min(number, _LARGEST)))
 
 
 @dataclass(frozen=True)
 class Scale:
-    """What a failure and a pass are worth."""
+    """The range of rewards: what a failure and a pass are worth."""
 
     low: Fraction
     high: Fraction
 
     @classmethod
     def of(cls, rewards: Iterable[float | None]) -> Self:
-        """0 and 1, unless some reward lies beyond them."""
+        """Return the range from 0 to 1, widened to cover the rewards."""
         seen = [0, 1, *(reward for reward in rewards if reward is not None)]
         return cls(Fraction(min(seen)), Fraction(max(seen)))
 
 
 @dataclass(frozen=True)
 class Sums:
-    """Over tasks, where a task has `n` graded samples whose rewards add up to `s`."""
+    """Sums over tasks of n, n², s, n·s and s², where a task has `n` graded samples whose rewards add up to `s`."""
 
     n: int = 0
     nn: int = 0
@@ -59,6 +60,7 @@ class Sums:
 
 
 def bounds(sums: Sums, samples: int, scale: Scale) -> Bounds | None:
+    """Return what the mean would be if every sample without a reward had failed, and if every one had passed."""
     if not samples:
         return None
     low, high = (finite((sums.s + (samples - sums.n) * end) / samples) for end in (scale.low, scale.high))
@@ -66,7 +68,7 @@ def bounds(sums: Sums, samples: int, scale: Scale) -> Bounds | None:
 
 
 def interval(sums: Sums, scale: Scale) -> Interval | None:
-    """With one rollout a task and rewards of 0 or 1, this is exactly Clopper and Pearson's."""
+    """Return the mean's 95% interval, clustered by task. For one 0-or-1 reward a task, it is Clopper-Pearson's."""
     if not sums.n:
         return None
     low, high = _limit(sums, scale.low, scale.high), _limit(sums, scale.high, scale.low)
@@ -74,30 +76,30 @@ def interval(sums: Sums, scale: Scale) -> Interval | None:
 
 
 def _limit(sums: Sums, near: Fraction, far: Fraction) -> float:
-    """The limit towards `near`: a quantile of the beta distribution with the clustered mean and variance.
+    """Return the limit on the side of `near`: a quantile of the beta distribution with the clustered mean and variance.
 
-    One imagined task that scores `near` is counted in. A variance from the tasks alone is far too small whenever a
+    One pseudo-task that scores `near` is added. A variance from the tasks alone is far too small whenever a
     rare kind of task happens not to be among them.
     """
     weight = Fraction(sums.nn, sums.n)
     n, nn = sums.n + weight, sums.nn + weight**2
     mean = (sums.s + weight * near) / n
     squares = sums.ss - 2 * mean * sums.ns + mean**2 * sums.nn + (weight * (near - mean)) ** 2
-    share, variance = (mean - near) / (far - near), squares / (n * n + nn) / (far - near) ** 2
-    if not 0 < share < 1 or variance <= 0:
+    fraction, variance = (mean - near) / (far - near), squares / (n * n + nn) / (far - near) ** 2
+    if not 0 < fraction < 1 or variance <= 0:
         return finite(near)
-    size = share * (1 - share) / variance - 1
-    a, b = share * size, (1 - share) * size
+    size = fraction * (1 - fraction) / variance - 1
+    a, b = fraction * size, (1 - fraction) * size
     if a < _SMALLEST_SHAPE:
         return finite(near)
     # A float could not hold a larger `b`, and it only sets the scale by then.
-    held = min(b, Fraction(10**100))
-    quantile = Fraction(beta_quantile(ALPHA / 2, float(a), float(held))) * (a + held) / (a + b)
+    capped_b = min(b, Fraction(10**100))
+    quantile = Fraction(beta_quantile(ALPHA / 2, float(a), float(capped_b))) * (a + capped_b) / (a + b)
     return finite(near + quantile * (far - near))
 
 
 def pass_rates(tasks: Mapping[tuple[int, int], int]) -> tuple[dict[int, float], dict[int, float]]:
-    """pass@k and pass^k, from how many tasks have each number of graded and of correct samples."""
+    """Return pass@k and pass^k. `tasks` counts the tasks that have each pair of (graded, correct) samples."""
     graded = {counts: number for counts, number in tasks.items() if counts[0]}
     fewest, total = min((n for n, _ in graded), default=0), sum(graded.values())
     ks = [k for k in sorted({*_KS, fewest}) if 0 < k <= min(fewest, _KS[-1])]

@@ -1,4 +1,4 @@
-"""The figures of an evaluation."""
+"""The models of scores, intervals and other figures."""
 
 from pydantic import Field
 
@@ -12,29 +12,35 @@ MAX_SUB_REWARD_KEY = 200
 
 
 class Bounds(Value):
+    """A lower and an upper limit."""
+
     low: float
     high: float
 
 
 class Interval(Bounds):
+    """A confidence interval."""
+
     level: float
     method: str
 
 
 class Seconds(Value):
-    """Over the samples whose time is known."""
+    """The total and the mean of a duration, over the samples for which it is known."""
 
     total: float
     mean: float
 
 
 class Rollouts(Value):
+    """The fewest and the most samples that a task has."""
+
     fewest: int
     most: int
 
 
 class Aggregates(Value):
-    """Of one reward, over the graded samples that have it."""
+    """The sum and the extremes of one reward, over the graded samples that have it."""
 
     sum: float
     min: float
@@ -42,33 +48,35 @@ class Aggregates(Value):
 
 
 METRIC_NAMES = ("mean", *Aggregates.model_fields)
-"""What a registry may ask for. Every evaluation has them all."""
+"""The metrics that a Harbor registry may name. Every evaluation has them all."""
 
 
 class Metrics(Value):
-    n: int = Field(description="Every sample.")
+    """The figures of an evaluation, computed from its samples."""
+
+    n: int = Field(description="The number of samples, graded or not.")
     graded: int
     ungraded: int
     cancelled: int
     correct: int
-    avg_reward: float | None = Field(description="Over graded samples.")
-    reported_avg_reward: float | None = Field(default=None, description="Of an import, as its source reported it.")
+    avg_reward: float | None = Field(description="The mean reward of the graded samples.")
+    reported_avg_reward: float | None = Field(default=None, description="The mean that an import's source gave.")
     sub_rewards: Rewards = Field(description="Each key's mean over the graded samples that have it.")
     aggregates: Aggregates | None = Field(default=None, description="Of the headline reward.")
     sub_reward_aggregates: dict[str, Aggregates] = Field(default_factory=dict, description="Of each of `sub_rewards`.")
     sub_rewards_omitted: int = Field(default=0, description="Keys that were too many or too long.")
-    tasks: int = Field(default=0, description="That have a sample.")
-    foreign_tasks: int = Field(default=0, description="Of those, how many the pinned version lacks or has otherwise.")
+    tasks: int = Field(default=0, description="The number of tasks that have a sample.")
+    foreign_tasks: int = Field(default=0, description="Tasks that are missing or different in the pinned version.")
     rollouts: Rollouts | None = Field(default=None, description="How many samples a task has.")
     coverage: float | None = Field(default=None, description="The share of samples that are graded.")
     bounds: Bounds | None = Field(default=None, description="The mean if all other samples had failed, or passed.")
-    interval: Interval | None = Field(default=None, description="For `avg_reward`, clustered by task.")
-    pass_at_k: dict[int, float] = Field(default_factory=dict, description="That one of k rollouts is correct.")
-    pass_hat_k: dict[int, float] = Field(default_factory=dict, description="That all of k rollouts are correct.")
+    interval: Interval | None = Field(default=None, description="The interval of `avg_reward`, clustered by task.")
+    pass_at_k: dict[int, float] = Field(default_factory=dict, description="The chance that any of k tries passes.")
+    pass_hat_k: dict[int, float] = Field(default_factory=dict, description="The chance that all of k tries pass.")
     faults: dict[FaultKind, int] = Field(default_factory=dict, description="Samples by the kind of their fault.")
     timed_out: int = 0
-    tokens: Tokens | None = Field(default=None, description="Of every attempt. Null if any sample's is unknown.")
-    cost_usd: float | None = Field(default=None, description="Likewise.")
+    tokens: Tokens | None = Field(default=None, description="The tokens of all attempts. Null if any are unknown.")
+    cost_usd: float | None = Field(default=None, description="The cost of all attempts. Null if any is unknown.")
     usage_complete: bool = Field(default=True, description="If not, tokens and cost are a lower bound.")
-    duration_sec: Seconds | None = Field(default=None, description="Of every attempt, without time in the queue.")
-    agent_sec: Seconds | None = Field(default=None, description="The agent's part of that.")
+    duration_sec: Seconds | None = Field(default=None, description="The time of all attempts, without queueing.")
+    agent_sec: Seconds | None = Field(default=None, description="The agent's part of `duration_sec`.")

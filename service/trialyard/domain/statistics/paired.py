@@ -17,15 +17,15 @@ from trialyard.domain.values import Value
 Test = Literal["exact", "rounded", "normal"]
 
 # Counting the sign patterns of m differences whose sizes add up to t steps moves about m * m * t bits.
-_MOST_BITS_MOVED = 10**9
-_MOST_STEPS = 200_000
-_MOST_COUNTED = 300
+_MAX_BITS_MOVED = 10**9
+_MAX_STEPS = 200_000
+_MAX_COUNTED = 300
 _FINEST_FRACTION = 1000
 _NOISE = 1e-12
 
 
 class Difference(Value):
-    """Each paired task counts once, with the mean of its graded samples on each side."""
+    """The mean difference between two evaluations. Each paired task counts once, with its mean on each side."""
 
     mean_a: float
     mean_b: float
@@ -36,36 +36,36 @@ class Difference(Value):
 
 
 def half_change(a: float, b: float) -> float:
-    """Half of B minus A, which cannot overflow. What is only the rounding of floats is no change."""
+    """Return (b - a) / 2, which cannot overflow. A difference that is only floating-point noise counts as 0."""
     return 0.0 if math.isclose(a, b, rel_tol=_NOISE) else b / 2 - a / 2
 
 
 def difference(pairs: Sequence[tuple[float, float]], scale: Scale) -> Difference:
-    """For at least one task. `scale` covers the rewards of both sides."""
+    """Test the difference of one or more pairs of task means. `scale` must cover the rewards of both sides."""
     count, span = len(pairs), scale.high - scale.low
     halves = [half_change(a, b) for a, b in pairs]
     half_span = float(span / 2)
     squares = Fraction(math.fsum((half / half_span) ** 2 for half in halves)) * span**2
-    total = 2 * _add_up(halves)
+    total = 2 * _exact_sum(halves)
     limits = interval(Sums(count, count, total, total, squares), Scale(-span, span))
     assert limits is not None
     mean, (p_value, test) = finite(total / count), sign_flip(halves)
     # Rounding can put a mean at the end of the scale just past it.
-    low, high = _agreeing(min(limits.low, mean), max(limits.high, mean), mean, p_value)
-    mean_a, mean_b = (finite(_add_up(side) / count) for side in zip(*pairs, strict=True))
+    low, high = _reconcile(min(limits.low, mean), max(limits.high, mean), mean, p_value)
+    mean_a, mean_b = (finite(_exact_sum(side) / count) for side in zip(*pairs, strict=True))
     limits = Interval(low=low, high=high, level=LEVEL, method="paired-beta")
     return Difference(mean_a=mean_a, mean_b=mean_b, mean=mean, interval=limits, p_value=p_value, test=test)
 
 
-def _add_up(numbers: Sequence[float]) -> Fraction:
+def _exact_sum(numbers: Sequence[float]) -> Fraction:
     try:
         return Fraction(math.fsum(numbers))
     except OverflowError:
         return sum(map(Fraction, numbers), Fraction())
 
 
-def _agreeing(low: float, high: float, mean: float, p_value: float) -> tuple[float, float]:
-    """Where the interval and the test disagree about 0, the test is right, and the end beside 0 moves."""
+def _reconcile(low: float, high: float, mean: float, p_value: float) -> tuple[float, float]:
+    """Move the interval's end that is nearest to 0, if the interval and the test disagree about significance."""
     if p_value >= ALPHA:
         return min(low, 0), max(high, 0)
     if not low <= 0 <= high:
@@ -76,7 +76,7 @@ def _agreeing(low: float, high: float, mean: float, p_value: float) -> tuple[flo
 
 
 def sign_flip(differences: Sequence[float]) -> tuple[float, Test]:
-    """The share of all ways to sign the differences whose sum is as far from 0 as theirs."""
+    """Return the two-sided p-value of the sign-flip permutation test, and how it was computed."""
     largest = max(map(abs, differences), default=0)
     changes = [change for each in differences if each and (change := each / largest)]
     if not changes:
@@ -86,22 +86,22 @@ def sign_flip(differences: Sequence[float]) -> tuple[float, Test]:
         # McNemar's exact test.
         fewer = min(sum(each > 0 for each in changes), sum(each < 0 for each in changes))
         return min(2 * beta_cdf(0.5, count - fewer, fewer + 1), 1), "exact"
-    affordable = min(_MOST_STEPS, _MOST_BITS_MOVED / count**2) / math.fsum(map(abs, changes))
+    affordable = min(_MAX_STEPS, _MAX_BITS_MOVED / count**2) / math.fsum(map(abs, changes))
     if steps and steps <= affordable:
         return _count_patterns([round(each * steps) for each in changes]), "exact"
-    if count <= _MOST_COUNTED:
+    if count <= _MAX_COUNTED:
         return _count_patterns([round(each * int(affordable)) for each in changes]), "rounded"
     excess = abs(math.fsum(changes)) - (1 / steps if steps else 0)
     return math.erfc(max(excess, 0) / math.sqrt(2 * math.fsum(each * each for each in changes))), "normal"
 
 
 def _common_steps(changes: Sequence[float]) -> int | None:
-    """Into how many steps 1 must be cut for each change to be a whole number of them, as with k rollouts."""
+    """Return the common denominator of the changes, if it is small. It is for pass rates over a few rollouts."""
     steps = 1
     for size in set(map(abs, changes)):
         nearest = Fraction(size).limit_denominator(_FINEST_FRACTION)
         steps = math.lcm(steps, nearest.denominator)
-        if not math.isclose(nearest, size, rel_tol=1e-9) or steps > _MOST_STEPS:
+        if not math.isclose(nearest, size, rel_tol=1e-9) or steps > _MAX_STEPS:
             return None
     return steps
 

@@ -1,4 +1,4 @@
-"""Requests to a destination: through the operator's proxy, bounded in time and size, and never redirected."""
+"""The HTTP client for destinations, and the two ways in which a delivery can fail."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -13,19 +13,19 @@ from trialyard.system.outbound import ClientPool, OutboundConfig
 from trialyard.system.retries import retry_after
 
 _MAX_ANSWER_BYTES = 1024 * 1024
-_LONGEST_REST = 24 * 3600
+_LONGEST_RETRY_AFTER = 24 * 3600
 
 
-class UndeliveredError(TrialyardError):
-    """Another try may work."""
+class TransientError(TrialyardError):
+    """A delivery failed, and another try may work."""
 
     def __init__(self, message: str, retry_after: float = 0) -> None:
         super().__init__(message)
         self.retry_after = retry_after
 
 
-class RefusedError(TrialyardError):
-    """Another try would end the same way."""
+class PermanentError(TrialyardError):
+    """A delivery failed, and another try would fail in the same way."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -33,7 +33,9 @@ class RefusedError(TrialyardError):
 
 
 @dataclass(frozen=True)
-class Answer:
+class DestinationResponse:
+    """A destination's HTTP response. As a string it is the status, for use in error messages."""
+
     status: int
     retry_after: float
     body: bytes
@@ -47,42 +49,41 @@ class Answer:
         return f"{self.status}{phrase}" + (", and redirects are not followed" if self.status // 100 == 3 else "")
 
 
-class Outgoing(ClientPool):
+class DestinationClient(ClientPool):
+    """Sends requests through the operator's proxy, with limits on time and size. It follows no redirects."""
+
     async def request(
         self,
         method: str,
         url: str,
         headers: Mapping[str, str],
         content: bytes | AsyncIterable[bytes],
-        budget: float,
+        timeout_sec: float,
         *,
         read: bool = True,
-    ) -> Answer:
+    ) -> DestinationResponse:
         try:
-            with anyio.fail_after(budget):
+            with anyio.fail_after(timeout_sec):
                 client = await self.client(httpx.URL(url))
                 async with client.stream(method, url, headers=headers, content=content) as response:
                     body = await _read(response) if read else b""
-                    return Answer(
-                        response.status_code,
-                        retry_after(response.headers.get("retry-after", ""), _LONGEST_REST) or 0,
-                        body,
-                    )
+                    wait = retry_after(response.headers.get("retry-after", ""), _LONGEST_RETRY_AFTER)
+                    return DestinationResponse(response.status_code, wait or 0, body)
         except TimeoutError:
-            raise UndeliveredError(f"No answer within {budget:g} s") from None
+            raise TransientError(f"No answer within {timeout_sec:g} s") from None
         except httpx.ProtocolError:
             # The library's message would quote what was sent instead.
-            raise UndeliveredError("The connection ended without an answer in HTTP") from None
+            raise TransientError("The connection ended without an answer in HTTP") from None
         except (httpx.HTTPError, OSError) as error:
-            raise UndeliveredError(f"No answer: {_cause(error)}") from None
+            raise TransientError(f"No answer: {_cause(error)}") from None
         except (httpx.InvalidURL, UnicodeError):
-            raise RefusedError("The URL cannot be used") from None
+            raise PermanentError("The URL cannot be used") from None
 
 
 @asynccontextmanager
-async def open_outgoing(outbound: OutboundConfig) -> AsyncIterator[Outgoing]:
+async def open_client(outbound: OutboundConfig) -> AsyncIterator[DestinationClient]:
     async with AsyncExitStack() as stack:
-        yield Outgoing(outbound, stack)
+        yield DestinationClient(outbound, stack)
 
 
 async def _read(response: httpx.Response) -> bytes:
@@ -95,7 +96,7 @@ async def _read(response: httpx.Response) -> bytes:
 
 
 def _cause(error: BaseException) -> str:
-    """The innermost error knows whether it was the name, the port or the certificate."""
+    """Describe why a connection failed. Only the innermost error says that it was refused."""
     inner: BaseException | None = error
     while inner is not None:
         if isinstance(inner, ConnectionRefusedError):
