@@ -12,6 +12,7 @@ from trialyard.domain.deliveries import Delivery
 from trialyard.domain.errors import UnavailableError
 from trialyard.domain.evaluations.evaluation import Sample, SampleInfo
 from trialyard.domain.resources import Attempt, Trial
+from trialyard.domain.statistics import distributions
 from trialyard.settings import Settings
 from trialyard.store.evaluations.harvest import SAMPLE_BATCH
 from trialyard.store.outbox.pending import TRACE
@@ -55,6 +56,9 @@ class Harvester:
                 if only_job is None:
                     group.start_soon(PeriodicTask("remove", self._remove, deleted, self._settings.sweep_sec).run)
                     group.start_soon(self._send_deliveries, None)
+                else:
+                    # A user is waiting for this job's interval, so SciPy is loaded while the trials run.
+                    group.start_soon(anyio.to_thread.run_sync, distributions.preload)
 
     async def harvest(self) -> bool:
         """Make one pass over cancelled and finished trials and ended jobs, and return whether more may be waiting."""

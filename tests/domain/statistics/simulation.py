@@ -1,4 +1,4 @@
-"""How often the intervals hold the truth: `python -m tests.scores.simulation [RUNS]`."""
+"""How often the intervals hold the truth: `python -m tests.domain.statistics.simulation [RUNS]`."""
 
 import sys
 from fractions import Fraction

@@ -1,6 +1,7 @@
 """Every formula against SciPy, and the intervals against the truth."""
 
 import math
+import subprocess
 import sys
 from fractions import Fraction
 from itertools import combinations, product
@@ -36,6 +37,25 @@ def test_the_beta_distribution_is_scipys():
             assert beta_quantile(share, a, b) == pytest.approx(stats.beta.ppf(share, a, b), abs=spread * 2e-3), (a, b)
     for a, b, x in product(shapes[:6], shapes[:6], (0, 0.01, 0.5, 0.9, 1)):
         assert beta_cdf(x, a, b) == pytest.approx(stats.beta.cdf(x, a, b), rel=1e-7)
+
+
+@pytest.mark.parametrize(("a", "b"), [(1, 1), (3, 40), (40, 3), (200, 300)])
+def test_the_beta_distribution_is_a_binomial_tail(a, b):
+    def tail(x):
+        return sum(math.comb(a + b - 1, k) * x**k * (1 - x) ** (a + b - 1 - k) for k in range(a, a + b))
+
+    assert beta_cdf(0.4, a, b) == pytest.approx(tail(0.4))
+    assert tail(beta_quantile(0.025, a, b)) == pytest.approx(0.025)
+
+
+@pytest.mark.parametrize("b", [1e6, 1e7, 1e9, 1e15, 1e100])
+def test_a_quantile_is_right_where_scipys_inverse_is_not(b):
+    assert beta_cdf(beta_quantile(0.025, 1000, b), 1000, b) == pytest.approx(0.025, abs=1e-4)
+
+
+def test_no_command_loads_scipy_as_it_starts():
+    modules = "trialyard.cli.main, trialyard.cli.run, trialyard.cli.daemon, trialyard.api.server"
+    subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'scipy' not in sys.modules"], check=True)
 
 
 @pytest.mark.parametrize(("passed", "tasks"), [(0, 1), (0, 20), (1, 20), (20, 20), (80, 90), (500, 1000)])
