@@ -122,7 +122,7 @@ def test_a_version_is_not_uploaded_where_the_destination_forbids_it(route, host)
     assert [request.path.rpartition("/")[2] for request in host.requests] == ["resolve-version"]
 
 
-def test_a_filing_that_is_refused_is_not_left_running_and_a_replay_files_it_anew(route, host):
+def test_an_evaluation_that_is_refused_is_not_left_running_and_a_replay_forwards_it_anew(route, host):
     host.faults["samples"] += [422, 422]
     host.faults["finalize"].append(503)
     import_trials(route)
@@ -133,7 +133,7 @@ def test_a_filing_that_is_refused_is_not_left_running_and_a_replay_files_it_anew
     assert filed == [("FAILED", 0), ("COMPLETED", 2)]
 
 
-def test_a_wrong_key_is_never_repeated_and_mending_the_destination_resumes_the_same_filing(api, route, host):
+def test_a_wrong_key_is_never_repeated_and_correcting_it_resumes_the_same_evaluation(api, route, host):
     route.change(secret_key="sk-that-is-wrong")
     import_trials(route)
     failed = route.outcome()
@@ -198,7 +198,7 @@ def test_what_was_discarded_and_is_sent_again_is_still_one_evaluation_there(api,
     assert (second["state"], second["receipt"], len(host.evaluations)) == ("delivered", first["receipt"], 1)
 
 
-def test_a_kill_in_the_middle_of_a_batch_files_nothing_twice_and_the_last_try_closes_the_filing(site, host):
+def test_a_kill_in_the_middle_of_a_batch_stores_nothing_twice_and_the_last_try_closes_the_evaluation(site, host):
     class Hang:
         """An answer that does not come."""
 

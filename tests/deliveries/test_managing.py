@@ -112,10 +112,10 @@ def test_traces_that_the_collector_refuses_are_listed_and_can_be_discarded_or_re
         assert (kept["evaluation_id"], kept["destination"]) == (evaluation["id"], None)
         assert ({kept["position"], dropped["position"]}, "503" in kept["last_error"]) == ({0, 1}, True)
 
-        (chore,) = site.sql(
+        (internal,) = site.sql(
             "INSERT INTO outbox (kind, subject, due_at) VALUES ('delete_bundle', $1, 'infinity') RETURNING id", uuid4()
         )
-        assert [daemon.http.delete(f"/v1/deliveries/{each['id']}").status_code for each in (chore, dropped)] == [
+        assert [daemon.http.delete(f"/v1/deliveries/{each['id']}").status_code for each in (internal, dropped)] == [
             404,
             204,
         ]

@@ -47,7 +47,7 @@ def test_a_final_evaluation_is_sent_signed_with_one_id_through_every_kind_of_fai
     assert (delivery["evaluation_id"], delivery["next_try_at"]) == (evaluation_id, None)
 
 
-def test_retry_after_rests_the_whole_destination_and_each_try_has_its_own_timestamp(api):
+def test_retry_after_pauses_the_whole_destination_and_each_try_has_its_own_timestamp(api):
     tomorrow = datetime.now(UTC).replace(microsecond=0) + timedelta(hours=20)
     slow_down = [Reply(429, headers={"Retry-After": after}) for after in ("1", "soon", format_datetime(tomorrow, True))]
     with Receiver(*slow_down) as hook:

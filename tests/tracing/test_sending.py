@@ -165,9 +165,9 @@ def test_a_trace_that_is_being_sent_is_left_to_its_sender_who_hands_it_back_when
         daemon = site.serve(slots=0, env=collector.env | {"OTEL_EXPORTER_OTLP_TIMEOUT": "0"}, lease_sec=3600)
         imported(daemon, {"a": trial()})
         until(asked.is_set)
-        (held,) = waiting(site)
-        daemon.post(f"deliveries/{held['id']}/replay")
-        assert waiting(site) == [held]
+        (postponed,) = waiting(site)
+        daemon.post(f"deliveries/{postponed['id']}/replay")
+        assert waiting(site) == [postponed]
         assert daemon.process.stop() == 0
         answering.set()
     assert site.sql("SELECT holder IS NULL AND due_at <= now() FROM outbox WHERE kind = 'trace'")[0][0]

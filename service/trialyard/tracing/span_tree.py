@@ -1,4 +1,4 @@
-"""The tree that a trace is built as, the limits on its size, and its conversion to OpenTelemetry spans."""
+"""A trace as a tree of unfinished spans, the limits on its size, and its conversion to OpenTelemetry spans."""
 
 import hashlib
 import json
