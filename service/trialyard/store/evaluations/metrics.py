@@ -5,6 +5,8 @@ from fractions import Fraction
 from typing import Any
 from uuid import UUID
 
+import anyio
+
 from trialyard.domain.attempts.usage import Tokens
 from trialyard.domain.faults import FaultKind
 from trialyard.domain.statistics.intervals import Scale, Sums, bounds, finite, interval, pass_rates
@@ -61,7 +63,8 @@ async def measure(session: Session, evaluation_id: UUID) -> Metrics:
         return Metrics(n=0, graded=0, ungraded=0, cancelled=0, correct=0, avg_reward=None, sub_rewards={})
     whole = rows[0]
     return Metrics(
-        **_scores(rows),
+        # In a thread, because the first interval imports SciPy.
+        **await anyio.to_thread.run_sync(_scores, rows),
         **to_tallies(whole),
         foreign_tasks=whole.foreign_tasks,
         sub_rewards={key: mean for key, (mean, *_) in whole.sub_rewards.items()},
