@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import IO, Any, Protocol
 from uuid import UUID
 
+from packaging.version import Version
+
 from trialyard.domain.attempts.record import Engine, Image, Installed, Process
 from trialyard.domain.faults import InfrastructureError
 from trialyard.domain.tasks.compose import Build, Project
@@ -24,7 +26,7 @@ ROOT = "0"
 AGENT_FOLDER = "/opt/trialyard/agent"
 MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 # Docker 26. Before it, an internal network gives a default route, and its resolver can pass lookups on.
-API_WITH_CLOSED_NETWORKS = "1.45"
+API_WITH_CLOSED_NETWORKS = Version("1.45")
 
 _SCRIPT_VARIABLE = "TRIALYARD_SCRIPT"
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from packaging.version import Version
+
 from trialyard.domain.attempts.egress import NetworkAccess
 from trialyard.domain.attempts.record import Composed
 from trialyard.domain.jobs.profiles import Role
@@ -42,7 +44,8 @@ class NetworkPlan:
         has_hosts = any(access.hosts for access in every)
         # Services need the engine's resolver, and only a proxy can keep that from answering for the outside at times.
         # On an older engine, it goes on answering even for a sandbox that has left every network.
-        is_older = (engine := spec.record.engine) is not None and engine.api_version < API_WITH_CLOSED_NETWORKS
+        api = engine.api_version if (engine := spec.record.engine) else ""
+        is_older = api[:1].isdigit() and Version(api) < API_WITH_CLOSED_NETWORKS  # Kubernetes reports "v1".
         filters_names = self.switches and (task.environment.compose is not None or is_older)
         hides_password = self.any_public and bool(self._outbound.passwords)
         confirms = config.restricts_by_proxy and not self.all_public

@@ -17,6 +17,7 @@ from typing import Any
 from uuid import UUID, uuid4
 
 import anyio
+from packaging.version import Version
 from tenacity import RetryError, retry, retry_if_exception, stop_after_attempt
 
 from trialyard.domain.faults import InfrastructureError
@@ -86,7 +87,8 @@ class Bridges:
     @property
     def closed(self) -> Bridge | None:
         """The bridge that gives a sandbox an address and no way out, if this engine can have one."""
-        return CLOSED if self.firewall.is_on and self._client.api_version >= API_WITH_CLOSED_NETWORKS else None
+        is_supported = Version(self._client.api_version or "0") >= API_WITH_CLOSED_NETWORKS
+        return CLOSED if self.firewall.is_on and is_supported else None
 
     def is_public(self, network_name: str) -> bool:
         """Whether a network that is not a sandbox's own leads out."""
