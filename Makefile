@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-com
 # With this set, each of pytest's workers would compile every library and every test afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dashboard test test-heavy test-all test-cluster heavy-tools chaos bench parity lint lock
+.PHONY: demo dashboard test test-heavy test-all test-cluster heavy-tools chaos bench parity lint docs lock
 
 DEMO := TRIALYARD_HOME=.demo TRIALYARD_URL= TRIALYARD_DATABASE_URL= TRIALYARD_BLOB_URL= deploy/dev/with-services
 
@@ -48,6 +48,9 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	deploy/dev/lint-scripts
+
+docs: .venv/dev
+	$(BIN)/python docs/generate.py
 
 lock:
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \

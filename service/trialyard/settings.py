@@ -35,7 +35,7 @@ def _split(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
-def _at_commas(value: object) -> object:
+def _split_at_commas(value: object) -> object:
     return [part for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
@@ -43,7 +43,7 @@ def _from_json(value: object) -> object:
     return json.loads(value) if isinstance(value, str) else value
 
 
-def _roomy(subnets: IPv4Network) -> IPv4Network:
+def _check_subnet_size(subnets: IPv4Network) -> IPv4Network:
     if subnets.prefixlen > 24:
         raise ValueError("must be a /24 or larger")
     return subnets
@@ -63,6 +63,8 @@ def _default_home() -> Path:
 
 
 class Settings(BaseSettings):
+    """The settings of a daemon or a command. `load_settings` reads them from all their sources."""
+
     model_config = SettingsConfigDict(
         env_prefix="TRIALYARD_", env_ignore_empty=True, extra="forbid", frozen=True, allow_inf_nan=False
     )
@@ -71,7 +73,9 @@ class Settings(BaseSettings):
     database_url: SecretStr | None = None
     blob_url: str | None = None
     secret_key: SecretStr | None = None
-    other_secret_keys: Annotated[list[SecretStr], NoDecode, BeforeValidator(_at_commas)] = Field(default_factory=list)
+    other_secret_keys: Annotated[list[SecretStr], NoDecode, BeforeValidator(_split_at_commas)] = Field(
+        default_factory=list
+    )
     api_key: SecretStr | None = None
     url: str | None = None
 
@@ -124,7 +128,7 @@ class Settings(BaseSettings):
     agents_dir: _Folder | None = None
     agent_files: _Folder | None = None
     proxy_image: str = f"python:{PROXY_PYTHON}-slim"
-    sandbox_subnets: Annotated[IPv4Network, AfterValidator(_roomy)] = IPv4Network("10.251.0.0/16")
+    sandbox_subnets: Annotated[IPv4Network, AfterValidator(_check_subnet_size)] = IPv4Network("10.251.0.0/16")
     extra_hosts: Annotated[list[_HostEntry], NoDecode, BeforeValidator(_split)] = Field(default_factory=list)
     open_ranges: _Ranges = Field(default_factory=list)
     host_agents: _Names = Field(default_factory=list)
@@ -154,7 +158,7 @@ def settings_file() -> Path:
 
 
 def load_settings(**flags: object) -> Settings:
-    """Flags that were given win over the environment, which wins over the file."""
+    """Read the settings. Flags that were given win over the environment, which wins over the file."""
     path = settings_file()
     from_file = _read(path) if os.environ.get("TRIALYARD_CONFIG") or path.is_file() else {}
     overriding: dict[str, Any] = EnvSettingsSource(Settings)() | {k: v for k, v in flags.items() if v is not None}

@@ -1,4 +1,4 @@
-"""Who is asking: the holder of a key, or a browser with a session."""
+"""Authenticates a request, by its API key or by its browser session."""
 
 import hmac
 
@@ -21,16 +21,19 @@ def bearer_key(headers: Headers) -> str:
 
 
 class Authenticator:
+    """Finds the scope that an API key, a sign-in link or a session cookie grants."""
+
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store = store
         self._admin_key = settings.api_key.get_secret_value().strip() if settings.api_key else None
         # A browser sends a host's cookies to all its ports, and another daemon may be on one.
         self.cookie = f"trialyard_{store.installation.hex[:12]}"
 
-    async def of_key(self, key: str) -> Scope | None:
+    async def scope_of_key(self, key: str) -> Scope | None:
         return Scope.ADMIN if self._is_admin_key(key) else await self._store.keys.scope_of(key)
 
-    async def to_sign_in(self, key_or_link: str) -> Signed | None:
+    async def sign_in(self, key_or_link: str) -> Signed | None:
+        """Return what a new session is granted for a key or a link's token, or None if it is not valid."""
         if self._is_admin_key(key_or_link):
             return Signed(Scope.ADMIN, key_fingerprint=self._fingerprints()[0])
         if scope := await self._store.keys.scope_of(key_or_link):
@@ -38,13 +41,13 @@ class Authenticator:
         return Signed(scope) if (scope := await self._store.sessions.use_link(key_or_link)) else None
 
     def session_token(self, headers: Headers) -> str:
-        """None counts that a page of another origin had the browser send."""
+        """Return the session's cookie, or nothing if a page of another origin made the browser send it."""
         if headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):
             return ""
         return cookie_parser(headers.get("cookie", "")).get(self.cookie, "")
 
-    async def of_session(self, headers: Headers, *, to_write: bool) -> Scope | None:
-        """A write needs the CSRF token too, which only the dashboard's origin has."""
+    async def scope_of_session(self, headers: Headers, *, to_write: bool) -> Scope | None:
+        """Return a session's scope. A write also needs the CSRF token, which only the dashboard's origin has."""
         token, csrf_token = self.session_token(headers), headers.get(CSRF_HEADER, "")
         found = await self._store.sessions.find(token, csrf_token, self._fingerprints()) if token else None
         if found and to_write and not found[1]:

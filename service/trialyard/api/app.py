@@ -1,5 +1,6 @@
 """Assembles the application."""
 
+import json
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +20,6 @@ from trialyard.api.routes import (
     health,
     imports,
     jobs,
-    overviews,
     rankings,
     samples,
     secrets,
@@ -30,18 +30,27 @@ from trialyard.api.routes import (
 from trialyard.api.streams import SpoolingMiddleware
 from trialyard.dashboard import pages
 
+# Generated clients name their types after the schemas, so these keep the names that they were published under.
+_SCHEMA_NAMES = {
+    "Finding": "trialyard__domain__errors__Finding",
+    "ProbeFinding": "trialyard__domain__isolation__Finding",
+}
+
 
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        document = super().openapi()
+        text = json.dumps(super().openapi()).replace('"title": "ProbeFinding"', '"title": "Finding"')
+        for name, published in _SCHEMA_NAMES.items():
+            text = text.replace(f'/{name}"', f'/{published}"').replace(f'"{name}": {{', f'"{published}": {{')
+        document: dict[str, Any] = json.loads(text)
         # No route has it as its model, because that would list it as application/json.
         schema = problems.Problem.model_json_schema(ref_template="#/components/schemas/{model}")
         document["components"]["schemas"] |= schema.pop("$defs") | {"Problem": schema}
         return document
 
 
-class _Gateway:
-    """Built for its first request, so that a daemon which gets none starts no slower."""
+class _LazyGateway:
+    """The Gateway protocol's application. It is built on its first request, so that it does not slow the start."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -68,7 +77,6 @@ def create_app(context: Context) -> FastAPI:
         trials,
         evaluations,
         samples,
-        overviews,
         rankings,
         imports,
         deliveries,
@@ -80,6 +88,6 @@ def create_app(context: Context) -> FastAPI:
     ):
         app.include_router(routes.router)
     app.include_router(health.guarded)
-    app.router.routes.append(Route(GATEWAY + "{rest:path}", _Gateway(context), include_in_schema=False))
+    app.router.routes.append(Route(GATEWAY + "{rest:path}", _LazyGateway(context), include_in_schema=False))
     pages.install(app)
     return app

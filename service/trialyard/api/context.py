@@ -1,4 +1,4 @@
-"""What routes depend on."""
+"""The dependencies that routes take, and the router that requires an API key."""
 
 import re
 from dataclasses import dataclass, field
@@ -25,18 +25,20 @@ _TRACEPARENT = re.compile(r"(?!ff|00.{53}-)[0-9a-f]{2}-((?!0{32})[0-9a-f]{32}-(?
 
 @dataclass
 class Context:
+    """What all routes share: the store, the settings, and the limits on costly work that runs at once."""
+
     store: Store
     settings: Settings
-    meter: PrometheusMetrics = field(default_factory=PrometheusMetrics)
+    metrics: PrometheusMetrics = field(default_factory=PrometheusMetrics)
     reading_small: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_SMALL_UPLOADS_AT_ONCE))
     reading_large: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_AT_ONCE))
     importing: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_AT_ONCE))
     parsing: anyio.CapacityLimiter = field(default_factory=lambda: anyio.CapacityLimiter(_UPLOADS_AT_ONCE))
     closing: bool = False
-    """Tells requests that wait or follow to answer now."""
+    """Set at shutdown, so that long polls and followed logs end now."""
 
     @cached_property
-    def access(self) -> Authenticator:
+    def auth(self) -> Authenticator:
         return Authenticator(self.store, self.settings)
 
 
@@ -58,7 +60,7 @@ IsAdmin = Annotated[bool, Depends(_is_admin)]
 
 
 async def _traceparent(request: Request) -> str | None:
-    """W3C Trace Context has one that is malformed ignored."""
+    """Return the `traceparent` header. A malformed one is ignored, as W3C Trace Context requires."""
     found = _TRACEPARENT.fullmatch(request.headers.get("traceparent", "").strip())
     return f"00-{found[1]}" if found else None
 
@@ -72,7 +74,7 @@ ARCHIVE_BODY = {
 }
 
 
-def needs(scope: Scope) -> Any:
+def require_scope(scope: Scope) -> Any:
     async def check(request: Request) -> None:
         granted: Scope = request.scope["trialyard.scope"]
         if not granted.allows(scope):
@@ -82,7 +84,7 @@ def needs(scope: Scope) -> Any:
 
 
 def guarded_router(tag: str, prefix: str = "/v1") -> APIRouter:
-    """The gate has checked the key already; the security scheme is here for the OpenAPI document."""
+    """Return a router for routes that need a key. AuthMiddleware checks it; the scheme here is for OpenAPI."""
     return APIRouter(
         prefix=prefix,
         tags=[tag],

@@ -1,4 +1,4 @@
-"""Answers that hold what an agent or a task wrote."""
+"""Responses that carry files which an agent or a task wrote."""
 
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from trialyard.domain.resources import Page, TrialFile
 
 TEXT = "text/plain; charset=utf-8"
 # A browser must never run it.
-INERT = {"Content-Security-Policy": "sandbox; default-src 'none'"}
+NO_SCRIPTS = {"Content-Security-Policy": "sandbox; default-src 'none'"}
 BYTES: dict[int | str, dict[str, Any]] = {200: {"content": {"text/plain": {}, "application/octet-stream": {}}}}
 JSON: dict[int | str, dict[str, Any]] = {200: {"content": {"application/json": {}}}}
 _TEXT_SUFFIXES = (".txt", ".log", ".md", ".json", ".jsonl", ".csv")
@@ -33,7 +33,7 @@ async def file_response(file: StoredFile, chunks: AsyncIterator[bytes]) -> Strea
 
 
 def attachment(name: str) -> dict[str, str]:
-    return INERT | {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}"}
+    return NO_SCRIPTS | {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}"}
 
 
 def transcript_path(stage: str | None, stages: Sequence[StageResult]) -> str:

@@ -10,6 +10,8 @@ _METHODS = {"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"}
 
 
 class PrometheusMetrics:
+    """Times the requests that this process serves, and renders all metrics for /metrics."""
+
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)

@@ -1,4 +1,4 @@
-"""What every request passes before its body is read: the key or session, and the limit on size."""
+"""The checks that every request passes before its body is read."""
 
 import base64
 import re
@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trialyard.api.access import bearer_key
 from trialyard.api.context import Context
-from trialyard.api.problems import explain, gateway_problem, problem
+from trialyard.api.problems import error_response, gateway_problem, problem
 from trialyard.domain import resources
 from trialyard.domain.errors import TrialyardError
 from trialyard.formats.skills import MAX_SKILLS_BYTES
@@ -22,12 +22,14 @@ _UPLOAD = re.compile(r"/v1/benchmarks/[^/]+/versions$")
 
 GATEWAY = "/api/public"
 GATEWAY_OBJECTS = f"{GATEWAY}/objects/"
-"""A signature in the URL stands in for the key."""
+"""Under this path, a signature in the URL takes the place of the API key."""
 _GATEWAY_BATCH = re.compile(rf"{GATEWAY}/(ingestion|benchmark-containers/(versions|evaluations/[^/]+/samples))$")
 _GATEWAY_BATCH_MB = 64
 
 
 class AuthMiddleware:
+    """Checks a request's key or session, limits the size of its body, and records how long it took."""
+
     def __init__(self, app: ASGIApp, context: Context) -> None:
         self._app = app
         self._context = context
@@ -37,7 +39,7 @@ class AuthMiddleware:
             return await self._app(scope, receive, send)
         began, status = time.perf_counter(), 500
 
-        async def send_marked(message: Message) -> None:
+        async def send_with_nosniff(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
@@ -51,10 +53,10 @@ class AuthMiddleware:
                 # `curl -d` says that it sends a form. Nothing here takes one.
                 MutableHeaders(scope=scope)["content-type"] = "application/json"
             handler = await self._refusal(scope, limit) or self._app
-            await handler(scope, _limited(receive, limit), send_marked)
+            await handler(scope, _limited(receive, limit), send_with_nosniff)
         finally:
             route = getattr(scope.get("route"), "path", "other")
-            self._context.meter.observe(scope["method"], route, status, time.perf_counter() - began)
+            self._context.metrics.observe(scope["method"], route, status, time.perf_counter() - began)
 
     def _upload_limit(self, path: str) -> int | None:
         settings = self._context.settings
@@ -75,7 +77,7 @@ class AuthMiddleware:
             try:
                 granted = await self._granted(key, scope, headers)
             except TrialyardError as error:
-                return explain(error, render)
+                return error_response(error, render)
             if granted is None:
                 # A Basic challenge would have a browser ask for a key, and then send it on any site's behalf.
                 how = "Basic auth with an API key as the password" if is_gateway else "`Authorization: Bearer KEY`"
@@ -86,10 +88,10 @@ class AuthMiddleware:
         return render(413, _too_large(limit)) if length.isdigit() and int(length) > limit else None
 
     async def _granted(self, key: str, scope: Scope, headers: Headers) -> resources.Scope | None:
-        access = self._context.access
+        auth = self._context.auth
         if key or scope["path"].startswith(GATEWAY):
-            return await access.of_key(key) if key else None
-        return await access.of_session(headers, to_write=scope["method"] not in ("GET", "HEAD"))
+            return await auth.scope_of_key(key) if key else None
+        return await auth.scope_of_session(headers, to_write=scope["method"] not in ("GET", "HEAD"))
 
 
 def basic_key(headers: Headers) -> str:

@@ -1,4 +1,4 @@
-"""Every error as an RFC 9457 problem document, or in the Gateway's shape on its routes."""
+"""Renders errors: as RFC 9457 problem documents, or in the Gateway protocol's shape on its routes."""
 
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
@@ -40,13 +40,18 @@ _GATEWAY_CODES = {
 }
 
 
-class Render(Protocol):
+class ErrorRenderer(Protocol):
+    """A function that renders an error in the shape of one protocol."""
+
     def __call__(
         self, status: int, detail: str, findings: Sequence[Finding] = (), headers: Mapping[str, str] | None = None
-    ) -> Response: ...
+    ) -> Response:
+        """Return the response for an error with this HTTP status."""
 
 
 class Problem(BaseModel):
+    """An error, as an RFC 9457 problem document. `errors` lists each thing that is wrong with the input."""
+
     type: str = "about:blank"
     title: str
     status: int
@@ -78,7 +83,7 @@ def gateway_problem(
     headers: Mapping[str, str] | None = None,
     code: str | None = None,
 ) -> Response:
-    """The SDK appends the findings to the message itself."""
+    """Render an error in the Gateway's shape. The message leaves out the findings, because the SDK appends them."""
     body: dict[str, object] = {
         "message": storable(detail),
         "code": code or _GATEWAY_CODES.get(status, "internal_error"),
@@ -101,15 +106,15 @@ def summarize(detail: str, findings: Sequence[Finding], rest_is: str = "") -> st
     return f"{detail}: {shown}" + (f"; and {more:,} more{rest_is}" if more > 0 else "")
 
 
-def explain(error: errors.TrialyardError, render: Render = problem) -> Response:
+def error_response(error: errors.TrialyardError, render: ErrorRenderer = problem) -> Response:
     status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
     return render(status, str(error), error.findings if isinstance(error, errors.InvalidError) else ())
 
 
-def install(app: FastAPI, render: Render = problem) -> None:
+def install(app: FastAPI, render: ErrorRenderer = problem) -> None:
     @app.exception_handler(errors.TrialyardError)
     async def on_known(request: Request, error: errors.TrialyardError) -> Response:
-        return explain(error, render)
+        return error_response(error, render)
 
     @app.exception_handler(HTTPException)
     async def on_http(request: Request, error: HTTPException) -> Response:
@@ -123,12 +128,12 @@ def install(app: FastAPI, render: Render = problem) -> None:
         return render(422, "The request is not valid", findings)
 
     @app.exception_handler(Exception)
-    async def on_surprise(request: Request, error: Exception) -> Response:
+    async def on_unexpected(request: Request, error: Exception) -> Response:
         return render(500, "Trialyard failed unexpectedly; its log has the details")
 
 
 def _finding(request: Request, item: Mapping[str, Any]) -> Finding:
-    """Never quotes a value, which may be a secret, nor the end of a name that was typed as NAME=value."""
+    """Describe one validation error. It never quotes the value, which may be a secret."""
     if item["type"] == "json_invalid":
         return Finding(field="body", message=f"not valid JSON: {item['ctx']['error']} at character {item['loc'][1]}")
     location, message = item["loc"][1:] or item["loc"], item["msg"]

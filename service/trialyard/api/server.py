@@ -21,11 +21,11 @@ _BACKLOG = 2048
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """The command decides what a signal means."""
+        """Install no handlers, because the command decides what a signal means."""
         yield
 
     def close_if_idle(self) -> bool:
-        """uvicorn's own way out sleeps for up to a fifth of a second, even with nothing to wait for."""
+        """Close at once if nothing is open. uvicorn's own shutdown sleeps for up to 0.2 s even then."""
         if not self.started or self.server_state.connections or self.server_state.tasks:
             return False
         for server in self.servers:
@@ -48,7 +48,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 @asynccontextmanager
 async def serving(store: Store, settings: Settings, listener: socket.socket) -> AsyncIterator[str]:
-    """Yields the address."""
+    """Serve the API on `listener` for the length of the block, and yield the server's URL."""
     context = Context(store, settings)
     config = uvicorn.Config(
         create_app(context),

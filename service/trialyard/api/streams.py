@@ -20,7 +20,7 @@ async def streamed(chunks: AsyncIterator[bytes], media_type: str, headers: Mappi
 
 
 async def _in_pieces(first: list[bytes], rest: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
-    """`first` is a list so that its chunk can be let go."""
+    """Yield the chunks in small pieces. `first` is a list, so that its chunk can be freed once it is sent."""
     try:
         chunk: bytes | None = first.pop()
         while chunk is not None:

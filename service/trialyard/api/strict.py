@@ -1,5 +1,6 @@
-"""Refuses what a route does not know: a misspelt `dry_run` must not start a job."""
+"""Makes routes refuse input that they do not know, because a misspelt `dry_run` must not start a job."""
 
+import hashlib
 import json
 import re
 from collections.abc import Callable, Collection, Coroutine, Iterable
@@ -9,7 +10,6 @@ from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
-from trialyard.api.etags import tagged
 from trialyard.domain.errors import Finding, InvalidError, TooLargeError, suggest
 from trialyard.domain.values import shorten, storable
 
@@ -19,7 +19,7 @@ _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class StrictRoute(APIRoute):
-    """Checks the query, and the body of a route that takes none. A body's model refuses its own unknown fields."""
+    """A route that refuses unknown query parameters and an unexpected body, and adds an ETag to its response."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -33,16 +33,28 @@ class StrictRoute(APIRoute):
             ]
             if not takes_archive:
                 body = await _read(request)
-                findings += [] if self.body_field else _unwanted(body, known)
+                findings += [] if self.body_field else _unexpected_body(body, known)
             if findings:
                 raise InvalidError("The request is not valid", findings)
-            return tagged(request, await handle(request))
+            return _with_etag(request, await handle(request))
 
         return handle_strictly
 
 
+def _with_etag(request: Request, response: Response) -> Response:
+    """Add an ETag to a GET response that is not a stream, or answer 304 if the client already has it."""
+    if request.method != "GET" or response.status_code != 200 or (body := getattr(response, "body", None)) is None:
+        return response
+    tag = f'"{hashlib.blake2s(body, digest_size=12).hexdigest()}"'
+    headers, known = {"ETag": tag, "Cache-Control": "private, no-cache"}, request.headers.get("if-none-match", "")
+    if tag in known or known == "*":
+        return Response(status_code=304, headers=headers)
+    response.headers.update(headers)
+    return response
+
+
 async def _read(request: Request) -> bytes:
-    """Each value in a body can be a validation error, which takes hundreds of times its size."""
+    """Read a body, refusing one with too many values. Each could be a validation error of hundreds of bytes."""
     try:
         body = await request.body()
     except ClientDisconnect:
@@ -52,8 +64,8 @@ async def _read(request: Request) -> bytes:
     return body
 
 
-def _unwanted(body: bytes, parameters: Collection[str]) -> list[Finding]:
-    """Clients send `{}` or `null` for nothing."""
+def _unexpected_body(body: bytes, parameters: Collection[str]) -> list[Finding]:
+    """Return findings for a body sent to a route that takes none. `{}` and `null` count as no body."""
     try:
         document = json.loads(body) if body.strip() else None
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""Archives on their way in: spooled to disk, and read in a capped child process."""
+"""Receives uploaded archives: each is written to disk, and then read in a child process with limits."""
 
 import io
 import tempfile
@@ -44,15 +44,15 @@ def upload_limits(settings: Settings) -> ArchiveLimits:
     return ArchiveLimits(settings.max_unpacked_mb * MIB, settings.max_upload_files)
 
 
-async def read_in_turn(context: Context, archive: IO[bytes], read: Callable[[], T]) -> T:
-    """Small archives have a queue of their own, so that they never wait for a large one."""
+async def read_archive(context: Context, archive: IO[bytes], read: Callable[[], T]) -> T:
+    """Call `read` in a child process. Small archives have their own queue, so they never wait for a large one."""
     size = archive.seek(0, io.SEEK_END)
     async with context.reading_small if size <= SMALL_BYTES else context.reading_large:
         return await read_capped(read, size, context.settings.home)
 
 
 async def read_upload(request: Request, context: Context, archive: IO[bytes], read: Callable[[], T]) -> T:
-    """As `read_in_turn`, for the body of a request. It stops if the client hangs up."""
+    """Call `read_archive` for the body of a request, and stop if the client disconnects."""
 
     async def cancel_on_disconnect() -> None:
         while (await request.receive())["type"] != "http.disconnect":
@@ -63,7 +63,7 @@ async def read_upload(request: Request, context: Context, archive: IO[bytes], re
     async with anyio.create_task_group() as group:
         group.start_soon(cancel_on_disconnect)
         try:
-            return await read_in_turn(context, archive, read)
+            return await read_archive(context, archive, read)
         except (TrialyardError, OSError) as error:
             # Raised in here, it would be wrapped in an ExceptionGroup.
             failure = error

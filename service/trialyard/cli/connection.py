@@ -17,14 +17,14 @@ if TYPE_CHECKING:
     from trialyard.cli.daemon import PrivateDaemon
 
 
-class Connection(Client):
+class CommandClient(Client):
     """A client, with the private daemon behind it if the command started one."""
 
     daemon: "PrivateDaemon | None" = None
 
 
 @asynccontextmanager
-async def connect(settings: Settings, *, worker: bool = False) -> AsyncIterator[Connection]:
+async def connect(settings: Settings, *, worker: bool = False) -> AsyncIterator[CommandClient]:
     """Open a client. `worker` says whether a private daemon must be able to run trials."""
     async with AsyncExitStack() as stack:
         daemon = None
@@ -36,14 +36,14 @@ async def connect(settings: Settings, *, worker: bool = False) -> AsyncIterator[
             daemon = await stack.enter_async_context(private_daemon(settings, worker=worker))
             url, key = daemon.url, daemon.key
         try:
-            client = Connection(url, key)
+            client = CommandClient(url, key)
         except (httpx.InvalidURL, ValueError) as error:
             raise SetupError(f"TRIALYARD_URL or TRIALYARD_API_KEY is malformed: {type(error).__name__}") from None
         client.daemon = daemon
         yield await stack.enter_async_context(client)
 
 
-def with_client(body: Callable[Concatenate[Connection, P], Awaitable[int | None]]) -> Callable[P, None]:
+def with_client(body: Callable[Concatenate[CommandClient, P], Awaitable[int | None]]) -> Callable[P, None]:
     """Make a command of an async function that takes an open client, and then the command's flags."""
 
     @wraps(body)

@@ -128,7 +128,12 @@ def validating() -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        findings = [field_finding(item["loc"] or ["body"], item["msg"]) for item in error.errors()]
+        findings = [
+            field_finding(
+                item["loc"] or ["body"], "unknown field" if item["type"] == "extra_forbidden" else item["msg"]
+            )
+            for item in error.errors()
+        ]
         sys.exit(_print_error(InvalidError("The request is not valid", findings)))
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import anyio
 
-from trialyard.cli.connection import Connection
+from trialyard.cli.connection import CommandClient
 from trialyard.cli.process import INTERRUPTED, Interrupts
 from trialyard.cli.report import (
     describe_progress,
@@ -33,7 +33,7 @@ class JobWatcher:
         self._quiet = quiet
         self.interrupted = False
 
-    async def run(self, client: Connection, submit: Callable[[], Awaitable[Job]]) -> Job:
+    async def run(self, client: CommandClient, submit: Callable[[], Awaitable[Job]]) -> Job:
         if client.daemon:
             await client.daemon.check_engine()
         # From here on there may be a job, which must be cancelled rather than left.
@@ -51,7 +51,7 @@ class JobWatcher:
         self.interrupted = True
         eprint("Cancelling the job and removing its containers. Press Ctrl-C again to leave at once.")
 
-    async def _follow(self, client: Connection, job: Job) -> Job:
+    async def _follow(self, client: CommandClient, job: Job) -> Job:
         unreachable = False
         with _progress(job, quiet=self._quiet) as show:
             while not job.state.ended:

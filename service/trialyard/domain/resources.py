@@ -1,4 +1,4 @@
-"""What the API returns, and the store reads."""
+"""The resources that the API returns. The store builds them from its rows."""
 
 from datetime import datetime
 from enum import StrEnum
@@ -28,12 +28,14 @@ T = TypeVar("T")
 
 
 class Page(Value, Generic[T]):
+    """One page of a list. Send `next` as the `cursor` to get the next page; it is null on the last."""
+
     items: list[T]
     next: str | None
 
 
 class Scope(StrEnum):
-    """Each scope includes the ones before it."""
+    """What an API key may do. Each scope includes the ones before it."""
 
     READ = "read"
     SUBMIT = "submit"
@@ -45,6 +47,8 @@ class Scope(StrEnum):
 
 
 class ApiKey(Value):
+    """An API key, without its value."""
+
     id: UUID
     name: str
     scope: Scope
@@ -53,6 +57,8 @@ class ApiKey(Value):
 
 
 class Agent(Value):
+    """An agent that jobs can name, with what it supports."""
+
     name: str
     problem: str | None = Field(default=None, description="Why its profile cannot be read.")
     description: str = ""
@@ -66,7 +72,7 @@ class Agent(Value):
 
 
 class Secret(Value):
-    """Its value is never returned."""
+    """A stored secret. Its value is never returned."""
 
     name: str
     exposable: bool
@@ -74,6 +80,8 @@ class Secret(Value):
 
 
 class Counts(Value):
+    """How many of a job's trials are in each state."""
+
     total: int
     queued: int
     running: int
@@ -83,7 +91,7 @@ class Counts(Value):
 
 
 class JobScore(Value):
-    """Of the samples filed so far, which follow the trials by a moment."""
+    """A job's score so far. It counts samples, which are recorded a moment after their trials end."""
 
     graded: int
     correct: int
@@ -91,6 +99,8 @@ class JobScore(Value):
 
 
 class Job(Value):
+    """An accepted request to run an agent on a version of a benchmark, with its progress."""
+
     id: UUID
     name: str | None
     state: JobState
@@ -104,7 +114,9 @@ class Job(Value):
     max_attempts: int
     deadline_at: datetime | None
     max_cost_usd: float | None
-    cost_usd: float | None = Field(description="Of its own ended attempts. Null if none has one, or one is unknown.")
+    cost_usd: float | None = Field(
+        description="The cost of its ended attempts. Null if there is none, or one is unknown."
+    )
     cancel_requested: bool
     cancel_reason: str | None = Field(description="`requested`, `deadline`, `spend`, `provider` or `agent`.")
     waiting: str | None = Field(
@@ -119,7 +131,7 @@ class Job(Value):
 
 
 class JobPlan(Value):
-    """The answer to a dry run."""
+    """What a job would run. It is the response to a dry run."""
 
     dry_run: bool = True
     pin: Pin
@@ -129,6 +141,8 @@ class JobPlan(Value):
 
 
 class Attempt(Value):
+    """One try at a trial, by one worker."""
+
     id: UUID
     number: int
     worker: str
@@ -142,10 +156,10 @@ class Attempt(Value):
     sandbox: str | None = None
     engine: Engine | None = None
     image: Image | None = None
-    composed: Composed | None = Field(default=None, description="Of a Compose task.")
-    verifier_image: Image | None = Field(default=None, description="Of a separate verifier.")
+    composed: Composed | None = Field(default=None, description="The services of a Compose task.")
+    verifier_image: Image | None = Field(default=None, description="The image of a separate verifier.")
     installed: Installed | None = None
-    stages: list[StageResult] = Field(default_factory=list, description="Of a multi-step task, those that ran.")
+    stages: list[StageResult] = Field(default_factory=list, description="The stages of a multi-step task that ran.")
     usage: Usage | None = None
     spend_limit_reached: bool = False
     key_exposed: bool = Field(default=False, description="The model's real key was in the sandbox.")
@@ -163,6 +177,8 @@ class Attempt(Value):
 
 
 class Trial(Value):
+    """One task and rollout of a job, with all its attempts."""
+
     id: UUID
     job_id: UUID
     task: str
@@ -178,6 +194,8 @@ class Trial(Value):
 
 
 class WorkerState(StrEnum):
+    """Whether a worker takes new trials. Only an `active` one does."""
+
     ACTIVE = "active"
     UNHEALTHY = "unhealthy"
     DRAINING = "draining"
@@ -186,10 +204,12 @@ class WorkerState(StrEnum):
 
 
 class Worker(Value):
+    """A process that runs trials."""
+
     id: UUID
     name: str
     state: WorkerState
-    problem: str | None = Field(description="Why it claims nothing.")
+    problem: str | None = Field(description="Why it takes no trials.")
     slots: int
     running: int
     waiting: int = Field(description="Of those running, how many wait for a cluster's quota, node or pull.")
@@ -201,13 +221,17 @@ class Worker(Value):
 
 
 class QueueDepth(Value):
-    jobs: int = Field(description="That have not ended.")
+    """How much work is waiting or running in the whole installation."""
+
+    jobs: int = Field(description="Jobs that have not ended.")
     running: int
-    queued: int = Field(description="Trials, but for those of paused jobs.")
+    queued: int = Field(description="Queued trials, not counting those of paused jobs.")
     paused: int
 
 
 class TrialFile(Value):
+    """A file that was kept of a trial. `cut` is true if only its start was kept."""
+
     path: str
     size: int
     cut: bool

@@ -1,1 +1,1 @@
-"""Turns a request into a job that can be stored, or says why not."""
+"""Turns a job request into a pinned job that can be stored, or says why it cannot run."""

@@ -43,7 +43,7 @@ async def pin_agent(request: JobRequest, profile: Profile, settings: Settings) -
     asked = options.pop("version", None) if profile.role is Role.AGENT else None
     return PinnedAgent(
         name=profile.name,
-        options={name: _checked(profile, name, value) for name, value in options.items()},
+        options={name: _check_option(profile, name, value) for name, value in options.items()},
         version=await _version(profile, None if asked is None else str(asked), settings),
         profile_digest=profile.digest,
         command=request.agent_command,
@@ -51,7 +51,7 @@ async def pin_agent(request: JobRequest, profile: Profile, settings: Settings) -
     )
 
 
-def _checked(profile: Profile, name: str, value: JsonValue) -> JsonValue:
+def _check_option(profile: Profile, name: str, value: JsonValue) -> JsonValue:
     field = "agent_options"
     if (option := profile.options.get(name)) is None:
         known = f"; its options are {', '.join(profile.options)}" if profile.options else "; it takes no options"
@@ -60,12 +60,12 @@ def _checked(profile: Profile, name: str, value: JsonValue) -> JsonValue:
         )
     if option.type == "string" and type(value) in (int, float):
         value = str(value)
-    if problem := _problem(option, value):
+    if problem := _option_problem(option, value):
         raise refusal(field, f"{name} {problem}")
     return value
 
 
-def _problem(option: Option, value: JsonValue) -> str | None:
+def _option_problem(option: Option, value: JsonValue) -> str | None:
     if type(value) not in _TYPES[option.type] or (isinstance(value, float) and not math.isfinite(value)):
         return f"must be of the type {option.type}"
     if option.choices and str(value) not in option.choices:
@@ -76,7 +76,7 @@ def _problem(option: Option, value: JsonValue) -> str | None:
 
 
 async def _version(profile: Profile, asked: str | None, settings: Settings) -> str:
-    """A version that is not the profile's is looked up now, so that a wrong one fails no trial."""
+    """Return the exact version. One that is not the profile's is looked up now, so that a wrong one fails no trial."""
     field, install = "agent_options.version", profile.install
     if asked is not None and not re.fullmatch(AGENT_VERSION, asked):
         raise refusal(field, "must be an exact version, or latest")
@@ -99,7 +99,7 @@ async def _version(profile: Profile, asked: str | None, settings: Settings) -> s
 
 
 def mcp_problems(profile: Profile, servers: Iterable[McpServer], task: str | None = None) -> Iterator[Finding]:
-    """An agent that is measured without the tools that it should have had would get a wrong score."""
+    """Yield a finding for each MCP server that the agent cannot use. Without its tools, its score would be wrong."""
     for server in servers if profile.role is Role.AGENT else ():
         what = f"{profile.name} cannot use the MCP server {server.name}"
         if profile.mcp is None:

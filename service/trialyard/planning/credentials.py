@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from trialyard.agents.catalog import providers
 from trialyard.domain.attempts.providers import REGION, BaseUrl, Provider
 from trialyard.domain.errors import ForbiddenError, refusal, suggest
-from trialyard.domain.jobs.pins import MODEL_KEY, PinnedModel
+from trialyard.domain.jobs.pins import JobSecrets, PinnedModel
 from trialyard.domain.jobs.profiles import Profile, Role
 from trialyard.domain.jobs.request import JobRequest
 from trialyard.egress.rules import as_address
@@ -21,12 +21,15 @@ from trialyard.store.store import Store
 _BASE_URL = TypeAdapter[str](BaseUrl)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Credentials:
-    model: PinnedModel | None = None
-    provider: Provider | None = None
-    secrets: dict[str, str] = field(default_factory=dict, repr=False)
-    stored: dict[str, str] = field(default_factory=dict)
+    """A job's model and provider, with the secrets that its trials get."""
+
+    model: PinnedModel | None
+    provider: Provider | None
+    secrets: JobSecrets
+    stored_names: JobSecrets
+    """In place of each value that came from a stored secret, that secret's name."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,11 @@ class _Key:
     variable: str
     value: str = field(repr=False)
     stored_as: str | None = None
-    """None if the request brought it."""
+    """The stored secret's name, or None if the request brought the value."""
 
 
 async def _look_up(store: Store, names: set[str]) -> dict[str, Revealed]:
-    """Stored secrets, and under them the provider keys of this process's environment."""
+    """Return the named secrets: the stored ones, or else the provider keys in this process's environment."""
     stored = await store.secrets.reveal(names) if names else {}
     variables = {name for provider in providers().values() for name in provider.key_variables}
     signing = {name for provider in providers().values() for name in provider.signing_variables}
@@ -57,59 +60,72 @@ async def plan_credentials(request: JobRequest, profile: Profile, store: Store, 
     known = await _look_up(store, {*request.secret_refs.values(), *usual})
     if missing := [name for name in request.secret_refs.values() if name not in known]:
         raise refusal("secret_refs", f"there is no secret {missing[0]!r}")
-    planner = _Planner(request, profile, known, admin=admin)
+    planner = _CredentialPlanner(request, profile, known, admin=admin)
     if calls_model:
         planner.add_model()
-    elif request.model:
-        planner.result.model = PinnedModel.parse(request.model)
     planner.add_references()
     if profile.role is Role.AGENT and not calls_model:
-        _refuse_limit_past_the_relay(request, planner.result.secrets)
-    return planner.result
+        _refuse_unenforceable_limit(request, planner.variables)
+    return planner.result()
 
 
-def _refuse_limit_past_the_relay(request: JobRequest, secrets: dict[str, str]) -> None:
-    """With no model, a provider's key is a secret like any other, and the agent can spend on it unseen."""
+def _refuse_unenforceable_limit(request: JobRequest, secrets: dict[str, str]) -> None:
+    """Refuse a spend limit if the agent gets a provider's key as a plain secret, since it could spend unseen."""
     keys = [name for provider in providers().values() for name in provider.key_variables if secrets.get(name)]
     if keys and (request.max_cost_usd or request.max_trial_cost_usd):
         raise refusal("model", f"is needed for a spend limit to hold, or the agent would get {keys[0]} itself")
 
 
 async def renew_secrets(store: Store, job_id: UUID, *, admin: bool) -> bytes | None:
-    """For a retry, which often follows a key being mended. Where the job sends them, only an admin's retry renews."""
+    """Return a job's encrypted secrets with the current values of the stored ones, for a retry.
+
+    A retry often follows the repair of a key. One that the job could read or redirect is renewed only for an admin,
+    unless it is exposable.
+    """
     setup, encrypted = await store.jobs.setup_of(job_id)
     if not setup.stored:
         return encrypted
     model = (await store.jobs.get(job_id)).pin.model
-    known = await _look_up(store, {name for names in setup.stored.values() for name in names.split()})
+    names = [name for lines in setup.stored.values() for name in lines.split()]
+    known = await _look_up(store, set(names))
+    if missing := [name for name in names if name not in known]:
+        raise refusal("secret_refs", f"the job's secret {missing[0]!r} is no longer there")
     stays_in_relay = bool(setup.provider and setup.provider.base_url and model) and not setup.chose_base_url
-    secrets = store.vault.decrypt(encrypted)
-    for entry, lines in setup.stored.items():
-        names = lines.split()
-        if missing := [name for name in names if name not in known]:
-            raise refusal("secret_refs", f"the job's secret {missing[0]!r} is no longer there")
-        if not (admin or all(known[name].exposable for name in names) or (entry == MODEL_KEY and stays_in_relay)):
-            continue
-        if entry == MODEL_KEY:
-            parts = zip(lines.split("\n"), secrets[entry].split("\n"), strict=True)
-            secrets[entry] = "\n".join(_header_value(known[name].value, name) if name else old for name, old in parts)
-        else:
-            secrets[entry] = known[lines].value
-    return store.vault.encrypt(secrets)
+    old, stored_names = JobSecrets.from_stored(store.vault.decrypt(encrypted)), JobSecrets.from_stored(setup.stored)
+    variables, key = dict(old.variables), old.model_key
+    for variable, name in stored_names.variables.items():
+        if admin or known[name].exposable:
+            variables[variable] = known[name].value
+    lines = stored_names.model_key
+    if lines and (admin or stays_in_relay or all(known[name].exposable for name in lines.split())):
+        parts = zip(lines.split("\n"), (key or "").split("\n"), strict=True)
+        key = "\n".join(_header_value(known[name].value, name) if name else part for name, part in parts)
+    return store.vault.encrypt(JobSecrets(variables, key).to_stored())
 
 
 def chooses_base_url(request: JobRequest, provider: Provider | None) -> bool:
     return provider is not None and bool(request.base_url or request.env.keys() & set(provider.base_url_variables))
 
 
-class _Planner:
+class _CredentialPlanner:
+    """Collects one request's credentials, and checks that its sender may use each stored secret in that way."""
+
     def __init__(self, request: JobRequest, profile: Profile, known: dict[str, Revealed], *, admin: bool) -> None:
         self._request = request
         self._profile = profile
         self._known = known
         self._admin = admin
         self._key_variables: set[str] = set()
-        self.result = Credentials(secrets=request.all_secrets)
+        self._model = PinnedModel.parse(request.model) if request.model else None
+        self._provider: Provider | None = None
+        self._model_key: str | None = None
+        self._model_key_names: str | None = None
+        self._variable_names: dict[str, str] = {}
+        self.variables = request.all_secrets
+
+    def result(self) -> Credentials:
+        names = JobSecrets(self._variable_names, self._model_key_names)
+        return Credentials(self._model, self._provider, JobSecrets(self.variables, self._model_key), names)
 
     def add_model(self) -> None:
         provider, name = self._route()
@@ -129,19 +145,19 @@ class _Planner:
                 f"Only an admin can send the stored {stored[0]} to another base URL. "
                 f"Bring a key of your own as the secret {provider.key_variables[0]}; it may be empty"
             )
-        self.result.model = PinnedModel(name=name, provider=provider.name, base_url=base_url)
+        self._model = PinnedModel(name=name, provider=provider.name, base_url=base_url)
         as_bearer = any(part.variable.endswith("_TOKEN") for part in parts)
-        self.result.provider = provider.model_copy(update={"key_header": "authorization"}) if as_bearer else provider
-        self.result.secrets[MODEL_KEY] = "\n".join(_header_value(part.value, part.variable) for part in parts)
+        self._provider = provider.model_copy(update={"key_header": "authorization"}) if as_bearer else provider
+        self._model_key = "\n".join(_header_value(part.value, part.variable) for part in parts)
         if stored:
-            self.result.stored[MODEL_KEY] = "\n".join(part.stored_as or "" for part in parts)
+            self._model_key_names = "\n".join(part.stored_as or "" for part in parts)
         self._key_variables = {*provider.key_variables, *(part.variable for part in parts)}
 
     def add_references(self) -> None:
         for variable, name in self._request.secret_refs.items():
             secret = self._known[name]
             if secret.exposable or self._admin:
-                self.result.secrets[variable], self.result.stored[variable] = secret.value, name
+                self.variables[variable], self._variable_names[variable] = secret.value, name
             elif variable not in self._key_variables:
                 raise ForbiddenError(f"Only an admin can put the secret {name} into a sandbox, unless it is exposable")
             elif not name.startswith(variable):
@@ -149,7 +165,7 @@ class _Planner:
                 raise ForbiddenError(f"Only an admin can use {name} as a key, unless its name starts with {variable}")
 
     def _route(self) -> tuple[Provider, str]:
-        """The model's own provider if it can be used, else the profile's fallback."""
+        """Return the provider and the model's name there: its own if that has a key, else the profile's fallback."""
         profile, model = self._profile, PinnedModel.parse(self._request.model or "")
         by_prefix = (name for name, each in providers().items() if model.name.startswith(tuple(each.model_prefixes)))
         sole = profile.providers[0] if not profile.fallback_provider and not profile.model_optional else None

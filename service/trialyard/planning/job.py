@@ -6,7 +6,7 @@ from dataclasses import replace
 import anyio
 
 from trialyard.domain.errors import Finding, InvalidError, NotFoundError, refusal
-from trialyard.domain.jobs.pins import MODEL_KEY, Overrides, Pin, PinnedSelection, PinnedVersion, Setup, Skill
+from trialyard.domain.jobs.pins import Pin, PinnedSelection, PinnedVersion, Setup, Skill
 from trialyard.domain.jobs.prices import Prices
 from trialyard.domain.jobs.profiles import Profile, Role
 from trialyard.domain.jobs.request import JobRequest, select_tasks, selection_digest
@@ -30,13 +30,16 @@ _MAX_WARNINGS = 100
 
 
 async def plan_job(request: JobRequest, store: Store, settings: Settings, *, admin: bool) -> tuple[NewJob, list[str]]:
-    """The job to store, and the names of its tasks."""
+    """Return the job to store for a request, and the names of its tasks. Raises InvalidError or ForbiddenError."""
     profile = choose_profile(request, settings)
     version = await runnable_version(request.benchmark, store)
     stored = await store.versions.tasks(version.id)
     names = select_tasks(list(stored), request)
     tasks = [stored[name] for name in names]
     credentials = await plan_credentials(request, profile, store, admin=admin)
+    overrides = request.overrides()
+    if credentials.provider is None:
+        overrides = overrides.model_copy(update={"max_trial_cost_usd": None})
     pin = Pin(
         benchmark=PinnedVersion(name=version.benchmark, version_id=version.id, digest=version.digest),
         tasks=PinnedSelection(
@@ -54,7 +57,7 @@ async def plan_job(request: JobRequest, store: Store, settings: Settings, *, adm
         skills=await _pin_skills(request, profile, store),
         policy=request.policy,
         reward_key=request.reward_key,
-        overrides=Overrides(**dict(request) | ({} if credentials.provider else {"max_trial_cost_usd": None})),
+        overrides=overrides,
     )
     setup = Setup(
         profile=profile,
@@ -63,20 +66,20 @@ async def plan_job(request: JobRequest, store: Store, settings: Settings, *, adm
         prices=request.model_prices,
         max_cost_usd=request.max_cost_usd if credentials.provider else None,
         keep_workdir=request.keep_workdir,
-        stored=credentials.stored,
+        stored=credentials.stored_names.to_stored(),
     )
     if findings := list(mcp_problems(profile, pin.mcp_servers)):
         raise InvalidError("The job cannot start", findings)
     new = NewJob(request, pin, setup, credentials.secrets, sizes={}, warnings=[])
-    new = await _with_tasks(new, stored, store.versions.specs(tasks), settings)
+    new = await _check_tasks(new, stored, store.versions.specs(tasks), settings)
     await _check_limits(request, pin, setup)
     return new, names
 
 
-async def _with_tasks(
+async def _check_tasks(
     new: NewJob, stored: Mapping[str, StoredTask], tasks: AsyncIterator[tuple[str, Task]], settings: Settings
 ) -> NewJob:
-    """Adds sizes and warnings, or refuses the job, in one pass that keeps no task's settings."""
+    """Return the job with its tasks' sizes and warnings, or refuse it. It holds one task in memory at a time."""
     sizes: dict[int, Size] = {}
     distinct: dict[Size, Size] = {}
     problems: list[Finding] = []
@@ -139,7 +142,7 @@ def _task_problems(name: str, task: Task, pin: Pin, profile: Profile, settings: 
 
 
 async def _check_limits(request: JobRequest, pin: Pin, setup: Setup) -> None:
-    """A limit that could not be enforced is refused, not ignored."""
+    """Refuse a base URL or a spend limit that would have no effect."""
     if setup.provider is None and request.base_url:
         raise refusal("base_url", "the job calls no model")
     if setup.provider is None or not (request.max_cost_usd or request.max_trial_cost_usd):
@@ -150,7 +153,7 @@ async def _check_limits(request: JobRequest, pin: Pin, setup: Setup) -> None:
 
 
 def _warnings(new: NewJob, *, restricted: bool) -> Iterator[Finding]:
-    """`restricted` says whether any task restricts the agent's network."""
+    """Yield warnings about the whole job. `restricted` says whether any task restricts the agent's network."""
     pin, profile, provider = new.pin, new.setup.profile, new.setup.provider
     for name, value in new.request.all_secrets.items():
         if 0 < len(value.strip()) < MIN_SECRET_LENGTH:
@@ -168,9 +171,9 @@ def _warnings(new: NewJob, *, restricted: bool) -> Iterator[Finding]:
 
 
 def _task_warnings(name: str, task: Task, new: NewJob, pass_env: list[str]) -> Iterator[Finding]:
-    """Warnings, not errors: a worker's pass_env may differ from this process's."""
+    """Yield warnings about one task. They are not errors, because a worker's pass_env may differ from this one."""
     pin, profile = new.pin, new.setup.profile
-    given = {*pin.env, *new.secrets, *pass_env} - {MODEL_KEY}
+    given = {*pin.env, *new.secrets.variables, *pass_env}
     uses_solution = profile.role is Role.ORACLE
     envs = task.templates(with_solution=uses_solution)
     servers = merge(task.environment.mcp_servers, pin.mcp_servers) if profile.role is Role.AGENT else []

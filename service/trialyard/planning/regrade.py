@@ -16,7 +16,7 @@ from trialyard.settings import Settings
 from trialyard.store.queue.jobs import NewJob
 from trialyard.store.store import Store
 
-# Only a worker knows an image's. With this, a relative path matches only a relative one.
+# Only a worker knows an image's working directory. With this, a relative path matches only a relative one.
 _UNKNOWN_WORKDIR = "/WORKDIR"
 
 
@@ -40,7 +40,7 @@ async def plan_regrade(job_id: UUID, asked: RegradeRequest, store: Store, settin
     names = select_tasks(select_tasks(list(before), request.model_copy(update=first)), request)
     findings, new_tasks = [], store.versions.specs(after[name] for name in names if name in after)
     async for name, task in store.versions.specs(before[name] for name in names):
-        if why := _obstacle(task, (await anext(new_tasks))[1] if name in after else None):
+        if why := _why_not_regradable(task, (await anext(new_tasks))[1] if name in after else None):
             findings.append(Finding(task=name, message=why))
     if findings:
         raise InvalidError("Some tasks cannot be regraded; exclude them to regrade the rest", findings)
@@ -62,7 +62,7 @@ async def plan_regrade(job_id: UUID, asked: RegradeRequest, store: Store, settin
     return replace(new, pin=pin.model_copy(update=changes), setup=new.setup.model_copy(update={"profile": NO_AGENT}))
 
 
-def _obstacle(before: Task, after: Task | None) -> str | None:
+def _why_not_regradable(before: Task, after: Task | None) -> str | None:
     if after is None:
         return "is not in the new version"
     if before.stages or after.stages:

@@ -13,7 +13,6 @@ from trialyard.domain.attempts.providers import ProviderCallStats
 from trialyard.domain.attempts.record import StepName
 from trialyard.domain.attempts.usage import Tokens, Usage
 from trialyard.domain.faults import InfrastructureError
-from trialyard.domain.jobs.pins import MODEL_KEY
 from trialyard.domain.jobs.prices import Prices
 from trialyard.domain.redaction.redactor import Redactor
 from trialyard.egress import commands
@@ -148,7 +147,7 @@ class ProxyMonitor:
                 "api": provider.api,
                 "region": provider.region,
                 "api_root": provider.api_root(model.base_url),
-                "key": spec.secrets[MODEL_KEY],
+                "key": spec.model_key,
                 "key_header": provider.key_header,
                 "token": spec.stage_token,
                 "lifetime": lifetime,

@@ -83,6 +83,8 @@ class AttemptSpec:
     record: AttemptRecord
     log_size: int
     """With `record`, how far an earlier worker got."""
+    model_key: str = field(default="", repr=False)
+    """For the egress proxy. The parts of an AWS access key are on a line each."""
     saved: Callable[[], Awaitable[SavedTrial]] | None = None
     """For a regrade."""
     control: ControlSpec | None = None

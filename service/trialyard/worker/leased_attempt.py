@@ -13,6 +13,7 @@ from trialyard.domain.attempts.policy import Outcome, TrialState
 from trialyard.domain.attempts.record import StepName, StoredFile
 from trialyard.domain.errors import GoneError, NotFoundError
 from trialyard.domain.faults import FaultKind, TaskError
+from trialyard.domain.jobs.pins import JobSecrets
 from trialyard.domain.redaction.redactor import Redactor
 from trialyard.domain.tasks.task import Artifact
 from trialyard.runner.attempt import AttemptRunner
@@ -88,6 +89,7 @@ class LeasedAttempt:
         spec = None
         try:
             async with self._tasks.use(claim.location) as task_folder:
+                secrets = JobSecrets.from_stored(self._store.vault.decrypt(claim.secrets))
                 spec = AttemptSpec(
                     job_id=lease.job_id,
                     trial_id=lease.trial_id,
@@ -99,7 +101,8 @@ class LeasedAttempt:
                     task_name=claim.task_name,
                     task_folder=task_folder,
                     skill_tar=lambda digest: retry_while_unavailable(lambda: self._store.skills.tar(digest)),
-                    secrets=self._store.vault.decrypt(claim.secrets),
+                    secrets=secrets.variables,
+                    model_key=secrets.model_key or "",
                     token=self._store.vault.token(lease.attempt_id, claim.token_key_id),
                     allowance=claim.allowance,
                     record=claim.record,

@@ -5,7 +5,7 @@ from fastapi import FastAPI, Request, Response
 from trialyard.api import problems
 from trialyard.api.context import Context
 from trialyard.api.gateway import environments, ingest, objects, run_configs, runs, versions
-from trialyard.api.gateway.dispatch import SubstrateError
+from trialyard.api.gateway.dispatch import NotRunnableError
 
 
 def create_gateway(context: Context) -> FastAPI:
@@ -16,8 +16,8 @@ def create_gateway(context: Context) -> FastAPI:
     for routes in (versions, objects, run_configs, environments, runs, ingest):
         app.include_router(routes.router)
 
-    @app.exception_handler(SubstrateError)
-    async def on_substrate(request: Request, error: SubstrateError) -> Response:
+    @app.exception_handler(NotRunnableError)
+    async def on_not_runnable(request: Request, error: NotRunnableError) -> Response:
         return problems.gateway_problem(409, str(error), code="benchmark_substrate_mismatch")
 
     @app.exception_handler(404)

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, JsonValue, ValidationError, model_va
 
 from trialyard.agents.catalog import DEFAULT_AGENT
 from trialyard.api.context import Context
-from trialyard.api.gateway.wire import Answer, Body, Name, id_of
+from trialyard.api.gateway.wire import Body, JsonObject, Name, id_of
 from trialyard.api.problems import summarize
 from trialyard.domain.errors import ConflictError, ForbiddenError, InvalidError, NotFoundError, refusal
 from trialyard.domain.jobs.profiles import Role
@@ -21,7 +21,7 @@ from trialyard.planning.job import plan_job
 from trialyard.store.gateway.archives import WireVersion
 from trialyard.store.gateway.refs import unknown_ref
 
-# The SDK's: each of its runners has four trials going, and its default agent reaches every model through OpenRouter.
+# As in the SDK, where a runner has four trials going, and the default agent reaches every model through OpenRouter.
 _TRIALS_PER_RUNNER = 4
 _ROUTER = "openrouter/"
 
@@ -32,11 +32,13 @@ Rollouts = Annotated[int, Field(ge=1, le=64)]
 logger = structlog.get_logger()
 
 
-class SubstrateError(ConflictError):
+class NotRunnableError(ConflictError):
     """The version is of a kind that cannot be run."""
 
 
 class RunConfig(Body):
+    """A stored description of a run: the agent, the models and how many trials."""
+
     name: Name
     models: Models = Field(default_factory=list)
     agent: Name | None = None
@@ -58,16 +60,18 @@ class RunConfig(Body):
 
 @dataclass(frozen=True)
 class Dispatch:
+    """Starts the jobs of one run config on one version."""
+
     context: Context
     config_id: UUID
     config: RunConfig
     version: WireVersion
     traceparent: str | None
 
-    async def start(self, *, once: bool = False) -> Answer:
-        """`once` for this config and version, however often it is asked for."""
+    async def start(self, *, once: bool = False) -> JsonObject:
+        """Start a job for each model. With `once`, a repeat for the same config and version starts no new ones."""
         if self.version.kind != RUNNABLE_KIND:
-            raise SubstrateError(
+            raise NotRunnableError(
                 f"{self.version.benchmark} is a bundle of the kind {self.version.kind}, which Trialyard stores but "
                 "cannot run. Run it elsewhere and file the results"
             )
@@ -80,8 +84,8 @@ class Dispatch:
             "runs": runs,
         }
 
-    async def _run(self, model: str | None, once: bool) -> Answer:
-        """A model that cannot start keeps no other from it."""
+    async def _run(self, model: str | None, once: bool) -> JsonObject:
+        """Start one model's job. A refusal is returned and not raised, so that the other models still start."""
         store, settings = self.context.store, self.context.settings
         key = f"gateway:{self.config_id}:{self.version.version_id}:{model}" if once else None
         try:
@@ -139,8 +143,8 @@ async def version_to_run(context: Context, slug: str | None, version_id: str | N
     raise unknown_ref(slug, None)
 
 
-async def run_on_push(context: Context, version: WireVersion, traceparent: str | None) -> list[Answer]:
-    runs: list[Answer] = []
+async def run_on_push(context: Context, version: WireVersion, traceparent: str | None) -> list[JsonObject]:
+    runs: list[JsonObject] = []
     stored = await context.store.gateway.run_configs.all() if version.kind == RUNNABLE_KIND else {}
     for config_id, fields in stored.items():
         if (config := RunConfig.model_validate(fields)).auto_run_on_push:

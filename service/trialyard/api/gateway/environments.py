@@ -5,8 +5,8 @@ from uuid import UUID
 from fastapi import APIRouter
 
 from trialyard.api.context import Ctx
-from trialyard.api.gateway.packing import hash_of
-from trialyard.api.gateway.wire import ENVIRONMENTS, Answer, Limit, Name, id_of
+from trialyard.api.gateway.objects import content_hash_of
+from trialyard.api.gateway.wire import ENVIRONMENTS, JsonObject, Limit, Name, id_of
 from trialyard.domain.errors import NotFoundError
 from trialyard.domain.evaluations.evaluation import Evaluation, EvaluationState
 from trialyard.formats.gateway.samples import metrics_to_wire, to_wire
@@ -21,45 +21,45 @@ router = APIRouter(prefix=ENVIRONMENTS)
 
 
 @router.get("")
-async def list_environments(context: Ctx, slug: Name | None = None, limit: Limit = 50) -> Answer:
+async def list_environments(context: Ctx, slug: Name | None = None, limit: Limit = 50) -> JsonObject:
     gateway, rows = context.store.gateway, []
     for container in await gateway.containers.find(slug, limit):
         latest = await gateway.refs.find(container.slug, None)
-        rows.append(_described(container) | {"latestVersion": latest and latest.version.label})
+        rows.append(_environment(container) | {"latestVersion": latest and latest.version.label})
     return {"environments": rows}
 
 
 @router.get("/{slug}")
-async def get_environment(slug: Name, context: Ctx) -> Answer:
+async def get_environment(slug: Name, context: Ctx) -> JsonObject:
     gateway = context.store.gateway
     container = await gateway.containers.get(slug)
     versions = [
         {
             **version.labels,
             "versionId": version.id,
-            "contentHash": await hash_of(context, version),
+            "contentHash": await content_hash_of(context, version),
             "state": "READY" if version.ready else "DRAFT",
             "envKind": version.kind,
             "createdAt": version.created_at,
         }
         for version in await gateway.archives.of_benchmark(slug, _MAX_VERSIONS)
     ]
-    return _described(container) | {"evaluationCount": container.evaluations, "versions": versions}
+    return _environment(container) | {"evaluationCount": container.evaluations, "versions": versions}
 
 
 @router.get("/{slug}/rollouts")
-async def list_rollouts(slug: Name, context: Ctx, limit: Limit = 200) -> Answer:
+async def list_rollouts(slug: Name, context: Ctx, limit: Limit = 200) -> JsonObject:
     gateway = context.store.gateway
     await gateway.containers.get(slug)
     evaluations = (await context.store.evaluations.page(None, limit, slug)).items
     runs = await gateway.runs.of_evaluations([each.id for each in evaluations])
     # An import that is not pinned has no version, and the SDK takes no null for one.
-    pinned: dict[UUID | None, Answer] = {None: {"containerVersionId": "", "versionHash": ""}}
+    pinned: dict[UUID | None, JsonObject] = {None: {"containerVersionId": "", "versionHash": ""}}
     for version_id in filter(None, {run.version_id for run in runs.values()}):
         version = await gateway.archives.get(version_id)
         pinned[version_id] = {
             "containerVersionId": version.id,
-            "versionHash": await hash_of(context, version),
+            "versionHash": await content_hash_of(context, version),
             "semanticVersion": version.labels.get("semanticVersion"),
         }
     rows = [_rollout(each, run) | pinned[run.version_id] for each in evaluations if (run := runs.get(each.id))]
@@ -67,12 +67,12 @@ async def list_rollouts(slug: Name, context: Ctx, limit: Limit = 200) -> Answer:
 
 
 @router.get("/{slug}/rollouts/{rollout_id}/samples")
-async def list_samples(slug: Name, rollout_id: Name, context: Ctx, limit: Limit = 200) -> Answer:
+async def list_samples(slug: Name, rollout_id: Name, context: Ctx, limit: Limit = 200) -> JsonObject:
     store = context.store
     evaluation_id = await store.gateway.filings.evaluation_of(rollout_id) or id_of("evaluation", rollout_id)
     if (await store.evaluations.get(evaluation_id)).pin.benchmark.name != slug:
         raise NotFoundError(f"The benchmark {slug!r} has no evaluation {rollout_id!r}")
-    rows: list[Answer] = []
+    rows: list[JsonObject] = []
     after = None
     while len(rows) < limit:
         page = await store.evaluations.samples(evaluation_id, after, min(limit - len(rows), _SAMPLES_AT_ONCE))
@@ -85,7 +85,7 @@ async def list_samples(slug: Name, rollout_id: Name, context: Ctx, limit: Limit 
     return {"evaluationId": evaluation_id, "samples": rows}
 
 
-def _described(container: GatewayContainer) -> Answer:
+def _environment(container: GatewayContainer) -> JsonObject:
     return {
         "id": container.slug,
         "slug": container.slug,
@@ -97,7 +97,7 @@ def _described(container: GatewayContainer) -> Answer:
     }
 
 
-def _rollout(evaluation: Evaluation, run: GatewayRun) -> Answer:
+def _rollout(evaluation: Evaluation, run: GatewayRun) -> JsonObject:
     cost = evaluation.metrics.cost_usd
     cancelled = evaluation.state is EvaluationState.CANCELLED
     return {

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from trialyard.agents.catalog import providers
 from trialyard.api.context import Context, Ctx, Traceparent
-from trialyard.api.gateway.wire import CONTAINERS, SUBMIT, Answer, Body, Name, id_of, read_large
+from trialyard.api.gateway.wire import CONTAINERS, SUBMIT, Body, JsonObject, Name, id_of, read_large
 from trialyard.api.middleware import GATEWAY, basic_key
 from trialyard.domain.errors import ConflictError
 from trialyard.domain.evaluations.evaluation import EvaluationState
@@ -86,12 +86,12 @@ class _Finalize(Body):
 
 
 @router.post(_EVALUATIONS)
-async def create_evaluation(body: _Create, request: Request, context: Ctx, traceparent: Traceparent) -> Answer:
+async def create_evaluation(body: _Create, request: Request, context: Ctx, traceparent: Traceparent) -> JsonObject:
     gateway, shard = context.store.gateway, body.dispatch_shard
     version = await gateway.archives.get(id_of("version", body.version_id))
     if not version.ready:
         raise ConflictError(f"The version {version.id} is a draft: its push was not finalized")
-    cleaner = Sanitizer(await _redactor(request, context))
+    sanitizer = Sanitizer(await _redactor(request, context))
     given = {_Create.model_fields[name].alias or name: getattr(body, name) for name in sorted(_DETAILS)}
     opening = Opening(
         version_id=version.version_id,
@@ -102,15 +102,15 @@ async def create_evaluation(body: _Create, request: Request, context: Ctx, trace
         tasks=max(body.num_examples or 0, 0) or None,
         rollouts=max(body.rollouts_per_example or 0, 0) or None,
         started_at=read_time(body.started_at),
-        details={key: cleaner.value(key, value) for key, value in given.items() if value is not None},
+        details={key: sanitizer.value(key, value) for key, value in given.items() if value is not None},
         traceparent=traceparent,
     )
     return {"evaluationId": await gateway.filings.open(opening)}
 
 
 @router.post(_EVALUATIONS + "/{part_id}/samples")
-async def add_samples(part_id: Name, request: Request, context: Ctx) -> Answer:
-    """`inserted` counts those that were there already, so that a repeat gets the first answer."""
+async def add_samples(part_id: Name, request: Request, context: Ctx) -> JsonObject:
+    """Store samples. `inserted` counts those already there too, so that a repeat gets the same response."""
     body, redactor = await read_large(request, _Samples), await _redactor(request, context)
     try:
         batch = await anyio.to_thread.run_sync(read_samples, body.samples, part_id, redactor)
@@ -121,8 +121,8 @@ async def add_samples(part_id: Name, request: Request, context: Ctx) -> Answer:
 
 
 @router.post(_EVALUATIONS + "/{part_id}/finalize")
-async def finalize_evaluation(part_id: Name, body: _Finalize, request: Request, context: Ctx) -> Answer:
-    """None of the client's figures is kept."""
+async def finalize_evaluation(part_id: Name, body: _Finalize, request: Request, context: Ctx) -> JsonObject:
+    """End an evaluation. Its metrics are computed from the samples, and the client's are not kept."""
     metrics = body.metrics if isinstance(body.metrics, dict) else {}
     given = metrics.get("error")
     error = Sanitizer(await _redactor(request, context)).text(given, MAX_ERROR) if isinstance(given, str) else None
@@ -134,14 +134,14 @@ async def finalize_evaluation(part_id: Name, body: _Finalize, request: Request, 
 
 
 @router.post(f"{GATEWAY}/ingestion")
-async def ingest(request: Request) -> Answer:
-    """Each event repeats a sample that is about to be filed, so nothing is kept."""
+async def ingest(request: Request) -> JsonObject:
+    """Accept trace events and drop them, because each repeats a sample that is about to be sent."""
     await read_large(request, Body)
     return {"successes": [], "errors": []}
 
 
 async def _redactor(request: Request, context: Context) -> Redactor:
-    """The SDK sends transcripts as they are. These are the secrets that can be known here."""
+    """Return a redactor of the secrets that are known here. The SDK sends transcripts unredacted."""
     secrets = context.store.secrets
     names = [secret.name for secret in (await secrets.page("", _MAX_SECRETS)).items]
     stored = await secrets.reveal(names) if names else {}

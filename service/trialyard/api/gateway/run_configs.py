@@ -1,4 +1,4 @@
-"""Run configs, and the two ways to dispatch."""
+"""The routes that store run configs and start runs from them."""
 
 from typing import Self
 from uuid import NAMESPACE_OID, UUID, uuid4, uuid5
@@ -8,7 +8,7 @@ from pydantic import ConfigDict, model_validator
 
 from trialyard.api.context import Context, Ctx, Traceparent
 from trialyard.api.gateway.dispatch import Dispatch, Models, NumExamples, Rollouts, RunConfig, version_to_run
-from trialyard.api.gateway.wire import CONTAINERS, ENVIRONMENTS, SUBMIT, Answer, Body, Name, id_of, validated
+from trialyard.api.gateway.wire import CONTAINERS, ENVIRONMENTS, SUBMIT, Body, JsonObject, Name, id_of, validated
 from trialyard.domain.values import shorten
 
 _CONFIGS = f"{CONTAINERS}/run-configs"
@@ -48,14 +48,14 @@ class _Run(Body):
 
 
 @router.get(_CONFIGS)
-async def list_configs(context: Ctx) -> Answer:
+async def list_configs(context: Ctx) -> JsonObject:
     configs = await context.store.gateway.run_configs.all()
     return {"runConfigs": [{"id": config_id, **config} for config_id, config in configs.items()]}
 
 
 @router.post(_CONFIGS, dependencies=SUBMIT)
-async def upsert_config(body: _Upsert, context: Ctx) -> Answer:
-    """An update changes only the fields that it sends."""
+async def upsert_config(body: _Upsert, context: Ctx) -> JsonObject:
+    """Create a run config, or change the fields of one that the request sends."""
     configs = context.store.gateway.run_configs
     config_id = id_of("run config", body.id) if body.id else uuid4()
     before = await configs.get(config_id) if body.id else {}
@@ -65,20 +65,20 @@ async def upsert_config(body: _Upsert, context: Ctx) -> Answer:
 
 
 @router.delete(_CONFIGS, dependencies=SUBMIT)
-async def delete_config(body: _Chosen, context: Ctx) -> Answer:
+async def delete_config(body: _Chosen, context: Ctx) -> JsonObject:
     await context.store.gateway.run_configs.delete(id_of("run config", body.id))
     return {"id": body.id, "deleted": True}
 
 
 @router.post(f"{_CONFIGS}/dispatch", dependencies=SUBMIT)
-async def dispatch_config(body: _DispatchConfig, context: Ctx, traceparent: Traceparent) -> Answer:
+async def dispatch_config(body: _DispatchConfig, context: Ctx, traceparent: Traceparent) -> JsonObject:
     config_id, config = await _stored(context, body.run_config_id)
     version = await version_to_run(context, body.container_id or body.slug, body.version_id)
     return await Dispatch(context, config_id, config, version, traceparent).start()
 
 
 @router.post(ENVIRONMENTS + "/{slug}/run", dependencies=SUBMIT)
-async def run_environment(slug: Name, body: _Run, context: Ctx, traceparent: Traceparent) -> Answer:
+async def run_environment(slug: Name, body: _Run, context: Ctx, traceparent: Traceparent) -> JsonObject:
     version = await version_to_run(context, slug, body.version_id)
     given = body.model_dump(include={"models", "num_examples", "rollouts_per_example"}, exclude_none=True)
     if body.run_config_id:

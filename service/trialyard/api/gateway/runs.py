@@ -6,7 +6,7 @@ import anyio
 from fastapi import APIRouter, Query
 
 from trialyard.api.context import Context, Ctx
-from trialyard.api.gateway.wire import CONTAINERS, ENVIRONMENTS, SUBMIT, Answer, Limit, Name, as_uuid
+from trialyard.api.gateway.wire import CONTAINERS, ENVIRONMENTS, SUBMIT, JsonObject, Limit, Name, as_uuid
 from trialyard.domain.errors import ConflictError
 from trialyard.domain.evaluations.evaluation import Evaluation
 from trialyard.domain.values import now, plural
@@ -22,7 +22,9 @@ router = APIRouter()
 
 
 @router.get(f"{CONTAINERS}/runs")
-async def list_runs(context: Ctx, slug: Name | None = None, status: Name | None = None, limit: Limit = 50) -> Answer:
+async def list_runs(
+    context: Ctx, slug: Name | None = None, status: Name | None = None, limit: Limit = 50
+) -> JsonObject:
     gateway = context.store.gateway
     runs = await gateway.runs.jobs(slug, status and status.upper(), limit)
     versions = {each: await gateway.archives.get(each) for each in {run.version_id for run in runs} if each}
@@ -45,7 +47,9 @@ async def list_runs(context: Ctx, slug: Name | None = None, status: Name | None 
 
 
 @router.get(ENVIRONMENTS + "/runs/{run_id:path}")
-async def get_run(run_id: Name, context: Ctx, wait: Annotated[float, Query(alias="waitSeconds", ge=0)] = 0) -> Answer:
+async def get_run(
+    run_id: Name, context: Ctx, wait: Annotated[float, Query(alias="waitSeconds", ge=0)] = 0
+) -> JsonObject:
     run = await _await_settled(context, run_id, min(wait, _LONGEST_WAIT))
     evaluation = await context.store.evaluations.get(run.evaluation_id)
     outcomes = await context.store.gateway.runs.outcomes(run.evaluation_id, _MAX_ROLLOUTS)
@@ -74,7 +78,7 @@ async def get_run(run_id: Name, context: Ctx, wait: Annotated[float, Query(alias
 
 
 @router.post(ENVIRONMENTS + "/runs/{run_id:path}/cancel", dependencies=SUBMIT)
-async def cancel_run(run_id: Name, context: Ctx) -> Answer:
+async def cancel_run(run_id: Name, context: Ctx) -> JsonObject:
     store = context.store
     before = await store.gateway.runs.get(run_id, as_uuid(run_id))
     if before.job_id:
@@ -94,7 +98,7 @@ async def _await_settled(context: Context, run_id: str, seconds: float) -> Gatew
     runs, deadline = context.store.gateway.runs, anyio.current_time() + seconds
     run = await runs.get(run_id, as_uuid(run_id))
     with context.store.notifier.listen(notifier.job_ended(run.job_id or run.evaluation_id)) as ended:
-        # The first look is at once, for a ring that came before the listening.
+        # Check again at once, in case the job ended before this began to listen.
         ended.notify()
         while not (run.settled or context.closing) and (left := deadline - anyio.current_time()) > 0:
             await ended.wait(min(left, _POLL_SECONDS))

@@ -1,4 +1,4 @@
-"""Push and pull."""
+"""The routes that push and pull versions."""
 
 from typing import Annotated, Self
 
@@ -7,9 +7,8 @@ from pydantic import Field, model_validator
 
 from trialyard.api.context import Ctx, Traceparent
 from trialyard.api.gateway.dispatch import run_on_push
-from trialyard.api.gateway.objects import link
-from trialyard.api.gateway.packing import hash_of, packed
-from trialyard.api.gateway.wire import CONTAINERS, SUBMIT, Answer, Body, Name, Slug, as_uuid, id_of, read_large
+from trialyard.api.gateway.objects import content_hash_of, ensure_archive, signed_url
+from trialyard.api.gateway.wire import CONTAINERS, SUBMIT, Body, JsonObject, Name, Slug, as_uuid, id_of, read_large
 from trialyard.domain.errors import NotFoundError, TooLargeError
 from trialyard.domain.values import Text
 from trialyard.settings import MIB
@@ -80,35 +79,35 @@ class _Lookup(Body):
 
 
 @router.post("/resolve", dependencies=SUBMIT)
-async def resolve(body: _Resolve, context: Ctx) -> Answer:
+async def resolve(body: _Resolve, context: Ctx) -> JsonObject:
     await context.store.gateway.containers.describe(body.slug, body.name, body.description, body.tags, replace=False)
     return {"containerId": body.slug, "slug": body.slug}
 
 
 @router.post("/versions", dependencies=SUBMIT)
-async def announce_version(request: Request, context: Ctx) -> Answer:
+async def announce_version(request: Request, context: Ctx) -> JsonObject:
     body, gateway = await read_large(request, _NewVersion), context.store.gateway
     slug = (await gateway.containers.get(body.container_id)).slug
     if max(body.bundle_size_bytes, body.wheel_size_bytes or 0) > (limit := context.settings.max_upload_mb) * MIB:
         raise TooLargeError(f"The upload is past the limit of {limit} MiB")
     if tip := await gateway.refs.find(slug, body.move.branch):
-        await hash_of(context, tip.version)
+        await content_hash_of(context, tip.version)
     await gateway.refs.check(slug, body.move, body.content_hash)
     bundle = Object(body.bundle_sha256, body.bundle_size_bytes)
     labels = body.model_dump(include=_LABELS, by_alias=True, exclude_none=True)
     upload = await gateway.archives.expect(slug, body.content_hash, bundle, body.wheel, labels)
-    answer: Answer = {"versionId": upload.id, "alreadyUploaded": upload.version_id is not None}
+    answer: JsonObject = {"versionId": upload.id, "alreadyUploaded": upload.version_id is not None}
     if upload.version_id is None:
-        answer["uploadUrl"] = link(request, context, "PUT", upload.id, bundle.name)
+        answer["uploadUrl"] = signed_url(request, context, "PUT", upload.id, bundle.name)
     if body.wheel and not upload.has_wheel:
-        answer["wheelUploadUrl"] = link(request, context, "PUT", upload.id, body.wheel.name)
+        answer["wheelUploadUrl"] = signed_url(request, context, "PUT", upload.id, body.wheel.name)
     return answer
 
 
 @router.post("/versions/{version_id}/finalize", dependencies=SUBMIT)
-async def finalize_version(version_id: Name, body: _Finalize, context: Ctx, traceparent: Traceparent) -> Answer:
+async def finalize_version(version_id: Name, body: _Finalize, context: Ctx, traceparent: Traceparent) -> JsonObject:
     gateway = context.store.gateway
-    version = await packed(context, await gateway.archives.get(id_of("version", version_id)))
+    version = await ensure_archive(context, await gateway.archives.get(id_of("version", version_id)))
     await gateway.refs.move(version, body.move)
     await gateway.containers.describe(version.benchmark, body.name, body.description, body.tags, replace=True)
     runs = await run_on_push(context, version, traceparent)
@@ -116,21 +115,21 @@ async def finalize_version(version_id: Name, body: _Finalize, context: Ctx, trac
 
 
 @router.post("/resolve-version")
-async def resolve_version(body: _Lookup, request: Request, context: Ctx) -> Answer:
+async def resolve_version(body: _Lookup, request: Request, context: Ctx) -> JsonObject:
     gateway = context.store.gateway
     found = await gateway.refs.find(body.slug, body.ref)
     if found is None and body.ref and HASH_PREFIX.fullmatch(body.ref):
         for each in await gateway.archives.of_benchmark(body.slug):
-            await hash_of(context, each)
+            await content_hash_of(context, each)
         found = await gateway.refs.by_hash(body.slug, body.ref)
     if found is None:
         await gateway.containers.get(body.slug)
         raise unknown_ref(body.slug, body.ref)
-    version = await packed(context, found.version)
+    version = await ensure_archive(context, found.version)
     return {
         "containerId": version.benchmark,
         "versionId": version.id,
-        "downloadUrl": link(request, context, "GET", version.id, Object.name),
+        "downloadUrl": signed_url(request, context, "GET", version.id, Object.name),
         "bundleSha256": version.sha256,
         "contentHash": version.content_hash,
         "semanticVersion": version.labels.get("semanticVersion"),
@@ -142,25 +141,25 @@ async def resolve_version(body: _Lookup, request: Request, context: Ctx) -> Answ
 
 
 @router.get("/versions/{version_id}/download")
-async def download_version(version_id: Name, request: Request, context: Ctx, artifact: str = "bundle") -> Answer:
+async def download_version(version_id: Name, request: Request, context: Ctx, artifact: str = "bundle") -> JsonObject:
     archives = context.store.gateway.archives
-    version = await packed(context, await archives.get(id_of("version", version_id)))
+    version = await ensure_archive(context, await archives.get(id_of("version", version_id)))
     upload = await archives.upload(version.id)
     kept = (upload.wheel if upload.has_wheel else None) if artifact == "wheel" else upload.bundle
     if kept is None:
         raise NotFoundError(f"The version {version.id} was pushed without a wheel")
-    return {"downloadUrl": link(request, context, "GET", version.id, kept.name)}
+    return {"downloadUrl": signed_url(request, context, "GET", version.id, kept.name)}
 
 
 @router.get("/refs")
-async def list_refs(slug: Name, context: Ctx) -> Answer:
+async def list_refs(slug: Name, context: Ctx) -> JsonObject:
     await context.store.gateway.containers.get(slug)
     refs = [
         {
             "name": ref.branch or ref.tag,
             "kind": "branch" if ref.branch else "tag",
             "versionId": ref.version.id,
-            "contentHash": await hash_of(context, ref.version),
+            "contentHash": await content_hash_of(context, ref.version),
             "semanticVersion": ref.version.labels.get("semanticVersion"),
         }
         for ref in await context.store.gateway.refs.all(slug)

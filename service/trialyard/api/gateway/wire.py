@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 from starlette.requests import ClientDisconnect
 
-from trialyard.api.context import Context, needs
+from trialyard.api.context import Context, require_scope
 from trialyard.api.middleware import GATEWAY
 from trialyard.api.uploads import spool
 from trialyard.domain.errors import NotFoundError, TooLargeError
@@ -26,18 +26,18 @@ from trialyard.settings import MIB
 
 CONTAINERS = f"{GATEWAY}/benchmark-containers"
 ENVIRONMENTS = f"{GATEWAY}/environments"
-SUBMIT = [needs(Scope.SUBMIT)]
+SUBMIT = [require_scope(Scope.SUBMIT)]
 # What the largest body takes once it is parsed, if it is mostly text.
 _MAX_WEIGHT = 320 * MIB
 
-Answer = dict[str, Any]
+JsonObject = dict[str, Any]
 Slug = Annotated[str, Field(pattern=BENCHMARK_NAME)]
 Name = Annotated[Text, Field(min_length=1, max_length=255)]
 Limit = Annotated[int, Query(ge=1, le=10_000)]
 
 
 class Body(BaseModel):
-    """Unknown fields are ignored, because newer SDKs add them."""
+    """The base of Gateway request bodies. Unknown fields are ignored, because newer SDKs add them."""
 
     model_config = ConfigDict(alias_generator=to_camel, strict=True, allow_inf_nan=False, protected_namespaces=())
 
@@ -53,7 +53,7 @@ def validated(model: type[B], body: object) -> B:
 
 
 async def read_large(request: Request, model: type[B]) -> B:
-    """Unlike a body parameter, it is read after the scope is checked, and parsed off the event loop."""
+    """Read a large JSON body. Unlike a body parameter, it is read after the scope check and parsed in a thread."""
     context: Context = request.app.state.context
     try:
         with spool(context.settings) as body:
@@ -83,7 +83,7 @@ def as_uuid(text: str | None) -> UUID | None:
 
 
 def id_of(what: str, text: str) -> UUID:
-    """To a client ids are opaque, so one of another form is unknown and not invalid."""
+    """Parse an id. Ids are opaque to a client, so one that is no UUID is reported as unknown, not as invalid."""
     if found := as_uuid(text):
         return found
     raise NotFoundError(f"There is no {what} {text!r}")

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import Query, Request
 
 from trialyard.agents.catalog import DEFAULT_AGENT, Catalog
-from trialyard.api.context import ARCHIVE_BODY, Ctx, Limit, guarded_router, needs
+from trialyard.api.context import ARCHIVE_BODY, Ctx, Limit, guarded_router, require_scope
 from trialyard.api.uploads import read_upload, receive, spool
 from trialyard.domain.errors import SetupError
 from trialyard.domain.jobs.pins import Skill
@@ -22,6 +22,7 @@ router = guarded_router("agents")
 async def list_agents(
     context: Ctx, limit: Limit = 100, cursor: Annotated[str | None, Query(pattern=AGENT_NAME)] = None
 ) -> Page[Agent]:
+    """List the agents that a job can name, with their options."""
     catalog = Catalog(context.settings)
     names = [name for name in catalog.names() if name > (cursor or "")][: limit + 1]
     return page([_describe(catalog, name) for name in names], names, limit)
@@ -37,7 +38,7 @@ def _describe(catalog: Catalog, name: str) -> Agent:
     return Agent(**dict(profile) | derived)
 
 
-@router.post("/skills", status_code=201, dependencies=[needs(Scope.SUBMIT)], openapi_extra=ARCHIVE_BODY)
+@router.post("/skills", status_code=201, dependencies=[require_scope(Scope.SUBMIT)], openapi_extra=ARCHIVE_BODY)
 async def push_skills(request: Request, context: Ctx) -> Page[Skill]:
     """Upload a tar, tar.gz or zip of one skill or a folder of skills. A job names them by digest."""
     with spool(context.settings) as upload:

@@ -7,7 +7,7 @@ from fastapi import Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from trialyard.api.context import ARCHIVE_BODY, Ctx, Cursor, Limit, guarded_router, needs
+from trialyard.api.context import ARCHIVE_BODY, Ctx, Cursor, Limit, guarded_router, require_scope
 from trialyard.api.streams import streamed
 from trialyard.api.uploads import read_upload, receive, spool, upload_limits
 from trialyard.domain.jobs.request import BENCHMARK_NAME
@@ -37,6 +37,8 @@ _TAR = "application/x-tar"
 
 
 class TagRequest(BaseModel):
+    """The version that a tag should point to."""
+
     model_config = ConfigDict(extra="forbid")
 
     ref: str = Field(pattern=REF, description=_REFS)
@@ -45,7 +47,7 @@ class TagRequest(BaseModel):
 @router.post(
     "/benchmarks/{name}/versions",
     status_code=201,
-    dependencies=[needs(Scope.SUBMIT)],
+    dependencies=[require_scope(Scope.SUBMIT)],
     responses={200: {"model": Version, "description": "This content was already there"}},
     openapi_extra=ARCHIVE_BODY,
 )
@@ -82,9 +84,9 @@ async def get_version(name: _Name, ref: _Ref, context: Ctx) -> Version:
     return await context.store.versions.get(name, ref)
 
 
-@router.delete("/benchmarks/{name}/versions/{ref}", status_code=204, dependencies=[needs(Scope.ADMIN)])
+@router.delete("/benchmarks/{name}/versions/{ref}", status_code=204, dependencies=[require_scope(Scope.ADMIN)])
 async def delete_version(name: _Name, ref: _Ref, context: Ctx) -> None:
-    """Refused while an evaluation pins it."""
+    """Delete a version. This is refused while an evaluation is pinned to it."""
     await context.store.removal.delete_version((await context.store.versions.resolve(name, ref)).id)
 
 
@@ -107,7 +109,7 @@ async def get_task(name: _Name, ref: _Ref, task: Text, context: Ctx) -> TaskDeta
     responses={200: {"content": {_TAR: {}}}},
 )
 async def download_version(name: _Name, ref: _Ref, context: Ctx) -> StreamingResponse:
-    """The stored bundle. Uploading it gives the same digest."""
+    """Download the version as a tar. Uploading that tar gives the same digest."""
     version = await context.store.versions.resolve(name, ref)
     headers = {"Content-Length": str(version.size), "Content-Disposition": f'attachment; filename="{name}.tar"'}
     return await streamed(context.store.versions.download(version), _TAR, headers)
@@ -117,19 +119,19 @@ async def download_version(name: _Name, ref: _Ref, context: Ctx) -> StreamingRes
 async def diff_versions(
     name: _Name, ref: _Ref, base: Annotated[str, Query(pattern=REF, description=_REFS)], context: Ctx
 ) -> VersionDiff:
-    """What became of the tasks of `base` in this version."""
+    """List the tasks that were added, removed or changed between `base` and this version."""
     versions = context.store.versions
     return await versions.diff(await versions.resolve(name, base), await versions.resolve(name, ref))
 
 
-@router.put("/benchmarks/{name}/tags/{tag}", dependencies=[needs(Scope.SUBMIT)])
+@router.put("/benchmarks/{name}/tags/{tag}", dependencies=[require_scope(Scope.SUBMIT)])
 async def put_tag(name: _Name, tag: str, body: TagRequest, context: Ctx) -> VersionSummary:
-    """Make a tag, or move it."""
+    """Create a tag, or move it to another version."""
     check_tags([tag])
     return await context.store.versions.tag(name, tag, body.ref)
 
 
-@router.delete("/benchmarks/{name}/tags/{tag}", status_code=204, dependencies=[needs(Scope.ADMIN)])
+@router.delete("/benchmarks/{name}/tags/{tag}", status_code=204, dependencies=[require_scope(Scope.ADMIN)])
 async def delete_tag(name: _Name, tag: str, context: Ctx) -> None:
     check_tags([tag])
     await context.store.versions.untag(name, tag)

@@ -6,7 +6,7 @@ from uuid import UUID
 from fastapi import Path, Query
 from pydantic import BaseModel, ConfigDict, Field
 
-from trialyard.api.context import Ctx, Cursor, Limit, guarded_router, needs
+from trialyard.api.context import Ctx, Cursor, Limit, guarded_router, require_scope
 from trialyard.domain.deliveries import Delivery, DeliveryKind, DeliveryState, Replayed
 from trialyard.domain.destinations import (
     DESTINATION_NAME,
@@ -21,13 +21,15 @@ from trialyard.domain.resources import Page, Scope
 
 router = guarded_router("deliveries")
 
-_ADMIN = [needs(Scope.ADMIN)]
+_ADMIN = [require_scope(Scope.ADMIN)]
 _Name = Annotated[str, Path(pattern=DESTINATION_NAME)]
 _AnyName = Annotated[str | None, Query(pattern=DESTINATION_NAME)]
 _Id = Annotated[int, Path(ge=0, lt=2**63)]
 
 
 class NewDelivery(BaseModel):
+    """A request to send one evaluation to one destination."""
+
     model_config = ConfigDict(extra="forbid")
 
     destination: str = Field(pattern=DESTINATION_NAME)
@@ -36,7 +38,7 @@ class NewDelivery(BaseModel):
 
 @router.post("/destinations", status_code=201, dependencies=_ADMIN)
 async def add_destination(body: NewDestination, context: Ctx) -> DestinationWithSecret:
-    """It gets the evaluations that become final from now on."""
+    """Register a destination. It gets the evaluations that become final from now on."""
     made = new_secret() if body.kind == "webhook" and body.secret is None else None
     destination = await context.store.deliveries.destinations.add(body, body.secret or made or "")
     return DestinationWithSecret(**dict(destination), secret=made)
@@ -54,19 +56,19 @@ async def get_destination(name: _Name, context: Ctx) -> Destination:
 
 @router.patch("/destinations/{name}", dependencies=_ADMIN)
 async def change_destination(name: _Name, body: DestinationChange, context: Ctx) -> Destination:
-    """While it is disabled it gets no new deliveries, and those that it has wait."""
+    """Change a destination. While it is disabled it gets no new deliveries, and those that it has wait."""
     return await context.store.deliveries.destinations.change(name, body)
 
 
 @router.delete("/destinations/{name}", status_code=204, dependencies=_ADMIN)
 async def delete_destination(name: _Name, context: Ctx) -> None:
-    """With its deliveries."""
+    """Delete a destination and its deliveries."""
     await context.store.deliveries.destinations.delete(name)
 
 
 @router.post("/destinations/{name}/rotate", dependencies=_ADMIN)
 async def rotate_secret(name: _Name, context: Ctx, body: Rotation | None = None) -> DestinationWithSecret:
-    """Gives a webhook a new secret."""
+    """Give a webhook a new signing secret."""
     rotation = body or Rotation()
     secret = rotation.secret or new_secret()
     destination = await context.store.deliveries.destinations.rotate(name, secret, rotation.overlap_sec)
@@ -75,7 +77,7 @@ async def rotate_secret(name: _Name, context: Ctx, body: Rotation | None = None)
 
 @router.post("/destinations/{name}/replay", dependencies=_ADMIN)
 async def replay_failed(name: _Name, context: Ctx) -> Replayed:
-    """Replays all its `failed` deliveries."""
+    """Try all of a destination's `failed` deliveries again."""
     return Replayed(replayed=await context.store.deliveries.replay_failed(name))
 
 
@@ -89,7 +91,7 @@ async def list_deliveries(
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> Page[Delivery]:
-    """Newest first. A trace is listed only until the collector has it."""
+    """List deliveries, newest first. A trace is listed only until the collector has it."""
     return await context.store.deliveries.page(
         cursor, limit, state=state, kind=kind, destination=destination, evaluation_id=evaluation_id
     )
@@ -97,7 +99,7 @@ async def list_deliveries(
 
 @router.post("/deliveries", status_code=202, dependencies=_ADMIN)
 async def send_evaluation(body: NewDelivery, context: Ctx) -> Delivery:
-    """Sends a final evaluation, whatever the destination's filters say. A repeat is a replay."""
+    """Send a final evaluation, whatever the destination's filters say. Sending it again replays the delivery."""
     return await context.store.deliveries.send(body.destination, body.evaluation_id)
 
 
@@ -108,7 +110,7 @@ async def get_delivery(delivery_id: _Id, context: Ctx) -> Delivery:
 
 @router.post("/deliveries/{delivery_id}/replay", dependencies=_ADMIN)
 async def replay_delivery(delivery_id: _Id, context: Ctx) -> Delivery:
-    """Tries it now, from where it had come to."""
+    """Try a delivery again now. It continues from where it stopped."""
     return await context.store.deliveries.replay(delivery_id)
 
 

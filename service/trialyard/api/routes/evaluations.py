@@ -8,7 +8,7 @@ from uuid import UUID
 from fastapi import Query
 from fastapi.responses import StreamingResponse
 
-from trialyard.api.context import Ctx, Cursor, Limit, guarded_router, needs
+from trialyard.api.context import Ctx, Cursor, Limit, guarded_router, require_scope
 from trialyard.api.files import attachment
 from trialyard.api.streams import streamed
 from trialyard.domain.errors import Finding, InvalidError
@@ -26,7 +26,7 @@ router = guarded_router("evaluations")
 
 _Benchmark = Annotated[str | None, Query(pattern=BENCHMARK_NAME)]
 _Format = Annotated[Literal["harbor", "jsonl", "csv"], Query(alias="format")]
-_Folder = Annotated[Text | None, Query(max_length=4096, description="For `harbor`: where it will be unpacked as.")]
+_Folder = Annotated[Text | None, Query(max_length=4096, description="For `harbor`: the path it will be unpacked to.")]
 _Tasks = Annotated[Text | None, Query(max_length=4096, description="For `harbor`: where the tasks are.")]
 
 
@@ -34,19 +34,19 @@ _Tasks = Annotated[Text | None, Query(max_length=4096, description="For `harbor`
 async def list_evaluations(
     context: Ctx, benchmark: _Benchmark = None, limit: Limit = 100, cursor: Cursor = None
 ) -> Page[Evaluation]:
-    """Newest first."""
+    """List evaluations, newest first."""
     return await context.store.evaluations.page(cursor, limit, benchmark)
 
 
 @router.get("/evaluations/{evaluation_id}")
 async def get_evaluation(evaluation_id: UUID, context: Ctx) -> Evaluation:
-    """While it is `running`, the metrics cover the samples filed so far."""
+    """Get an evaluation. While it is `running`, its metrics cover the samples recorded so far."""
     return await context.store.evaluations.get(evaluation_id)
 
 
-@router.delete("/evaluations/{evaluation_id}", status_code=204, dependencies=[needs(Scope.ADMIN)])
+@router.delete("/evaluations/{evaluation_id}", status_code=204, dependencies=[require_scope(Scope.ADMIN)])
 async def delete_evaluation(evaluation_id: UUID, context: Ctx) -> None:
-    """One that has no job."""
+    """Delete an evaluation that has no job."""
     await context.store.removal.delete_evaluation(evaluation_id)
 
 
@@ -58,17 +58,17 @@ async def delete_evaluation(evaluation_id: UUID, context: Ctx) -> None:
 async def export_evaluation(
     evaluation_id: UUID, context: Ctx, form: _Format = "harbor", folder: _Folder = None, tasks: _Tasks = None
 ) -> StreamingResponse:
-    """A tar of a job folder that `harbor view` opens, or a line or row for each sample."""
+    """Download an evaluation: as a tar of a job folder that `harbor view` opens, or with a row for each sample."""
     store = context.store
     evaluation = await store.evaluations.get(evaluation_id)
     name = re.sub(r"[^\w.-]+", "-", evaluation.name or "")[:60].strip(".-") or str(evaluation.id)
     if form == "harbor":
-        places = FolderPaths(
+        paths = FolderPaths(
             PurePosixPath(folder or f"jobs/{name}"), PurePosixPath(tasks or evaluation.pin.benchmark.name)
         )
-        if places.folder.name in ("", ".."):
+        if paths.folder.name in ("", ".."):
             raise InvalidError("The request is not valid", [Finding(field="folder", message="must end in a name")])
-        chunks = export_job_folder(store, evaluation, places, context.parsing)
+        chunks = export_job_folder(store, evaluation, paths, context.parsing)
     elif form == "csv":
         chunks = export_table(store, evaluation, csv_heading(evaluation), csv_rows)
     else:

@@ -18,13 +18,13 @@ guarded = guarded_router("health", prefix="")
 
 @router.get("/healthz")
 async def live() -> dict[str, str]:
-    """The process answers."""
+    """Check that the process answers."""
     return {"status": "ok", "version": __version__}
 
 
 @router.get("/readyz")
 async def ready(context: Ctx) -> dict[str, str]:
-    """Postgres and the blob store answer."""
+    """Check that Postgres and the blob store answer."""
     for name, check in (("Postgres", context.store.database.ping), ("The blob store", context.store.blobs.check)):
         try:
             with anyio.fail_after(_READY_SECONDS):
@@ -37,4 +37,4 @@ async def ready(context: Ctx) -> dict[str, str]:
 
 @guarded.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(context: Ctx) -> Response:
-    return Response(context.meter.render(await read_gauges(context.store.database)), media_type=CONTENT_TYPE_LATEST)
+    return Response(context.metrics.render(await read_gauges(context.store.database)), media_type=CONTENT_TYPE_LATEST)

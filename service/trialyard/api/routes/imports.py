@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import Query, Request, Response
 
-from trialyard.api.context import ARCHIVE_BODY, Ctx, Traceparent, guarded_router, needs
+from trialyard.api.context import ARCHIVE_BODY, Ctx, Traceparent, guarded_router, require_scope
 from trialyard.api.uploads import read_upload, receive, spool
 from trialyard.domain.attempts.rewards import RewardKey
 from trialyard.domain.evaluations.evaluation import Evaluation
@@ -33,7 +33,7 @@ _Label = Annotated[Text | None, Query(min_length=1, max_length=200, description=
 @router.post(
     "/imports",
     status_code=201,
-    dependencies=[needs(Scope.SUBMIT)],
+    dependencies=[require_scope(Scope.SUBMIT)],
     responses={200: {"model": Page[Evaluation], "description": "This had been imported before"}},
     openapi_extra=ARCHIVE_BODY,
 )
@@ -44,9 +44,7 @@ async def import_job_folder(
     context: Ctx,
     traceparent: Traceparent,
     name: _Label = None,
-    ignore_checksums: Annotated[
-        bool, Query(description="Take the tasks for the version's, though they differ.")
-    ] = False,
+    ignore_checksums: Annotated[bool, Query(description="Pin it even if the tasks' checksums differ.")] = False,
     reward_key: Annotated[RewardKey | None, Query(description="The key of the rewards that is the score.")] = None,
 ) -> Page[Evaluation]:
     """Upload a tar, tar.gz or zip of a Harbor or Pier job folder. Each agent and model in it is one evaluation."""
@@ -61,6 +59,6 @@ async def import_job_folder(
         extracted, limits = ExtractedJob(files, listing), ArchiveLimits(settings.max_import_mb * MIB, _MAX_FILES)
         await read_upload(request, context, upload, partial(extract, upload, limits, extracted))
         async with context.importing:
-            filed = await import_job(extracted, wanted, store, settings)
-    response.status_code = 201 if any(created for _, created in filed) else 200
-    return Page(items=[await store.evaluations.get(evaluation_id) for evaluation_id, _ in filed], next=None)
+            imported = await import_job(extracted, wanted, store, settings)
+    response.status_code = 201 if any(created for _, created in imported) else 200
+    return Page(items=[await store.evaluations.get(evaluation_id) for evaluation_id, _ in imported], next=None)

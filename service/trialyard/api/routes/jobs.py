@@ -8,7 +8,7 @@ import anyio
 import structlog
 from fastapi import Header, Query, Response
 
-from trialyard.api.context import Context, Ctx, Cursor, IsAdmin, Limit, Traceparent, guarded_router, needs
+from trialyard.api.context import Context, Ctx, Cursor, IsAdmin, Limit, Traceparent, guarded_router, require_scope
 from trialyard.domain.attempts.policy import TrialState
 from trialyard.domain.jobs.request import JobChange, JobRequest, JobState, RegradeRequest
 from trialyard.domain.resources import Job, JobPlan, Page, Scope, Trial
@@ -32,7 +32,7 @@ _Wait = Annotated[float, Query(ge=0, le=3600, description="Seconds to hold the a
     "/jobs",
     status_code=201,
     response_model=Job,
-    dependencies=[needs(Scope.SUBMIT)],
+    dependencies=[require_scope(Scope.SUBMIT)],
     responses={200: {"model": JobPlan, "description": "A dry run"}},
 )
 async def submit_job(
@@ -43,6 +43,7 @@ async def submit_job(
     dry_run: bool = False,
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
 ) -> Response:
+    """Start a job. A repeat with the same `Idempotency-Key` returns the first job, and starts nothing."""
     jobs, dry_run = context.store.jobs, dry_run or body.dry_run
     # Before planning, because by now the benchmark's name may mean another version.
     job = await jobs.repeat_of(idempotency_key, body) if idempotency_key and not dry_run else None
@@ -67,7 +68,7 @@ async def list_jobs(
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> Page[Job]:
-    """Newest first."""
+    """List jobs, newest first."""
     return await context.store.jobs.page(state, cursor, limit, benchmark=benchmark, agent=agent, search=search)
 
 
@@ -76,36 +77,36 @@ async def get_job(job_id: UUID, context: Ctx, wait: _Wait = 0) -> Job:
     return await _await_end(context, job_id, wait)
 
 
-@router.post("/jobs/{job_id}/cancel", dependencies=[needs(Scope.SUBMIT)])
+@router.post("/jobs/{job_id}/cancel", dependencies=[require_scope(Scope.SUBMIT)])
 async def cancel_job(job_id: UUID, context: Ctx, wait: _Wait = 2) -> Job:
-    """Safe to repeat. The job is `cancelled` once its agents are gone and its evaluation is final."""
+    """Cancel a job. It is `cancelled` once its agents are gone and its evaluation is final. A repeat is safe."""
     await context.store.job_control.cancel(job_id)
     return await _await_end(context, job_id, wait)
 
 
-@router.post("/jobs/{job_id}/pause", dependencies=[needs(Scope.SUBMIT)])
+@router.post("/jobs/{job_id}/pause", dependencies=[require_scope(Scope.SUBMIT)])
 async def pause_job(job_id: UUID, context: Ctx) -> Job:
-    """No more trials start. Those that run go on to their end."""
+    """Stop starting a job's trials. Those that are running go on to their end."""
     await context.store.job_control.pause(job_id)
     return await context.store.jobs.get(job_id)
 
 
-@router.post("/jobs/{job_id}/resume", dependencies=[needs(Scope.SUBMIT)])
+@router.post("/jobs/{job_id}/resume", dependencies=[require_scope(Scope.SUBMIT)])
 async def resume_job(job_id: UUID, context: Ctx) -> Job:
     await context.store.job_control.resume(job_id)
     return await context.store.jobs.get(job_id)
 
 
-@router.post("/jobs/{job_id}/retry", status_code=201, dependencies=[needs(Scope.SUBMIT)])
+@router.post("/jobs/{job_id}/retry", status_code=201, dependencies=[require_scope(Scope.SUBMIT)])
 async def retry_job(job_id: UUID, context: Ctx, admin: IsAdmin, traceparent: Traceparent, response: Response) -> Job:
-    """A new job that keeps the graded trials and runs the rest. A repeat gives the same one."""
+    """Start a new job that keeps the graded trials and runs the rest. A repeat returns the same new job."""
     secrets = await renew_secrets(context.store, job_id, admin=admin)
     new_id, created = await context.store.job_control.retry(job_id, secrets, traceparent)
     response.headers.update({"Location": f"/v1/jobs/{new_id}"} | ({} if created else _REPLAYED))
     return await context.store.jobs.get(new_id)
 
 
-@router.post("/jobs/{job_id}/regrade", status_code=201, dependencies=[needs(Scope.SUBMIT)])
+@router.post("/jobs/{job_id}/regrade", status_code=201, dependencies=[require_scope(Scope.SUBMIT)])
 async def regrade_job(
     job_id: UUID,
     context: Ctx,
@@ -114,22 +115,22 @@ async def regrade_job(
     response: Response,
     body: RegradeRequest | None = None,
 ) -> Job:
-    """A new job and evaluation that grade this one's saved artifacts with a version's separate verifiers."""
+    """Start a new job that grades this one's saved artifacts with a version's separate verifiers."""
     new = await plan_regrade(job_id, body or RegradeRequest(), context.store, context.settings, admin=admin)
     job = await context.store.jobs.create(replace(new, traceparent=traceparent), None)
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     return job
 
 
-@router.patch("/jobs/{job_id}", dependencies=[needs(Scope.SUBMIT)])
+@router.patch("/jobs/{job_id}", dependencies=[require_scope(Scope.SUBMIT)])
 async def change_job(job_id: UUID, body: JobChange, context: Ctx) -> Job:
     await context.store.job_control.change(job_id, body)
     return await context.store.jobs.get(job_id)
 
 
-@router.delete("/jobs/{job_id}", status_code=204, dependencies=[needs(Scope.ADMIN)])
+@router.delete("/jobs/{job_id}", status_code=204, dependencies=[require_scope(Scope.ADMIN)])
 async def delete_job(job_id: UUID, context: Ctx, keep_evaluation: bool = False) -> None:
-    """An ended job, with its trials, their files and, unless it is kept, its evaluation."""
+    """Delete a job that has ended, with its trials, their files and, unless it is kept, its evaluation."""
     await context.store.removal.delete_job(job_id, keep_evaluation=keep_evaluation)
 
 

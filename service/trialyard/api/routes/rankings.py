@@ -1,4 +1,4 @@
-"""Breakdowns, comparisons and leaderboards."""
+"""Views of evaluations: grids, failures, breakdowns, comparisons and leaderboards."""
 
 from typing import Annotated
 from uuid import UUID
@@ -11,19 +11,43 @@ from trialyard.domain.attempts.rewards import RewardKey
 from trialyard.domain.evaluations.breakdowns import Group, TaskScore
 from trialyard.domain.evaluations.comparison import Comparison
 from trialyard.domain.evaluations.leaderboard import Leaderboard, RankingRules
-from trialyard.domain.jobs.request import BENCHMARK_NAME
+from trialyard.domain.evaluations.overviews import Failure, Grid, Shown
+from trialyard.domain.jobs.request import BENCHMARK_NAME, MAX_TRIALS
 from trialyard.domain.resources import Page
 from trialyard.domain.tasks.versions import REF
 from trialyard.domain.values import Text
+from trialyard.store.evaluations.overviews import Window
 
 router = guarded_router("evaluations")
+
+
+@router.get("/evaluations/{evaluation_id}/grid")
+async def get_grid(
+    evaluation_id: UUID,
+    context: Ctx,
+    show: Annotated[Shown, Query(description="Only the tasks that have such a trial.")] = Shown.ALL,
+    search: Annotated[Text, Query(max_length=1024, description="Part of a task's name.")] = "",
+    first_rollout: Annotated[int, Query(ge=0, le=MAX_TRIALS)] = 0,
+    rollouts: Annotated[int, Query(ge=1, le=100, description="Cells in a row, at most.")] = 20,
+    limit: Limit = 100,
+    cursor: Cursor = None,
+) -> Grid:
+    """Get a row for each task, with a cell for each rollout. A job's queued and running trials are included."""
+    window = Window(show, search, cursor or 0, limit, range(first_rollout, first_rollout + rollouts))
+    return await context.store.overviews.grid(evaluation_id, window)
+
+
+@router.get("/evaluations/{evaluation_id}/failures")
+async def list_failures(evaluation_id: UUID, context: Ctx, limit: Limit = 100, cursor: Cursor = None) -> Page[Failure]:
+    """List the samples that are not correct, grouped by cause: ungraded ones first, and then the commonest."""
+    return await context.store.overviews.failures(evaluation_id, cursor or 0, limit)
 
 
 @router.get("/evaluations/{evaluation_id}/tasks")
 async def list_task_scores(
     evaluation_id: UUID, context: Ctx, limit: Limit = 100, cursor: Cursor = None
 ) -> Page[TaskScore]:
-    """By name."""
+    """List each task's score, in order of name."""
     return await context.store.rankings.tasks(evaluation_id, cursor, limit)
 
 
@@ -35,7 +59,7 @@ async def break_down(
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> Page[Group]:
-    """A group for each value of the key. Without `by`, the groups of each key that is useful to group by."""
+    """Group the scores by a key of the tasks' metadata. Without `by`, use each key that is useful to group by."""
     return await context.store.rankings.groups(evaluation_id, by, cursor or 0, limit)
 
 
@@ -44,9 +68,9 @@ async def compare_evaluations(
     a: UUID,
     b: UUID,
     context: Ctx,
-    limit: Annotated[int, Query(ge=1, le=MAX_PAGE, description="Of each list of tasks.")] = 100,
+    limit: Annotated[int, Query(ge=1, le=MAX_PAGE, description="The most tasks to name in each list.")] = 100,
 ) -> Comparison:
-    """B minus A, paired by task."""
+    """Compare two evaluations, paired by task. Each difference is B minus A."""
     store = context.store
     return await store.rankings.compare(await store.evaluations.get(a), await store.evaluations.get(b), limit)
 
@@ -62,6 +86,6 @@ async def get_leaderboard(
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> Leaderboard:
-    """Ranks the version's complete, comparable evaluations, and says why each other one is not."""
+    """Rank the version's complete, comparable evaluations, and say why each other one is not ranked."""
     rules = RankingRules(await context.store.versions.resolve(name, ref), policy, min_coverage, reward_key)
     return await context.store.rankings.leaderboard(rules, cursor or 0, limit)

@@ -7,7 +7,7 @@ from fastapi import Path, Response
 from fastapi.responses import StreamingResponse
 
 from trialyard.api.context import MAX_PAGE, Context, Ctx, Cursor, Limit, guarded_router
-from trialyard.api.files import BYTES, INERT, JSON, file_page, file_response, transcript_path
+from trialyard.api.files import BYTES, JSON, NO_SCRIPTS, file_page, file_response, transcript_path
 from trialyard.api.streams import streamed
 from trialyard.domain.errors import NotFoundError
 from trialyard.domain.evaluations.episodes import Episode
@@ -35,7 +35,7 @@ async def get_sample(evaluation_id: UUID, position: _Position, context: Ctx) -> 
 async def list_sample_files(
     evaluation_id: UUID, position: _Position, context: Ctx, limit: Limit = MAX_PAGE, cursor: Cursor = None
 ) -> Page[TrialFile]:
-    """What an import kept, or the files of the trial's last attempt."""
+    """List the files of the trial's last attempt, or those that an import kept."""
     files = await context.store.episodes.files(await _episode(context, evaluation_id, position))
     return file_page([files[path].stored for path in sorted(files)], cursor, limit)
 
@@ -52,7 +52,7 @@ async def get_sample_file(evaluation_id: UUID, position: _Position, path: str, c
 async def get_sample_transcript(
     evaluation_id: UUID, position: _Position, context: Ctx, stage: str | None = None
 ) -> Response:
-    """As an ATIF trajectory. Of a multi-step task, in one stage: by default the last."""
+    """Get what the agent did, as an ATIF trajectory. In a multi-step task, `stage` defaults to the last."""
     episode = await _episode(context, evaluation_id, position)
     file = (await context.store.episodes.files(episode)).get(transcript_path(stage, episode.stages()))
     if file is None:
@@ -60,7 +60,7 @@ async def get_sample_transcript(
     chunks = file.chunks()
     if episode.imported and file.stored.path in episode.imported.unchecked:
         chunks = transcript_chunks(await context.store.evaluations.get(evaluation_id), file, context.parsing)
-    return await streamed(chunks, "application/json", INERT)
+    return await streamed(chunks, "application/json", NO_SCRIPTS)
 
 
 async def _episode(context: Context, evaluation_id: UUID, position: int) -> Episode:

@@ -9,7 +9,7 @@ from fastapi import Query, Response
 from fastapi.responses import StreamingResponse
 
 from trialyard.api.context import MAX_PAGE, Context, Ctx, Cursor, Limit, guarded_router
-from trialyard.api.files import BYTES, INERT, JSON, TEXT, file_page, file_response, transcript_path
+from trialyard.api.files import BYTES, JSON, NO_SCRIPTS, TEXT, file_page, file_response, transcript_path
 from trialyard.api.streams import streamed
 from trialyard.domain.errors import NotFoundError, UnavailableError
 from trialyard.domain.resources import Page, Trial, TrialFile
@@ -34,12 +34,12 @@ async def get_trial(trial_id: UUID, context: Ctx) -> Trial:
 async def get_logs(
     trial_id: UUID, context: Ctx, follow: bool = False, attempt: _Attempt = None, tail: _Tail = None
 ) -> Response:
-    """Every step's output, of all attempts or of one. With `follow`, until the trial ends."""
+    """Get every step's output, of all attempts or of one. With `follow`, stream it until the trial ends."""
     await _attempt(context, trial_id, attempt)
     chunks = _log_chunks(context, trial_id, attempt, follow, tail)
     if tail and not follow:
-        return Response(b"".join([chunk async for chunk in chunks]), media_type=TEXT, headers=INERT)
-    return await streamed(chunks, TEXT, INERT | {"X-Accel-Buffering": "no"})
+        return Response(b"".join([chunk async for chunk in chunks]), media_type=TEXT, headers=NO_SCRIPTS)
+    return await streamed(chunks, TEXT, NO_SCRIPTS | {"X-Accel-Buffering": "no"})
 
 
 async def _log_chunks(
@@ -70,7 +70,7 @@ async def _log_chunks(
 async def list_files(
     trial_id: UUID, context: Ctx, attempt: _Attempt = None, limit: Limit = MAX_PAGE, cursor: Cursor = None
 ) -> Page[TrialFile]:
-    """Of the last attempt by default, laid out as in a Harbor trial folder."""
+    """List an attempt's files, by default the last one's. They are laid out as in a Harbor trial folder."""
     chosen = await _attempt(context, trial_id, attempt)
     files = await context.store.outputs.files(chosen) if chosen else []
     return file_page(files, cursor, limit)
@@ -78,7 +78,7 @@ async def list_files(
 
 @router.get("/trials/{trial_id}/files/{path:path}", response_class=StreamingResponse, responses=BYTES)
 async def get_file(trial_id: UUID, path: str, context: Ctx, attempt: _Attempt = None) -> StreamingResponse:
-    """`X-Trialyard-Cut: true` says that the file passed a limit, and this is its start."""
+    """Download a file. `X-Trialyard-Cut: true` means that it passed a size limit, and this is only its start."""
     chosen = await _attempt(context, trial_id, attempt)
     files = await context.store.outputs.files(chosen) if chosen else []
     file = next((file for file in files if file.path == path), None)
@@ -91,7 +91,7 @@ async def get_file(trial_id: UUID, path: str, context: Ctx, attempt: _Attempt = 
 async def get_transcript(
     trial_id: UUID, context: Ctx, attempt: _Attempt = None, stage: str | None = None
 ) -> StreamingResponse:
-    """What the agent did, as an ATIF trajectory. Of a multi-step task, in one stage: by default the last."""
+    """Get what the agent did, as an ATIF trajectory. In a multi-step task, `stage` defaults to the last."""
     chosen = await _attempt(context, trial_id, attempt)
     trial = await context.store.trials.get(trial_id)
     path = transcript_path(stage, trial.attempts[chosen.number - 1].stages if chosen else [])
@@ -99,7 +99,7 @@ async def get_transcript(
     if chosen is None or (file := next((file for file in files if file.path == path), None)) is None:
         raise NotFoundError("The trial has no transcript")
     chunks = context.store.outputs.read_file(chosen, file)
-    return await streamed(chunks, "application/json", INERT | {"Content-Length": str(file.size)})
+    return await streamed(chunks, "application/json", NO_SCRIPTS | {"Content-Length": str(file.size)})
 
 
 async def _attempt(context: Context, trial_id: UUID, number: int | None) -> AttemptOutput | None:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from trialyard.agents.catalog import Catalog
 from trialyard.agents.packages import AgentPackage, PackageFetcher
-from trialyard.cli.connection import Connection, with_client
+from trialyard.cli.connection import CommandClient, with_client
 from trialyard.cli.flags import (
     Json,
 )
@@ -27,7 +27,7 @@ app = typer.Typer()
 
 @app.command("list")
 @with_client
-async def list_agents(client: Connection, as_json: Json = False) -> None:
+async def list_agents(client: CommandClient, as_json: Json = False) -> None:
     """List the agents. With --json, their options are listed too."""
     agents = [agent async for agent in client.agents()]
     if as_json:

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from trialyard.cli import process
-from trialyard.cli.connection import Connection, connect, with_client
+from trialyard.cli.connection import CommandClient, connect, with_client
 from trialyard.cli.flags import (
     Dataset,
     Json,
@@ -75,7 +75,7 @@ async def upload(
 
 @app.command("list")
 @with_client
-async def list_benchmarks(client: Connection, as_json: Json = False) -> None:
+async def list_benchmarks(client: CommandClient, as_json: Json = False) -> None:
     """List the benchmarks."""
     benchmarks = [benchmark async for benchmark in client.benchmarks()]
     if as_json:
@@ -89,7 +89,7 @@ async def list_benchmarks(client: Connection, as_json: Json = False) -> None:
 
 @app.command("versions")
 @with_client
-async def list_versions(client: Connection, name: _Name, as_json: Json = False) -> None:
+async def list_versions(client: CommandClient, name: _Name, as_json: Json = False) -> None:
     """List a benchmark's versions with their tags, newest first."""
     _check_name(name)
     versions = [version async for version in client.versions(name)]
@@ -108,7 +108,7 @@ async def list_versions(client: Connection, name: _Name, as_json: Json = False) 
 @app.command("tag")
 @with_client
 async def tag_version(
-    client: Connection,
+    client: CommandClient,
     version: VersionRef,
     tag: Annotated[str, Argument(help="The tag.")],
     delete: Annotated[bool, Option("--delete", help="Delete the tag instead.")] = False,
@@ -128,7 +128,7 @@ async def tag_version(
 @app.command("diff")
 @with_client
 async def diff_versions(
-    client: Connection,
+    client: CommandClient,
     name: _Name,
     base: Annotated[str, Argument(help="The older version's tag, number, id or digest.")],
     head: Annotated[str, Argument(help="The newer version's tag, number, id or digest.")] = "latest",
@@ -153,7 +153,7 @@ async def diff_versions(
 @app.command("pull")
 @with_client
 async def pull_version(
-    client: Connection,
+    client: CommandClient,
     wanted: VersionRef,
     output: Annotated[Path | None, Option("--output", "-o", help="Write this file.  [default: NAME.tar]")] = None,
 ) -> None:

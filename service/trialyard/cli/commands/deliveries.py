@@ -9,7 +9,7 @@ from uuid import UUID
 import typer
 from typer import Argument, Option
 
-from trialyard.cli.connection import Connection, with_client
+from trialyard.cli.connection import CommandClient, with_client
 from trialyard.cli.flags import Json, Limit, Strings
 from trialyard.cli.process import validating
 from trialyard.cli.terminal import eprint, print_json, print_table
@@ -74,7 +74,7 @@ def add(
 
 
 @with_client
-async def _add(client: Connection, new: NewDestination, *, as_json: bool) -> None:
+async def _add(client: CommandClient, new: NewDestination, *, as_json: bool) -> None:
     destination = await client.add_destination(new)
     if as_json:
         print_json(destination)
@@ -84,7 +84,7 @@ async def _add(client: Connection, new: NewDestination, *, as_json: bool) -> Non
 
 @destinations.command("list")
 @with_client
-async def list_destinations(client: Connection, as_json: Json = False) -> None:
+async def list_destinations(client: CommandClient, as_json: Json = False) -> None:
     """List the destinations, without their secrets."""
     found = [each async for each in client.destinations()]
     if as_json:
@@ -134,7 +134,7 @@ def enable(name: _Name) -> None:
 
 
 @with_client
-async def _change(client: Connection, name: str, change: DestinationChange) -> None:
+async def _change(client: CommandClient, name: str, change: DestinationChange) -> None:
     state = "enabled" if (await client.change_destination(name, change)).enabled else "disabled"
     eprint(f"The destination {name} is {state if 'enabled' in change.model_fields_set else 'changed'}")
 
@@ -154,13 +154,13 @@ def rotate(
 
 
 @with_client
-async def _rotate(client: Connection, name: str, rotation: Rotation) -> None:
+async def _rotate(client: CommandClient, name: str, rotation: Rotation) -> None:
     _print_secret(f"The destination {name} has a new secret", await client.rotate_destination(name, rotation))
 
 
 @destinations.command()
 @with_client
-async def delete(client: Connection, name: _Name) -> None:
+async def delete(client: CommandClient, name: _Name) -> None:
     """Delete a destination and its deliveries."""
     await client.delete_destination(name)
     eprint(f"The destination {name} is deleted")
@@ -192,7 +192,7 @@ def _destination_row(each: Destination) -> tuple[object, ...]:
 @deliveries.command("list")
 @with_client
 async def list_deliveries(
-    client: Connection,
+    client: CommandClient,
     state: Annotated[
         Literal["waiting", "retrying", "failed", "delivered"] | None, Option(help="List only those in this state.")
     ] = None,
@@ -224,7 +224,7 @@ def _delivery_row(each: Delivery) -> tuple[object, ...]:
 @deliveries.command()
 @with_client
 async def send(
-    client: Connection,
+    client: CommandClient,
     evaluation_id: Annotated[UUID, Argument(metavar="EVALUATION_ID", help="The evaluation's id.")],
     destination: Annotated[str, Option("--to", metavar="NAME", help="Send it to this destination.")],
 ) -> None:
@@ -244,7 +244,7 @@ def replay(
 
 
 @with_client
-async def _replay(client: Connection, delivery_id: int | None, destination: str) -> None:
+async def _replay(client: CommandClient, delivery_id: int | None, destination: str) -> None:
     if delivery_id is not None:
         await _start_delivery(client, await client.replay(delivery_id))
         return
@@ -254,7 +254,7 @@ async def _replay(client: Connection, delivery_id: int | None, destination: str)
         await client.daemon.deliver((await client.destination(destination)).id)
 
 
-async def _start_delivery(client: Connection, delivery: Delivery) -> None:
+async def _start_delivery(client: CommandClient, delivery: Delivery) -> None:
     eprint(f"Delivery {delivery.id} is on its way")
     if client.daemon:
         await client.daemon.deliver(delivery.evaluation_id)
@@ -263,7 +263,8 @@ async def _start_delivery(client: Connection, delivery: Delivery) -> None:
 @deliveries.command()
 @with_client
 async def discard(
-    client: Connection, delivery_id: Annotated[int, Argument(metavar="DELIVERY_ID", min=0, help="The delivery's id.")]
+    client: CommandClient,
+    delivery_id: Annotated[int, Argument(metavar="DELIVERY_ID", min=0, help="The delivery's id.")],
 ) -> None:
     """Stop trying a delivery, and delete it."""
     await client.discard(delivery_id)

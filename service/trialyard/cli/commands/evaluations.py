@@ -13,7 +13,7 @@ from uuid import UUID
 import typer
 from typer import Argument, Option
 
-from trialyard.cli.connection import Connection, connect, is_remote, with_client
+from trialyard.cli.connection import CommandClient, connect, is_remote, with_client
 from trialyard.cli.flags import Json, Limit, RewardKey, split_ref
 from trialyard.cli.job_folders import reporting_write_errors, reserve_folder, save_job_folder
 from trialyard.cli.process import with_settings
@@ -118,7 +118,7 @@ async def _export(settings: Settings, given: UUID, output: Path | None, form: st
 @app.command("list")
 @with_client
 async def list_evaluations(
-    client: Connection,
+    client: CommandClient,
     benchmark: Annotated[str | None, Option(metavar="NAME", help="List only those of this benchmark.")] = None,
     limit: Limit = 20,
     as_json: Json = False,
@@ -151,7 +151,7 @@ def _row(evaluation: Evaluation) -> tuple[object, ...]:
 
 @app.command()
 @with_client
-async def show(client: Connection, given: _Id, as_json: Json = False) -> None:
+async def show(client: CommandClient, given: _Id, as_json: Json = False) -> None:
     """Show an evaluation's scores."""
     evaluation = await client.evaluation_of(given)
     if as_json:
@@ -164,7 +164,7 @@ async def show(client: Connection, given: _Id, as_json: Json = False) -> None:
 @app.command()
 @with_client
 async def delete(
-    client: Connection, given: Annotated[UUID, Argument(metavar="ID", help="The evaluation's id.")]
+    client: CommandClient, given: Annotated[UUID, Argument(metavar="ID", help="The evaluation's id.")]
 ) -> None:
     """Delete an evaluation that has no job, such as an imported one."""
     await client.delete_evaluation(given)

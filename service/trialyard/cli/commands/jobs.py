@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from trialyard.cli import process
-from trialyard.cli.connection import Connection, connect, with_client
+from trialyard.cli.connection import CommandClient, connect, with_client
 from trialyard.cli.flags import Exclude, Json, Limit, Secrets, read_secrets
 from trialyard.cli.process import Interrupts, validating, with_settings
 from trialyard.cli.report import describe_progress, print_scores
@@ -26,7 +26,7 @@ _JobId = Annotated[UUID, Argument(metavar="JOB_ID", help="The job's id.")]
 
 @app.command("list")
 @with_client
-async def list_jobs(client: Connection, limit: Limit = 20, as_json: Json = False) -> None:
+async def list_jobs(client: CommandClient, limit: Limit = 20, as_json: Json = False) -> None:
     """List the jobs, newest first."""
     page = await client.jobs(limit)
     if as_json:
@@ -39,7 +39,7 @@ async def list_jobs(client: Connection, limit: Limit = 20, as_json: Json = False
 
 @app.command()
 @with_client
-async def show(client: Connection, job_id: _JobId, as_json: Json = False) -> None:
+async def show(client: CommandClient, job_id: _JobId, as_json: Json = False) -> None:
     """Show a job and its scores so far."""
     job = await client.job(job_id)
     if as_json:
@@ -63,22 +63,25 @@ async def cancel(settings: Settings, job_id: _JobId, as_json: Json = False) -> N
 
 @app.command()
 @with_client
-async def pause(client: Connection, job_id: _JobId, as_json: Json = False) -> None:
+async def pause(client: CommandClient, job_id: _JobId, as_json: Json = False) -> None:
     """Stop starting a job's trials. Those that are running go on."""
     _print_job(await client.control(job_id, "pause"), as_json=as_json)
 
 
 @app.command()
 @with_client
-async def resume(client: Connection, job_id: _JobId, as_json: Json = False) -> None:
+async def resume(client: CommandClient, job_id: _JobId, as_json: Json = False) -> None:
     """Let a paused job go on."""
     _print_job(await client.control(job_id, "resume"), as_json=as_json)
 
 
 @app.command()
 @with_client
-async def retry(client: Connection, job_id: _JobId, as_json: Json = False) -> None:
-    """Queue a new job that keeps this one's graded trials and runs the rest. It needs `trialyard serve` to run."""
+async def retry(client: CommandClient, job_id: _JobId, as_json: Json = False) -> None:
+    """Queue a new job that keeps this one's graded trials and runs the rest.
+
+    The new job is only queued. It needs `trialyard serve` to run.
+    """
     _print_job(await client.control(job_id, "retry"), as_json=as_json)
 
 
@@ -113,7 +116,7 @@ def regrade(
 @app.command("change")
 @with_client
 async def change_job(
-    client: Connection,
+    client: CommandClient,
     job_id: _JobId,
     priority: Annotated[int | None, Option(help="Set the priority. A job with a higher one runs first.")] = None,
     concurrency: Annotated[int | None, Option(min=0, help="Run this many trials at once; 0 means no limit.")] = None,
@@ -131,7 +134,7 @@ async def change_job(
 @app.command()
 @with_client
 async def delete(
-    client: Connection,
+    client: CommandClient,
     job_id: _JobId,
     keep_evaluation: Annotated[bool, Option("--keep-evaluation", help="Keep the evaluation, with its scores.")] = False,
 ) -> None:

@@ -7,7 +7,7 @@ from uuid import UUID
 
 from typer import Argument, Option
 
-from trialyard.cli.connection import Connection, with_client
+from trialyard.cli.connection import CommandClient, with_client
 from trialyard.cli.flags import (
     Json,
     Limit,
@@ -88,7 +88,7 @@ class RegressionGate:
 
 @with_client
 async def compare(
-    client: Connection,
+    client: CommandClient,
     a: Annotated[UUID, Argument(metavar="A", help="The baseline: the id of an evaluation, or of its job.")],
     b: Annotated[UUID, Argument(metavar="B", help="The candidate, named in the same way.")],
     fail_on_regression: Annotated[
@@ -175,7 +175,7 @@ def _format_p(p_value: float) -> str:
 
 @with_client
 async def leaderboard(
-    client: Connection,
+    client: CommandClient,
     version: VersionRef,
     policy: Annotated[str, Option(help="Rank the evaluations under this policy: standard or strict.")] = "standard",
     min_coverage: Annotated[

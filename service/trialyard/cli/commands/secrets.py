@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from trialyard.cli.connection import Connection, with_client
+from trialyard.cli.connection import CommandClient, with_client
 from trialyard.cli.flags import (
     Json,
 )
@@ -36,14 +36,14 @@ def set_secret(
 
 
 @with_client
-async def _store(client: Connection, name: str, value: str, *, exposable: bool) -> None:
+async def _store(client: CommandClient, name: str, value: str, *, exposable: bool) -> None:
     secret = await client.put_secret(name, value, exposable=exposable)
     eprint(f"The secret {secret.name} is stored")
 
 
 @app.command("list")
 @with_client
-async def list_secrets(client: Connection, as_json: Json = False) -> None:
+async def list_secrets(client: CommandClient, as_json: Json = False) -> None:
     """List the secrets, without their values."""
     secrets = [secret async for secret in client.secrets()]
     if as_json:
@@ -55,7 +55,7 @@ async def list_secrets(client: Connection, as_json: Json = False) -> None:
 
 @app.command()
 @with_client
-async def delete(client: Connection, name: _Name) -> None:
+async def delete(client: CommandClient, name: _Name) -> None:
     """Delete a secret. Jobs that have already been accepted keep their copy."""
     await client.delete_secret(name)
     eprint(f"The secret {name} is deleted")

@@ -6,7 +6,7 @@ from uuid import UUID
 import typer
 from typer import Argument
 
-from trialyard.cli.connection import Connection, with_client
+from trialyard.cli.connection import CommandClient, with_client
 from trialyard.cli.flags import (
     Json,
 )
@@ -20,7 +20,7 @@ _WorkerId = Annotated[UUID, Argument(metavar="WORKER_ID", help="The worker's id.
 
 @app.command("list")
 @with_client
-async def list_workers(client: Connection, as_json: Json = False) -> None:
+async def list_workers(client: CommandClient, as_json: Json = False) -> None:
     """List the workers, with any problem that keeps one from taking trials."""
     workers = [worker async for worker in client.workers()]
     if as_json:
@@ -33,14 +33,14 @@ async def list_workers(client: Connection, as_json: Json = False) -> None:
 
 @app.command()
 @with_client
-async def drain(client: Connection, worker_id: _WorkerId) -> None:
+async def drain(client: CommandClient, worker_id: _WorkerId) -> None:
     """Let a worker finish its running trials, and give it no new ones."""
     _print([await client.control_worker(worker_id, "drain")])
 
 
 @app.command()
 @with_client
-async def resume(client: Connection, worker_id: _WorkerId) -> None:
+async def resume(client: CommandClient, worker_id: _WorkerId) -> None:
     """Give a drained worker trials again."""
     _print([await client.control_worker(worker_id, "resume")])
 

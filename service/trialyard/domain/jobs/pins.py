@@ -1,6 +1,7 @@
-"""What is fixed when a job is accepted."""
+"""The pin, which records what a job measures, and what else is fixed when a job is accepted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Self, TypeVar, cast
 from uuid import UUID
 
@@ -16,13 +17,12 @@ from trialyard.domain.values import Value
 W = TypeVar("W", bound=StageSpec)
 B = TypeVar("B", bound=Environment | Phase)
 
-# Among a job's secrets, under a name that no variable can have. An AWS access key has its id, its secret and any
-# session token on a line each.
+# The model's key is stored in one table with a job's other secrets, under a name that no variable can have.
 MODEL_KEY = "model key"
 
 
 class NamedBenchmark(Value):
-    """Without a version, in an import that is not pinned."""
+    """The benchmark of an evaluation. An import that is not pinned has no version."""
 
     name: str
     version_id: UUID | None = None
@@ -30,48 +30,60 @@ class NamedBenchmark(Value):
 
 
 class PinnedVersion(NamedBenchmark):
+    """One exact version of a benchmark."""
+
     version_id: UUID
     digest: str
 
 
 class PinnedSelection(Value):
+    """Which of the tasks were selected, and by which filters."""
+
     count: int
-    digest: str = Field(description="Of the selected tasks' names and digests.")
+    digest: str = Field(description="A digest of the selected tasks' names and digests.")
     include: list[str] | None = None
     exclude: list[str] = Field(default_factory=list)
     limit: int | None = None
 
 
 class PinnedAgent(Value):
+    """The agent that was measured, with its exact version and options."""
+
     name: str
     version: str
     options: dict[str, JsonValue] = Field(default_factory=dict)
     profile_digest: str | None = None
-    command: str | None = Field(default=None, description="If the job brought its own.")
+    command: str | None = Field(default=None, description="The job's own `agent_command`, if it had one.")
     on_host: bool = False
 
 
 class PinnedModel(Value):
+    """The model that was measured, and the provider that served it."""
+
     name: str
     provider: str | None = None
-    base_url: str | None = Field(default=None, description="If it is not the provider's own.")
+    base_url: str | None = Field(default=None, description="The server's URL, if it is not the provider's own.")
 
     @classmethod
-    def parse(cls, spelled: str) -> Self:
-        provider, slash, name = spelled.partition("/")
-        return cls(name=name, provider=provider) if slash else cls(name=spelled)
+    def parse(cls, text: str) -> Self:
+        provider, slash, name = text.partition("/")
+        return cls(name=name, provider=provider) if slash else cls(name=text)
 
     def __str__(self) -> str:
         return self.name if self.provider is None else f"{self.provider}/{self.name}"
 
 
 class Skill(Value):
+    """An uploaded skill, which a job names by its digest."""
+
     name: str
     digest: str
     description: str = ""
 
 
 class Overrides(Value):
+    """The job's changes to its tasks' time limits, resources and rules. A run that has any is not ranked."""
+
     timeout_multiplier: float = 1.0
     agent_timeout_multiplier: float | None = None
     verifier_timeout_multiplier: float | None = None
@@ -85,13 +97,13 @@ class Overrides(Value):
     max_trial_cost_usd: float | None = None
     allowed_hosts: list[str] = Field(default_factory=list)
     rebuild: list[str] | None = None
-    imported: dict[str, JsonValue] = Field(default_factory=dict, description="What only another harness can change.")
+    imported: dict[str, JsonValue] = Field(default_factory=dict, description="Overrides that only another harness has.")
 
     def budget(self, seconds: float, multiplier: float | None = None) -> float:
         return min(seconds * (multiplier or self.timeout_multiplier), MAX_BUDGET)
 
     def applied_to(self, task: Task) -> Task:
-        """The task with the job's resources and budgets."""
+        """Return the task with the job's resources and time limits."""
         resources = self.model_dump(include={"cpus", "memory_mb", "storage_mb", "gpus"}, exclude_none=True)
         environment = self._with_budget(task.environment, None, self.build_timeout_multiplier).model_copy(
             update=resources
@@ -112,7 +124,7 @@ class Overrides(Value):
 
 
 class Regraded(Value):
-    """Where the agent ran."""
+    """The job whose artifacts a regrade graded. The agent ran in that job."""
 
     job_id: UUID
     evaluation_id: UUID
@@ -127,7 +139,7 @@ class Variant(Value):
 
 
 class EvaluationPin(Value):
-    """What was measured."""
+    """The record of what an evaluation measured."""
 
     pin_version: int = 1
     benchmark: NamedBenchmark
@@ -136,10 +148,10 @@ class EvaluationPin(Value):
     agent: PinnedAgent
     model: PinnedModel | None = None
     env: dict[str, str] = Field(default_factory=dict)
-    mcp_servers: list[McpServer] = Field(default_factory=list, description="Beside each task's own.")
+    mcp_servers: list[McpServer] = Field(default_factory=list, description="These are added to each task's own.")
     skills: list[Skill] = Field(default_factory=list)
     policy: Policy = Policy.STANDARD
-    reward_key: str | None = Field(default=None, description="Of the reward that is the score, if one was named.")
+    reward_key: str | None = Field(default=None, description="The key that is the score, if one was named.")
     overrides: Overrides = Overrides()
     regrade_of: Regraded | None = None
     varied: dict[str, list[Variant]] = Field(
@@ -174,7 +186,7 @@ def _differences(path: str, values: list[JsonValue]) -> Iterator[tuple[str, list
 
 
 class Setup(Value):
-    """What workers need beside the pin. The profile is a copy, so that editing its file changes no job."""
+    """What workers need besides the pin. The profile is a copy, so that editing its file changes no job."""
 
     profile: Profile
     provider: Provider | None = None
@@ -183,7 +195,24 @@ class Setup(Value):
     max_cost_usd: float | None = None
     keep_workdir: bool = False
     stored: dict[str, str] = Field(default_factory=dict)
-    """For each secret that the request did not bring, the name to look up again for a retry.
+    """The names of the stored secrets that a retry looks up again, laid out as `JobSecrets.to_stored` does.
 
     The model's key has a line for each of its parts, which is empty if the request brought that part.
     """
+
+
+@dataclass(frozen=True, repr=False)
+class JobSecrets:
+    """A job's secrets: the variables for its sandboxes, and the model's key for the egress proxy."""
+
+    variables: Mapping[str, str] = field(default_factory=dict)
+    model_key: str | None = None
+    """None if the job calls no model. An AWS access key has its id, secret and any session token on a line each."""
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, str]) -> Self:
+        return cls({name: value for name, value in stored.items() if name != MODEL_KEY}, stored.get(MODEL_KEY))
+
+    def to_stored(self) -> dict[str, str]:
+        """Return the one table in which they are encrypted and stored."""
+        return {**self.variables, **({} if self.model_key is None else {MODEL_KEY: self.model_key})}

@@ -22,13 +22,15 @@ _GOOGLES_SEARCHES = {"web_searches": 14.0}
 
 
 class Prices:
+    """Computes the cost of a job's model calls."""
+
     def __init__(self, model: PinnedModel | None, setup: Setup) -> None:
         self._name = model.name if model else ""
         self._provider = setup.provider and (setup.provider.priced_as or setup.provider.name)
         self._given = setup.prices
 
     def rates(self, name: str | None = None, mode: str = "") -> list[Rates]:
-        """Empty if the price is not known."""
+        """Return a model's price tiers, by default the job's model's. The list is empty if the price is unknown."""
         rates = _listed(name or self._name, self._provider, mode) if self._provider else []
         usual = _GOOGLES_SEARCHES if self._provider == "google" else _SEARCHES
         searches = usual | (rates[0]["searches"] if rates else {})
@@ -37,7 +39,7 @@ class Prices:
         return [tier | {"searches": searches} for tier in rates]
 
     def rates_by_mode(self) -> dict[str, list[Rates]]:
-        """Of the job's model, where they are not its usual ones."""
+        """Return the model's rates for each mode, such as a service tier, in which they are not the usual ones."""
         return {mode: rates for mode in MODES if (rates := self.rates(mode=mode)) != self.rates()}
 
     def cost(self, name: str | None, tokens: Tokens) -> float | None:
@@ -48,7 +50,7 @@ class Prices:
 
 
 def listed_price(model: PinnedModel | None) -> Price:
-    """For a run that had no job."""
+    """Return a function that prices tokens at list prices, for a run that had no job."""
 
     def price(name: str | None, tokens: Tokens) -> float | None:
         rates = _listed(name or model.name, model.provider, "") if model and model.provider else []

@@ -23,7 +23,7 @@ class _Table(Value):
 
 
 class Role(StrEnum):
-    """The controls get special treatment; `agent` is everything that is measured."""
+    """Whether a profile is an agent to be measured, or one of the controls, which get special treatment."""
 
     AGENT = "agent"
     ORACLE = "oracle"
@@ -32,6 +32,8 @@ class Role(StrEnum):
 
 
 class Install(_Table):
+    """Where an agent's files come from, and how they are prepared."""
+
     npm: Text | None = Field(default=None, description="The package whose versions are the agent's.")
     packages: dict[str, Text] = Field(
         default_factory=dict, description="By platform, the npm package with the program, as NAME@{version}."
@@ -56,22 +58,30 @@ class Install(_Table):
 
 
 class Option(_Table):
+    """An option that a job can set for an agent."""
+
     type: Literal["string", "integer", "number", "boolean"] = "string"
     description: Text = ""
     choices: list[Text] | None = None
 
 
 class Mcp(_Table):
+    """How an agent is told about MCP servers."""
+
     format: McpFormat
     transports: list[Transport] = Field(default_factory=lambda: list(Transport))
 
 
 class Transcript(_Table):
+    """Where an agent writes its transcript, and in which format."""
+
     format: TranscriptFormat
     files: list[Text] = Field(description="Globs under /logs/agent, in which * also matches /.")
 
 
 class Profile(_Table):
+    """The definition of an agent, as read from its TOML file."""
+
     name: Annotated[str, Field(pattern=AGENT_NAME)]
     description: Text = ""
     role: Role = Role.AGENT
@@ -102,7 +112,7 @@ class Profile(_Table):
 
     @property
     def digest(self) -> str:
-        """Defaults are left out, so that a field added by a later release changes no digest."""
+        """A hash of the profile. Defaults are left out, so that a field added by a later release does not change it."""
         text = self.model_dump_json(exclude_defaults=True, exclude={"description"})
         return "sha256:" + hashlib.sha256(text.encode()).hexdigest()
 

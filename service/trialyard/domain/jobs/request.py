@@ -13,6 +13,7 @@ from trialyard.domain.attempts.policy import Policy
 from trialyard.domain.attempts.providers import BaseUrl, ModelPrices
 from trialyard.domain.attempts.rewards import RewardKey
 from trialyard.domain.errors import Finding, InvalidError, suggest
+from trialyard.domain.jobs.pins import Overrides
 from trialyard.domain.tasks.hosts import HostRule
 from trialyard.domain.tasks.mcp import RequestedMcpServer
 from trialyard.domain.tasks.task import MAX_BUDGET
@@ -41,8 +42,43 @@ _Dollars = Annotated[float, Field(ge=0.0001, le=1e9)]
 _Concurrency = Annotated[int, Field(ge=1, le=MAX_TRIALS, description="Trials at once, across all workers.")]
 _Priority = Annotated[int, Field(ge=-1000, le=1000, description="Higher runs first.")]
 
+# Each field of JobRequest is in one of these two tables, or else is a field of Overrides with the same name.
+UNPINNED_FIELDS = {
+    "name": "It is only a label.",
+    "concurrency": "It decides when trials run, not what they do.",
+    "priority": "It decides when trials run, not what they do.",
+    "max_attempts": "It only repeats trials that a fault kept from being graded.",
+    "deadline_sec": "It only cancels trials, which then count as not graded.",
+    "max_cost_usd": "It ends the job early. It is a budget for the run, not a rule for each trial.",
+    "model_prices": "They say what the calls cost, not which calls are made.",
+    "secrets": "A pin is public, and replacing a key must not make two runs incomparable.",
+    "secret_refs": "They only name secrets.",
+    "keep_workdir": "It decides which files are kept, not how they are scored.",
+    "dry_run": "No job is stored.",
+}
+# `plan_job` resolves each of these into the named part of the pin.
+PINNED_FIELDS = {
+    "benchmark": "benchmark",
+    "tasks": "tasks",
+    "exclude_tasks": "tasks",
+    "limit": "tasks",
+    "rollouts": "rollouts",
+    "agent": "agent",
+    "agent_command": "agent",
+    "agent_options": "agent",
+    "model": "model",
+    "base_url": "model",
+    "env": "env",
+    "mcp_servers": "mcp_servers",
+    "skills": "skills",
+    "policy": "policy",
+    "reward_key": "reward_key",
+}
+
 
 class JobState(StrEnum):
+    """Where a job is in its life. `completed`, `failed` and `cancelled` are final."""
+
     QUEUED = "queued"
     RUNNING = "running"
     PAUSED = "paused"
@@ -56,6 +92,8 @@ class JobState(StrEnum):
 
 
 class JobRequest(BaseModel):
+    """A request to run one agent and model on one version of a benchmark."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, protected_namespaces=())
 
     benchmark: _Name = Field(description="`name`, or `name@ref` with a version's tag, number, id or digest.")
@@ -69,7 +107,7 @@ class JobRequest(BaseModel):
     name: _Label | None = None
     rollouts: int = Field(default=1, ge=1, le=MAX_TRIALS)
     tasks: Annotated[list[_Name], Field(min_length=1)] | None = Field(
-        default=None, description="Names or globs. Each must match a task."
+        default=None, description="Run only these, given as names or globs. Each must match a task."
     )
     exclude_tasks: list[_Name] = Field(default_factory=list)
     limit: int | None = Field(default=None, ge=1, le=MAX_TRIALS, description="Keep the first N tasks.")
@@ -98,10 +136,10 @@ class JobRequest(BaseModel):
     mcp_servers: list[Annotated[RequestedMcpServer, Field(strict=False)]] = Field(default_factory=list, max_length=100)
     skills: list[_Name] = Field(default_factory=list, max_length=100, description="Digests of uploaded skills.")
     allowed_hosts: list[HostRule] = Field(
-        default_factory=list, max_length=100, description="For the agent, beside the task's allow-list."
+        default_factory=list, max_length=100, description="Hosts that the agent may reach, besides the task's."
     )
     rebuild: Annotated[list[_Command], Field(max_length=4)] | None = Field(
-        default=None, description="Commands to run before grading. Under `strict`, by default the instruction's."
+        default=None, description="Commands to run before grading. Under `strict`, the default is the instruction's."
     )
     keep_workdir: bool = Field(default=False, description="Keep the agent's working directory, as `work/`.")
     dry_run: bool = Field(default=False, description="Check the request and store nothing.")
@@ -121,23 +159,33 @@ class JobRequest(BaseModel):
             raise ValueError(f"env and secrets together are past the limit of {MAX_VARIABLES_BYTES:,} bytes")
         return self
 
+    def overrides(self) -> Overrides:
+        """Return the options that are pinned just as they were sent. A field that has no place in the pin raises."""
+        fields = {name: value for name, value in self if name not in PINNED_FIELDS and name not in UNPINNED_FIELDS}
+        return Overrides.model_validate(fields, extra="forbid")
+
     @property
     def plain_env(self) -> dict[str, str]:
+        """The variables of `env` that are pinned: those that do not look like credentials."""
         return {name: value for name, value in self.env.items() if not is_secret(name, value)}
 
     @property
     def all_secrets(self) -> dict[str, str]:
+        """`secrets`, and the variables of `env` that look like credentials."""
         hidden = {name: value for name, value in self.env.items() if is_secret(name, value)}
         return hidden | self.secrets
 
 
 class RegradeRequest(BaseModel):
-    """The first job's secrets are not passed on, because the new tests could print them."""
+    """A request to grade a job's saved artifacts again.
+
+    The first job's secrets are not passed on, because the new tests could print them.
+    """
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
     benchmark: _Name | None = Field(default=None, description="Default: the latest version of the job's benchmark.")
-    reward_key: RewardKey | None = Field(default=None, description="If it is not sent, the job's. Null names none.")
+    reward_key: RewardKey | None = Field(default=None, description="Left out, the job's key is used. Null names none.")
     name: _Label | None = None
     exclude_tasks: list[_Name] = Field(default_factory=list)
     concurrency: _Concurrency | None = None
@@ -147,7 +195,7 @@ class RegradeRequest(BaseModel):
 
 
 class JobChange(BaseModel):
-    """Only the fields that are sent change. A null `concurrency` lifts the limit."""
+    """A change to a job. Only the fields that are sent change, and a null `concurrency` removes the limit."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -156,7 +204,7 @@ class JobChange(BaseModel):
 
 
 def select_tasks(names: Sequence[str], request: JobRequest) -> list[str]:
-    """Include, exclude, then limit, keeping the order of `names`."""
+    """Return the tasks that a request selects, in the order of `names`: include, then exclude, then limit."""
     selected = list(names)
     if request.tasks is not None:
         wanted, unmatched = _match(names, request.tasks, "tasks")

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from trialyard.agents import mcp_files
 from trialyard.agents.catalog import providers
 from trialyard.domain.attempts.isolation import MAX_PROBE_BUDGET
-from trialyard.domain.jobs.pins import MODEL_KEY
 from trialyard.domain.jobs.profiles import Role
 from trialyard.domain.tasks.mcp import McpServer, merge
 from trialyard.formats.archives.tar_writer import TarWriter
@@ -97,7 +96,7 @@ class AgentPlan:
 
     def can_read_key(self) -> bool:
         """Return whether the agent is handed the model's real key, as it is if the task itself asks for it."""
-        parts = self._spec.secrets.get(MODEL_KEY, "").splitlines()
+        parts = self._spec.model_key.splitlines()
         handed = [*self.env().values(), *self._environment.resolve(self._spec.task.environment.env).values()]
         handed += [server.model_dump_json() for server in self.launch.servers()]
         return any(part in text for part in parts for text in handed)
@@ -105,7 +104,7 @@ class AgentPlan:
 
 def hidden_credentials(spec: AttemptSpec, config: RunnerConfig) -> list[str]:
     """Return what no agent should be able to find."""
-    key = spec.secrets.get(MODEL_KEY, "").splitlines()
+    key = spec.model_key.splitlines()
     workers = [value for value in config.credentials if value not in spec.secrets.values()]
     return [each for each in (*workers, *config.outbound.passwords, *key) if len(each) >= _MIN_CREDENTIAL]
 
@@ -128,9 +127,7 @@ class AgentLaunch:
         return [server.resolve(self._known) for server in self._servers]
 
     def env(self, paths: AgentPaths, *, public: bool) -> dict[str, str]:
-        secrets, provider = dict(self._spec.secrets), self._provider
-        key = secrets.pop(MODEL_KEY, "")
-        given = self._pin.env | secrets
+        given, provider = {**self._pin.env, **self._spec.secrets}, self._provider
         if not self.has_folder:
             return self._profile.env | given
         own = self._own_variables(paths, public)
@@ -138,7 +135,7 @@ class AgentLaunch:
             return self._profile.env | given | own
         withheld = {_SUBSCRIPTION, *(name for each in providers().values() for name in each.key_variables)}
         # An AWS access key that does not sign the model's calls is there for the task.
-        withheld |= set(provider.signing_variables if "\n" in key else ())
+        withheld |= set(provider.signing_variables if "\n" in self._spec.model_key else ())
         given = {name: value for name, value in given.items() if name not in withheld}
         values = {"url": paths.model_url, "token": self._spec.stage_token, "region": provider.region}
         filled = {name: text.format_map(values) for name, text in provider.env.items() if "{" in text}

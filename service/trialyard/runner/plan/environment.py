@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from trialyard.domain.attempts.record import Composed, Image
 from trialyard.domain.attempts.stages import stage_folder
-from trialyard.domain.jobs.pins import MODEL_KEY
 from trialyard.domain.tasks.task import DEFAULT_STORAGE_MB, Environment
 from trialyard.domain.tasks.variables import resolve
 from trialyard.runner.spec import AttemptSpec, RunnerConfig
@@ -34,7 +33,6 @@ class EnvironmentPlan:
         self._for_verifier = for_verifier
         self.variables = {**config.passed_env, **spec.pin.env, **spec.secrets}
         """What a task's `${NAME}` can refer to."""
-        self.variables.pop(MODEL_KEY, None)
 
     @property
     def image(self) -> Image:

@@ -26,7 +26,7 @@ def redactor_for(spec: AttemptSpec, config: RunnerConfig) -> Redactor:
     if spec.setup.profile.on_host:
         passed += [value for name, value in config.host.env.items() if is_secret(name, value)]
     token = [spec.token] if spec.setup.provider else []
-    return Redactor([*spec.secrets.values(), *passed, *config.outbound.passwords], own=token)
+    return Redactor([*spec.secrets.values(), spec.model_key, *passed, *config.outbound.passwords], own=token)
 
 
 class Plan:

@@ -7,12 +7,12 @@ locks the job's row first, which also makes the job's concurrency limit exact.
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fractions import Fraction
 from uuid import UUID, uuid4
 
 from trialyard.domain.errors import ConflictError, Finding, NotFoundError
-from trialyard.domain.jobs.pins import MODEL_KEY, Pin, Setup
+from trialyard.domain.jobs.pins import JobSecrets, Pin, Setup
 from trialyard.domain.jobs.request import JobRequest, JobState
 from trialyard.domain.jobs.sizes import Size, largest
 from trialyard.domain.resources import Counts, Job, JobScore, Page
@@ -38,7 +38,7 @@ class NewJob:
     request: JobRequest
     pin: Pin
     setup: Setup
-    secrets: Mapping[str, str] = field(repr=False)
+    secrets: JobSecrets
     sizes: Mapping[int, Size]
     """Of each selected task by its id, in the order in which they run."""
     warnings: Sequence[Finding]
@@ -96,7 +96,7 @@ class Jobs:
 
     async def _insert(self, new: NewJob, idempotency_key: str | None) -> Job:
         request, job_id = new.request, uuid4()
-        secrets = self._vault.encrypt(new.secrets)
+        secrets = self._vault.encrypt(new.secrets.to_stored())
         digest = _digest(request) if idempotency_key else None
         request_secrets = self._vault.encrypt(_secrets_digest(request)) if idempotency_key else None
         sizes = new.sizes.values()
@@ -130,7 +130,7 @@ class Jobs:
                 max_attempts=request.max_attempts,
                 secrets=secrets,
                 request_secrets=request_secrets,
-                secret_names=sorted(new.secrets.keys() - {MODEL_KEY}),
+                secret_names=sorted(new.secrets.variables),
                 warnings=as_json(new.warnings),
                 key=idempotency_key,
                 digest=digest,
