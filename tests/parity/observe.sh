@@ -65,7 +65,7 @@ descriptors() {
 }
 
 other_processes() {
-  local orphan round word
+  local orphan word
   fact init.command 'ps -o args= 1 | cut -c1-60'
   fact init.user 'ps -o user= 1'
   # Several, so that a reaper that only looks now and then does not pass by luck.
