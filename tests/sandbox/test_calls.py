@@ -181,7 +181,8 @@ def test_the_seal_does_not_get_the_verifiers_variables(watched):
 
 def test_a_seal_that_fails_keeps_the_verifier_from_running(watched):
     keeps = "echo 1 >/logs/verifier/reward.txt; printf '#!/bin/sh' >/usr/bin/rm"
-    rule = watched.proxy.add(r"POST \S+/exec/\w+/start /.trialyard/sealed", times=1)
+    # Held up, so that the attempt cannot end before the test has looked into it and cancelled it.
+    rule = watched.proxy.add(r"POST \S+/exec/\w+/start /.trialyard/sealed", times=1, delay=20)
     job = watched.daemon.submit({"only": task(keeps, test="true")})
     until(rule.hit.is_set)
     sandbox = watched.daemon.get(f"trials/{watched.daemon.trials(job)[0]['id']}")["attempts"][0]["sandbox"]
