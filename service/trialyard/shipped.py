@@ -1,6 +1,5 @@
 """Finds the folders that sit beside the source in a checkout and inside the package in a wheel."""
 
-import re
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -16,9 +15,3 @@ def shipped(name: Literal["config", "migrations"]) -> Path:
 def known_revisions() -> tuple[str, ...]:
     """Of the schema. From the file names, because importing Alembic would slow every start."""
     return tuple(sorted(path.name.partition("_")[0] for path in (shipped("migrations") / "versions").glob("[0-9]*.py")))
-
-
-def known_tables() -> set[str]:
-    """Return the name of every table that some migration creates."""
-    scripts = (path.read_text(encoding="utf-8") for path in (shipped("migrations") / "versions").glob("[0-9]*.py"))
-    return {name for script in scripts for name in re.findall(r"CREATE TABLE (\w+)", script)}

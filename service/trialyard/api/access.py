@@ -8,8 +8,7 @@ from starlette.requests import cookie_parser
 from trialyard.domain.errors import ForbiddenError
 from trialyard.domain.resources import Scope
 from trialyard.settings import Settings
-from trialyard.store.access.keys import hash_token
-from trialyard.store.access.sessions import Signed
+from trialyard.store.access.keys import SessionGrant, hash_token
 from trialyard.store.store import Store
 
 CSRF_HEADER = "X-CSRF-Token"
@@ -32,13 +31,13 @@ class Authenticator:
     async def scope_of_key(self, key: str) -> Scope | None:
         return Scope.ADMIN if self._is_admin_key(key) else await self._store.keys.scope_of(key)
 
-    async def sign_in(self, key_or_link: str) -> Signed | None:
+    async def sign_in(self, key_or_link: str) -> SessionGrant | None:
         """Return what a new session is granted for a key or a link's token, or None if it is not valid."""
         if self._is_admin_key(key_or_link):
-            return Signed(Scope.ADMIN, key_fingerprint=self._fingerprints()[0])
+            return SessionGrant(Scope.ADMIN, key_fingerprint=self._fingerprints()[0])
         if scope := await self._store.keys.scope_of(key_or_link):
-            return Signed(scope, key_hash=hash_token(key_or_link))
-        return Signed(scope) if (scope := await self._store.sessions.use_link(key_or_link)) else None
+            return SessionGrant(scope, key_hash=hash_token(key_or_link))
+        return SessionGrant(scope) if (scope := await self._store.sessions.use_link(key_or_link)) else None
 
     def session_token(self, headers: Headers) -> str:
         """Return the session's cookie, or nothing if a page of another origin made the browser send it."""

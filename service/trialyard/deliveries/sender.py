@@ -19,7 +19,7 @@ from trialyard.domain.errors import TrialyardError, UnavailableError
 from trialyard.domain.redaction.redactor import Redactor
 from trialyard.domain.values import shorten
 from trialyard.settings import Settings
-from trialyard.store.outbox.leased_deliveries import DeliveryLeaseLostError, LeasedDelivery
+from trialyard.store.outbox.pending import DeliveryLeaseLostError, LeasedDelivery
 from trialyard.store.postgres import notifier
 from trialyard.store.postgres.notifier import Listener
 from trialyard.store.postgres.periodic import PeriodicTask
@@ -110,7 +110,7 @@ class DeliverySender:
             delay = retry_delay(leased.failures + 1, self._settings.retry_delay_sec)
             if isinstance(error, TransientError) and error.retry_after:
                 delay = max(delay, error.retry_after)
-                await self._destinations.rest(leased.destination_id, error.retry_after)
+                await self._destinations.pause(leased.destination_id, error.retry_after)
             await self._leases.postpone(leased, delay, message)
             log.warning("delivery.postponed", error=message, seconds=round(delay, 1))
             return delay

@@ -19,7 +19,7 @@ from trialyard.store.outbox.pending import TRACE
 from trialyard.store.postgres import notifier
 from trialyard.store.postgres.notifier import Listener
 from trialyard.store.postgres.periodic import PeriodicTask
-from trialyard.store.queue.failover import fail_over
+from trialyard.store.queue.attempts import fail_over
 from trialyard.store.store import Store
 from trialyard.tracing.otlp_settings import tracing_is_on
 from trialyard.tracing.sender import TraceSender

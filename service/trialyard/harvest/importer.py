@@ -24,8 +24,7 @@ from trialyard.formats.imports.task_names import TaskMatcher, unique_names
 from trialyard.formats.imports.trial_settings import UNKNOWN, merge_pins
 from trialyard.formats.imports.upload import ExtractedJob
 from trialyard.settings import Settings
-from trialyard.store.evaluations.imports import Batch
-from trialyard.store.evaluations.ingest import NewEvaluation
+from trialyard.store.evaluations.ingest import Batch, NewEvaluation
 from trialyard.store.store import Store
 from trialyard.tracing.otlp_settings import tracing_is_on
 

@@ -15,7 +15,7 @@ from trialyard.domain.jobs.pins import JobSecrets, PinnedModel
 from trialyard.domain.jobs.profiles import Profile, Role
 from trialyard.domain.jobs.request import JobRequest
 from trialyard.egress.rules import as_address
-from trialyard.store.access.secrets import Revealed
+from trialyard.store.access.secrets import RevealedSecret
 from trialyard.store.store import Store
 
 _BASE_URL = TypeAdapter[str](BaseUrl)
@@ -40,7 +40,7 @@ class _Key:
     """The stored secret's name, or None if the request brought the value."""
 
 
-async def _look_up(store: Store, names: set[str]) -> dict[str, Revealed]:
+async def _look_up(store: Store, names: set[str]) -> dict[str, RevealedSecret]:
     """Return the named secrets: the stored ones, or else the provider keys in this process's environment."""
     stored = await store.secrets.reveal(names) if names else {}
     variables = {name for provider in providers().values() for name in provider.key_variables}
@@ -49,7 +49,7 @@ async def _look_up(store: Store, names: set[str]) -> dict[str, Revealed]:
     if store.blobs.folder and not signing & stored.keys():
         variables |= signing
     own = {name: os.environ.get(name, "") for name in variables & names}
-    return {name: Revealed(value, exposable=False) for name, value in own.items() if value.strip()} | stored
+    return {name: RevealedSecret(value, exposable=False) for name, value in own.items() if value.strip()} | stored
 
 
 async def plan_credentials(request: JobRequest, profile: Profile, store: Store, *, admin: bool) -> Credentials:
@@ -110,7 +110,7 @@ def chooses_base_url(request: JobRequest, provider: Provider | None) -> bool:
 class _CredentialPlanner:
     """Collects one request's credentials, and checks that its sender may use each stored secret in that way."""
 
-    def __init__(self, request: JobRequest, profile: Profile, known: dict[str, Revealed], *, admin: bool) -> None:
+    def __init__(self, request: JobRequest, profile: Profile, known: dict[str, RevealedSecret], *, admin: bool) -> None:
         self._request = request
         self._profile = profile
         self._known = known

@@ -23,8 +23,8 @@ READ_BYTES = 128 * 1024
 """About what one reader of a blob or a log holds at a time."""
 _PART_BYTES = 8 * MIB
 # Most callers retry for as long as it makes sense, so the library should give up soon.
-_BRIEF = {"max_retries": 2, "retry_timeout": timedelta(seconds=5)}
-_PATIENT = {"max_retries": 100, "retry_timeout": timedelta(seconds=60)}
+_FEW_RETRIES = {"max_retries": 2, "retry_timeout": timedelta(seconds=5)}
+_MANY_RETRIES = {"max_retries": 100, "retry_timeout": timedelta(seconds=60)}
 
 
 def bundle_key(version_id: UUID) -> str:
@@ -32,7 +32,7 @@ def bundle_key(version_id: UUID) -> str:
 
 
 def version_prefix(version_id: UUID) -> str:
-    """For what else is kept of a version, and deleted with it."""
+    """Return the prefix of a version's other blobs, which are deleted with it."""
     return f"versions/{version_id}"
 
 
@@ -49,14 +49,16 @@ def attempt_key(job_id: UUID, attempt_id: UUID, blob: str) -> str:
 
 
 class Blobs:
-    def __init__(self, settings: Settings, *, patient: bool = False) -> None:
-        """`patient` is for a long copy, which one failed request would undo."""
+    """A folder or an object store's bucket, by key. An outage raises UnavailableError."""
+
+    def __init__(self, settings: Settings, *, retry_longer: bool = False) -> None:
+        """`retry_longer` is for a long copy, which one failed request would undo."""
         self.location = url = settings.blob_url or str(settings.home / "blobs")
         self.folder: Path | None = None
         self._store: ObjectStore
         try:
             if "://" in url and not url.startswith("file://"):
-                retries = _PATIENT if patient else _BRIEF
+                retries = _MANY_RETRIES if retry_longer else _FEW_RETRIES
                 endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
                 client = {"allow_http": True} if endpoint.startswith("http://") else {}
                 self._store = from_url(url, retry_config=retries, client_options=client)  # type: ignore[call-overload]
@@ -68,7 +70,7 @@ class Blobs:
             raise SetupError(f"Cannot open the blob store: {_first_line(error)}") from None
 
     async def put(self, key: str, content: IO[bytes]) -> None:
-        """Returns once the blob would survive a power cut, because a row is about to point to it."""
+        """Store a blob. It survives a power cut once this returns, because a row is about to point to it."""
         size = content.seek(0, io.SEEK_END)
         content.seek(0)
 
@@ -109,7 +111,7 @@ class Blobs:
                         raise
 
     async def sizes(self) -> dict[str, int]:
-        """Of every blob, by its key."""
+        """Return the size of every blob, by its key."""
         with _translated("bucket"):
             batches = self._store.list(chunk_size=1000)
             return {each["path"]: each["size"] async for batch in batches for each in batch}
@@ -128,7 +130,7 @@ class Blobs:
                 await self._store.delete_async([each["path"] for each in batch])
 
     async def check(self) -> None:
-        """By listing, because a missing bucket and a missing blob are the same 404."""
+        """Raise if the store cannot be used. It lists, because a missing bucket and a missing blob are the same 404."""
         with _translated("bucket"):
             await self._store.list_with_delimiter_async("probe")
 

@@ -1,14 +1,21 @@
 """Figures about the whole installation, for monitoring."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import ColumnElement, SQLColumnExpression, and_, func, literal_column, select
 
 from trialyard.store.outbox.deliveries import STATE
 from trialyard.store.postgres.database import Database
+from trialyard.store.postgres.sql import AnySelect, Condition, count_of
 from trialyard.store.queue.scheduler import JOBS_AWAITING_WORKERS
+from trialyard.store.tables import AttemptRow, DestinationRow, JobRow, OutboxRow, WorkerRow
 
 
 @dataclass(frozen=True)
 class DestinationGauges:
+    """One destination's deliveries by state, and the age in seconds of the oldest that waits."""
+
     name: str
     enabled: bool
     deliveries: dict[str, int]
@@ -17,6 +24,8 @@ class DestinationGauges:
 
 @dataclass(frozen=True)
 class Gauges:
+    """The figures that `/metrics` reports about the queue, the outbox and the workers."""
+
     jobs: dict[str, int]
     trials: dict[str, int]
     outbox: dict[str, int]
@@ -32,33 +41,37 @@ class Gauges:
 
 
 async def read_gauges(database: Database) -> Gauges:
-    (row,) = await database.all(
-        f"""SELECT
-               (SELECT coalesce(json_object_agg(state, n), '{{}}')
-                FROM (SELECT state, count(*) AS n FROM jobs GROUP BY state) AS states) AS jobs,
-               (SELECT row_to_json(sums) FROM (
-                    SELECT coalesce(sum(queued), 0) AS queued, coalesce(sum(running), 0) AS running,
-                           coalesce(sum(graded), 0) AS graded, coalesce(sum(ungraded), 0) AS ungraded,
-                           coalesce(sum(cancelled), 0) AS cancelled FROM jobs) AS sums) AS trials,
-               (SELECT coalesce(json_object_agg(kind, n), '{{}}')
-                FROM (SELECT kind, count(*) AS n FROM outbox WHERE outcome IS NULL GROUP BY kind) AS kinds) AS outbox,
-               (SELECT count(*) FROM outbox WHERE outcome IS NULL AND failures > 0) AS failing_deliveries,
-               (SELECT count(*) FROM attempts WHERE finished_at IS NULL AND lease_expires_at < now())
-                   AS expired_leases,
-               (SELECT count(*) FROM workers WHERE lost_at >= now() AND problem IS NULL AND NOT draining)
-                   AS workers_claiming,
-               (SELECT count(*) FROM workers WHERE lost_at < now()) AS workers_lost,
-               (SELECT count(*) FROM workers WHERE lost_at >= now() AND problem IS NOT NULL AND NOT draining)
-                   AS workers_unhealthy,
-               (SELECT coalesce(sum(waiting), 0) FROM workers WHERE lost_at >= now()) AS waiting_attempts,
-               ({JOBS_AWAITING_WORKERS}) AS startable_jobs,
-               (SELECT coalesce(date_part('epoch', max(last_claim_at)), 0) FROM jobs) AS last_start"""
-    )
-    destinations = await database.all(
-        f"""SELECT name, enabled, held.* FROM destinations, LATERAL (
-                SELECT coalesce(json_object_agg(state, n), '{{}}') AS deliveries,
-                       coalesce(date_part('epoch', now() - min(since)), 0) AS longest_wait
-                FROM (SELECT {STATE} AS state, count(*) AS n, min(created_at) FILTER (WHERE outcome IS NULL) AS since
-                      FROM outbox WHERE destination_id = destinations.id GROUP BY 1) AS states) AS held"""
-    )
-    return Gauges(**dict(row), destinations=[DestinationGauges(**dict(each)) for each in destinations])
+    pending, alive = OutboxRow.outcome.is_(None), WorkerRow.lost_at >= func.now()
+    expired = and_(AttemptRow.finished_at.is_(None), AttemptRow.lease_expires_at < func.now())
+    taking = and_(alive, ~WorkerRow.draining)
+    trials = (JobRow.queued, JobRow.running, JobRow.graded, JobRow.ungraded, JobRow.cancelled)
+    sums = [part for each in trials for part in (each.key, func.coalesce(func.sum(each), 0))]
+    figures = {
+        "jobs": _counts_by(JobRow.state),
+        "trials": select(func.json_build_object(*sums)).scalar_subquery(),
+        "outbox": _counts_by(OutboxRow.kind, pending),
+        "failing_deliveries": count_of(OutboxRow, pending, OutboxRow.failures > 0),
+        "expired_leases": count_of(AttemptRow, expired),
+        "workers_claiming": count_of(WorkerRow, taking, WorkerRow.problem.is_(None)),
+        "workers_lost": count_of(WorkerRow, ~alive),
+        "workers_unhealthy": count_of(WorkerRow, taking, WorkerRow.problem.is_not(None)),
+        "waiting_attempts": select(func.coalesce(func.sum(WorkerRow.waiting), 0)).where(alive).scalar_subquery(),
+        "startable_jobs": literal_column(f"({JOBS_AWAITING_WORKERS})"),
+        "last_start": select(_seconds(func.max(JobRow.last_claim_at))).scalar_subquery(),
+    }
+    row = await database.one(select(*(figure.label(name) for name, figure in figures.items())))
+    own = OutboxRow.destination_id == DestinationRow.id
+    wait = select(_seconds(func.now() - func.min(OutboxRow.created_at))).where(own, pending).label("longest_wait")
+    each = select(DestinationRow.name, DestinationRow.enabled, _counts_by(STATE, own).label("deliveries"), wait)
+    return Gauges(**row._asdict(), destinations=await database.models(DestinationGauges, each))
+
+
+def _counts_by(key: SQLColumnExpression[Any], *conditions: Condition) -> ColumnElement[Any]:
+    """Build a subquery for a JSON object that has the number of rows for each value of `key`."""
+    groups: AnySelect = select(key.label("grouped"), func.count().label("n")).where(*conditions).group_by("grouped")
+    counts = groups.correlate(DestinationRow).subquery()
+    return select(func.coalesce(func.json_object_agg(*counts.c), func.json_build_object())).scalar_subquery()
+
+
+def _seconds(time: ColumnElement[Any]) -> ColumnElement[float]:
+    return func.coalesce(func.date_part("epoch", time), 0)

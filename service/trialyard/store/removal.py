@@ -6,14 +6,18 @@ Rows go at once. Their blobs go through the outbox, so a blob store that is away
 from uuid import UUID
 
 import structlog
+from sqlalchemy import delete, select, update
+from sqlalchemy.dialects.postgresql import insert
 
 from trialyard.domain.errors import ConflictError, NotFoundError, UnavailableError
 from trialyard.domain.evaluations.evaluation import Origin
 from trialyard.store.blobs import Blobs, bundle_key, import_key, job_prefix, version_prefix
 from trialyard.store.outbox.pending import Outbox
 from trialyard.store.postgres import notifier
-from trialyard.store.postgres.database import LONG, Database, Session
-from trialyard.store.postgres.locks import is_under_maintenance
+from trialyard.store.postgres.database import LONG, Database, DbSession
+from trialyard.store.postgres.schema import is_under_maintenance
+from trialyard.store.postgres.sql import for_no_key_update, from_now
+from trialyard.store.tables import AttemptRow, EvaluationRow, JobRow, LogChunkRow, OutboxRow, TrialRow, VersionRow
 
 _JOB_BLOBS = "delete_job_blobs"
 _BUNDLE = "delete_bundle"
@@ -25,6 +29,8 @@ logger = structlog.get_logger()
 
 
 class Removal:
+    """Deletes rows, and later the blobs that they pointed to."""
+
     def __init__(self, database: Database, blobs: Blobs, outbox: Outbox) -> None:
         self._database = database
         self._blobs = blobs
@@ -32,62 +38,51 @@ class Removal:
 
     async def delete_job(self, job_id: UUID, *, keep_evaluation: bool) -> None:
         async with self._database.transaction(LONG) as session:
-            job = await session.first(
-                "SELECT finished_at, evaluation_id FROM jobs WHERE id = :id FOR UPDATE", id=job_id
-            )
+            job = await session.scalar(select(JobRow).where(JobRow.id == job_id).with_for_update())
             if job is None:
                 raise NotFoundError(f"There is no job {job_id}")
             if job.finished_at is None:
                 raise ConflictError("The job has not ended; cancel it first")
             if keep_evaluation:
-                await session.all("UPDATE outbox SET job_id = NULL WHERE job_id = :id", id=job_id)
+                await session.execute(update(OutboxRow).where(OutboxRow.job_id == job_id).values(job_id=None))
             else:
-                await session.all("DELETE FROM outbox WHERE subject = :id", id=job.evaluation_id)
-            await session.all("DELETE FROM trials WHERE job_id = :id", id=job_id)
-            await session.all("DELETE FROM jobs WHERE id = :id", id=job_id)
+                await session.execute(delete(OutboxRow).where(OutboxRow.subject == job.evaluation_id))
+            await session.execute(delete(TrialRow).where(TrialRow.job_id == job_id))
+            await session.execute(delete(JobRow).where(JobRow.id == job_id))
             if not keep_evaluation:
-                await session.all("DELETE FROM evaluations WHERE id = :id", id=job.evaluation_id)
+                await session.execute(delete(EvaluationRow).where(EvaluationRow.id == job.evaluation_id))
             await _queue(session, _JOB_BLOBS, job_id)
 
     async def delete_evaluation(self, evaluation_id: UUID) -> None:
         async with self._database.transaction(LONG) as session:
-            if job := await session.first("SELECT id FROM jobs WHERE evaluation_id = :id", id=evaluation_id):
-                raise ConflictError(f"The evaluation belongs to job {job.id}; delete the job")
-            deleted = await session.first("DELETE FROM evaluations WHERE id = :id RETURNING origin", id=evaluation_id)
-            if deleted is None:
+            if job_id := await session.scalar(select(JobRow.id).where(JobRow.evaluation_id == evaluation_id)):
+                raise ConflictError(f"The evaluation belongs to job {job_id}; delete the job")
+            deleting = delete(EvaluationRow).where(EvaluationRow.id == evaluation_id)
+            if (origin := await session.scalar(deleting.returning(EvaluationRow.origin))) is None:
                 raise NotFoundError(f"There is no evaluation {evaluation_id}")
-            await session.all("DELETE FROM outbox WHERE subject = :id", id=evaluation_id)
-            if deleted.origin == Origin.IMPORT:
+            await session.execute(delete(OutboxRow).where(OutboxRow.subject == evaluation_id))
+            if origin == Origin.IMPORT:
                 await _queue(session, _IMPORT, evaluation_id)
 
     async def delete_version(self, version_id: UUID) -> None:
         async with self._database.transaction(LONG) as session:
-            await session.all("SELECT FROM versions WHERE id = :id FOR UPDATE", id=version_id)
-            if pinning := await session.first(
-                "SELECT id FROM evaluations WHERE version_id = :id LIMIT 1", id=version_id
-            ):
-                raise ConflictError(f"The evaluation {pinning.id} pins this version")
-            await session.all("DELETE FROM versions WHERE id = :id", id=version_id)
+            await session.execute(select(VersionRow.id).where(VersionRow.id == version_id).with_for_update())
+            pinning = select(EvaluationRow.id).where(EvaluationRow.version_id == version_id).limit(1)
+            if evaluation_id := await session.scalar(pinning):
+                raise ConflictError(f"The evaluation {evaluation_id} pins this version")
+            await session.execute(delete(VersionRow).where(VersionRow.id == version_id))
             await _queue(session, _BUNDLE, version_id)
 
     async def expire_one(self, days: float) -> bool:
+        """Delete the logs and files of one job that ended more than `days` ago. Returns whether there was one."""
+        old = select(JobRow.id).where(~JobRow.files_expired, JobRow.finished_at < from_now(-days * 24 * 3600))
         async with self._database.transaction(LONG) as session:
-            job = await session.first(
-                """UPDATE jobs SET files_expired = true WHERE id = (
-                       SELECT id FROM jobs
-                       WHERE NOT files_expired AND finished_at < now() - make_interval(secs => :seconds)
-                       LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED)
-                   RETURNING id""",
-                seconds=days * 24 * 3600,
-            )
-            if job is not None:
-                await session.all(
-                    """DELETE FROM log_chunks USING attempts, trials
-                       WHERE attempt_id = attempts.id AND trial_id = trials.id AND trials.job_id = :id""",
-                    id=job.id,
-                )
-                await _queue(session, _JOB_BLOBS, job.id)
-            return job is not None
+            if job_id := await session.scalar(for_no_key_update(old.limit(1), skip_locked=True)):
+                await session.execute(update(JobRow).where(JobRow.id == job_id).values(files_expired=True))
+                attempts = select(AttemptRow.id).join(TrialRow).where(TrialRow.job_id == job_id)
+                await session.execute(delete(LogChunkRow).where(LogChunkRow.attempt_id.in_(attempts)))
+                await _queue(session, _JOB_BLOBS, job_id)
+            return job_id is not None
 
     async def delete_blobs(self) -> bool:
         found = False
@@ -114,6 +109,6 @@ class Removal:
         return found
 
 
-async def _queue(session: Session, kind: str, subject: UUID) -> None:
-    await session.all("INSERT INTO outbox (kind, subject) VALUES (:kind, :subject)", kind=kind, subject=subject)
+async def _queue(session: DbSession, kind: str, subject: UUID) -> None:
+    await session.execute(insert(OutboxRow).values(kind=kind, subject=subject))
     await session.notify(notifier.REMOVE)

@@ -6,20 +6,21 @@ from uuid import UUID
 
 from trialyard.domain.errors import SetupError
 from trialyard.settings import Settings
-from trialyard.store.access.keys import Keys
+from trialyard.store.access.keys import Keys, Sessions
 from trialyard.store.access.secrets import Secrets
-from trialyard.store.access.sessions import Sessions
 from trialyard.store.access.vault import Vault
 from trialyard.store.benchmarks.skills import Skills
 from trialyard.store.benchmarks.versions import Versions
 from trialyard.store.blobs import Blobs
-from trialyard.store.evaluations.episodes import Episodes
+from trialyard.store.evaluations.episodes import Episodes, Evaluations
 from trialyard.store.evaluations.harvest import Harvest
-from trialyard.store.evaluations.imports import Imports
+from trialyard.store.evaluations.ingest import Imports
 from trialyard.store.evaluations.overviews import Overviews
 from trialyard.store.evaluations.rankings import Rankings
-from trialyard.store.evaluations.reading import Evaluations
-from trialyard.store.gateway.records import GatewayRecords
+from trialyard.store.gateway.archives import Archives, Containers
+from trialyard.store.gateway.ingest import GatewayIngest
+from trialyard.store.gateway.refs import Refs
+from trialyard.store.gateway.runs import RunConfigs, Runs
 from trialyard.store.home import MOVED_FILE, make_home
 from trialyard.store.outbox.deliveries import Deliveries
 from trialyard.store.outbox.pending import Outbox
@@ -28,17 +29,34 @@ from trialyard.store.postgres.database import Database
 from trialyard.store.postgres.embedded.cluster import embedded_cluster, has_cluster
 from trialyard.store.postgres.notifier import Notifier
 from trialyard.store.queue.attempts import Queue
-from trialyard.store.queue.job_control import JobControl
-from trialyard.store.queue.jobs import Jobs
-from trialyard.store.queue.outputs import Outputs
+from trialyard.store.queue.jobs import JobControl, Jobs
 from trialyard.store.queue.resolved_images import ResolvedImageStore
 from trialyard.store.queue.scheduler import Scheduler
-from trialyard.store.queue.trials import Trials
+from trialyard.store.queue.trials import Outputs, Trials
 from trialyard.store.queue.workers import Workers
 from trialyard.store.removal import Removal
 
 
+class GatewayRecords:
+    """Everything that the Gateway protocol stores."""
+
+    def __init__(self, database: Database, blobs: Blobs) -> None:
+        self.containers = Containers(database)
+        self.archives = Archives(database, blobs)
+        self.refs = Refs(database)
+        self.run_configs = RunConfigs(database)
+        self.runs = Runs(database)
+        self.filings = GatewayIngest(database)
+
+    async def settle_abandoned(self, idle_hours: float) -> bool:
+        """One bounded pass over what clients began and left. Says whether there may be more."""
+        await self.archives.forget_drafts(idle_hours)
+        return await self.filings.fail_idle(idle_hours)
+
+
 class Store:
+    """The entry point to all stored state: one attribute for each subject."""
+
     def __init__(self, database: Database, settings: Settings, installation: UUID) -> None:
         self.database = database
         self.installation = installation
@@ -71,7 +89,7 @@ class Store:
 
 
 def require_installation(settings: Settings) -> None:
-    """For a command that would succeed, to no purpose, on a new one."""
+    """Raise if there is no installation yet, for a command that would be pointless on a new one."""
     _refuse_moved(settings)
     if not settings.database_url and not has_cluster(settings):
         raise SetupError(f"There is no installation in {settings.home}; are TRIALYARD_HOME and database_url right?")
@@ -99,7 +117,7 @@ async def open_database(settings: Settings) -> AsyncIterator[Database]:
 
 @asynccontextmanager
 async def open_store(settings: Settings) -> AsyncIterator[Store]:
-    """Migrates the embedded cluster. An outside database is its owner's to migrate."""
+    """Open the store. The embedded cluster is migrated; an outside database is its owner's to migrate."""
     async with open_database(settings) as database:
         await (schema.require_current(database) if settings.database_url else schema.migrate(database))
         yield Store(database, settings, await schema.installation_id(database))

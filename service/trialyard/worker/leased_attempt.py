@@ -21,7 +21,7 @@ from trialyard.runner.plan.plan import redactor_for
 from trialyard.runner.spec import AttemptSpec, RunnerConfig, SavedTrial
 from trialyard.sandbox.protocol import Backend
 from trialyard.store.queue.leases import Claim, LeaseLostError
-from trialyard.store.queue.outputs import AttemptOutput
+from trialyard.store.queue.trials import AttemptOutput
 from trialyard.store.store import Store
 from trialyard.worker.journal import StoreJournal, retry_while_unavailable
 from trialyard.worker.task_cache import TaskCache

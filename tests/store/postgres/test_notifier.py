@@ -23,7 +23,7 @@ class FirstConnectionIsDying(Database):
         raise asyncpg.InternalClientError("cannot switch to state 15; another operation (2) is in progress")
 
 
-async def test_the_doorbell_outlives_a_connection_that_postgres_is_ending(site):
+async def test_the_notifier_outlives_a_connection_that_postgres_is_ending(site):
     notifier = Notifier(database := FirstConnectionIsDying(site.database_url))
     with notifier.listen("work") as listener, anyio.fail_after(WAIT_SEC):
         async with anyio.create_task_group() as group:

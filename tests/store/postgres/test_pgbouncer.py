@@ -15,19 +15,19 @@ from tests.support.tasks import task
 from tests.support.waiting import WAIT_SEC
 from trialyard.domain.errors import SetupError, UnavailableError
 from trialyard.store.postgres.database import Database
-from trialyard.store.postgres.locks import is_under_maintenance, maintenance
 from trialyard.store.postgres.notifier import Notifier
+from trialyard.store.postgres.schema import is_under_maintenance, maintenance
 
 
 async def test_settings_notifications_and_locks_work_in_session_mode(site):
     with pgbouncer(site.database_url) as url, anyio.fail_after(WAIT_SEC):
         notifier = Notifier(database := Database(url))
         settings = "SELECT current_setting('jit'), current_setting('idle_in_transaction_session_timeout')"
-        assert tuple(await database.first(settings)) == ("off", "10s")
+        assert tuple(*await database.fetch(settings)) == ("off", "10s")
         with notifier.listen("work") as listener:
             async with anyio.create_task_group() as group:
                 group.start_soon(notifier.run)
-                # It rings once by itself, when it has begun to listen.
+                # It notifies once by itself, when it has begun to listen.
                 await listener.wait(2 * WAIT_SEC)
                 async with database.session() as session:
                     await session.notify("work")

@@ -10,7 +10,7 @@ from trialyard.api.gateway.wire import ENVIRONMENTS, JsonObject, Limit, Name, id
 from trialyard.domain.errors import NotFoundError
 from trialyard.domain.evaluations.evaluation import Evaluation, EvaluationState
 from trialyard.formats.gateway.samples import metrics_to_wire, to_wire
-from trialyard.store.gateway.containers import GatewayContainer
+from trialyard.store.gateway.archives import GatewayContainer
 from trialyard.store.gateway.runs import GatewayRun
 
 _MAX_VERSIONS = 200

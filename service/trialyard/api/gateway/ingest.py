@@ -16,7 +16,7 @@ from trialyard.domain.evaluations.evaluation import EvaluationState
 from trialyard.domain.jobs.request import MAX_TRIALS
 from trialyard.domain.redaction.redactor import Redactor
 from trialyard.formats.gateway.samples import MAX_ERROR, Sanitizer, read_samples, read_time
-from trialyard.store.gateway.ingest import Opening, Shard
+from trialyard.store.gateway.ingest import NewPart, Shard
 
 _EVALUATIONS = f"{CONTAINERS}/evaluations"
 _MAX_BATCH = 1000
@@ -93,7 +93,7 @@ async def create_evaluation(body: _Create, request: Request, context: Ctx, trace
         raise ConflictError(f"The version {version.id} is a draft: its push was not finalized")
     sanitizer = Sanitizer(await _redactor(request, context))
     given = {_Create.model_fields[name].alias or name: getattr(body, name) for name in sorted(_DETAILS)}
-    opening = Opening(
+    opening = NewPart(
         version_id=version.version_id,
         model=body.model or None,
         run_id=body.run_id,

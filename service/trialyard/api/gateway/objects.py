@@ -20,7 +20,7 @@ from trialyard.formats.gateway.archive import checksum
 from trialyard.formats.harbor.bundle import BundleFiles
 from trialyard.formats.uploads import gateway_hash, make_gateway_bundle, pack_for_gateway
 from trialyard.store.blobs import bundle_key
-from trialyard.store.gateway.archives import Object, PendingUpload, WireVersion
+from trialyard.store.gateway.archives import ArchiveFile, PendingUpload, WireVersion
 
 T = TypeVar("T")
 
@@ -40,7 +40,9 @@ def _signed(method: str, archive_id: UUID, name: str, expires: str) -> str:
     return f"{method} {archive_id}/{name} {expires}"
 
 
-async def _verify_link(request: Request, context: Context, archive_id: UUID, name: str) -> tuple[PendingUpload, Object]:
+async def _verify_link(
+    request: Request, context: Context, archive_id: UUID, name: str
+) -> tuple[PendingUpload, ArchiveFile]:
     expires, given = (request.query_params.get(key, "") for key in ("expires", "signature"))
     if not context.store.vault.has_signed(_signed(request.method, archive_id, name, expires), given):
         raise ForbiddenError("The link's signature is wrong; do all processes have one secret_key?")
@@ -113,7 +115,7 @@ async def ensure_archive(context: Context, version: WireVersion) -> WireVersion:
     archives = context.store.gateway.archives
     with spool(context.settings) as target:
         archive = await _from_bundle(context, version, partial(pack_for_gateway, target=target))
-        bundle = Object(archive.sha256, archive.size)
+        bundle = ArchiveFile(archive.sha256, archive.size)
         await archives.keep_bundle(version.id, version.version_id, archive.content_hash, bundle, target)
     return await archives.get(version.id)
 

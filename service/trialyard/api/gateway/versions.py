@@ -12,8 +12,8 @@ from trialyard.api.gateway.wire import CONTAINERS, SUBMIT, Body, JsonObject, Nam
 from trialyard.domain.errors import NotFoundError, TooLargeError
 from trialyard.domain.values import Text
 from trialyard.settings import MIB
-from trialyard.store.gateway.archives import Object
-from trialyard.store.gateway.refs import HASH_PREFIX, MAIN, Move, unknown_ref
+from trialyard.store.gateway.archives import ArchiveFile
+from trialyard.store.gateway.refs import HASH_PREFIX, MAIN, BranchMove, unknown_ref
 
 router = APIRouter(prefix=CONTAINERS)
 
@@ -39,8 +39,8 @@ class _Push(Body):
     force: bool = False
 
     @property
-    def move(self) -> Move:
-        return Move(MAIN if self.branch == "latest" else self.branch, as_uuid(self.base_version_id), self.force)
+    def move(self) -> BranchMove:
+        return BranchMove(MAIN if self.branch == "latest" else self.branch, as_uuid(self.base_version_id), self.force)
 
 
 class _NewVersion(_Push):
@@ -63,9 +63,9 @@ class _NewVersion(_Push):
         return self
 
     @property
-    def wheel(self) -> Object | None:
+    def wheel(self) -> ArchiveFile | None:
         if self.wheel_sha256 and self.wheel_size_bytes and self.wheel_filename:
-            return Object(self.wheel_sha256, self.wheel_size_bytes, self.wheel_filename)
+            return ArchiveFile(self.wheel_sha256, self.wheel_size_bytes, self.wheel_filename)
         return None
 
 
@@ -93,7 +93,7 @@ async def announce_version(request: Request, context: Ctx) -> JsonObject:
     if tip := await gateway.refs.find(slug, body.move.branch):
         await content_hash_of(context, tip.version)
     await gateway.refs.check(slug, body.move, body.content_hash)
-    bundle = Object(body.bundle_sha256, body.bundle_size_bytes)
+    bundle = ArchiveFile(body.bundle_sha256, body.bundle_size_bytes)
     labels = body.model_dump(include=_LABELS, by_alias=True, exclude_none=True)
     upload = await gateway.archives.expect(slug, body.content_hash, bundle, body.wheel, labels)
     answer: JsonObject = {"versionId": upload.id, "alreadyUploaded": upload.version_id is not None}
@@ -129,7 +129,7 @@ async def resolve_version(body: _Lookup, request: Request, context: Ctx) -> Json
     return {
         "containerId": version.benchmark,
         "versionId": version.id,
-        "downloadUrl": signed_url(request, context, "GET", version.id, Object.name),
+        "downloadUrl": signed_url(request, context, "GET", version.id, ArchiveFile.name),
         "bundleSha256": version.sha256,
         "contentHash": version.content_hash,
         "semanticVersion": version.labels.get("semanticVersion"),

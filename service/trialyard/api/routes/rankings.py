@@ -16,7 +16,7 @@ from trialyard.domain.jobs.request import BENCHMARK_NAME, MAX_TRIALS
 from trialyard.domain.resources import Page
 from trialyard.domain.tasks.versions import REF
 from trialyard.domain.values import Text
-from trialyard.store.evaluations.overviews import Window
+from trialyard.store.evaluations.overviews import GridWindow
 
 router = guarded_router("evaluations")
 
@@ -33,7 +33,7 @@ async def get_grid(
     cursor: Cursor = None,
 ) -> Grid:
     """Get a row for each task, with a cell for each rollout. A job's queued and running trials are included."""
-    window = Window(show, search, cursor or 0, limit, range(first_rollout, first_rollout + rollouts))
+    window = GridWindow(show, search, cursor or 0, limit, range(first_rollout, first_rollout + rollouts))
     return await context.store.overviews.grid(evaluation_id, window)
 
 

@@ -12,7 +12,7 @@ from trialyard.api.strict import StrictRoute
 from trialyard.domain.errors import ForbiddenError
 from trialyard.domain.resources import Scope
 from trialyard.domain.values import Value
-from trialyard.store.access.sessions import SESSION_LIFE
+from trialyard.store.access.keys import SESSION_LIFE
 
 router = APIRouter(tags=["session"], route_class=StrictRoute, responses=RESPONSES)
 

@@ -15,7 +15,7 @@ from trialyard.domain.errors import NotFoundError, UnavailableError
 from trialyard.domain.resources import Page, Trial, TrialFile
 from trialyard.domain.values import shorten
 from trialyard.settings import MIB
-from trialyard.store.queue.outputs import AttemptOutput
+from trialyard.store.queue.trials import AttemptOutput
 
 _FOLLOW_SECONDS = 0.25
 

@@ -17,7 +17,7 @@ from trialyard.domain.destinations import Access, Destination
 from trialyard.domain.errors import TrialyardError
 from trialyard.domain.evaluations.evaluation import Evaluation, Origin
 from trialyard.domain.values import Value
-from trialyard.store.outbox.leased_deliveries import LeasedDelivery
+from trialyard.store.outbox.pending import LeasedDelivery
 from trialyard.store.store import Store
 from trialyard.tracing.otlp import Collector
 

@@ -1,16 +1,29 @@
-"""API keys. Only a hash is stored; the keys are random enough that a fast one will do."""
+"""API keys, and the dashboard's sessions and one-time sign-in links.
+
+Only hashes are stored. The tokens are random enough that a fast hash will do.
+"""
 
 import hashlib
 import secrets
+from dataclasses import dataclass, field
+from datetime import timedelta
 from uuid import UUID
+
+from sqlalchemy import bindparam, delete, func, or_, select, update
+from sqlalchemy.dialects.postgresql import insert
 
 from trialyard.domain.errors import ConflictError, NotFoundError
 from trialyard.domain.resources import ApiKey, Scope
-from trialyard.store.postgres.database import Database
+from trialyard.store.postgres.database import Database, Executor
+from trialyard.store.postgres.sql import Condition, among, from_now
+from trialyard.store.tables import ApiKeyRow, InstallationRow, SessionRow
 
-_COLUMNS = "id, name, scope, created_at, revoked_at"
-_INSERT = f"INSERT INTO api_keys (name, scope, hash) VALUES (:name, :scope, :hash) RETURNING {_COLUMNS}"
-NOT_REVOKED = "(revoked_at IS NULL OR revoked_at > now())"
+NOT_REVOKED = or_(ApiKeyRow.revoked_at.is_(None), ApiKeyRow.revoked_at > func.now())
+_SCOPE = select(ApiKeyRow.scope).where(ApiKeyRow.hash == bindparam("hash"), NOT_REVOKED)
+_UNEXPIRED = SessionRow.expires_at > func.now()
+
+SESSION_LIFE = timedelta(days=14)
+LINK_LIFE = timedelta(minutes=30)
 
 
 def new_token() -> str:
@@ -22,62 +35,111 @@ def hash_token(token: str) -> bytes:
 
 
 class Keys:
+    """Creates, checks, rotates and revokes API keys."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     async def create(self, name: str, scope: Scope) -> tuple[ApiKey, str]:
-        token = new_token()
-        (row,) = await self._database.all(_INSERT, name=name, scope=scope, hash=hash_token(token))
-        return ApiKey(**dict(row)), token
+        return await _create(self._database, name, scope)
 
     async def create_first(self) -> str | None:
-        """An admin key, if the installation has never had a key."""
-        token = new_token()
+        """Create an admin key and return its token, if the installation has never had a key."""
         async with self._database.transaction() as session:
-            await session.all("SELECT FROM installation FOR UPDATE")
-            created = await session.first(
-                """INSERT INTO api_keys (name, scope, hash)
-                   SELECT 'first', 'admin', :hash WHERE NOT EXISTS (SELECT FROM api_keys) RETURNING id""",
-                hash=hash_token(token),
-            )
-        return token if created else None
+            await session.execute(select(InstallationRow.id).with_for_update())
+            if await session.scalar(select(ApiKeyRow.id).limit(1)):
+                return None
+            return (await _create(session, "first", Scope.ADMIN))[1]
 
     async def scope_of(self, token: str) -> Scope | None:
-        row = await self._database.first(
-            f"SELECT scope FROM api_keys WHERE hash = :hash AND {NOT_REVOKED}", hash=hash_token(token)
-        )
-        return Scope(row.scope) if row else None
+        rows = await self._database.fetch(_SCOPE, hash=hash_token(token))
+        return Scope(rows[0].scope) if rows else None
 
     async def all(self) -> list[ApiKey]:
-        rows = await self._database.all(f"SELECT {_COLUMNS} FROM api_keys ORDER BY seq")
-        return [ApiKey(**dict(row)) for row in rows]
+        return await self._database.models(ApiKey, select(ApiKeyRow).order_by(ApiKeyRow.seq))
 
     async def rotate(self, key_id: UUID, overlap_sec: float) -> tuple[ApiKey, ApiKey, str]:
-        """The old key, and a new one of its name and scope with its token."""
-        token = new_token()
+        """Replace a key with one of the same name and scope. Returns the old key, the new key and its token."""
         async with self._database.transaction() as session:
-            old = await session.first(
-                f"""UPDATE api_keys SET revoked_at = least(revoked_at, now() + make_interval(secs => :overlap))
-                    WHERE id = :id AND {NOT_REVOKED} RETURNING {_COLUMNS}""",
-                id=key_id,
-                overlap=overlap_sec,
-            )
-            if old is None:
-                if await session.all("SELECT FROM api_keys WHERE id = :id", id=key_id):
-                    raise ConflictError(f"The key {key_id} is revoked; make a new one with `trialyard keys create`")
-                raise NotFoundError(f"There is no key {key_id}")
-            new = await session.one(_INSERT, name=old.name, scope=old.scope, hash=hash_token(token))
-        return ApiKey(**dict(old)), ApiKey(**dict(new)), token
+            if old := await _revoke(session, overlap_sec, ApiKeyRow.id == key_id, NOT_REVOKED):
+                return old, *await _create(session, old.name, old.scope)
+            if await session.scalar(select(ApiKeyRow.id).where(ApiKeyRow.id == key_id)):
+                raise ConflictError(f"The key {key_id} is revoked; make a new one with `trialyard keys create`")
+        raise NotFoundError(f"There is no key {key_id}")
 
     async def id_of(self, token: str) -> UUID | None:
-        row = await self._database.first("SELECT id FROM api_keys WHERE hash = :hash", hash=hash_token(token))
-        return row.id if row else None
+        return await self._database.scalar(select(ApiKeyRow.id).where(ApiKeyRow.hash == hash_token(token)))
 
     async def revoke(self, key_id: UUID) -> ApiKey:
+        if key := await _revoke(self._database, 0, ApiKeyRow.id == key_id):
+            return key
+        raise NotFoundError(f"There is no key {key_id}")
+
+
+async def _create(executor: Executor, name: str, scope: Scope) -> tuple[ApiKey, str]:
+    adding = insert(ApiKeyRow).values(name=name, scope=scope, hash=hash_token(token := new_token()))
+    (key,) = await executor.models(ApiKey, adding.returning(ApiKeyRow))
+    return key, token
+
+
+async def _revoke(executor: Executor, after_sec: float, *which: Condition) -> ApiKey | None:
+    revoking = update(ApiKeyRow).where(*which).values(revoked_at=func.least(ApiKeyRow.revoked_at, from_now(after_sec)))
+    return next(iter(await executor.models(ApiKey, revoking.returning(ApiKeyRow))), None)
+
+
+@dataclass(frozen=True)
+class NewSession:
+    """The tokens of a session that has just been opened."""
+
+    token: str = field(repr=False)
+    csrf_token: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class SessionGrant:
+    """What a session may do, for as long as the key that opened it is valid."""
+
+    scope: Scope
+    key_hash: bytes | None = None
+    key_fingerprint: str | None = None
+    """Of the key in the settings, which has no row."""
+
+
+class Sessions:
+    """Opens, finds and closes dashboard sessions."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def open(self, grant: SessionGrant) -> NewSession:
+        new = NewSession(secrets.token_urlsafe(32), secrets.token_urlsafe(32))
+        await self._add(new.token, hash_token(new.csrf_token), grant, SESSION_LIFE)
+        return new
+
+    async def make_link(self, scope: Scope) -> str:
+        token = secrets.token_urlsafe(32)
+        await self._add(token, None, SessionGrant(scope), LINK_LIFE)
+        return token
+
+    async def _add(self, token: str, csrf_hash: bytes | None, grant: SessionGrant, life: timedelta) -> None:
+        expires_at, expired = from_now(life.total_seconds()), delete(SessionRow).where(~_UNEXPIRED).cte()
+        adding = insert(SessionRow).values(hash=hash_token(token), csrf_hash=csrf_hash, expires_at=expires_at)
+        await self._database.execute(adding.values(vars(grant)).add_cte(expired))
+
+    async def use_link(self, token: str) -> Scope | None:
+        link = delete(SessionRow).where(SessionRow.hash == hash_token(token), SessionRow.csrf_hash.is_(None))
+        scope = await self._database.scalar(link.where(_UNEXPIRED).returning(SessionRow.scope))
+        return Scope(scope) if scope else None
+
+    async def find(self, token: str, csrf_token: str, fingerprints: list[str]) -> tuple[Scope, bool] | None:
+        """Return a valid session's scope, and whether `csrf_token` is its CSRF token."""
         row = await self._database.first(
-            f"UPDATE api_keys SET revoked_at = least(revoked_at, now()) WHERE id = :id RETURNING {_COLUMNS}",
-            id=key_id,
+            select(SessionRow.scope, SessionRow.csrf_hash == hash_token(csrf_token))
+            .outerjoin(ApiKeyRow)
+            .where(SessionRow.hash == hash_token(token), SessionRow.csrf_hash.is_not(None), _UNEXPIRED, NOT_REVOKED)
+            .where(or_(SessionRow.key_fingerprint.is_(None), among(SessionRow.key_fingerprint, fingerprints)))
         )
-        if row is None:
-            raise NotFoundError(f"There is no key {key_id}")
-        return ApiKey(**dict(row))
+        return (Scope(row[0]), row[1]) if row else None
+
+    async def close(self, token: str) -> None:
+        await self._database.execute(delete(SessionRow).where(SessionRow.hash == hash_token(token)))

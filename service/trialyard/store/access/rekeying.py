@@ -5,36 +5,32 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sqlalchemy import ColumnElement, Select, Text, any_, func, select, update
+from sqlalchemy.orm import InstrumentedAttribute
+
 from trialyard.domain.errors import SetupError
 from trialyard.domain.values import plural
 from trialyard.store.access.vault import KEY_ID_LENGTH, Key, Vault
 from trialyard.store.postgres import notifier, schema
-from trialyard.store.postgres.database import LONG, Database, Session
+from trialyard.store.postgres.database import LONG, Database, DbSession
+from trialyard.store.postgres.sql import array_of
+from trialyard.store.tables import AttemptRow, DestinationRow, JobRow, SecretRow, WorkerRow
+
+# Each encrypted column, with the primary key of its table.
+_ENCRYPTED: list[tuple[InstrumentedAttribute[Any], InstrumentedAttribute[Any]]] = [
+    (SecretRow.value, SecretRow.name),
+    (DestinationRow.access, DestinationRow.id),
+    (JobRow.secrets, JobRow.id),
+    (JobRow.request_secrets, JobRow.id),
+]
 
 
-@dataclass(frozen=True)
-class _Sealed:
-    table: str
-    row: str
-    column: str
-
-    @property
-    def key_id(self) -> str:
-        return f"encode(substr({self.column}, 1, {KEY_ID_LENGTH}), 'escape')"
-
-
-_SEALED = (
-    _Sealed("secrets", "name", "value"),
-    _Sealed("destinations", "id", "access"),
-    _Sealed("jobs", "id", "secrets"),
-    _Sealed("jobs", "id", "request_secrets"),
-)
 _BATCH = 200
 
 
 @dataclass(frozen=True)
 class KeyUse:
-    """Each by the key's id."""
+    """How many encrypted values, running attempts and workers use each secret key, by the key's id."""
 
     values: Counter[str]
     attempts: Counter[str]
@@ -44,74 +40,68 @@ class KeyUse:
 
 
 async def key_use(database: Database) -> KeyUse:
-    attempts = """SELECT token_key_id FROM attempts JOIN jobs ON jobs.id = job_id
-                  WHERE attempts.finished_at IS NULL AND secrets IS NOT NULL"""
-    workers = "SELECT secret_key_ids[1] FROM workers WHERE lost_at >= now()"
+    attempts = select(AttemptRow.token_key_id).join(JobRow, JobRow.id == AttemptRow.job_id)
+    attempts = attempts.where(AttemptRow.finished_at.is_(None), JobRow.secrets.is_not(None))
+    workers = select(WorkerRow.secret_key_ids[1]).where(WorkerRow.lost_at >= func.now())
     async with database.session(LONG) as session:
         return KeyUse(await _values(session), await _count(session, attempts), await _count(session, workers))
 
 
-async def unreadable(session: Session, keys: Sequence[Key]) -> list[str]:
-    """Says what needs each key that is not among these."""
+async def unreadable(session: DbSession, keys: Sequence[Key]) -> list[str]:
+    """Say what needs each key that is not among these."""
     values = await _values(session)
     lacking = sorted(values.keys() - {key.id for key in keys})
     return [f"the secret key {key_id}, for {plural(values[key_id], 'value')}" for key_id in lacking]
 
 
-async def _values(session: Session) -> Counter[str]:
+async def _values(session: DbSession) -> Counter[str]:
     """A backup asks this of older schemas too, which may lack a column."""
+    # A backup asks this of older schemas too, which may lack a column.
     columns = await schema.columns_by_table(session)
-    sealed = [each for each in _SEALED if each.column in columns.get(each.table, ())]
-    return await _count(session, " UNION ALL ".join(f"SELECT {each.key_id} FROM {each.table}" for each in sealed))
+    present = [each for each, _ in _ENCRYPTED if each.key in columns.get(each.table.name, ())]
+    return sum([await _count(session, select(_key_id(each))) for each in present], Counter())
 
 
-async def _count(session: Session, key_ids: str) -> Counter[str]:
-    rows = await session.all(f"SELECT id, count(*) AS n FROM ({key_ids}) AS uses (id) GROUP BY id")
-    return Counter({row.id: row.n for row in rows if row.id})
+def _key_id(encrypted: InstrumentedAttribute[Any]) -> ColumnElement[str]:
+    return func.encode(func.substr(encrypted, 1, KEY_ID_LENGTH), "escape", type_=Text)
+
+
+async def _count(session: DbSession, key_ids: Select[Any]) -> Counter[str]:
+    (key_id,) = key_ids.subquery().c
+    return Counter({found: n for found, n in await session.all(select(key_id, func.count()).group_by(key_id)) if found})
 
 
 async def ask_workers_to_report(database: Database) -> None:
-    async with database.session() as session:
-        await session.notify(notifier.CANCEL)
+    await database.notify(notifier.CANCEL)
 
 
 async def workers_lacking(database: Database, vault: Vault) -> list[str]:
-    """Those that can read something now, and could not once it is under the current key."""
-    current, *others = vault.key_ids
-    rows = await database.all(
-        """SELECT name FROM workers
-           WHERE lost_at >= now() AND secret_key_ids && CAST(:others AS text[]) AND :current <> ALL (secret_key_ids)
-           ORDER BY name""",
-        current=current,
-        others=others,
-    )
-    return [row.name for row in rows]
+    """Name the workers that can read something now, and could not once it is under the current key."""
+    (current, *others), held = vault.key_ids, WorkerRow.secret_key_ids
+    alive = select(WorkerRow.name).where(WorkerRow.lost_at >= func.now()).order_by(WorkerRow.name)
+    return await database.scalars(alive.where(held.overlap(others), ~held.contains([current])))
 
 
 async def reencrypt(database: Database, vault: Vault) -> int:
-    """How many values it changed. A row at a time, so it can be cut short, and keeps no worker waiting."""
-    changed, others = 0, vault.key_ids[1:]
-    for sealed in _SEALED:
-        table, key, column = sealed.table, sealed.row, sealed.column
-        after: Any = None
+    """Encrypt everything with the current key, and return how many values changed.
+
+    It goes a row at a time, so it can be interrupted, and keeps no worker waiting.
+    """
+    changed, others = 0, array_of(vault.key_ids[1:], Text)
+    for encrypted, key in _ENCRYPTED:
+        batch = stale = select(key, encrypted).where(_key_id(encrypted) == any_(others)).order_by(key).limit(_BATCH)
         while True:
             async with database.session(LONG) as session:
-                rows = await session.all(
-                    f"""SELECT {key} AS key, {column} AS old FROM {table}
-                        WHERE {sealed.key_id} = ANY (CAST(:others AS text[])) {f"AND {key} > :after" if after else ""}
-                        ORDER BY {key} LIMIT {_BATCH}""",
-                    others=others,
-                    after=after,
-                )
-            if not rows:
-                break
-            for row in rows:
+                if not (rows := await session.all(batch)):
+                    break
+            for row_key, old in rows:
                 try:
-                    new = vault.encrypt(vault.decrypt(row.old))
+                    new = vault.encrypt(vault.decrypt(old))
                 except SetupError as error:
-                    raise SetupError(f"{row.key} in {table}: {error}. Replace or delete it, and try again.") from None
+                    where = f"{row_key} in {key.table.name}"
+                    raise SetupError(f"{where}: {error}. Replace or delete it, and try again.") from None
                 # One that has been changed meanwhile must not get its old content back.
-                update = f"UPDATE {table} SET {column} = :new WHERE {key} = :key AND {column} = :old RETURNING true"
-                changed += len(await database.all(update, new=new, key=row.key, old=row.old))
-            after = rows[-1].key
+                unchanged = update(key.table).where(key == row_key, encrypted == old)
+                changed += await database.count_changed(unchanged.values({encrypted.key: new}))
+            batch = stale.where(key > rows[-1][0])
     return changed

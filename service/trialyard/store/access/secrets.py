@@ -3,51 +3,49 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from sqlalchemy import delete, func, select
+from sqlalchemy.dialects.postgresql import insert
+
 from trialyard.domain.errors import NotFoundError
 from trialyard.domain.resources import Page, Secret
 from trialyard.store.access.vault import Vault
 from trialyard.store.postgres.database import Database, page
+from trialyard.store.postgres.sql import among, upsert
+from trialyard.store.tables import SecretRow
 
-_COLUMNS = "name, exposable, updated_at"
+_SHOWN = (SecretRow.name, SecretRow.exposable, SecretRow.updated_at)
 
 
 @dataclass(frozen=True)
-class Revealed:
+class RevealedSecret:
+    """A secret's decrypted value, and whether a task may see it."""
+
     value: str = field(repr=False)
     exposable: bool
 
 
 class Secrets:
+    """Stores secrets encrypted, and decrypts them for the jobs that name them."""
+
     def __init__(self, database: Database, vault: Vault) -> None:
         self._database = database
         self._vault = vault
 
     async def put(self, name: str, value: str, *, exposable: bool) -> Secret:
-        (row,) = await self._database.all(
-            f"""INSERT INTO secrets (name, value, exposable) VALUES (:name, :value, :exposable)
-                ON CONFLICT (name) DO UPDATE SET value = :value, exposable = :exposable, updated_at = now()
-                RETURNING {_COLUMNS}""",
-            name=name,
-            value=self._vault.encrypt({name: value}),
-            exposable=exposable,
-        )
-        return Secret(**dict(row))
+        given = {"value": self._vault.encrypt({name: value}), "exposable": exposable, "updated_at": func.now()}
+        putting = upsert(insert(SecretRow).values(name=name, **given), **given)
+        return (await self._database.models(Secret, putting.returning(*_SHOWN)))[0]
 
     async def page(self, after: str, limit: int) -> Page[Secret]:
-        rows = await self._database.all(
-            f"SELECT {_COLUMNS} FROM secrets WHERE name > :after ORDER BY name LIMIT :limit",
-            after=after,
-            limit=limit + 1,
-        )
-        return page([Secret(**dict(row)) for row in rows], [row.name for row in rows], limit)
+        query = select(*_SHOWN).where(SecretRow.name > after).order_by(SecretRow.name).limit(limit + 1)
+        found = await self._database.models(Secret, query)
+        return page(found, [each.name for each in found], limit)
 
     async def delete(self, name: str) -> None:
-        if not await self._database.all("DELETE FROM secrets WHERE name = :name RETURNING name", name=name):
+        if not await self._database.count_changed(delete(SecretRow).where(SecretRow.name == name)):
             raise NotFoundError(f"There is no secret {name!r}")
 
-    async def reveal(self, names: Collection[str]) -> dict[str, Revealed]:
-        """Those of them that exist."""
-        rows = await self._database.all(
-            "SELECT name, value, exposable FROM secrets WHERE name = ANY (CAST(:names AS text[]))", names=list(names)
-        )
-        return {row.name: Revealed(self._vault.decrypt(row.value)[row.name], row.exposable) for row in rows}
+    async def reveal(self, names: Collection[str]) -> dict[str, RevealedSecret]:
+        """Decrypt those of the named secrets that exist."""
+        rows = await self._database.scalars(select(SecretRow).where(among(SecretRow.name, names)))
+        return {row.name: RevealedSecret(self._vault.decrypt(row.value)[row.name], row.exposable) for row in rows}

@@ -21,6 +21,8 @@ KEY_ID_LENGTH = 16
 
 
 class Key:
+    """A secret key, from which an id, an encryption key and signing keys are derived."""
+
     def __init__(self, text: str, origin: str) -> None:
         # So that it is the same key in a variable, in a mounted file and on a line of its own.
         self.text = "".join(text.split())
@@ -44,7 +46,7 @@ def new_key() -> Key:
 
 
 def read_keys(content: bytes, origin: str) -> list[Key]:
-    """One on each line, the current one first."""
+    """Parse a key file, which has a key on each line and the current one first."""
     return [Key(line, f"Each key in {origin}") for line in decode_loosely(content).split() or [""]]
 
 
@@ -53,7 +55,7 @@ def key_file(keys: Sequence[Key]) -> str:
 
 
 class Vault:
-    """Writes with the current key, and reads with any."""
+    """Encrypts and signs with the current secret key, and decrypts and verifies with any known one."""
 
     def __init__(self, settings: Settings) -> None:
         self.path = None if settings.secret_key else settings.home / KEY_FILE
@@ -63,17 +65,17 @@ class Vault:
 
     @property
     def keys(self) -> list[Key]:
-        """The current one first."""
+        """All known keys, the current one first."""
         return list({key.id: key for key in (*self.own_keys, *self._others)}.values())
 
     @property
     def existing_keys(self) -> list[Key]:
-        """Makes none in a home that has none."""
+        """Like `keys`, but it creates no key in a home that has none."""
         return self._others if self.path and not (self._own or self.path.exists()) else self.keys
 
     @property
     def own_keys(self) -> list[Key]:
-        """But for `other_secret_keys`. The file is read again when it changes, so a rotation needs no restart."""
+        """The keys other than `other_secret_keys`. A changed file is read again, so a rotation needs no restart."""
         if self.path:
             try:
                 if not self._own and not self.path.exists():
@@ -89,7 +91,7 @@ class Vault:
 
     @property
     def key_ids(self) -> list[str]:
-        """Let a worker leave alone the jobs whose secrets it could not read."""
+        """The ids of `keys`, by which a worker leaves alone the jobs whose secrets it could not read."""
         return [key.id for key in self.keys]
 
     def encrypt(self, values: Mapping[str, str]) -> bytes | None:
@@ -110,15 +112,15 @@ class Vault:
             raise SetupError("cannot decrypt secrets: they are damaged") from None
 
     def fingerprints(self, values: Mapping[str, str]) -> list[str]:
-        """One for each key. They tell equal secrets from different ones, and give nothing to guess against."""
+        """Return a keyed hash of the values for each key. It tells secrets apart, and cannot be guessed against."""
         return [key.mac("fingerprint", json.dumps(values, sort_keys=True).encode()) for key in self.keys]
 
     def token(self, attempt_id: UUID, key_id: str) -> str:
-        """What an attempt's agent has in place of a key. Every worker derives the same, so none is stored."""
+        """Derive the token that an attempt's agent has in place of an API key. Every worker derives the same."""
         return "sk-trialyard-" + (self._find(key_id) or self.keys[0]).mac("token", attempt_id.bytes)[:40]
 
     def sign(self, link: str) -> str:
-        """For a URL that is used without a key."""
+        """Sign a URL that is used without an API key."""
         return self._signatures(link)[0]
 
     def has_signed(self, link: str, signature: str) -> bool:

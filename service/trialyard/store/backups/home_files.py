@@ -57,7 +57,7 @@ def unpack(backup: BackupReader) -> dict[str, bytes]:
 def place(
     files: dict[str, bytes], settings: Settings, warn: Callable[[str], None], *, take_over: bool
 ) -> dict[Path, bytes]:
-    """What is to be written, and where. Raises if that would overwrite anything, or leave secrets unreadable."""
+    """Return the files to write, by path. Raises if that would overwrite anything, or leave secrets unreadable."""
     files, home = dict(files), settings.home
     if KEY_FILE in files and (settings.secret_key or os.path.lexists(home / KEY_FILE)):
         held = Vault(settings).key_ids
@@ -97,7 +97,7 @@ def _has_all(path: Path, settings: bytes) -> bool:
 
 
 def _without(content: bytes, names: Sequence[str]) -> bytes | None:
-    """None if it is written so that this does not work. A comment keeps no value, which may be a key or a password."""
+    """Replace these settings by comments that keep no value. None if the file's layout does not allow it."""
     try:
         text = decode(content)
         wanted = {name: value for name, value in tomllib.loads(text).items() if name not in names}

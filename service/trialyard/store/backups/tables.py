@@ -6,7 +6,7 @@ import anyio
 import asyncpg
 
 from trialyard.formats.backup import TABLES, BackupReader, BackupTable, BackupWriter
-from trialyard.store.postgres.database import Session
+from trialyard.store.postgres.database import DbSession
 from trialyard.store.postgres.schema import IN_SCHEMA, RESTORING, columns_by_table
 
 # They describe the database that they are in, and the migrations of a restore write them anew.
@@ -18,12 +18,12 @@ def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-async def sequences(session: Session) -> dict[str, int | None]:
-    rows = await session.all("SELECT sequencename, last_value FROM pg_sequences WHERE schemaname = current_schema()")
+async def sequences(session: DbSession) -> dict[str, int | None]:
+    rows = await session.fetch("SELECT sequencename, last_value FROM pg_sequences WHERE schemaname = current_schema()")
     return {row.sequencename: row.last_value for row in rows}
 
 
-async def dump(session: Session, backup: BackupWriter) -> dict[str, BackupTable]:
+async def dump(session: DbSession, backup: BackupWriter) -> dict[str, BackupTable]:
     await session.connection.execute(_EXACT)
     tables = {}
     for name, columns in (await columns_by_table(session)).items():
@@ -33,15 +33,15 @@ async def dump(session: Session, backup: BackupWriter) -> dict[str, BackupTable]
     return tables
 
 
-async def _copy_out(session: Session, table: str, columns: list[str], write: Callable[[bytes], None]) -> int:
+async def _copy_out(session: DbSession, table: str, columns: list[str], write: Callable[[bytes], None]) -> int:
     async def take(data: bytes) -> None:
         write(data)
 
     return _count(await session.connection.copy_from_table(table, columns=columns, output=take))
 
 
-async def load(session: Session, backup: BackupReader) -> list[str]:
-    """Into the tables of the backup's revision. Returns those of its tables that are not Trialyard's."""
+async def load(session: DbSession, backup: BackupReader) -> list[str]:
+    """Load rows into the tables of the backup's revision. Returns those of its tables that are not Trialyard's."""
     manifest, connection = backup.manifest, session.connection
     own = {name: columns for name, columns in (await columns_by_table(session)).items() if name not in BOOKKEEPING}
     own.pop(RESTORING, None)
@@ -49,7 +49,7 @@ async def load(session: Session, backup: BackupReader) -> list[str]:
         if name not in manifest.tables or sorted(manifest.tables[name].columns) != sorted(columns):
             raise backup.refusal(f"its table {name} is not that of schema {manifest.revision}")
     # Setting foreign keys aside takes only ownership. Disabling their triggers would take a superuser.
-    foreign_keys = await session.all(
+    foreign_keys = await session.fetch(
         f"""SELECT conrelid::regclass::text AS owner, quote_ident(conname) AS name, pg_get_constraintdef(oid) AS rule
             FROM pg_constraint WHERE contype = 'f' AND connamespace = {IN_SCHEMA}"""
     )
@@ -67,7 +67,7 @@ async def load(session: Session, backup: BackupReader) -> list[str]:
             await connection.execute(f"ALTER TABLE {key.owner} ADD CONSTRAINT {key.name} {key.rule}")
         for name in (await sequences(session)).keys() & manifest.sequences.keys():
             set_value = "SELECT setval(CAST(CAST(:name AS text) AS regclass), :value)"
-            await session.all(set_value, name=quoted(name), value=manifest.sequences[name])
+            await session.fetch(set_value, name=quoted(name), value=manifest.sequences[name])
     except (asyncpg.DataError, asyncpg.IntegrityConstraintViolationError) as error:
         raise backup.refusal(f"Postgres refuses its rows: {error.args[0]}") from None
     await connection.execute(f"COMMIT; ANALYZE {', '.join(map(quoted, own))}")
@@ -80,7 +80,7 @@ async def _rows(backup: BackupReader, table: str) -> AsyncIterator[bytes]:
         await anyio.lowlevel.checkpoint()
 
 
-async def drop(session: Session, names: Iterable[str]) -> None:
+async def drop(session: DbSession, names: Iterable[str]) -> None:
     if listed := ", ".join(map(quoted, names)):
         await session.connection.execute(f"DROP TABLE IF EXISTS {listed} CASCADE")
 

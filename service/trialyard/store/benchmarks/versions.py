@@ -5,6 +5,10 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from uuid import UUID, uuid4
 
+import sqlalchemy as sa
+from sqlalchemy import delete, func, select, update
+from sqlalchemy.dialects.postgresql import insert
+
 from trialyard.domain.errors import ConflictError, NotFoundError, suggest
 from trialyard.domain.resources import Page
 from trialyard.domain.tasks.task import Task
@@ -21,21 +25,28 @@ from trialyard.domain.text import decode_loosely
 from trialyard.domain.values import shorten
 from trialyard.formats.harbor.bundle import Bundle, BundleFiles
 from trialyard.store.blobs import Blobs, bundle_key
-from trialyard.store.postgres.database import LONG, Database, Session, as_json, page
+from trialyard.store.postgres import sql
+from trialyard.store.postgres.database import LONG, Database, DbSession, page
+from trialyard.store.tables import BenchmarkRow, TagRow, TaskRow, VersionRow
 
 _INSTRUCTION_BYTES = 256 * 1024
 # Of tasks' settings in one statement.
 _BATCH_BYTES = 1024 * 1024
 _PAGE_BYTES = 8 * 1024 * 1024
-_SUMMARY = """id, benchmark, number, digest, kind, task_count, size, mcp_servers, created_at,
-    ARRAY(SELECT name FROM tags WHERE version_id = versions.id ORDER BY name) AS tags"""
+_SUMMARY = select(
+    *(each for each in VersionRow.__table__.c if each.key not in ("warnings", "skipped", "pushed_at")),
+    sql.as_array(select(TagRow.name).where(TagRow.version_id == VersionRow.id).order_by(TagRow.name)).label("tags"),
+)
 # The `pushed_at` of a version that came as a draft, and that the bare name has never meant.
-NEVER = "'-infinity'"
-_LATEST_FIRST = "pushed_at DESC, number DESC"
+NEVER = sa.literal_column("'-infinity'::timestamptz", sa.DateTime(True))
+_LATEST_FIRST = (VersionRow.pushed_at.desc(), VersionRow.number.desc())
+_SPEC_BYTES = func.octet_length(sql.as_text(TaskRow.spec))
 
 
 @dataclass(frozen=True, slots=True)
 class StoredTask:
+    """A task's identity and the size of its settings, without the settings themselves."""
+
     id: int
     name: str
     digest: str
@@ -43,6 +54,8 @@ class StoredTask:
 
 
 class Versions:
+    """Stores versions with their bundles, resolves their names, and reads their tasks."""
+
     def __init__(self, database: Database, blobs: Blobs) -> None:
         self._database = database
         self._blobs = blobs
@@ -50,7 +63,7 @@ class Versions:
     async def add(
         self, benchmark: str, bundle: Bundle, files: BundleFiles, tags: Sequence[str] = (), draft: UUID | None = None
     ) -> tuple[Version, bool]:
-        """The version, and whether it is new. Either way it becomes what the bare name and the tags mean.
+        """Store a version, and return it with whether it is new. Either way the bare name and the tags now mean it.
 
         A `draft` leaves the bare name as it is, and is the id that a new version gets.
         """
@@ -62,11 +75,8 @@ class Versions:
             await self._blobs.put(bundle_key(version_id), files.tar)
             async with self._database.transaction(LONG) as session:
                 # The lock on the benchmark orders two uploads of the same content.
-                await session.all(
-                    """INSERT INTO benchmarks (name) VALUES (:name)
-                       ON CONFLICT (name) DO UPDATE SET last_number = benchmarks.last_number""",
-                    name=benchmark,
-                )
+                adding = insert(BenchmarkRow).values(name=benchmark)
+                await session.execute(sql.upsert(adding, last_number=BenchmarkRow.last_number))
                 if (known := await _push_again(session, benchmark, bundle, latest=draft is None)) is None:
                     await _insert(session, version_id, benchmark, bundle, files, latest=draft is None)
                 await _tag(session, known or version_id, tags)
@@ -75,31 +85,22 @@ class Versions:
         return await self.get(benchmark, bundle.digest), known is None
 
     async def resolve(self, benchmark: str, ref: str) -> VersionSummary:
-        """`ref` is `latest`, a tag, a number, an id, or a digest with or without `sha256:`."""
-        row = await self._database.first(
-            f"""SELECT {_SUMMARY} FROM versions
-                WHERE benchmark = :benchmark AND (
-                    :ref IN ('latest', number::text, 'v' || number, id::text, digest, substr(digest, 8))
-                    OR id = (SELECT version_id FROM tags WHERE tags.benchmark = :benchmark AND name = :ref))
-                ORDER BY {_LATEST_FIRST} LIMIT 1""",
-            benchmark=benchmark,
-            ref=ref,
-        )
-        if row is not None:
-            return VersionSummary(**dict(row))
-        names = [row.name for row in await self._database.all("SELECT name FROM benchmarks LIMIT 2000")]
+        """Find a version by `latest`, a tag, a number, an id, or a digest with or without `sha256:`."""
+        named = sa.true() if ref == "latest" else sa.or_(is_named(ref), is_tagged(benchmark, ref))
+        query = _SUMMARY.where(VersionRow.benchmark == benchmark, named).order_by(*_LATEST_FIRST).limit(1)
+        if found := await self._database.models(VersionSummary, query):
+            return found[0]
+        names = await self._database.scalars(select(BenchmarkRow.name).limit(2000))
         if ref != "latest" and benchmark in names:
             raise NotFoundError(f"The benchmark {benchmark!r} has no version {ref!r}")
         raise NotFoundError(f"There is no benchmark {benchmark!r}{suggest(benchmark, names)}")
 
     async def get(self, benchmark: str, ref: str) -> Version:
         summary = await self.resolve(benchmark, ref)
-        (row,) = await self._database.all(
-            """SELECT warnings, skipped, ARRAY(SELECT name FROM tasks WHERE version_id = :id ORDER BY name) AS tasks
-               FROM versions WHERE id = :id""",
-            id=summary.id,
-        )
-        return Version(**dict(summary), **dict(row))
+        names = sql.as_array(select(TaskRow.name).where(TaskRow.version_id == summary.id).order_by(TaskRow.name))
+        query = select(VersionRow.warnings, VersionRow.skipped, names).where(VersionRow.id == summary.id)
+        warnings, skipped, tasks = await self._database.one(query)
+        return Version(**dict(summary), warnings=warnings, skipped=skipped, tasks=tasks)
 
     async def tag(self, benchmark: str, tag: str, ref: str) -> VersionSummary:
         version = await self.resolve(benchmark, ref)
@@ -108,75 +109,48 @@ class Versions:
         return await self.resolve(benchmark, str(version.id))
 
     async def untag(self, benchmark: str, tag: str) -> None:
-        if not await self._database.all(
-            "DELETE FROM tags WHERE benchmark = :benchmark AND name = :tag RETURNING name", benchmark=benchmark, tag=tag
-        ):
+        if not await self._database.count_changed(delete(TagRow).filter_by(benchmark=benchmark, name=tag)):
             raise NotFoundError(f"The benchmark {benchmark!r} has no tag {tag!r}")
 
     def download(self, version: VersionSummary) -> AsyncIterator[bytes]:
         return self._blobs.read(bundle_key(version.id), 0, version.size)
 
     async def diff(self, base: VersionSummary, head: VersionSummary) -> VersionDiff:
-        (row,) = await self._database.all(
-            """SELECT coalesce(array_agg(name ORDER BY name) FILTER (WHERE base.digest IS NULL), '{}') AS added,
-                   coalesce(array_agg(name ORDER BY name) FILTER (WHERE head.digest IS NULL), '{}') AS removed,
-                   coalesce(array_agg(name ORDER BY name) FILTER (WHERE base.digest <> head.digest), '{}') AS changed,
-                   count(*) FILTER (WHERE base.digest = head.digest) AS unchanged
-               FROM (SELECT name, digest FROM tasks WHERE version_id = :base) base
-               FULL JOIN (SELECT name, digest FROM tasks WHERE version_id = :head) head USING (name)""",
-            base=base.id,
-            head=head.id,
-        )
-        return VersionDiff(base=base, head=head, **dict(row))
+        digests = select(TaskRow.name, TaskRow.digest).order_by(TaskRow.name)
+        old, new = [dict(await self._database.all(digests.filter_by(version_id=each.id))) for each in (base, head)]
+        added, removed = [name for name in new if name not in old], [name for name in old if name not in new]
+        changed = [name for name in old if old[name] != new.get(name, old[name])]
+        unchanged = len(old) - len(removed) - len(changed)
+        return VersionDiff(base=base, head=head, added=added, removed=removed, changed=changed, unchanged=unchanged)
 
     async def benchmarks(self, after: str, limit: int) -> Page[Benchmark]:
-        rows = await self._database.all(
-            f"""SELECT name, created_at, held.* FROM benchmarks, LATERAL (
-                   SELECT count(*) AS versions, (array_agg(id ORDER BY {_LATEST_FIRST}))[1] AS latest_version_id
-                   FROM versions WHERE benchmark = name) held
-               WHERE name > :after AND held.versions > 0 ORDER BY name LIMIT :limit""",
-            after=after,
-            limit=limit + 1,
+        own = VersionRow.benchmark == BenchmarkRow.name
+        latest = select(VersionRow.id).where(own).order_by(*_LATEST_FIRST).limit(1).label("latest_version_id")
+        query = select(
+            BenchmarkRow.name, BenchmarkRow.created_at, sql.count_of(VersionRow, own).label("versions"), latest
         )
-        return page([Benchmark(**dict(row)) for row in rows], [row.name for row in rows], limit)
+        query = query.where(BenchmarkRow.name > after, sa.exists().where(own)).order_by(BenchmarkRow.name)
+        found = await self._database.models(Benchmark, query.limit(limit + 1))
+        return page(found, [each.name for each in found], limit)
 
     async def of_benchmark(self, benchmark: str, before: int | None, limit: int) -> Page[VersionSummary]:
         await self.resolve(benchmark, "latest")
-        rows = await self._database.all(
-            f"""SELECT {_SUMMARY} FROM versions
-                WHERE benchmark = :benchmark AND number < coalesce(CAST(:before AS bigint), number + 1)
-                ORDER BY number DESC LIMIT :limit""",
-            benchmark=benchmark,
-            before=before,
-            limit=limit + 1,
-        )
-        return page([VersionSummary(**dict(row)) for row in rows], [row.number for row in rows], limit)
+        query = _SUMMARY.where(VersionRow.benchmark == benchmark, sql.below(VersionRow.number, before))
+        found = await self._database.models(VersionSummary, query.order_by(VersionRow.number.desc()).limit(limit + 1))
+        return page(found, [each.number for each in found], limit)
 
     async def task_page(self, version_id: UUID, after: int | None, limit: int, search: str = "") -> Page[TaskSummary]:
-        """A page of tasks with very large settings has fewer than `limit`."""
-        rows = await self._database.all(
-            """SELECT id, name, digest,
-                   CASE WHEN sum(octet_length(spec::text)) OVER (ORDER BY id) - octet_length(spec::text) < :bytes
-                        THEN spec END AS spec
-               FROM (SELECT id, name, digest, spec FROM tasks
-                     WHERE version_id = :version AND id > coalesce(CAST(:after AS bigint), 0)
-                         AND strpos(lower(name), lower(:search)) > 0 ORDER BY id LIMIT :limit) AS found
-               ORDER BY id""",
-            bytes=_PAGE_BYTES,
-            search=search,
-            version=version_id,
-            after=after,
-            limit=limit + 1,
-        )
-        items = [TaskSummary(name=row.name, digest=row.digest, **row.spec) for row in rows[:limit] if row.spec]
+        """List a version's tasks. A page of tasks with very large settings has fewer than `limit`."""
+        wanted = select(TaskRow).where(TaskRow.version_id == version_id, sql.contains(TaskRow.name, search))
+        task = wanted.where(sql.above(TaskRow.id, after)).order_by(TaskRow.id).limit(limit + 1).subquery().c
+        size = func.octet_length(sql.as_text(task.spec))
+        spec = sa.case((func.sum(size).over(order_by=task.id) - size < _PAGE_BYTES, task.spec))
+        rows = await self._database.all(select(task.id, task.name, task.digest, spec).order_by(task.id))
+        items = [TaskSummary(name=name, digest=digest, **spec) for _, name, digest, spec in rows[:limit] if spec]
         return Page(items=items, next=str(rows[len(items) - 1].id) if len(rows) > len(items) else None)
 
     async def task(self, version_id: UUID, name: str) -> TaskDetail:
-        row = await self._database.first(
-            "SELECT digest, spec, instructions FROM tasks WHERE version_id = :version AND name = :name",
-            version=version_id,
-            name=name,
-        )
+        row = await self._database.scalar(select(TaskRow).filter_by(version_id=version_id, name=name))
         if row is None:
             raise NotFoundError(f"The version has no task {shorten(name, 200)!r}")
         task, instructions = Task.model_validate(row.spec), []
@@ -197,25 +171,44 @@ class Versions:
         )
 
     async def tasks(self, version_id: UUID) -> dict[str, StoredTask]:
-        """By name, in order."""
-        rows = await self._database.all(
-            "SELECT id, name, digest, octet_length(spec::text) FROM tasks WHERE version_id = :version ORDER BY name",
-            version=version_id,
-        )
-        return {row.name: StoredTask(*row) for row in rows}
+        """Return a version's tasks by name, in order."""
+        query = select(TaskRow.id, TaskRow.name, TaskRow.digest, _SPEC_BYTES).where(TaskRow.version_id == version_id)
+        return {row[1]: StoredTask(*row) for row in await self._database.all(query.order_by(TaskRow.name))}
 
     async def specs(self, tasks: Iterable[StoredTask]) -> AsyncIterator[tuple[str, Task]]:
-        """The name and the settings of each, in the order given. Only a batch of them is in memory at a time."""
+        """Yield the name and the settings of each task, in the order given. Only a batch is in memory at a time."""
         for batch in _batches(tasks):
-            rows = await self._database.all(
-                """SELECT name, spec::text FROM unnest(CAST(:ids AS bigint[])) WITH ORDINALITY AS given (id, place)
-                   JOIN tasks USING (id) ORDER BY place""",
-                ids=batch,
+            given = sql.unnest(id=sql.array_of(batch, sa.BigInteger))
+            query = (
+                select(TaskRow.name, sql.as_text(TaskRow.spec)).where(TaskRow.id == given.c.id).order_by(given.c.place)
             )
-            if len(rows) < len(batch):
+            if len(rows := await self._database.all(query)) < len(batch):
                 raise ConflictError("The version has just been deleted")
-            for row in rows:
-                yield row.name, Task.model_validate_json(row.spec)
+            for name, spec in rows:
+                yield name, Task.model_validate_json(spec)
+
+
+def is_named(ref: str) -> sql.Condition:
+    """Test whether `ref` is a version's number, id or digest."""
+    number, digest = sql.as_text(VersionRow.number), VersionRow.digest
+    return sa.literal(ref).in_([number, "v" + number, sql.as_text(VersionRow.id), digest, func.substr(digest, 8)])
+
+
+def is_tagged(benchmark: str, tag: str) -> sql.Condition:
+    """Test whether a version has that tag."""
+    return VersionRow.id == select(TagRow.version_id).filter_by(benchmark=benchmark, name=tag).scalar_subquery()
+
+
+def select_task_names(version_id: UUID) -> sa.Select[str, str | None, str]:
+    declared_name = sql.json_text(TaskRow.spec, "declared_name").label("declared_name")
+    return select(TaskRow.name, declared_name, TaskRow.digest).where(TaskRow.version_id == version_id)
+
+
+async def lock_version(session: DbSession, version_id: UUID) -> str:
+    """Keep a version from being deleted until the transaction ends, and return the name of its benchmark."""
+    if benchmark := await session.scalar(sql.for_key_share(select(VersionRow.benchmark).filter_by(id=version_id))):
+        return benchmark
+    raise ConflictError("The version has just been deleted")
 
 
 def _batches(tasks: Iterable[StoredTask]) -> Iterator[list[int]]:
@@ -229,60 +222,34 @@ def _batches(tasks: Iterable[StoredTask]) -> Iterator[list[int]]:
         yield ids
 
 
-async def _push_again(session: Session, benchmark: str, bundle: Bundle, *, latest: bool) -> UUID | None:
-    row = await session.first(
-        """UPDATE versions SET pushed_at = CASE WHEN :latest THEN clock_timestamp() ELSE pushed_at END
-           WHERE benchmark = :benchmark AND digest = :digest RETURNING id""",
-        benchmark=benchmark,
-        digest=bundle.digest,
-        latest=latest,
-    )
-    return row.id if row else None
+async def _push_again(session: DbSession, benchmark: str, bundle: Bundle, *, latest: bool) -> UUID | None:
+    known = update(VersionRow).filter_by(benchmark=benchmark, digest=bundle.digest).returning(VersionRow.id)
+    return await session.scalar(known.values(pushed_at=func.clock_timestamp() if latest else VersionRow.pushed_at))
 
 
-async def _tag(session: Session, version_id: UUID, tags: Sequence[str]) -> None:
+async def _tag(session: DbSession, version_id: UUID, tags: Sequence[str]) -> None:
     """In order, so that two pushes cannot deadlock. The lock lets a deletion of the version end first."""
+    # In order, so that two pushes cannot deadlock. The lock lets a deletion of the version end first.
+    version = sql.for_key_share(select(VersionRow.benchmark).where(VersionRow.id == version_id))
     for tag in sorted(set(tags)):
-        await session.all(
-            """INSERT INTO tags (benchmark, name, version_id)
-               SELECT benchmark, :tag, id FROM versions WHERE id = :id FOR KEY SHARE
-               ON CONFLICT (benchmark, name) DO UPDATE SET version_id = excluded.version_id""",
-            tag=tag,
-            id=version_id,
-        )
+        adding = sql.insert_from(TagRow, version, name=tag, version_id=version_id)
+        await session.execute(sql.upsert(adding, version_id=version_id))
 
 
 async def _insert(
-    session: Session, version_id: UUID, benchmark: str, bundle: Bundle, files: BundleFiles, *, latest: bool
+    session: DbSession, version_id: UUID, benchmark: str, bundle: Bundle, files: BundleFiles, *, latest: bool
 ) -> None:
-    await session.all(
-        f"""WITH numbered AS (
-               UPDATE benchmarks SET last_number = last_number + 1 WHERE name = :benchmark RETURNING *)
-           INSERT INTO versions (id, benchmark, number, digest, kind, task_count, size, warnings, skipped, mcp_servers,
-                                 pushed_at)
-           SELECT :id, name, last_number, :digest, :kind, :count, :size, CAST(:warnings AS json),
-                  CAST(:skipped AS json), CAST(:mcp_servers AS json),
-                  CASE WHEN :latest THEN clock_timestamp() ELSE {NEVER} END
-           FROM numbered""",
-        id=version_id,
-        benchmark=benchmark,
-        digest=bundle.digest,
-        kind=bundle.kind,
-        count=bundle.task_count,
-        size=files.tar.seek(0, io.SEEK_END),
-        latest=latest,
-        warnings=as_json(bundle.warnings),
-        skipped=as_json(bundle.skipped),
-        mcp_servers=as_json(bundle.mcp_servers),
-    )
+    numbering = update(BenchmarkRow).filter_by(name=benchmark).values(last_number=BenchmarkRow.last_number + 1)
+    number = await session.scalar(numbering.returning(BenchmarkRow.last_number))
+    version = insert(VersionRow).values(id=version_id, benchmark=benchmark, number=number, digest=bundle.digest)
+    version = version.values(kind=bundle.kind, task_count=bundle.task_count, size=files.tar.seek(0, io.SEEK_END))
+    version = version.values(warnings=bundle.warnings, skipped=bundle.skipped, mcp_servers=bundle.mcp_servers)
+    await session.execute(version.values(pushed_at=func.clock_timestamp() if latest else NEVER))
     files.tasks.seek(0)
+    alike = (TaskRow.name, TaskRow.path, TaskRow.digest, TaskRow.harbor_checksum, TaskRow.instructions)
     while lines := files.tasks.readlines(_BATCH_BYTES):
-        await session.all(
-            """INSERT INTO tasks (version_id, name, path, digest, harbor_checksum, spec, bundle_offset, bundle_size,
-                                  instructions)
-               SELECT :version, given.* FROM json_to_recordset(CAST(:tasks AS json)) AS given (
-                   name text, path text, digest text, harbor_checksum text, task json, "offset" bigint, size bigint,
-                   instructions json)""",
-            version=version_id,
-            tasks=f"[{b','.join(lines).decode()}]",
+        document = f"[{b','.join(lines).decode()}]"
+        tasks = sql.json_rows(
+            document, *alike, task=TaskRow.spec, offset=TaskRow.bundle_offset, size=TaskRow.bundle_size
         )
+        await session.execute(sql.insert_from(TaskRow, tasks, version_id=version_id))

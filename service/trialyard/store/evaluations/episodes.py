@@ -1,42 +1,88 @@
-"""Reads samples together with their trials, or with what was imported of them."""
+"""Reads evaluations, their samples, and episodes: samples with their trials or with what was imported of them."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from uuid import UUID
 
+from sqlalchemy import BigInteger, any_, func, select
+
 from trialyard.domain.attempts.record import StoredFile
 from trialyard.domain.errors import GoneError, NotFoundError
 from trialyard.domain.evaluations.episodes import Episode, Imported
-from trialyard.domain.evaluations.evaluation import Sample
+from trialyard.domain.evaluations.evaluation import Evaluation, Sample
+from trialyard.domain.resources import Page
 from trialyard.store.blobs import Blobs, import_key
-from trialyard.store.postgres.database import Database
-from trialyard.store.queue.outputs import Outputs
-from trialyard.store.queue.trials import read_trials
+from trialyard.store.evaluations.metrics import measure
+from trialyard.store.postgres import sql
+from trialyard.store.postgres.database import LONG, AnyRow, Database, DbSession, page
+from trialyard.store.queue.trials import Outputs, read_trials
+from trialyard.store.tables import AttemptRow, EvaluationRow, JobRow, SampleRow, TrialRow
 
 # An export holds one batch for as long as its reader takes.
 _BATCH = 25
+_SELECT = select(EvaluationRow, JobRow.id.label("job_id")).outerjoin_from(EvaluationRow, JobRow)
+
+
+class Evaluations:
+    """Reads evaluations. One that is still running gets its metrics from the samples so far."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def get(self, evaluation_id: UUID) -> Evaluation:
+        async with self._database.session(LONG) as session:
+            if row := await session.first(_SELECT.where(EvaluationRow.id == evaluation_id)):
+                return await _evaluation(session, row)
+        raise NotFoundError(f"There is no evaluation {evaluation_id}")
+
+    async def page(self, before: int | None, limit: int, benchmark: str | None = None) -> Page[Evaluation]:
+        """List evaluations, newest first."""
+        query = _SELECT.where(sql.below(EvaluationRow.seq, before), sql.matches(EvaluationRow.benchmark, benchmark))
+        async with self._database.session(LONG) as session:
+            rows = await session.all(query.order_by(EvaluationRow.seq.desc()).limit(limit + 1))
+            return page([await _evaluation(session, row) for row in rows], [row.seq for row in rows], limit)
+
+    async def samples(self, evaluation_id: UUID, after: int | None, limit: int) -> Page[Sample]:
+        wanted = _select_samples(evaluation_id, sql.above(SampleRow.position, after), limit + 1)
+        size = func.coalesce(func.pg_column_size(SampleRow.rewards), 0) + func.pg_column_size(SampleRow.info)
+        if not (rows := await self._database.all(sql.within_page_bytes(wanted, size))):
+            await self.get(evaluation_id)
+        return sql.bounded_page(rows, limit, lambda row: Sample(**row._asdict()))
+
+
+def _select_samples(evaluation_id: UUID, which: sql.Condition, limit: int) -> sql.AnySelect:
+    query = select(*(SampleRow.__table__.c[name] for name in Sample.model_fields))
+    return query.where(SampleRow.evaluation_id == evaluation_id, which).order_by(SampleRow.position).limit(limit)
+
+
+async def _evaluation(session: DbSession, row: AnyRow) -> Evaluation:
+    return Evaluation(**row._asdict() | {"metrics": row.metrics or await measure(session, row.id)})
 
 
 @dataclass(frozen=True)
 class EpisodeFile:
+    """A file of an episode, with a function that streams its content."""
+
     stored: StoredFile
     chunks: Callable[[], AsyncIterator[bytes]]
 
 
 class Episodes:
+    """Reads an evaluation's episodes and their files."""
+
     def __init__(self, database: Database, blobs: Blobs, outputs: Outputs) -> None:
         self._database = database
         self._blobs = blobs
         self._outputs = outputs
 
     async def at(self, evaluation_id: UUID, positions: Sequence[int]) -> list[Episode]:
-        """Those that exist, in the order of their positions."""
-        where = "samples.position = ANY (CAST(:positions AS bigint[]))"
-        return await self._read(evaluation_id, where, len(positions), positions=list(positions))
+        """Read the episodes at those of the positions that exist, in order."""
+        wanted = SampleRow.position == any_(sql.array_of(positions, BigInteger))
+        return await self._read(evaluation_id, wanted, len(positions))
 
     async def after(self, evaluation_id: UUID, position: int, limit: int) -> list[Episode]:
-        return await self._read(evaluation_id, "samples.position > :after", limit, after=position)
+        return await self._read(evaluation_id, sql.above(SampleRow.position, position), limit)
 
     async def all(self, evaluation_id: UUID) -> AsyncIterator[Episode]:
         position = -1
@@ -46,7 +92,7 @@ class Episodes:
             position = batch[-1].sample.position
 
     async def files(self, episode: Episode, attempt: int | None = None) -> dict[str, EpisodeFile]:
-        """By path, of that attempt or of the last. None are left once they have expired."""
+        """Return the files of that attempt, or of the last, by path. None are left once they have expired."""
         if episode.imported:
             key = import_key(episode.evaluation_id)
             return {
@@ -66,33 +112,21 @@ class Episodes:
         }
 
     async def have_expired(self, episode: Episode) -> bool:
-        """Whether its files have."""
-        return episode.trial is not None and bool(
-            await self._database.all(
-                "SELECT jobs.id FROM attempts JOIN jobs ON jobs.id = job_id WHERE trial_id = :id AND files_expired",
-                id=episode.trial.kept_from or episode.trial.id,
-            )
-        )
+        """Return whether the episode's files have been deleted under the retention setting."""
+        if episode.trial is None:
+            return False
+        own = AttemptRow.trial_id == (episode.trial.kept_from or episode.trial.id)
+        expired = select(JobRow.id).where(own, JobRow.id == AttemptRow.job_id, JobRow.files_expired)
+        return bool(await self._database.all(expired))
 
-    async def _read(self, evaluation_id: UUID, where: str, limit: int, **parameters: object) -> list[Episode]:
+    async def _read(self, evaluation_id: UUID, which: sql.Condition, limit: int) -> list[Episode]:
+        trial = select(TrialRow.id).join(JobRow, JobRow.id == TrialRow.job_id)
+        trial = trial.where(JobRow.evaluation_id == evaluation_id, TrialRow.position == SampleRow.position)
+        query = _select_samples(evaluation_id, which, limit).add_columns(SampleRow.imported, trial.label("trial_id"))
         async with self._database.session() as session:
-            rows = await session.all(
-                f"""SELECT position, task, rollout, reward, rewards, info, imported,
-                        (SELECT trials.id FROM jobs JOIN trials ON job_id = jobs.id
-                         WHERE jobs.evaluation_id = :id AND trials.position = samples.position) AS trial_id
-                    FROM samples WHERE evaluation_id = :id AND {where} ORDER BY position LIMIT :limit""",
-                id=evaluation_id,
-                limit=limit,
-                **parameters,
-            )
+            rows = await session.all(query)
             ids = [row.trial_id for row in rows if row.trial_id]
             trials = dict(await read_trials(session, ids)) if ids else {}
-        return [
-            Episode(
-                evaluation_id,
-                Sample(**dict(row)),
-                trials.get(row.position),
-                Imported(**row.imported) if row.imported else None,
-            )
-            for row in rows
-        ]
+        imported = {row.position: Imported(**row.imported) for row in rows if row.imported}
+        samples = [Sample(**row._asdict()) for row in rows]
+        return [Episode(evaluation_id, one, trials.get(one.position), imported.get(one.position)) for one in samples]

@@ -18,15 +18,15 @@ from trialyard.domain.statistics.metrics import (
     Rollouts,
     Seconds,
 )
-from trialyard.store.postgres.database import Record, Session
+from trialyard.store.postgres.database import DbSession, Record
 
 REWARD_COLUMNS = """count(*) AS n, count(reward) AS graded, count(*) FILTER (WHERE reward >= 1) AS correct,
     coalesce(sum(exact_reward), 0) AS s, min(reward) AS lowest, max(reward) AS highest"""
-"""Of one task's samples."""
+"""Aggregates over one task's samples."""
 SUMS_COLUMNS = """count(*) AS tasks, sum(n)::bigint AS n, sum(graded)::bigint AS graded,
     sum(correct)::bigint AS correct, sum(graded * graded)::bigint AS nn, sum(s) AS s, sum(graded * s) AS ns,
     sum(s * s) AS ss"""
-"""Of rows that have the REWARD_COLUMNS."""
+"""Aggregates over rows that have the REWARD_COLUMNS."""
 # Such a sample with no usage, beside others that have some, used an amount that nobody recorded.
 _MAY_HAVE_RUN = "(reward IS NOT NULL OR agent_sec IS NOT NULL OR fault_kind IS NOT DISTINCT FROM 'unknown')"
 TALLY_COLUMNS = ", ".join(
@@ -41,12 +41,12 @@ TALLY_COLUMNS = ", ".join(
         f"count(usage_complete) = 0 OR bool_and(coalesce(usage_complete, NOT {_MAY_HAVE_RUN})) AS usage_complete",
     ]
 )
-"""Of any samples."""
+"""Aggregates over any samples."""
 
 
-async def measure(session: Session, evaluation_id: UUID) -> Metrics:
+async def measure(session: DbSession, evaluation_id: UUID) -> Metrics:
     # One statement, so that all figures are of the same samples while more arrive.
-    rows = await session.all(
+    rows = await session.fetch(
         f"""WITH by_task AS (
                 SELECT {REWARD_COLUMNS} FROM samples WHERE evaluation_id = :id GROUP BY task COLLATE "C"),
             alike AS (
@@ -97,12 +97,12 @@ _SUB_REWARDS = f"""
 
 
 def to_sums(row: Record) -> Sums:
-    """From the SUMS_COLUMNS."""
+    """Read a row's SUMS_COLUMNS."""
     return Sums(row.graded, row.nn, Fraction(row.s), Fraction(row.ns), Fraction(row.ss))
 
 
 def to_tallies(row: Record) -> dict[str, Any]:
-    """From the TALLY_COLUMNS."""
+    """Read a row's TALLY_COLUMNS."""
     found = dict(row)
     counted, priced = (0 < found[f"with_{name}"] == row.with_usage for name in ("input_tokens", "cost_usd"))
     return {
@@ -119,7 +119,7 @@ def to_tallies(row: Record) -> dict[str, Any]:
 
 
 def _aggregates(*figures: str | float | Fraction) -> Aggregates:
-    """From the sum, the lowest and the highest."""
+    """Convert the sum, the lowest and the highest."""
     total, lowest, highest = (finite(Fraction(figure)) for figure in figures)
     return Aggregates(sum=total, min=lowest, max=highest)
 

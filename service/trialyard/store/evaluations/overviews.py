@@ -8,19 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from uuid import UUID
 
+from sqlalchemy import ColumnElement, Integer, func, null, select, true
+
 from trialyard.domain.errors import NotFoundError
 from trialyard.domain.evaluations.overviews import Cell, Example, Failure, Grid, GridRow, Shown
 from trialyard.domain.resources import Page
-from trialyard.store.postgres.database import LONG, Database, Record, Session, page
+from trialyard.store.postgres.database import LONG, Database, DbSession, page
+from trialyard.store.postgres.sql import AnySelect, above, among, array_of, below, bigint, contains, json_text, unnest
+from trialyard.store.tables import EvaluationRow, JobRow, JsonObject, SampleRow, TaskRow, TrialRow
 
 _EXAMPLES = 8
-_CONDITIONS = {
-    Shown.ALL: "true",
-    Shown.CORRECT: "reward >= 1",
-    Shown.INCORRECT: "reward < 1",
-    Shown.UNGRADED: "state = 'ungraded'",
-    Shown.RUNNING: "state = 'running'",
-}
 _CAUSE = """CASE WHEN state = 'cancelled' THEN 'cancelled'
     WHEN fault_kind = 'unknown' AND timed_out THEN 'timed_out'
     WHEN fault_kind IS NOT NULL THEN 'fault'
@@ -29,8 +26,8 @@ _CAUSE = """CASE WHEN state = 'cancelled' THEN 'cancelled'
 
 
 @dataclass(frozen=True)
-class Window:
-    """Which part of a grid."""
+class GridWindow:
+    """The part of a grid that is asked for."""
 
     shown: Shown
     search: str
@@ -40,16 +37,22 @@ class Window:
 
 
 class Overviews:
+    """Reads the grid of an evaluation's tasks and rollouts, and its failures grouped by cause."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def grid(self, evaluation_id: UUID, window: Window) -> Grid:
+    async def grid(self, evaluation_id: UUID, window: GridWindow) -> Grid:
         async with self._database.session(LONG) as session:
-            run = await _find(session, evaluation_id)
-            tasks, rollouts, cells = await (_of_job if run.job_id else _of_samples)(session, run, window)
+            job_id, pin = await _find(session, evaluation_id)
+            if job_id:
+                tasks, rollouts, query = await _of_job(session, evaluation_id, job_id, pin, window)
+            else:
+                tasks, rollouts, query = await _of_samples(session, evaluation_id, window)
+            cells = await session.all(query)
         rows: defaultdict[str, list[Cell]] = defaultdict(list)
         for cell in cells:
-            rows[cell.task].append(Cell(**dict(cell)))
+            rows[cell.task].append(Cell(**cell._asdict()))
         end = window.start + window.limit
         items = [GridRow(task=task, cells=found) for task, found in rows.items()]
         return Grid(items=items, next=str(end) if end < tasks else None, tasks=tasks, rollouts=rollouts)
@@ -57,7 +60,7 @@ class Overviews:
     async def failures(self, evaluation_id: UUID, start: int, limit: int) -> Page[Failure]:
         async with self._database.session(LONG) as session:
             await _find(session, evaluation_id)
-            groups = await session.all(
+            groups = await session.fetch(
                 f"""SELECT cause, state, count(*) AS count, count(DISTINCT task) AS tasks,
                            (array_agg(position ORDER BY position))[1 : {_EXAMPLES}] AS positions
                     FROM (SELECT position, task COLLATE "C", state, {_CAUSE} AS cause, fault_kind, fault_gist
@@ -69,13 +72,11 @@ class Overviews:
                 start=start,
                 limit=limit + 1,
             )
-            rows = await session.all(
-                """SELECT position, task, rollout, info -> 'fault' AS fault FROM samples
-                   WHERE evaluation_id = :id AND position = ANY (CAST(:positions AS integer[]))""",
-                id=evaluation_id,
-                positions=[position for group in groups for position in group.positions],
-            )
-        at = {row.position: dict(row) for row in rows}
+            wanted = among(SampleRow.position, (position for group in groups for position in group.positions))
+            fault = SampleRow.info["fault"].label("fault")
+            query = select(SampleRow.position, SampleRow.task, SampleRow.rollout, fault)
+            rows = await session.all(query.where(SampleRow.evaluation_id == evaluation_id, wanted))
+        at = {row.position: row._asdict() for row in rows}
         items = [
             Failure(**dict(group), fault=examples[0]["fault"], examples=[Example(**each) for each in examples])
             for group in groups
@@ -84,72 +85,64 @@ class Overviews:
         return page(items, range(start + 1, start + limit + 1), limit)
 
 
-async def _find(session: Session, evaluation_id: UUID) -> Record:
-    run = await session.first(
-        """SELECT id, (pin #>> '{tasks,count}')::integer AS tasks, (pin ->> 'rollouts')::integer AS rollouts,
-                  (SELECT id FROM jobs WHERE evaluation_id = :id) AS job_id
-           FROM evaluations WHERE id = :id""",
-        id=evaluation_id,
-    )
-    if run is None:
-        raise NotFoundError(f"There is no evaluation {evaluation_id}")
-    return run
+async def _find(session: DbSession, evaluation_id: UUID) -> tuple[UUID | None, JsonObject]:
+    """Return an evaluation's job, if it has one, and its pin."""
+    job_id = select(JobRow.id).where(JobRow.evaluation_id == evaluation_id).scalar_subquery()
+    if found := await session.first(select(job_id, EvaluationRow.pin).where(EvaluationRow.id == evaluation_id)):
+        return found
+    raise NotFoundError(f"There is no evaluation {evaluation_id}")
 
 
-async def _of_job(session: Session, run: Record, window: Window) -> tuple[int, int, Sequence[Record]]:
-    """A trial's position is its rollout times the number of tasks, plus its task's place."""
-    tasks = run.tasks
+def _is_shown(table: type[TrialRow | SampleRow], shown: Shown) -> ColumnElement[bool]:
+    by_reward = {Shown.ALL: true(), Shown.CORRECT: table.reward >= 1, Shown.INCORRECT: table.reward < 1}
+    return by_reward.get(shown, table.state == shown.value)
+
+
+async def _of_job(
+    session: DbSession, evaluation_id: UUID, job_id: UUID, pin: JsonObject, window: GridWindow
+) -> tuple[int, int, AnySelect]:
+    """Return the numbers of tasks and of rollouts, and a query for the cells in the window."""
+    # A trial's position is its rollout times the number of tasks, plus its task's place.
+    tasks = task_count = pin["tasks"]["count"]
     places: Sequence[int] = range(tasks)[window.start : window.start + window.limit]
     if window.search or window.shown is not Shown.ALL:
-        found = await session.all(
-            f"""SELECT place, count(*) OVER () AS tasks FROM (
-                    SELECT DISTINCT position % :tasks AS place, task_id FROM trials
-                    WHERE job_id = :job AND {_CONDITIONS[window.shown]}) AS shown
-                WHERE :search = '' OR (SELECT strpos(lower(name), lower(:search)) > 0 FROM tasks WHERE id = task_id)
-                ORDER BY place OFFSET :start LIMIT :limit""",
-            job=run.job_id,
-            tasks=run.tasks,
-            search=window.search,
-            start=window.start,
-            limit=window.limit,
-        )
-        tasks, places = found[0].tasks if found else 0, [row.place for row in found]
-    rollouts = range(run.rollouts)[window.rollouts.start : window.rollouts.stop]
-    cells = await session.all(
-        """SELECT (SELECT name FROM tasks WHERE id = task_id) AS task, position, rollout, id AS trial_id, state, reward,
-                  fault ->> 'kind' AS fault_kind, (SELECT timed_out FROM samples
-                      WHERE evaluation_id = :id AND position = trial.position) IS TRUE AS timed_out
-           FROM unnest(CAST(:positions AS integer[])) WITH ORDINALITY AS wanted (at, turn),
-               LATERAL (SELECT * FROM trials WHERE job_id = :job AND position = at LIMIT 1) AS trial
-           ORDER BY turn""",
-        id=run.id,
-        job=run.job_id,
-        positions=[rollout * run.tasks + place for place in places for rollout in rollouts],
+        wanted = select((TrialRow.position % tasks).label("place"), TrialRow.task_id).distinct()
+        shown = wanted.where(TrialRow.job_id == job_id, _is_shown(TrialRow, window.shown)).subquery().c
+        query = select(shown.place, func.count().over()).order_by(shown.place)
+        if window.search:
+            query = query.where(contains(_task_name(shown.task_id), window.search))
+        found = await session.all(query.offset(bigint(window.start)).limit(window.limit))
+        tasks, places = found[0][1] if found else 0, [place for place, _ in found]
+    rollouts = range(pin["rollouts"])[window.rollouts.start : window.rollouts.stop]
+    cell = unnest(position=array_of((each * task_count + place for place in places for each in rollouts), Integer))
+    trials = select(TrialRow).where(TrialRow.job_id == job_id, TrialRow.position == cell.c.position).limit(1).lateral()
+    trial = trials.c
+    timed_out = select(SampleRow.timed_out).filter_by(evaluation_id=evaluation_id, position=trial.position)
+    cells = select(trial.position, trial.rollout, trial.state, trial.reward, trial.id.label("trial_id")).add_columns(
+        _task_name(trial.task_id).label("task"),
+        json_text(trial.fault, "kind").label("fault_kind"),
+        timed_out.scalar_subquery().is_(True).label("timed_out"),
     )
-    return tasks, run.rollouts, cells
+    return tasks, pin["rollouts"], cells.join_from(cell, trials, true()).order_by(cell.c.place)
 
 
-async def _of_samples(session: Session, run: Record, window: Window) -> tuple[int, int, Sequence[Record]]:
-    found = await session.all(
-        f"""SELECT task, count(*) OVER () AS tasks, max(last) OVER () + 1 AS rollouts FROM (
-                SELECT task COLLATE "C", max(rollout) AS last FROM samples WHERE evaluation_id = :id
-                GROUP BY 1 HAVING bool_or({_CONDITIONS[window.shown]})) AS shown
-            WHERE strpos(lower(task), lower(:search)) > 0 ORDER BY task OFFSET :start LIMIT :limit""",
-        id=run.id,
-        search=window.search,
-        start=window.start,
-        limit=window.limit,
+def _task_name(task_id: ColumnElement[int]) -> ColumnElement[str]:
+    return select(TaskRow.name).where(TaskRow.id == task_id).scalar_subquery()
+
+
+async def _of_samples(session: DbSession, evaluation_id: UUID, window: GridWindow) -> tuple[int, int, AnySelect]:
+    """Like `_of_job`, for an evaluation that has no trials."""
+    own, task = SampleRow.evaluation_id == evaluation_id, SampleRow.task.collate("C")
+    shown = select(task, func.count().over(), func.max(func.max(SampleRow.rollout)).over() + 1)
+    shown = shown.where(own, contains(task, window.search)).group_by(task).order_by(task)
+    shown = shown.having(func.bool_or(_is_shown(SampleRow, window.shown)))
+    found = await session.all(shown.offset(bigint(window.start)).limit(window.limit))
+    names = [row[0] for row in found]
+    cells = (
+        select(SampleRow.task, SampleRow.position, SampleRow.rollout, SampleRow.state, SampleRow.reward)
+        .add_columns(SampleRow.fault_kind, SampleRow.timed_out.is_(True).label("timed_out"), null().label("trial_id"))
+        .where(own, above(SampleRow.rollout, window.rollouts.start - 1), below(SampleRow.rollout, window.rollouts.stop))
+        .where(task >= min(names, default=""), task <= max(names, default=""), among(SampleRow.task, names))
+        .order_by(task, SampleRow.rollout)
     )
-    cells = await session.all(
-        """SELECT task, position, rollout, NULL AS trial_id, state, reward, fault_kind, timed_out IS TRUE AS timed_out
-           FROM samples WHERE evaluation_id = :id AND rollout >= :first AND rollout < :stop
-               AND task COLLATE "C" BETWEEN :lowest AND :highest AND task = ANY (CAST(:tasks AS text[]))
-           ORDER BY task COLLATE "C", rollout""",
-        id=run.id,
-        first=window.rollouts.start,
-        stop=window.rollouts.stop,
-        lowest=found[0].task if found else "",
-        highest=found[-1].task if found else "",
-        tasks=[row.task for row in found],
-    )
-    return (found[0].tasks, found[0].rollouts, cells) if found else (0, 0, [])
+    return (found[0][1], found[0][2], cells) if found else (0, 0, cells)

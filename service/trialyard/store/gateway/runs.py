@@ -1,4 +1,4 @@
-"""Jobs and evaluations, read as the Gateway's runs and rollouts."""
+"""Jobs and evaluations, read as the Gateway's runs, and the run configs that jobs are started from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,20 +6,47 @@ from datetime import datetime
 from uuid import UUID
 
 from pydantic import JsonValue
+from sqlalchemy import Double, and_, case, cast, delete, func, select
+from sqlalchemy.dialects.postgresql import insert
 
 from trialyard.domain.errors import NotFoundError
 from trialyard.store.postgres.database import LONG, Database
+from trialyard.store.postgres.sql import Condition, among, for_key_share, insert_from, json_text, matches, upsert
+from trialyard.store.tables import EvaluationRow, FilingRow, GatewayRunRow, JobRow, RunConfigRow, SampleRow
+
+_PROVIDER, _MODEL = (json_text(EvaluationRow.pin, "model", key) for key in ("provider", "name"))
+
+_IS_RUNNING = EvaluationRow.state == "running"
 
 _SAID_CHARACTERS = 1000
-_STATUS = """CASE WHEN evaluations.state = 'running' THEN
-                      CASE WHEN jobs.id IS NOT NULL AND jobs.started_at IS NULL THEN 'PENDING' ELSE 'RUNNING' END
-                  WHEN evaluations.state = 'cancelled' AND cancel_reason = 'deadline' THEN 'TIMEOUT'
-                  ELSE upper(evaluations.state) END"""
+_STATUS = case(
+    (and_(_IS_RUNNING, JobRow.id.is_not(None), JobRow.started_at.is_(None)), "PENDING"),
+    (and_(EvaluationRow.state == "cancelled", JobRow.cancel_reason == "deadline"), "TIMEOUT"),
+    else_=func.upper(EvaluationRow.state),
+)
+_FILED_START = case((JobRow.id.is_(None), func.coalesce(FilingRow.started_at, EvaluationRow.created_at)))
+_SELECT = (
+    select(EvaluationRow.id.label("evaluation_id"), EvaluationRow.version_id, EvaluationRow.created_at)
+    .add_columns(JobRow.id.label("job_id"), JobRow.total.label("planned"), _STATUS.label("status"))
+    .add_columns(GatewayRunRow.config_id, GatewayRunRow.config_name, FilingRow.run_id, FilingRow.details)
+    .add_columns(
+        JobRow.cancel_reason.is_not_distinct_from("requested").label("cancel_requested"),
+        cast(json_text(EvaluationRow.metrics, "avg_reward"), Double).label("score"),
+        func.coalesce(GatewayRunRow.model, _PROVIDER + "/" + _MODEL, _MODEL).label("model"),
+        func.coalesce(JobRow.started_at, _FILED_START).label("started_at"),
+        case((~_IS_RUNNING, func.coalesce(FilingRow.completed_at, EvaluationRow.finished_at))).label("completed_at"),
+    )
+    .outerjoin_from(EvaluationRow, JobRow)
+    .outerjoin(GatewayRunRow, GatewayRunRow.job_id == JobRow.id)
+    .outerjoin(FilingRow, FilingRow.evaluation_id == EvaluationRow.id)
+    .order_by(EvaluationRow.seq.desc())
+)
+Config = dict[str, JsonValue]
 
 
 @dataclass(frozen=True)
 class GatewayRun:
-    """An evaluation, with its job or what its filer said."""
+    """An evaluation, with its job or with what the client that sent it said."""
 
     evaluation_id: UUID
     job_id: UUID | None
@@ -44,6 +71,8 @@ class GatewayRun:
 
 @dataclass(frozen=True)
 class RolloutOutcome:
+    """A sample's rewards, and the start of the completion that a client sent with it."""
+
     task: str
     reward: float | None
     rewards: dict[str, float] | None
@@ -51,63 +80,60 @@ class RolloutOutcome:
 
 
 class Runs:
+    """Reads runs, and records which run config a job came from."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     async def note(self, job_id: UUID, config_id: UUID, config_name: str, model: str | None) -> None:
-        await self._database.all(
-            """INSERT INTO gateway_runs SELECT id, :config, :name, :model FROM jobs WHERE id = :job FOR KEY SHARE
-               ON CONFLICT DO NOTHING""",
-            job=job_id,
-            config=config_id,
-            name=config_name,
-            model=model,
-        )
+        job = for_key_share(select(JobRow.id.label("job_id")).where(JobRow.id == job_id))
+        adding = insert_from(GatewayRunRow, job, config_id=config_id, config_name=config_name, model=model)
+        await self._database.execute(adding.on_conflict_do_nothing())
 
     async def get(self, run_id: str, as_uuid: UUID | None) -> GatewayRun:
-        """A job, or else the last evaluation that was filed under this `runId`."""
-        found = await self._find("jobs.id = :id", 1, id=as_uuid) or await self._find("run_id = :id", 1, id=run_id)
-        if not found:
-            raise NotFoundError(f"There is no run {run_id!r}")
-        return found[0]
+        """Find a job by its id, or else the last evaluation that was sent under this `runId`."""
+        found = await self._find(1, JobRow.id == as_uuid) if as_uuid else []
+        if found := found or await self._find(1, FilingRow.run_id == run_id):
+            return found[0]
+        raise NotFoundError(f"There is no run {run_id!r}")
 
     async def jobs(self, benchmark: str | None, status: str | None, limit: int) -> list[GatewayRun]:
-        where = f"""jobs.id IS NOT NULL AND benchmark = coalesce(:benchmark, benchmark)
-                    AND (CAST(:status AS text) IS NULL OR {_STATUS} = :status)"""
-        return await self._find(where, limit, benchmark=benchmark, status=status)
+        filters = matches(EvaluationRow.benchmark, benchmark), matches(_STATUS, status)
+        return await self._find(limit, JobRow.id.is_not(None), *filters)
 
     async def of_evaluations(self, ids: Sequence[UUID]) -> dict[UUID, GatewayRun]:
-        found = await self._find("evaluations.id = ANY (CAST(:ids AS uuid[]))", len(ids), ids=list(ids))
-        return {run.evaluation_id: run for run in found}
+        return {run.evaluation_id: run for run in await self._find(len(ids), among(EvaluationRow.id, ids))}
 
     async def outcomes(self, evaluation_id: UUID, limit: int) -> list[RolloutOutcome]:
+        said = func.left(json_text(SampleRow.info, "filed", "completion"), _SAID_CHARACTERS).label("said")
+        query = select(SampleRow.task, SampleRow.reward, SampleRow.rewards, said).filter_by(evaluation_id=evaluation_id)
         async with self._database.session(LONG) as session:
-            rows = await session.all(
-                f"""SELECT task, reward, rewards, left(info -> 'filed' ->> 'completion', {_SAID_CHARACTERS}) AS said
-                    FROM samples WHERE evaluation_id = :id ORDER BY position LIMIT :limit""",
-                id=evaluation_id,
-                limit=limit,
-            )
-        return [RolloutOutcome(**dict(row)) for row in rows]
+            return await session.models(RolloutOutcome, query.order_by(SampleRow.position).limit(limit))
 
-    async def _find(self, where: str, limit: int, **parameters: object) -> list[GatewayRun]:
-        """Newest first."""
-        rows = await self._database.all(
-            f"""SELECT evaluations.id AS evaluation_id, jobs.id AS job_id, version_id, {_STATUS} AS status,
-                    cancel_reason IS NOT DISTINCT FROM 'requested' AS cancel_requested, total AS planned,
-                    (metrics ->> 'avg_reward')::float8 AS score, config_id, config_name, run_id, details,
-                    coalesce(model, coalesce((pin -> 'model' ->> 'provider') || '/', '') || (pin -> 'model' ->> 'name'))
-                        AS model,
-                    evaluations.created_at,
-                    CASE WHEN jobs.id IS NULL THEN coalesce(filings.started_at, evaluations.created_at)
-                        ELSE jobs.started_at END AS started_at,
-                    CASE WHEN evaluations.state <> 'running' THEN coalesce(completed_at, evaluations.finished_at) END
-                        AS completed_at
-                FROM evaluations LEFT JOIN jobs ON jobs.evaluation_id = evaluations.id
-                LEFT JOIN gateway_runs ON job_id = jobs.id
-                LEFT JOIN gateway_filings AS filings ON filings.evaluation_id = evaluations.id
-                WHERE {where} ORDER BY evaluations.seq DESC LIMIT :limit""",
-            limit=limit,
-            **parameters,
-        )
-        return [GatewayRun(**dict(row)) for row in rows]
+    async def _find(self, limit: int, *which: Condition) -> list[GatewayRun]:
+        return await self._database.models(GatewayRun, _SELECT.where(*which).limit(limit))
+
+
+class RunConfigs:
+    """Stores the run configs of Gateway clients."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def put(self, config_id: UUID, config: Config, *, listed: bool = True) -> None:
+        adding = insert(RunConfigRow).values(id=config_id, listed=listed, config=config)
+        await self._database.execute(upsert(adding, listed=listed or RunConfigRow.listed, config=config))
+
+    async def get(self, config_id: UUID) -> Config:
+        config = await self._database.scalar(select(RunConfigRow.config).where(RunConfigRow.id == config_id))
+        if config is None:
+            raise NotFoundError(f"There is no run config {config_id}")
+        return config
+
+    async def delete(self, config_id: UUID) -> None:
+        if not await self._database.count_changed(delete(RunConfigRow).where(RunConfigRow.id == config_id)):
+            raise NotFoundError(f"There is no run config {config_id}")
+
+    async def all(self) -> dict[UUID, Config]:
+        listed = select(RunConfigRow.id, RunConfigRow.config).where(RunConfigRow.listed)
+        return dict(await self._database.all(listed.order_by(RunConfigRow.seq.desc())))

@@ -1,22 +1,31 @@
-"""Connections to Postgres."""
+"""Connections to Postgres: SQLAlchemy's engine and pool on asyncpg, with a deadline on every use.
+
+Queries are SQLAlchemy statements over `store.tables`. `fetch` is for the few that run for every trial or request,
+where the engine would cost more than Postgres does, and for those that are clearer as SQL.
+"""
 
 import asyncio
-import json
-import re
-from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager
-from functools import cache
-from typing import Any, TypeAlias, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager, nullcontext
+from functools import lru_cache
+from typing import Any, TypeAlias, TypeVar, TypeVarTuple
 
 import anyio
 import asyncpg
+import sqlalchemy as sa
 from pydantic_core import to_json
+from sqlalchemy import func, select
+from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
+from sqlalchemy.sql.selectable import TypedReturnsRows
 
 from trialyard.domain.errors import SetupError, UnavailableError
 from trialyard.domain.resources import Page
 from trialyard.shipped import known_revisions
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 CHANNEL = "trialyard"
 # With the release's schema after it, which tells a migration who is connected.
@@ -31,20 +40,21 @@ _POOL_SIZE = 10
 _IDLE_BEHIND_POOLER_SECONDS = 2
 _PREPARED_STATEMENTS = 500
 # Connection lost, too few resources, shut down or starting, a system error; a standby, idle too long, a deadlock.
-_PASSING_STATES = ("08", "53", "57", "58", "25006", "25P03", "40")
-# The last is what asyncpg raises between a server's last words and its hanging up.
+_TRANSIENT_STATES = ("08", "53", "57", "58", "25006", "25P03", "40")
+# The last is what asyncpg raises after a server's fatal error, before the socket closes.
 BROKEN_CONNECTION = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError)
+_DATABASE_ERRORS = (sa.exc.DBAPIError, sa.exc.EmulatedDBAPIException, asyncpg.PostgresError, *BROKEN_CONNECTION)
 
 # A statement, because PgBouncer refuses these as startup parameters.
 # A process that is frozen inside a transaction must not keep a job's row from everyone else.
 _SESSION_SETTINGS = "SET jit = off; SET idle_in_transaction_session_timeout = '10s'"
 _NO_TIMEOUTS = """SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN
     ('statement_timeout', 'transaction_timeout', 'idle_session_timeout', 'idle_in_transaction_session_timeout')"""
-_PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
+_DIALECT = PGDialect_asyncpg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 
 
 class Record(asyncpg.Record):
-    """A row whose columns are attributes too."""
+    """A row from `fetch`. Its columns are attributes, as those of SQLAlchemy's rows are."""
 
     __slots__ = ()
 
@@ -54,61 +64,132 @@ class Record(asyncpg.Record):
         except KeyError:
             raise AttributeError(column) from None
 
+    def _asdict(self) -> dict[str, Any]:
+        return dict(self)
+
 
 Connection: TypeAlias = "asyncpg.Connection[Record]"
+AnyRow: TypeAlias = Record | sa.Row[*tuple[Any, ...]]
 
 
 def as_json(value: object) -> str | None:
-    """For a parameter that the statement casts to json. None stays SQL NULL."""
+    """Serialize a JSON parameter for `fetch`; the engine does this by itself. None stays SQL NULL."""
     return None if value is None else to_json(value).decode()
 
 
-@cache
-def _numbered(sql: str) -> tuple[str, list[str]]:
-    """With `$1` for `:name`, and the names in that order."""
-    names = list(dict.fromkeys(_PARAMETER.findall(sql)))
-    return _PARAMETER.sub(lambda found: f"${names.index(found[1]) + 1}", sql), names
+class Executor(ABC):
+    """Runs statements, and returns their rows with the types of the selected columns."""
 
+    @abstractmethod
+    async def execute(self, statement: sa.Executable) -> sa.CursorResult[*tuple[Any, ...]]:
+        """Run a statement through the engine."""
 
-class Session:
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
+    @abstractmethod
+    async def fetch(self, statement: str | sa.ClauseElement, **parameters: object) -> Sequence[Record]:
+        """Run SQL with `:name` parameters, or a statement that was built at import, on the driver's connection."""
 
-    async def all(self, sql: str, **parameters: object) -> Sequence[Record]:
-        statement, names = _numbered(sql)
-        return await self.connection.fetch(statement, *[parameters[name] for name in names])
+    async def all(self, query: TypedReturnsRows[*Ts]) -> Sequence[sa.Row[*Ts]]:
+        return (await self.execute(query)).all()
 
-    async def first(self, sql: str, **parameters: object) -> Record | None:
-        return next(iter(await self.all(sql, **parameters)), None)
+    async def first(self, query: TypedReturnsRows[*Ts]) -> sa.Row[*Ts] | None:
+        return next(iter(await self.all(query)), None)
 
-    async def one(self, sql: str, **parameters: object) -> Record:
-        (row,) = await self.all(sql, **parameters)
+    async def one(self, query: TypedReturnsRows[*Ts]) -> sa.Row[*Ts]:
+        (row,) = await self.all(query)
         return row
+
+    async def scalars(self, query: TypedReturnsRows[T]) -> list[T]:
+        """Return the values of one column or, for a table's class, rows that have the attributes of that class."""
+        return [row[0] if len(row) == 1 else row for row in await self.execute(query)]  # type: ignore[misc]
+
+    async def scalar(self, query: TypedReturnsRows[T]) -> T | None:
+        return next(iter(await self.scalars(query)), None)
+
+    async def models(self, model: Callable[..., T], query: sa.Executable) -> list[T]:
+        """Build a model or a dataclass from each row, by the names of its columns."""
+        return [model(**row._asdict()) for row in await self.execute(query)]
+
+    async def count_changed(self, statement: sa.Executable) -> int:
+        """Run an insert, an update or a delete, and return how many rows it changed."""
+        return (await self.execute(statement)).rowcount
 
     async def notify(self, *topics: str) -> None:
         """Wake whoever listens for these topics, once the transaction commits."""
-        await self.all("SELECT pg_notify(:channel, :topics)", channel=CHANNEL, topics=" ".join(topics))
+        await self.execute(select(func.pg_notify(CHANNEL, " ".join(topics))))
 
 
-class Database:
+class DbSession(Executor):
+    """One connection, for as long as a caller holds it. `connection` is the driver's, for COPY, DDL and cursors."""
+
+    def __init__(self, engine: AsyncEngine, pooled: sa.PoolProxiedConnection) -> None:
+        self.connection: Connection = pooled.driver_connection  # type: ignore[assignment]
+        self._engine = engine
+        self._pooled = pooled
+        self._wrapped: sa.Connection | None = None
+
+    async def execute(self, statement: sa.Executable) -> sa.CursorResult[*tuple[Any, ...]]:
+        self._wrapped = self._wrapped or sa.Connection(self._engine.sync_engine, self._pooled)
+        return await AsyncConnection(self._engine, self._wrapped).execute(statement)
+
+    async def fetch(self, statement: str | sa.ClauseElement, **parameters: object) -> Sequence[Record]:
+        sql, names, constants = _compile(statement)
+        given = constants | parameters
+        return await self.connection.fetch(sql, *[given[name] for name in names])
+
+    async def lock(self, key: str) -> None:
+        """Wait for an advisory lock on the key, and hold it until the transaction ends."""
+        await self.fetch("SELECT pg_advisory_xact_lock(hashtextextended(:key, 0))", key=key)
+
+    def close(self) -> None:
+        (self._wrapped or self._pooled).close()
+
+
+class Database(Executor):
+    """A pool of connections to one database. A statement that is run on it directly commits by itself.
+
+    Any use raises UnavailableError if Postgres is down, or does not answer in time.
+    """
+
     def __init__(self, url: str) -> None:
         scheme, separator, rest = url.partition("://")
         if not separator or scheme.partition("+")[0] not in ("postgresql", "postgres"):
             raise SetupError("database_url must start with postgresql://")
         self._url = f"postgresql://{rest}"
-        self._idle: dict[Connection, asyncio.TimerHandle | None] = {}
         self._has_pooler: bool | None = None
-        self._places = asyncio.Semaphore(_POOL_SIZE)
+        self._deadlines: dict[Connection, asyncio.TimerHandle] = {}
+        # The top of the pool's stack, which SQLAlchemy does not show.
+        self._idle: list[Connection] = []
+        # The limit is not the pool's own, which starts a task for each wait and does not serve waiters in order.
+        self._slots = asyncio.Semaphore(_POOL_SIZE)
+        self._engine = create_async_engine(
+            "postgresql+asyncpg://",
+            connect_args={
+                "async_creator_fn": self._connect_for_pool,
+                "prepared_statement_cache_size": _PREPARED_STATEMENTS,
+            },
+            isolation_level="AUTOCOMMIT",
+            json_serializer=as_json,
+            hide_parameters=True,
+            pool_size=0,
+            pool_use_lifo=True,
+            pool_reset_on_return=None,
+        )
+        sa.event.listen(self._engine.sync_engine, "checkout", _replace_if_closed)
+        # SQLAlchemy would close a broken connection gracefully, which waits for Postgres and fails under a cancel.
+        sa.event.listen(self._engine.sync_engine, "handle_error", lambda error: setattr(error, "is_disconnect", False))
 
     async def connect(self) -> Connection:
+        """Open a connection of the driver's, outside the pool."""
         try:
             if self._has_pooler is None:
                 self._has_pooler = await self._find_pooler()
-            connection = await self._open(_SESSION_SETTINGS, _PREPARED_STATEMENTS)
-            for name in ("json", "jsonb"):
-                await connection.set_type_codec(name, schema="pg_catalog", encoder=str, decoder=json.loads)
+            return await self._open(_SESSION_SETTINGS, _PREPARED_STATEMENTS)
         except (ValueError, asyncpg.PostgresError, *BROKEN_CONNECTION) as error:
             raise _unavailable(error) from None
+
+    async def _connect_for_pool(self) -> Connection:
+        # The deadline covers the statements with which SQLAlchemy sets a connection up.
+        self._terminate_after(connection := await self.connect(), _CONNECT_SECONDS)
         return connection
 
     async def _open(self, settings: str, prepared_statements: int) -> Connection:
@@ -131,7 +212,7 @@ class Database:
         return connection
 
     async def _find_pooler(self) -> bool:
-        """Whether there is one. Raises SetupError unless it gives each connection a session of its own."""
+        """Return whether the URL leads to a pooler. Raises SetupError if connections share its sessions."""
         with ExitStack() as stack:
 
             async def open_one() -> Connection:
@@ -156,106 +237,134 @@ class Database:
         return True
 
     async def ping(self) -> None:
-        await self.all("SELECT 1")
+        await self.fetch("SELECT 1")
 
     async def aclose(self) -> None:
+        """Close the idle connections. The pool opens new ones if it is used again."""
         while self._idle:
-            self._pop_idle().terminate()
+            self._idle.pop().terminate()
+
+    async def execute(self, statement: sa.Executable) -> sa.CursorResult[*tuple[Any, ...]]:
+        async with self.session() as session:
+            return await session.execute(statement)
+
+    async def fetch(self, statement: str | sa.ClauseElement, **parameters: object) -> Sequence[Record]:
+        async with self.session() as session:
+            return await session.fetch(statement, **parameters)
 
     @asynccontextmanager
-    async def transaction(self, budget: float = SHORT) -> AsyncIterator[Session]:
-        async with self._connection(budget) as connection, connection.transaction():
-            yield Session(connection)
+    async def transaction(self, budget: float = SHORT) -> AsyncIterator[DbSession]:
+        """Hold a connection in a transaction, which commits unless the block raises."""
+        async with self.session(budget) as session, session.connection.transaction():
+            yield session
 
     @asynccontextmanager
-    async def session(self, budget: float = SHORT) -> AsyncIterator[Session]:
-        """Each statement commits by itself."""
-        async with self._connection(budget) as connection:
-            yield Session(connection)
-
-    @asynccontextmanager
-    async def own_session(self) -> AsyncIterator[Session]:
-        """For maintenance: outside the pool, with no budget, and a cancel cuts it."""
-        connection = await self.connect()
-        try:
-            await connection.execute(_NO_TIMEOUTS)
-            yield Session(connection)
-        except (asyncpg.PostgresError, ConnectionError, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
-            raise (_unavailable(error) if _passes(error) else SetupError(f"Postgres refused: {error}")) from None
-        finally:
-            connection.terminate()
-
-    async def all(self, sql: str, **parameters: object) -> Sequence[Record]:
-        async with self._connection(SHORT) as connection:
-            return await Session(connection).all(sql, **parameters)
-
-    async def first(self, sql: str, **parameters: object) -> Record | None:
-        return next(iter(await self.all(sql, **parameters)), None)
-
-    @asynccontextmanager
-    async def _connection(self, budget: float) -> AsyncIterator[Connection]:
+    async def session(self, budget: float = SHORT) -> AsyncIterator[DbSession]:
+        """Hold a connection for at most `budget` seconds. Each statement commits by itself."""
         # A cancel waits for the session, so that no caller is left unsure of what it has committed.
-        # The budget is kept by cutting the connection, which needs no answer from Postgres.
         await anyio.lowlevel.checkpoint_if_cancelled()
         with anyio.CancelScope(shield=True):
-            connection = await self._take()
-            cut = asyncio.get_running_loop().call_later(budget, connection.terminate)
+            await self._take_slot()
+            session = None
             try:
-                yield connection
-            except (asyncpg.PostgresError, *BROKEN_CONNECTION) as error:
-                if not _passes(error):
+                yield (session := await self._check_out(budget))
+            except _DATABASE_ERRORS as error:
+                if not _is_transient(cause := _driver_error(error)):
                     raise
-                connection.terminate()
+                if session:
+                    session.connection.terminate()
                 # The others may be just as dead, and each would take a whole budget to show it.
                 await self.aclose()
-                raise _unavailable(error) from None
+                raise _unavailable(cause) from None
             finally:
-                cut.cancel()
-                self._put_back(connection)
+                self._slots.release()
+                if session:
+                    self._check_in(session)
 
-    async def _take(self) -> Connection:
-        """asyncpg's own pool starts two tasks for each use, which costs more than most statements here."""
+    @asynccontextmanager
+    async def own_session(self) -> AsyncIterator[DbSession]:
+        """Hold a new connection for maintenance: it has no deadline, a cancel ends it, and it is never reused."""
+        await self.aclose()
+        session = None
         try:
-            async with asyncio.timeout(_POOL_SECONDS):
-                await self._places.acquire()
+            with anyio.CancelScope(shield=True):
+                session = opened = await self._check_out(None)
+            await opened.connection.execute(_NO_TIMEOUTS)
+            yield opened
+        except _DATABASE_ERRORS as error:
+            if isinstance(error, OSError) and not isinstance(error, ConnectionError):
+                raise
+            cause = _driver_error(error)
+            raise (_unavailable(cause) if _is_transient(cause) else SetupError(f"Postgres refused: {cause}")) from None
+        finally:
+            if session:
+                session.connection.terminate()
+                self._check_in(session)
+
+    async def _take_slot(self) -> None:
+        try:
+            async with asyncio.timeout(_POOL_SECONDS) if self._slots.locked() else nullcontext():
+                await self._slots.acquire()
         except TimeoutError:
             raise _unavailable(TimeoutError(f"no connection came free in {_POOL_SECONDS} s")) from None
+
+    async def _check_out(self, budget: float | None) -> DbSession:
         try:
-            while self._idle:
-                if not (connection := self._pop_idle()).is_closed():
-                    return connection
-            return await self.connect()
+            # An open connection needs no I/O, and so no greenlet, which costs as much as a small statement.
+            is_open = self._idle and not self._idle.pop().is_closed()
+            pooled = self._engine.pool.connect() if is_open else await self._engine.raw_connection()
         except BaseException:
-            self._places.release()
+            await self.aclose()
             raise
+        session = DbSession(self._engine, pooled)
+        self._terminate_after(session.connection, budget)
+        return session
 
-    def _pop_idle(self) -> Connection:
-        """The one that was used last, so that the others can expire."""
-        connection, expiry = self._idle.popitem()
-        if expiry:
-            expiry.cancel()
-        return connection
-
-    def _put_back(self, connection: Connection) -> None:
-        if connection.is_closed() or connection.is_in_transaction():
+    def _check_in(self, session: DbSession) -> None:
+        connection = session.connection
+        self._terminate_after(connection, _IDLE_BEHIND_POOLER_SECONDS if self._has_pooler else None)
+        if not connection.is_closed() and connection.is_in_transaction():
             connection.terminate()
-        elif self._has_pooler:
-            loop = asyncio.get_running_loop()
-            self._idle[connection] = loop.call_later(_IDLE_BEHIND_POOLER_SECONDS, self._expire, connection)
-        else:
-            self._idle[connection] = None
-        self._places.release()
+        self._idle.append(connection)
+        session.close()
 
-    def _expire(self, connection: Connection) -> None:
-        del self._idle[connection]
-        connection.terminate()
+    def _terminate_after(self, connection: Connection, seconds: float | None) -> None:
+        """Replace the connection's deadline. Terminating it needs no answer from Postgres, unlike a cancel."""
+
+        def terminate() -> None:
+            del self._deadlines[connection]
+            connection.terminate()
+
+        if earlier := self._deadlines.pop(connection, None):
+            earlier.cancel()
+        if seconds is not None:
+            self._deadlines[connection] = asyncio.get_running_loop().call_later(seconds, terminate)
 
 
-def _passes(error: BaseException) -> bool:
-    """A statement that a migration has made stale does too, since a new connection prepares it again."""
+@lru_cache(_PREPARED_STATEMENTS)
+def _compile(statement: str | sa.ClauseElement) -> tuple[str, Sequence[str], dict[str, object]]:
+    """Return the driver's SQL, the names of its parameters in order, and the values that the statement holds."""
+    compiled: Any = (sa.text(statement) if isinstance(statement, str) else statement).compile(dialect=_DIALECT)
+    constants = {name: bind.value for bind, name in compiled.bind_names.items() if not bind.required}
+    return compiled.string, compiled.positiontup, constants
+
+
+def _replace_if_closed(adapter: Any, *_: object) -> None:
+    if adapter.driver_connection.is_closed():
+        raise sa.exc.DisconnectionError
+
+
+def _driver_error(error: BaseException) -> BaseException:
+    while isinstance(error, sa.exc.DBAPIError | sa.exc.EmulatedDBAPIException) and error.__cause__:
+        error = error.__cause__
+    return error
+
+
+def _is_transient(error: BaseException) -> bool:
+    # A new connection prepares again a statement that a migration has made stale.
     if isinstance(error, asyncpg.InvalidCachedStatementError) or not isinstance(error, asyncpg.PostgresError):
         return True
-    return str(error.sqlstate).startswith(_PASSING_STATES)
+    return str(error.sqlstate).startswith(_TRANSIENT_STATES)
 
 
 def _unavailable(error: BaseException) -> UnavailableError:
@@ -263,5 +372,5 @@ def _unavailable(error: BaseException) -> UnavailableError:
 
 
 def page(items: list[T], cursors: Sequence[object], limit: int) -> Page[T]:
-    """From a query that asked for one row more than `limit`."""
+    """Make a page from a query that asked for one row more than `limit`."""
     return Page(items=items[:limit], next=str(cursors[limit - 1]) if len(items) > limit else None)

@@ -1,13 +1,14 @@
-"""Wakes waiters when Postgres says that something changed. A ring can be lost, so waiters also poll."""
+"""Wakes waiters when Postgres says that something changed. A notification can be lost, so waiters also poll."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from uuid import UUID
 
 import anyio
 import asyncpg
 from anyio.abc import TaskStatus
+from tenacity import retry, retry_if_exception_type, wait_fixed
 
 from trialyard.domain.errors import UnavailableError
 from trialyard.store.postgres.database import BROKEN_CONNECTION, CHANNEL, Database
@@ -28,20 +29,24 @@ def job_ended(job_id: UUID) -> str:
 
 
 class Listener:
+    """One waiter's subscription to a topic."""
+
     def __init__(self) -> None:
-        self._rung = anyio.Event()
+        self._notified = anyio.Event()
 
     def notify(self) -> None:
-        self._rung.set()
+        self._notified.set()
 
     async def wait(self, at_most: float) -> None:
-        """Returns at once if it rang since the last wait, so nothing between a look and a wait is missed."""
+        """Wait for a notification. One that came since the last wait counts, so none is missed in between."""
         with anyio.move_on_after(at_most):
-            await self._rung.wait()
-        self._rung = anyio.Event()
+            await self._notified.wait()
+        self._notified = anyio.Event()
 
 
 class Notifier:
+    """Listens on one connection of its own, and passes each notification to the listeners of its topic."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._listeners: defaultdict[str, set[Listener]] = defaultdict(set)
@@ -58,30 +63,31 @@ class Notifier:
                 del self._listeners[topic]
 
     def notify_all(self) -> None:
-        self._ring(list(self._listeners))
+        self._notify(list(self._listeners))
 
-    def _ring(self, topics: list[str]) -> None:
+    def _notify(self, topics: list[str]) -> None:
         for topic in topics:
             for listener in self._listeners.get(topic, ()):
                 listener.notify()
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         task_status.started()
-        while True:
-            with suppress(UnavailableError, asyncpg.PostgresError, *BROKEN_CONNECTION):
-                await self._listen_until_cut()
-            await anyio.sleep(_RECONNECT_SECONDS)
+        await self._listen()
 
-    async def _listen_until_cut(self) -> None:
+    @retry(
+        retry=retry_if_exception_type((UnavailableError, asyncpg.PostgresError, *BROKEN_CONNECTION)),
+        wait=wait_fixed(_RECONNECT_SECONDS),
+    )
+    async def _listen(self) -> None:
         connection = await self._database.connect()
         try:
-            cut = Listener()
-            connection.add_termination_listener(lambda _: cut.notify())
+            closed = Listener()
+            connection.add_termination_listener(lambda _: closed.notify())
             with anyio.fail_after(_PING_SECONDS):
-                await connection.add_listener(CHANNEL, lambda *given: self._ring(str(given[-1]).split()))
+                await connection.add_listener(CHANNEL, lambda *given: self._notify(str(given[-1]).split()))
             self.notify_all()
             while True:
-                await cut.wait(_PING_SECONDS)
+                await closed.wait(_PING_SECONDS)
                 await connection.execute("SELECT 1", timeout=_PING_SECONDS)
         finally:
             connection.terminate()

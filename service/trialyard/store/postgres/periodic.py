@@ -1,4 +1,4 @@
-"""The loop of every background service: one bounded pass, then wait for a ring or the next poll."""
+"""The loop of every background service: one bounded pass, then a wait for a notification or the next poll."""
 
 from collections.abc import Awaitable, Callable
 
@@ -15,6 +15,8 @@ logger = structlog.get_logger()
 
 
 class PeriodicTask:
+    """Runs a function over and over. A pass that fails is logged and does not stop the loop."""
+
     def __init__(self, name: str, one_pass: Callable[[], Awaitable[bool]], wake: Listener, every: float) -> None:
         """`one_pass` returns whether there may be more to do at once."""
         self._name = name
@@ -38,7 +40,7 @@ class PeriodicTask:
             await (anyio.lowlevel.checkpoint() if more else self._wake.wait(self._every))
 
     def _report(self, error: Exception) -> None:
-        """Once for each cause, so that an outage does not flood the log."""
+        """Log a failure once for each cause, so that an outage does not flood the log."""
         if self.problem != (problem := str(error) or type(error).__name__):
             expected = isinstance(error, TrialyardError | FaultError)
             logger.warning(f"{self._name}.stalled", error=problem, exc_info=None if expected else error)

@@ -1,39 +1,80 @@
-"""Checks and upgrades the database's schema."""
+"""Checks and upgrades the database's schema, under a lock that a killed process cannot leave behind."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from uuid import UUID
 
-from trialyard.domain.errors import SetupError, UnavailableError
+import structlog
+from sqlalchemy import Select, column, func, select, text
+from tenacity import AsyncRetrying, RetryError, retry_if_not_result, stop_after_delay, wait_fixed
+
+from trialyard.domain.errors import ConflictError, SetupError, UnavailableError
 from trialyard.shipped import known_revisions
 from trialyard.store.postgres import notifier
-from trialyard.store.postgres.database import LONG, Database, Session
-from trialyard.store.postgres.locks import maintenance
+from trialyard.store.postgres.database import LONG, Database, DbSession
+from trialyard.store.postgres.sql import as_text
+from trialyard.store.tables import InstallationRow, RevisionRow
 
 # A table that is there from the start of a restore to its end.
 RESTORING = "unfinished_restore"
 IN_SCHEMA = "(SELECT oid FROM pg_namespace WHERE nspname = current_schema())"
 _WATCH_SECONDS = 60
+# Alone by a migration or a restore; shared by backups, which also stops blobs from being deleted.
+_MAINTENANCE = 0x7472_6961_6C79
+_POLL = wait_fixed(0.1)
+
+logger = structlog.get_logger()
 
 
-async def has_table(session: Session, name: str) -> bool:
-    return bool((await session.one("SELECT to_regclass(:name) IS NOT NULL AS found", name=name)).found)
+@asynccontextmanager
+async def maintenance(database: Database, timeout: float, *, shared: bool = False) -> AsyncIterator[DbSession]:
+    """Hold the maintenance lock on a connection of its own. Raises ConflictError if it stays taken for `timeout`."""
+    # By polling: a statement that waited for the lock would deadlock with an index that is built concurrently.
+    statement = f"SELECT pg_try_advisory_lock{'_shared' * shared}({_MAINTENANCE})"
+    poll = AsyncRetrying(retry=retry_if_not_result(bool), stop=stop_after_delay(timeout), wait=_POLL)
+    async with database.own_session() as session:
+
+        async def take() -> bool:
+            return bool(await session.connection.fetchval(statement))
+
+        if not await take():
+            logger.warning("maintenance.waiting", reason="a migration, backup or restore is running")
+            try:
+                await poll(take)
+            except RetryError:
+                raise ConflictError(f"A migration, backup or restore is still running after {timeout:g} s") from None
+        yield session
 
 
-async def stored_revision(session: Session) -> str | None:
-    row = await has_table(session, "alembic_version") and await session.first("SELECT version_num FROM alembic_version")
-    return str(row.version_num) if row else None
+async def is_under_maintenance(database: Database) -> bool:
+    return bool(
+        await database.fetch(
+            f"""SELECT FROM pg_locks JOIN pg_database ON pg_database.oid = database
+                WHERE locktype = 'advisory' AND datname = current_database()
+                    AND (classid::bigint << 32 | objid::bigint) = {_MAINTENANCE}"""
+        )
+    )
 
 
-async def usable_revision(session: Session) -> str | None:
-    """Raises unless it is one of this release's, or a newer one that says that this release can use it."""
+async def has_table(session: DbSession, name: str) -> bool:
+    return await session.scalar(select(as_text(func.to_regclass(name)))) is not None
+
+
+async def stored_revision(session: DbSession) -> str | None:
+    stored: Select[str] = select(column("version_num")).select_from(text("alembic_version"))
+    return await session.scalar(stored) if await has_table(session, "alembic_version") else None
+
+
+async def usable_revision(session: DbSession) -> str | None:
+    """Return the database's revision. Raises if it is a newer one that this release cannot use."""
     if await has_table(session, RESTORING):
         raise SetupError("A restore into this database has not finished. If it was cut short, run it again.")
     found, own = await stored_revision(session), known_revisions()[-1]
     if found is None or found in known_revisions():
         return found
-    marker = await has_table(session, "revisions") and await session.first(
-        "SELECT max(usable_from) AS oldest FROM revisions HAVING bool_or(revision = :found)", found=found
-    )
-    if not marker or marker.oldest > own:
+    oldest = select(func.max(RevisionRow.usable_from)).having(func.bool_or(RevisionRow.revision == found))
+    usable_from = await session.scalar(oldest) if await has_table(session, "revisions") else None
+    if not usable_from or usable_from > own:
         raise SetupError(
             f"The database has schema {found}, which is newer than this Trialyard ({own}) can use. Upgrade Trialyard."
         )
@@ -66,33 +107,30 @@ async def watch(database: Database, notifications: notifier.Notifier) -> None:
                 continue
 
 
-async def migrate(database: Database, patience: float = LONG) -> str | None:
-    """Returns the revision that it started from. Safe to run from several processes at once."""
+async def migrate(database: Database, timeout: float = LONG) -> str | None:
+    """Bring the schema up to date, and return the revision before. Safe to run from several processes at once."""
     if not _is_behind(found := await current_revision(database)):
         return found
-    # Imported late: Alembic and SQLAlchemy take longer to load than most commands to run.
+    # Imported late: Alembic takes longer to load than most commands to run.
     from trialyard.store.postgres.upgrade import upgrade
 
-    async with maintenance(database, patience) as session:
+    async with maintenance(database, timeout) as session:
         if _is_behind(found := await usable_revision(session)):
-            await upgrade(database, found, known_revisions()[-1], patience)
+            await upgrade(database, found, known_revisions()[-1], timeout)
     return found
 
 
 async def installation_id(database: Database) -> UUID:
-    async with database.session() as session:
-        installation: UUID = (await session.one("SELECT id FROM installation")).id
-    return installation
+    return (await database.one(select(InstallationRow.id)))[0]
 
 
 async def server_version(database: Database) -> str:
-    (row,) = await database.all("SHOW server_version")
-    return str(row.server_version).split()[0]
+    return str(await database.scalar(select(func.current_setting("server_version")))).split()[0]
 
 
-async def columns_by_table(session: Session) -> dict[str, list[str]]:
-    """But for generated columns, and for the tables of extensions."""
-    rows = await session.all(
+async def columns_by_table(session: DbSession) -> dict[str, list[str]]:
+    """Return the columns that the database has, without generated ones and the tables of extensions."""
+    rows = await session.fetch(
         f"""SELECT relname::text AS name, ARRAY(
                 SELECT attname::text FROM pg_attribute
                 WHERE attrelid = pg_class.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = ''

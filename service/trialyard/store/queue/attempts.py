@@ -1,4 +1,4 @@
-"""The transitions of a claimed attempt: renew, save, finish, release, adopt.
+"""The transitions of a claimed attempt: renew, save, finish, release, adopt and fail over.
 
 Each write names the lease's epoch, so a worker that has lost its lease can change nothing. Locks are
 taken in the order job, trial, attempt.
@@ -8,11 +8,14 @@ from collections.abc import Collection
 from typing import Literal
 from uuid import UUID
 
+from sqlalchemy import delete, func, select, text, update
+
+from trialyard.domain.attempts.policy import TrialState, backoff
 from trialyard.domain.attempts.record import AttemptRecord
 from trialyard.store.postgres import notifier
-from trialyard.store.postgres.database import Database
+from trialyard.store.postgres.database import CHANNEL, Database, DbSession, as_json
+from trialyard.store.postgres.sql import among, for_no_key_update, from_now, matches
 from trialyard.store.queue import spending
-from trialyard.store.queue.finishing import finish_attempt, spends
 from trialyard.store.queue.leases import (
     FENCE,
     NEW_LEASE,
@@ -24,17 +27,62 @@ from trialyard.store.queue.leases import (
     select_claims,
     to_claims,
 )
+from trialyard.store.queue.spending import lock_job
+from trialyard.store.tables import AttemptRow, WorkerRow
 
 _PROGRESS = "json_array_length(record -> 'steps') + log_size"
+# A full disk is not the trial's doing, unless it is always full when this trial is there.
+_FREE_FOR_FULL_DISK = 5
+# With the back-off between them, about an hour of being rate-limited.
+_FREE_FOR_RATE_LIMIT = 20
+
+_COUNTS = ", ".join(
+    f"{state} = {state} + (next.state = '{state}')::integer" for state in TrialState if state is not TrialState.RUNNING
+)
+# One statement, because every worker of the job waits for as long as its row is locked. The harvester is
+# notified only for the job's end: until then it does better with the batches that its polling finds.
+_FINISH = f"""WITH job AS (SELECT max_attempts, cancel_requested FROM jobs WHERE id = :job FOR NO KEY UPDATE),
+    ended AS (
+        UPDATE attempts SET finished_at = clock_timestamp(), record = CAST(:record AS json)
+        WHERE {FENCE} AND EXISTS (SELECT FROM job) RETURNING number, allowance_usd),
+    moved AS (DELETE FROM log_chunks WHERE attempt_id = :attempt AND :log_in_blob AND EXISTS (SELECT FROM ended)),
+    next AS (
+        SELECT free, CASE
+                WHEN :retryable AND cancel_requested THEN 'cancelled'
+                WHEN :retryable AND number < max_attempts + free THEN 'queued'
+                ELSE CAST(:state AS text) END AS state
+        FROM job, ended,
+            (SELECT free_attempts + (free_attempts < :most_free)::integer AS free
+             FROM trials WHERE id = :trial) AS own),
+    trial AS (
+        UPDATE trials SET state = next.state, reward = :reward, rewards = CAST(:rewards AS json),
+            fault = CASE WHEN next.state = :state THEN CAST(:fault AS json) END,
+            finished_at = CASE WHEN next.state <> 'queued' THEN clock_timestamp() END,
+            not_before = now() + make_interval(secs => :delay), free_attempts = free
+        FROM next WHERE id = :trial),
+    harvest AS (
+        INSERT INTO outbox (kind, job_id, subject) SELECT 'harvest', :job, :trial FROM next WHERE state <> 'queued'),
+    counted AS (
+        UPDATE jobs SET running = running - 1, {_COUNTS} FROM next WHERE id = :job
+        RETURNING concat_ws(' ',
+            CASE WHEN running = 0 AND (queued = 0 OR cancel_requested) THEN '{notifier.HARVEST}' END,
+            -- This trial's place, in the job's limit or on the engine, may be what another worker is waiting for.
+            CASE WHEN json_array_length(sizes) > 0
+                OR queued > 0 AND num_nonnulls(concurrency, throttle, max_cost_usd) > 0
+                THEN '{notifier.WORK}' END) AS topics)
+    SELECT allowance_usd, CASE WHEN topics <> '' THEN pg_notify('{CHANNEL}', topics) END FROM counted, ended"""
+_BATCH = 100
 
 
 class Queue:
+    """Changes running attempts on behalf of the workers that hold their leases."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     async def renew(self, claimant: Claimant, leases: Collection[Lease]) -> dict[UUID, bool]:
-        """The attempts that are still held, each with whether its job is being cancelled."""
-        rows = await self._database.all(
+        """Extend the leases. Returns the attempts that are still held, each with whether its job is being cancelled."""
+        rows = await self._database.fetch(
             f"""UPDATE attempts SET lease_expires_at = {NEW_LEASE}
                 FROM unnest(CAST(:ids AS uuid[]), CAST(:epochs AS integer[])) AS held (id, epoch), jobs
                 WHERE attempts.id = held.id AND attempts.epoch = held.epoch AND {STILL_RUNS}
@@ -47,21 +95,20 @@ class Queue:
         return {row.id: row.cancel_requested for row in rows}
 
     async def release(self, worker_id: UUID, by: Literal["exit", "crash"]) -> None:
-        """For a worker that is known to be gone: the next one on its engine may adopt at once."""
+        """End the leases of a worker that is known to be gone, so that the next one on its engine may adopt at once."""
+        held = update(AttemptRow).where(AttemptRow.worker_id == worker_id, AttemptRow.finished_at.is_(None))
         async with self._database.transaction() as session:
-            await session.all(
-                """WITH forgotten AS (DELETE FROM workers WHERE id = :worker)
-                   UPDATE attempts SET lease_expires_at = least(lease_expires_at, now()), lease_ended_by = :by
-                   WHERE worker_id = :worker AND finished_at IS NULL AND lease_ended_by IS NULL""",
-                worker=worker_id,
-                by=by,
+            await session.execute(
+                held.where(AttemptRow.lease_ended_by.is_(None))
+                .values(lease_expires_at=func.least(AttemptRow.lease_expires_at, func.now()), lease_ended_by=by)
+                .add_cte(delete(WorkerRow).where(WorkerRow.id == worker_id).cte())
             )
             await session.notify(notifier.WORK)
 
     async def adopt(self, claimant: Claimant, held: Collection[UUID], *, expired_too: bool) -> list[Claim]:
         """Take over released attempts on this engine. They run already, so they need no slot."""
         # No worker could renew while Postgres was down, so each gets a whole lease once it is back.
-        adopted = await self._database.all(
+        adopted = await self._database.fetch(
             f"""WITH adopted AS (
                     UPDATE attempts SET epoch = epoch + 1, worker_id = :worker, worker = :name,
                         lease_began_at = now(), lease_expires_at = {NEW_LEASE}, lease_ended_by = NULL, saves = 0,
@@ -95,11 +142,11 @@ class Queue:
         return to_claims(adopted)
 
     async def save(self, lease: Lease, number: int, record_json: str | None, log_offset: int, log: bytes) -> None:
-        """Safe to repeat when the answer was lost, even with more of the log.
+        """Store an attempt's progress. Safe to repeat when the answer was lost, even with more of the log.
 
         `number` counts up, so that a save whose connection was cut cannot land after a later one.
         """
-        saved = await self._database.first(
+        saved = await self._database.fetch(
             f"""WITH held AS (
                     UPDATE attempts SET record = coalesce(CAST(:record AS json), record), saves = :number,
                         log_size = CAST(:start AS bigint) + length(CAST(:data AS bytea))
@@ -116,31 +163,90 @@ class Queue:
             start=log_offset,
             data=log,
         )
-        if saved is None:
+        if not saved:
             raise LeaseLostError
 
     async def top_up(self, lease: Lease, spent: float) -> float | None:
-        """The attempt's allowance, raised above `spent` if the job has money left. Safe to repeat."""
+        """Raise the attempt's allowance above `spent` if the job has money left, and return it. Safe to repeat."""
+        held = select(AttemptRow.allowance_usd).filter_by(id=lease.attempt_id, epoch=lease.epoch)
         async with self._database.transaction() as session:
-            job = await session.first(
-                "SELECT id, max_cost_usd, committed_usd FROM jobs WHERE id = :job FOR NO KEY UPDATE", job=lease.job_id
-            )
-            attempt = await session.first(
-                f"SELECT id, allowance_usd FROM attempts WHERE {FENCE} FOR NO KEY UPDATE",
-                attempt=lease.attempt_id,
-                epoch=lease.epoch,
-            )
-            if job is None or attempt is None:
+            job = await lock_job(session, lease.job_id)
+            allowance = await session.scalar(for_no_key_update(held.where(text(STILL_RUNS))))
+            if job is None or allowance is None:
                 raise LeaseLostError
-            return await spending.top_up(session, job, attempt, spent)
+            return await spending.top_up(session, job, lease.attempt_id, allowance, spent)
 
     async def finish(self, lease: Lease, record: AttemptRecord, retry_delay: float, *, log_in_blob: bool) -> None:
-        async with (self._database.transaction if spends(lease, record) else self._database.session)() as session:
-            await finish_attempt(session, lease, record, retry_delay, log_in_blob=log_in_blob)
+        async with (self._database.transaction if _spends(lease, record) else self._database.session)() as session:
+            await _finish(session, lease, record, retry_delay, log_in_blob=log_in_blob)
 
     async def still_running(self, attempt_ids: Collection[UUID]) -> set[UUID]:
-        rows = await self._database.all(
-            f"SELECT id FROM attempts WHERE id = ANY (CAST(:ids AS uuid[])) AND {STILL_RUNS}",
-            ids=list(attempt_ids),
-        )
-        return {row.id for row in rows}
+        running = select(AttemptRow.id).where(among(AttemptRow.id, attempt_ids), text(STILL_RUNS))
+        return set(await self._database.scalars(running))
+
+
+def _spends(lease: Lease, record: AttemptRecord) -> bool:
+    """Return whether the attempt changes its job's spend, so that `_finish` needs a transaction."""
+    return lease.has_allowance or record.usage is not None
+
+
+async def abandon(session: DbSession, attempt: AttemptRow, reason: str, retry_delay: float) -> Lease:
+    """Finish an attempt that no worker will finish, and return the lease that it had."""
+    has_allowance = attempt.allowance_usd is not None
+    lease = Lease(attempt.job_id, attempt.trial_id, attempt.id, attempt.epoch, attempt.number, has_allowance)
+    record = AttemptRecord.model_validate(attempt.record)
+    record.abandon(reason, attempt.log_size)
+    await _finish(session, lease, record, retry_delay, log_in_blob=False)
+    return lease
+
+
+async def _finish(
+    session: DbSession, lease: Lease, record: AttemptRecord, retry_delay: float, *, log_in_blob: bool
+) -> None:
+    outcome = record.outcome
+    assert outcome is not None
+    ended = await session.fetch(
+        _FINISH,
+        job=lease.job_id,
+        trial=lease.trial_id,
+        attempt=lease.attempt_id,
+        epoch=lease.epoch,
+        record=as_json(record),
+        log_in_blob=log_in_blob,
+        retryable=outcome.retryable,
+        most_free=_most_free(record),
+        state=outcome.state,
+        reward=outcome.reward,
+        rewards=as_json(outcome.rewards),
+        fault=as_json(outcome.fault),
+        delay=backoff(lease.number, retry_delay) + ((outcome.fault and outcome.fault.retry_after_sec) or 0),
+    )
+    if not ended:
+        raise LeaseLostError
+    if _spends(lease, record):
+        await spending.charge(session, lease.job_id, record, ended[0].allowance_usd)
+
+
+def _most_free(record: AttemptRecord) -> int:
+    """Return how many attempts that end like this one do not count against `max_attempts`."""
+    fault = record.outcome.fault if record.outcome else None
+    if fault and fault.is_full_disk and not record.agent_ran:
+        return _FREE_FOR_FULL_DISK
+    return _FREE_FOR_RATE_LIMIT if fault and fault.is_rate_limit else 0
+
+
+async def fail_over(database: Database, window: float, retry_delay: float, only_job: UUID | None) -> list[Lease]:
+    """End a batch of attempts whose leases expired `window` seconds ago, and return those leases."""
+    # No worker could renew while Postgres was down, so the window starts again when it is back.
+    expired = func.greatest(AttemptRow.lease_expires_at, func.pg_postmaster_start_time()) < from_now(-window)
+    abandoned = (AttemptRow.finished_at.is_(None), expired, matches(AttemptRow.job_id, only_job))
+    candidates = await database.all(select(AttemptRow.id, AttemptRow.job_id).where(*abandoned).limit(_BATCH))
+    taken = []
+    for attempt_id, job_id in candidates:
+        async with database.transaction() as session:
+            await lock_job(session, job_id)
+            still = for_no_key_update(select(AttemptRow).where(AttemptRow.id == attempt_id, *abandoned))
+            if attempt := await session.scalar(still):
+                reason = f"the worker {attempt.worker} stopped renewing its lease"
+                taken.append(await abandon(session, attempt, reason, retry_delay))
+    return taken

@@ -1,4 +1,4 @@
-"""Accepts and reads jobs.
+"""Accepts, reads and changes jobs.
 
 A job's row holds its counts, so reading them never counts trials. Whatever changes a trial's state
 locks the job's row first, which also makes the job's concurrency limit exact.
@@ -11,30 +11,57 @@ from dataclasses import dataclass
 from fractions import Fraction
 from uuid import UUID, uuid4
 
+import sqlalchemy as sa
+from sqlalchemy import func, select, update
+from sqlalchemy.dialects.postgresql import insert
+
 from trialyard.domain.errors import ConflictError, Finding, NotFoundError
 from trialyard.domain.jobs.pins import JobSecrets, Pin, Setup
-from trialyard.domain.jobs.request import JobRequest, JobState
+from trialyard.domain.jobs.request import JobChange, JobRequest, JobState
 from trialyard.domain.jobs.sizes import Size, largest
 from trialyard.domain.resources import Counts, Job, JobScore, Page
 from trialyard.domain.statistics.intervals import finite
+from trialyard.domain.values import plural
 from trialyard.store.access.vault import Vault
-from trialyard.store.postgres import notifier
-from trialyard.store.postgres.database import LONG, Database, Record, Session, as_json, page
-from trialyard.store.queue.spending import CAN_AFFORD_ONE
-from trialyard.store.queue.waiting import WORKERS_FOR_JOB, why_waiting
+from trialyard.store.benchmarks.versions import lock_version
+from trialyard.store.postgres import notifier, sql
+from trialyard.store.postgres.database import LONG, AnyRow, Database, DbSession, page
+from trialyard.store.queue.leases import IS_QUEUED
+from trialyard.store.queue.spending import CAN_AFFORD_ONE, CANCELLABLE
+from trialyard.store.tables import EvaluationRow, JobRow, SampleRow, TaskRow, TrialRow
+
+# Read with the job, and only while it has something queued. Alike workers count once.
+_WORKERS = """CASE WHEN queued > 0 THEN (
+    SELECT jsonb_agg(DISTINCT jsonb_build_object('capacity', capacity, 'problem', problem, 'draining', draining,
+        'allows_agent', host_agent IS NULL OR host_agent = ANY (host_agents),
+        'has_key', secret_key_id IS NULL OR secret_key_id = ANY (secret_key_ids)))
+    FROM workers WHERE lost_at >= now() AND coalesce(only_job, jobs.id) = jobs.id) END"""
 
 _WORTH_ANALYZING = 1000
-_SELECT = f"""SELECT jobs.id, jobs.seq, jobs.name, jobs.state, evaluation_id, pin, secret_names, priority, concurrency,
-        max_attempts, cancel_requested, jobs.warnings, total, queued, running, graded, ungraded, cancelled,
-        jobs.created_at, started_at, jobs.finished_at, request_digest, request_secrets, deadline_at, cancel_reason,
-        retry_of, files_expired, sizes, max_cost_usd, CASE WHEN NOT unpriced THEN priced_usd END AS cost_usd,
-        host_agent, scored, correct, reward_sum, throttle, {CAN_AFFORD_ONE} AS can_afford_one,
-        {WORKERS_FOR_JOB} AS workers
-    FROM jobs JOIN evaluations ON evaluations.id = evaluation_id"""
+_SELECT = select(
+    *(each for each in JobRow.__table__.c if each.key in {*Job.model_fields, *Counts.model_fields}),
+    *(JobRow.seq, JobRow.request_digest, JobRow.request_secrets, JobRow.scored, JobRow.correct, JobRow.reward_sum),
+    *(JobRow.sizes, JobRow.host_agent, JobRow.throttle),
+    EvaluationRow.pin,
+    sa.case((~JobRow.unpriced, JobRow.priced_usd)).label("cost_usd"),
+    sa.literal_column(CAN_AFFORD_ONE).label("can_afford_one"),
+    sa.literal_column(_WORKERS).label("workers"),
+).join_from(JobRow, EvaluationRow)
+_STATUS = _SELECT.where(JobRow.id == sa.bindparam("id"))
+# What a retry takes over from the job before it, and from its trials and samples.
+_OF_JOB = (JobRow.name, JobRow.priority, JobRow.concurrency, JobRow.max_attempts, JobRow.setup, JobRow.host_agent)
+_OF_PLAN = (JobRow.secret_names, JobRow.warnings, JobRow.sizes, JobRow.max_cost_usd, JobRow.max_trial_cost_usd)
+_OF_SCORE = (JobRow.total, JobRow.graded, JobRow.scored, JobRow.correct, JobRow.reward_sum)
+_OF_EVALUATION = (EvaluationRow.name, EvaluationRow.benchmark, EvaluationRow.version_id, EvaluationRow.pin)
+_OF_TRIAL = (TrialRow.position, TrialRow.task_id, TrialRow.rollout, TrialRow.cpus, TrialRow.memory_mb)
+_OF_GRADED = (*_OF_TRIAL, TrialRow.state, TrialRow.reward, TrialRow.rewards, TrialRow.fault, TrialRow.finished_at)
+_OF_SAMPLE = (SampleRow.position, SampleRow.task, SampleRow.rollout, SampleRow.state, SampleRow.reward)
 
 
 @dataclass(frozen=True)
 class NewJob:
+    """A planned job that is ready to be stored."""
+
     request: JobRequest
     pin: Pin
     setup: Setup
@@ -49,22 +76,24 @@ class _KeyTakenError(Exception):
     """Rolls back a job that lost the race for its idempotency key."""
 
 
-async def note_growth(session: Session, trials: int) -> None:
-    """Plans that were made for a small table would read all of it, until autovacuum next comes by."""
+async def _analyze_if_grown(session: DbSession, trials: int) -> None:
+    """Refresh the planner's statistics after a large job. Plans for a small table would read all of it."""
     if trials >= _WORTH_ANALYZING:
-        known = await session.one("SELECT reltuples FROM pg_class WHERE oid = 'trials'::regclass")
+        (known,) = await session.fetch("SELECT reltuples FROM pg_class WHERE oid = 'trials'::regclass")
         if trials > known.reltuples:
-            await session.all("ANALYZE (SKIP_LOCKED) trials (id, job_id, position, state, not_before, cpus, memory_mb)")
+            await session.fetch(
+                "ANALYZE (SKIP_LOCKED) trials (id, job_id, position, state, not_before, cpus, memory_mb)"
+            )
 
 
 def _digest(request: JobRequest) -> str:
-    """Defaults are left out, so that a field added by a later release changes no digest."""
+    """Hash a request. Defaults are left out, so that a field added by a later release changes no digest."""
     plain = request.model_dump(mode="json", exclude={"env", "secrets"}, exclude_defaults=True)
     return _sha256([plain, request.plain_env])
 
 
 def _secrets_digest(request: JobRequest) -> dict[str, str]:
-    """Stored encrypted: a plain one could be guessed against, and a keyed one could not be moved to a new key."""
+    """Hash a request's secrets. This is stored encrypted: plain, it could be guessed against; keyed, not rotated."""
     return {"sha256": _sha256(request.all_secrets)} if request.all_secrets else {}
 
 
@@ -73,12 +102,15 @@ def _sha256(value: object) -> str:
 
 
 class Jobs:
+    """Stores new jobs with their trials, and reads jobs."""
+
     def __init__(self, database: Database, vault: Vault) -> None:
         self._database = database
         self._vault = vault
 
     async def repeat_of(self, idempotency_key: str, request: JobRequest) -> Job | None:
-        row = await self._database.first(f"{_SELECT} WHERE idempotency_key = :key", key=idempotency_key)
+        """Return the job that was created under this key, if any. Raises if it was for another request."""
+        row = await self._database.first(_SELECT.where(JobRow.idempotency_key == idempotency_key))
         if row is not None and (
             row.request_digest != _digest(request)
             or self._vault.decrypt(row.request_secrets) != _secrets_digest(request)
@@ -95,86 +127,61 @@ class Jobs:
             raise ConflictError("The job with this Idempotency-Key has just been deleted") from None
 
     async def _insert(self, new: NewJob, idempotency_key: str | None) -> Job:
-        request, job_id = new.request, uuid4()
-        secrets = self._vault.encrypt(new.secrets.to_stored())
-        digest = _digest(request) if idempotency_key else None
-        request_secrets = self._vault.encrypt(_secrets_digest(request)) if idempotency_key else None
-        sizes = new.sizes.values()
+        request, pin, sizes = new.request, new.pin, new.sizes.values()
+        job_id, evaluation_id, total = uuid4(), uuid4(), len(sizes) * request.rollouts
+        evaluation = insert(EvaluationRow).values(id=evaluation_id, name=request.name, traceparent=new.traceparent)
+        evaluation = evaluation.values(pin=pin, benchmark=pin.benchmark.name, version_id=pin.benchmark.version_id)
+        job = insert(JobRow).values(
+            **request.model_dump(include={"name", "priority", "concurrency", "max_attempts"}),
+            id=job_id,
+            evaluation_id=evaluation_id,
+            secrets=self._vault.encrypt(new.secrets.to_stored()),
+            secret_names=sorted(new.secrets.variables),
+            warnings=new.warnings,
+            idempotency_key=idempotency_key,
+            request_digest=_digest(request) if idempotency_key else None,
+            request_secrets=self._vault.encrypt(_secrets_digest(request)) if idempotency_key else None,
+            total=total,
+            queued=total,
+            sizes=largest(set(sizes)),
+            deadline_at=sql.from_now(request.deadline_sec),
+            setup=new.setup,
+            host_agent=pin.agent.name if new.setup.profile.on_host else None,
+            max_cost_usd=new.setup.max_cost_usd,
+            max_trial_cost_usd=pin.overrides.max_trial_cost_usd,
+        )
+        job = job.add_cte(evaluation.cte()).on_conflict_do_nothing(index_elements=[JobRow.idempotency_key])
+        task = sql.unnest(
+            task_id=sql.array_of(new.sizes, sa.BigInteger),
+            cpus=sql.array_of((size.cpus for size in sizes), sa.Double),
+            memory_mb=sql.array_of((size.memory_mb for size in sizes), sa.Integer),
+        )
+        rollout = func.generate_series(0, request.rollouts - 1).column_valued("rollout", joins_implicitly=True)
+        trials = select(rollout.label("rollout"), task.c.task_id, task.c.cpus, task.c.memory_mb)
+        # Rollout by rollout, so that a job that is stopped early has covered every task.
+        position = rollout * len(sizes) + task.c.place - 1
         async with self._database.transaction(LONG) as session:
-            version = new.pin.benchmark.version_id
-            if not await session.all("SELECT id FROM versions WHERE id = :id FOR KEY SHARE", id=version):
-                raise ConflictError("The version has just been deleted")
-            inserted = await session.first(
-                """WITH evaluation AS (
-                       INSERT INTO evaluations (id, name, benchmark, version_id, pin, traceparent)
-                       VALUES (gen_random_uuid(), :name, :benchmark, :version, CAST(:pin AS json), :traceparent)
-                       RETURNING id)
-                   INSERT INTO jobs (id, name, evaluation_id, priority, concurrency, max_attempts, secrets,
-                                     secret_names, warnings, idempotency_key, request_digest, total, queued,
-                                     sizes, deadline_at, request_secrets, setup, host_agent, max_cost_usd,
-                                     max_trial_cost_usd)
-                   SELECT :id, :name, evaluation.id, :priority, :concurrency, :max_attempts, :secrets,
-                          :secret_names, CAST(:warnings AS json), :key, :digest, :total, :total,
-                          CAST(:sizes AS json), now() + make_interval(secs => :deadline), :request_secrets,
-                          CAST(:setup AS json), :host_agent, :max_cost, :max_trial_cost
-                   FROM evaluation
-                   ON CONFLICT (idempotency_key) DO NOTHING RETURNING id""",
-                benchmark=new.pin.benchmark.name,
-                version=version,
-                traceparent=new.traceparent,
-                pin=as_json(new.pin),
-                id=job_id,
-                name=request.name,
-                priority=request.priority,
-                concurrency=request.concurrency,
-                max_attempts=request.max_attempts,
-                secrets=secrets,
-                request_secrets=request_secrets,
-                secret_names=sorted(new.secrets.variables),
-                warnings=as_json(new.warnings),
-                key=idempotency_key,
-                digest=digest,
-                total=len(sizes) * request.rollouts,
-                sizes=as_json(largest(set(sizes))),
-                deadline=request.deadline_sec,
-                setup=as_json(new.setup),
-                host_agent=new.pin.agent.name if new.setup.profile.on_host else None,
-                max_cost=new.setup.max_cost_usd,
-                max_trial_cost=new.pin.overrides.max_trial_cost_usd,
-            )
-            if inserted is None:
+            await lock_version(session, pin.benchmark.version_id)
+            if not await session.scalar(job.returning(JobRow.id)):
                 raise _KeyTakenError
-            # Rollout by rollout, so that a job that is stopped early has covered every task.
-            await session.all(
-                """INSERT INTO trials (job_id, position, task_id, rollout, cpus, memory_mb)
-                   SELECT :job, rollout * CAST(:count AS integer) + place - 1, task_id, rollout, cpus, memory_mb
-                   FROM generate_series(0, CAST(:rollouts AS integer) - 1) AS rollout,
-                        unnest(CAST(:tasks AS bigint[]), CAST(:cpus AS float8[]), CAST(:memory AS integer[]))
-                            WITH ORDINALITY AS task (task_id, cpus, memory_mb, place)""",
-                job=job_id,
-                count=len(sizes),
-                rollouts=request.rollouts,
-                tasks=list(new.sizes),
-                cpus=[size.cpus for size in sizes],
-                memory=[size.memory_mb for size in sizes],
-            )
-            await note_growth(session, len(sizes) * request.rollouts)
+            await session.execute(sql.insert_from(TrialRow, trials, job_id=job_id, position=position))
+            await _analyze_if_grown(session, total)
             await session.notify(notifier.WORK)
-            row = await session.one(f"{_SELECT} WHERE jobs.id = :id", id=job_id)
+            (row,) = await session.fetch(_STATUS, id=job_id)
         return await self._job(row)
 
     async def get(self, job_id: UUID) -> Job:
-        row = await self._database.first(f"{_SELECT} WHERE jobs.id = :id", id=job_id)
-        if row is None:
-            raise NotFoundError(f"There is no job {job_id}")
-        return await self._job(row)
+        if rows := await self._database.fetch(_STATUS, id=job_id):
+            return await self._job(rows[0])
+        raise NotFoundError(f"There is no job {job_id}")
 
     async def setup_of(self, job_id: UUID) -> tuple[Setup, bytes | None]:
-        """With its encrypted secrets."""
-        row = await self._database.first("SELECT setup::text, secrets FROM jobs WHERE id = :id", id=job_id)
-        if row is None:
-            raise NotFoundError(f"There is no job {job_id}")
-        return Setup.model_validate_json(row.setup), row.secrets
+        """Return a job's setup and its encrypted secrets."""
+        if row := await self._database.first(
+            select(sql.as_text(JobRow.setup), JobRow.secrets).where(JobRow.id == job_id)
+        ):
+            return Setup.model_validate_json(row[0]), row[1]
+        raise NotFoundError(f"There is no job {job_id}")
 
     async def page(
         self,
@@ -186,25 +193,126 @@ class Jobs:
         agent: str | None = None,
         search: str | None = None,
     ) -> Page[Job]:
-        """Newest first."""
-        rows = await self._database.all(
-            f"""{_SELECT} WHERE jobs.seq < coalesce(CAST(:before AS bigint), 9223372036854775807)
-                    AND jobs.state = coalesce(:state, jobs.state) AND benchmark = coalesce(:benchmark, benchmark)
-                    AND (CAST(:agent AS text) IS NULL OR pin #>> '{{agent,name}}' = :agent)
-                    AND (CAST(:search AS text) IS NULL OR strpos(lower(concat_ws(' ', jobs.name, jobs.id,
-                        concat_ws('/', pin #>> '{{model,provider}}', pin #>> '{{model,name}}'))), lower(:search)) > 0)
-                ORDER BY jobs.seq DESC LIMIT :limit""",
-            state=state,
-            benchmark=benchmark,
-            agent=agent,
-            search=search,
-            before=before,
-            limit=limit + 1,
-        )
+        """List jobs, newest first. `search` looks in a job's name, id and model."""
+        pin = EvaluationRow.pin
+        query = _SELECT.where(sql.matches(JobRow.state, state), sql.matches(EvaluationRow.benchmark, benchmark))
+        query = query.where(sql.matches(sql.json_text(pin, "agent", "name"), agent), sql.below(JobRow.seq, before))
+        if search is not None:
+            model = func.concat_ws("/", sql.json_text(pin, "model", "provider"), sql.json_text(pin, "model", "name"))
+            query = query.where(sql.contains(func.concat_ws(" ", JobRow.name, JobRow.id, model), search))
+        rows = await self._database.all(query.order_by(JobRow.seq.desc()).limit(limit + 1))
         return page([await self._job(row) for row in rows], [row.seq for row in rows], limit)
 
-    async def _job(self, row: Record) -> Job:
-        fields = dict(row)
+    async def _job(self, row: AnyRow) -> Job:
+        fields = row._asdict()
         mean = finite(Fraction(row.reward_sum) / row.scored) if row.scored else None
         score = JobScore(graded=row.scored, correct=row.correct, avg_reward=mean)
-        return Job(**fields, counts=Counts(**fields), score=score, waiting=await why_waiting(self._database, row))
+        return Job(**fields, counts=Counts(**fields), score=score, waiting=await _why_waiting(self._database, row))
+
+
+async def _why_waiting(database: Database, job: AnyRow) -> str | None:
+    """Say why a job's queued trials cannot start, where the reason is more than a busy queue."""
+    if not job.queued or job.cancel_requested:
+        return None
+    if job.state == JobState.PAUSED:
+        return "the job is paused"
+    if not job.workers:
+        return "no worker is running"
+    able = [worker for worker in job.workers if worker["has_key"]]
+    if not able:
+        return "no worker has the secret_key that this job's secrets were encrypted with"
+    if not (able := [worker for worker in able if worker["allows_agent"]]):
+        return f"no worker has {job.host_agent} in its host_agents setting"
+    if job.throttle and job.running >= job.throttle:
+        return f"the provider is limiting requests, so {plural(job.throttle, 'trial')} may run at once"
+    if not job.can_afford_one:
+        return "what is left of max_cost_usd is reserved for the trials that run"
+    taking = [worker for worker in able if not worker["draining"]]
+    if not taking:
+        return "every worker is draining"
+    if all(worker["problem"] for worker in taking):
+        return f"no worker can claim: {taking[0]['problem']}"
+    capacities = [Size(**worker["capacity"]) for worker in taking if worker["capacity"]]
+    if not capacities or all(any(Size(**size).fits(room) for room in capacities) for size in job.sizes):
+        return None
+    # The largest tasks may have run already, on a worker that has since gone.
+    needs = TrialRow.cpus, TrialRow.memory_mb
+    fits = sa.or_(
+        *(sa.and_(TrialRow.cpus <= room.cpus, TrialRow.memory_mb <= sql.bigint(room.memory_mb)) for room in capacities)
+    )
+    queued = select(TaskRow.name, *needs).where(TaskRow.id == TrialRow.task_id, TrialRow.job_id == job.id, IS_QUEUED)
+    if (too_large := await database.first(queued.where(~fits).order_by(TrialRow.position).limit(1))) is None:
+        return None
+    name, cpus, memory_mb = too_large
+    roomiest = max(capacities, key=lambda room: (room.memory_mb, room.cpus))
+    return f"no worker can fit {name}, which needs {Size(cpus=cpus, memory_mb=memory_mb)}; the largest has {roomiest}"
+
+
+class JobControl:
+    """Cancels, pauses, resumes, changes and retries jobs. Each is safe to repeat."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def cancel(self, job_id: UUID) -> None:
+        """Mark a job as cancelled. Workers then stop its running trials, and a harvester ends the queued ones."""
+        await self._cancel("requested", JobRow.id == job_id)
+
+    async def cancel_overdue(self, only_job: UUID | None) -> None:
+        overdue = sa.and_(JobRow.finished_at.is_(None), JobRow.deadline_at <= func.now())
+        await self._cancel("deadline", overdue, sql.matches(JobRow.id, only_job))
+
+    async def pause(self, job_id: UUID) -> None:
+        """Start no more trials. Running ones go on: freezing an agent would cost it its budget."""
+        unfinished = update(JobRow).where(JobRow.id == job_id, JobRow.finished_at.is_(None))
+        await self._database.execute(unfinished.values(state="paused"))
+
+    async def resume(self, job_id: UUID) -> None:
+        paused = update(JobRow).where(JobRow.id == job_id, JobRow.state == "paused")
+        state = sa.case((JobRow.started_at.is_(None), "queued"), else_="running")
+        await self._update(paused.values(state=state), notifier.WORK)
+
+    async def change(self, job_id: UUID, change: JobChange) -> None:
+        if given := change.model_dump(exclude_unset=True):
+            await self._update(update(JobRow).where(JobRow.id == job_id).values(given), notifier.WORK)
+
+    async def _cancel(self, reason: str, *which: sql.Condition) -> None:
+        cancelling = update(JobRow).where(CANCELLABLE, *which).values(cancel_reason=reason)
+        await self._update(cancelling, notifier.CANCEL, notifier.HARVEST)
+
+    async def _update(self, statement: sa.Update, *topics: str) -> None:
+        async with self._database.session() as session:
+            if await session.count_changed(statement):
+                await session.notify(*topics)
+
+    async def retry(self, job_id: UUID, secrets: bytes | None, traceparent: str | None = None) -> tuple[UUID, bool]:
+        """Make a job that keeps this one's graded trials and runs the rest. Returns its id, and whether it is new."""
+        async with self._database.transaction(LONG) as session:
+            job = await session.scalar(select(JobRow).where(JobRow.id == job_id).with_for_update())
+            if job is None:
+                raise NotFoundError(f"There is no job {job_id}")
+            if job.finished_at is None:
+                raise ConflictError("The job has not ended; wait for it, or cancel it first")
+            if earlier := await session.scalar(select(JobRow.id).where(JobRow.retry_of == job_id)):
+                return earlier, False
+            new_id, evaluation_id = uuid4(), uuid4()
+            evaluation = select(*_OF_EVALUATION).where(EvaluationRow.id == job.evaluation_id)
+            old = select(*_OF_JOB, *_OF_PLAN, *_OF_SCORE).where(JobRow.id == job_id)
+            ids = {"id": new_id, "retry_of": job_id, "evaluation_id": evaluation_id}
+            counts = {"queued": job.total - job.graded, "harvested": job.graded}
+            deadline_at = func.now() + (JobRow.deadline_at - JobRow.created_at)
+            own, graded = TrialRow.job_id == job_id, TrialRow.state == "graded"
+            kept_from = func.coalesce(TrialRow.kept_from, TrialRow.id)
+            samples = select(*_OF_SAMPLE, SampleRow.rewards, SampleRow.info).where(SampleRow.state == "graded")
+            samples = samples.where(SampleRow.evaluation_id == job.evaluation_id)
+            for copy in (
+                sql.insert_from(EvaluationRow, evaluation, id=evaluation_id, traceparent=traceparent),
+                sql.insert_from(JobRow, old, **ids, **counts, secrets=secrets, deadline_at=deadline_at),
+                sql.insert_from(TrialRow, select(*_OF_TRIAL).where(own, ~graded), job_id=new_id),
+                sql.insert_from(TrialRow, select(*_OF_GRADED).where(own, graded), job_id=new_id, kept_from=kept_from),
+                sql.insert_from(SampleRow, samples, evaluation_id=evaluation_id),
+            ):
+                await session.execute(copy)
+            await _analyze_if_grown(session, job.total)
+            await session.notify(notifier.WORK, notifier.HARVEST)
+            return new_id, True

@@ -5,14 +5,19 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from uuid import UUID
 
+from sqlalchemy import literal_column
+
 from trialyard.domain.attempts.record import AttemptRecord, Engine
 from trialyard.domain.jobs.pins import Pin, Setup
 from trialyard.domain.jobs.sizes import Size
 from trialyard.domain.tasks.task import Task
 from trialyard.store.postgres.database import Record
+from trialyard.store.tables import TrialRow
 
 # The order of `position`, but one that only the index of queued trials has. The other would go through the ended ones.
 QUEUE_ORDER = "ORDER BY rollout, position"
+# Not a parameter, so that a prepared plan can use that index.
+IS_QUEUED = TrialRow.state == literal_column("'queued'")
 # For a look-up by id. With `IS NULL`, Postgres may go through the index of all running attempts instead.
 STILL_RUNS = "num_nulls(attempts.finished_at) = 1"
 FENCE = f"id = :attempt AND epoch = :epoch AND {STILL_RUNS}"
@@ -24,6 +29,8 @@ _parsed_setup = lru_cache(64)(Setup.model_validate_json)
 
 @dataclass(frozen=True)
 class Claimant:
+    """A worker as the queue sees it when it claims, renews or adopts attempts."""
+
     id: UUID
     name: str
     engine: Engine
@@ -37,6 +44,8 @@ class Claimant:
 
 @dataclass(frozen=True)
 class Lease:
+    """A worker's right to change one attempt. It is void once the attempt has another epoch."""
+
     job_id: UUID
     trial_id: UUID
     attempt_id: UUID
@@ -47,6 +56,8 @@ class Lease:
 
 @dataclass(frozen=True)
 class TaskLocation:
+    """Where a task's files are in its version's bundle."""
+
     version_id: UUID
     path: str
     digest: str
@@ -56,6 +67,8 @@ class TaskLocation:
 
 @dataclass(frozen=True)
 class Claim:
+    """A leased attempt, with all that a worker needs to run it."""
+
     lease: Lease
     pin: Pin
     setup: Setup
@@ -76,7 +89,7 @@ class LeaseLostError(Exception):
 
 
 def select_claims(attempts: str) -> str:
-    """The end of a statement whose CTE of that name returns whole attempts."""
+    """Return the SELECT that ends a statement whose CTE of that name returns whole attempts."""
     return f"""SELECT held.id, held.job_id, trial_id, epoch, number, record::text, log_size, crashes_without_progress,
             pin::text, setup::text, allowance_usd, secrets, token_key_id, cancel_requested,
             name, spec::text, version_id, path, digest, bundle_offset, bundle_size

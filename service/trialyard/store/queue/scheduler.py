@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from uuid import UUID
 
+from sqlalchemy import select, text
+
 from trialyard.domain.attempts.record import AttemptRecord
 from trialyard.domain.jobs.sizes import CPU_TOLERANCE
-from trialyard.store.postgres.database import Database, Record, Session, as_json
+from trialyard.store.postgres.database import Database, DbSession, Record, as_json
 from trialyard.store.queue import spending
 from trialyard.store.queue.leases import NEW_LEASE, QUEUE_ORDER, Claim, Claimant, select_claims, to_claims
+from trialyard.store.tables import JobRow
 
 _CANDIDATES = 32
 _ROOM = "least(concurrency, throttle, total) - running"
@@ -65,12 +68,14 @@ _START = f"""WITH job AS (SELECT {_ROOM} AS room FROM jobs WHERE id = :job AND {
 
 
 class Scheduler:
+    """Claims queued trials for workers."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     async def claim(self, claimant: Claimant, slots: int) -> list[Claim]:
         """Start up to `slots` attempts, all of one job."""
-        jobs = await self._database.all(
+        jobs = await self._database.fetch(
             _JOBS,
             only_job=claimant.only_job,
             worker=claimant.id,
@@ -78,14 +83,14 @@ class Scheduler:
             host_agents=claimant.host_agents,
             **dict(claimant.capacity),
         )
-        room_is_promised = False
+        room_is_reserved = False
         for index, job in enumerate(jobs):
-            if job.sized and room_is_promised:
+            if job.sized and room_is_reserved:
                 continue
             if claims := await self._claim_of(job, claimant, _share(jobs[index:], slots)):
                 return to_claims(claims)
             # Room that comes free is kept for the trial whose turn it is, or small ones would starve it.
-            room_is_promised |= job.sized and await self._can_start(job.id)
+            room_is_reserved |= job.sized and await self._can_start(job.id)
         return []
 
     async def _claim_of(self, job: Record, claimant: Claimant, count: int) -> Sequence[Record]:
@@ -93,8 +98,8 @@ class Scheduler:
         async with (self._database.session if is_plain else self._database.transaction)() as session:
             if job.sized:
                 # All workers of an engine share its room. This lock comes before the job's.
-                await session.all("SELECT pg_advisory_xact_lock(hashtextextended(:id, 0))", id=claimant.engine.id)
-            return await session.all(
+                await session.lock(claimant.engine.id)
+            return await session.fetch(
                 _START,
                 job=job.id,
                 sized=job.sized,
@@ -109,21 +114,19 @@ class Scheduler:
             )
 
     async def _can_start(self, job_id: UUID) -> bool:
-        return bool(await self._database.all(f"SELECT id FROM jobs WHERE id = :job AND {_CAN_START}", job=job_id))
+        return bool(await self._database.scalar(select(JobRow.id).where(JobRow.id == job_id, text(_CAN_START))))
 
 
 def _share(jobs: Sequence[Record], slots: int) -> int:
-    """No more than brings the first job level with the next, which then gets its turn."""
+    """Return how many slots the first job gets: no more than brings it level with the next."""
     if len(jobs) > 1 and jobs[1].priority == jobs[0].priority:
         return min(slots, max(int(jobs[1].running - jobs[0].running), 1))
     return slots
 
 
-async def _allowances(session: Session, job: Record, count: int) -> list[float | None]:
-    """One for each attempt that the job can afford."""
+async def _allowances(session: DbSession, job: Record, count: int) -> list[float | None]:
+    """Return an allowance for each attempt that the job can afford."""
     if job.max_cost_usd is None:
-        return spending.allowances(job, count)
-    locked = await session.first(
-        "SELECT max_cost_usd, max_trial_cost_usd, committed_usd FROM jobs WHERE id = :job FOR NO KEY UPDATE", job=job.id
-    )
+        return [job.max_trial_cost_usd] * count
+    locked = await spending.lock_job(session, job.id)
     return spending.allowances(locked, count) if locked else []

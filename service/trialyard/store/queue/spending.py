@@ -1,4 +1,4 @@
-"""What an attempt's dealings with its provider do to its job: spend, throttle and halt.
+"""What an attempt's model calls do to its job: they spend its money, throttle it or halt it.
 
 `committed_usd` is what ended attempts were charged plus what running ones are allowed. Every caller
 holds the lock on the job's row.
@@ -6,10 +6,14 @@ holds the lock on the job's row.
 
 from uuid import UUID
 
+from sqlalchemy import and_, select, update
+
 from trialyard.domain.attempts.record import AttemptRecord
 from trialyard.domain.faults import Fault
 from trialyard.store.postgres import notifier
-from trialyard.store.postgres.database import Record, Session
+from trialyard.store.postgres.database import DbSession
+from trialyard.store.postgres.sql import for_no_key_update
+from trialyard.store.tables import AttemptRow, JobRow
 
 # Without a limit for each trial, money is handed out in slices that shrink as it runs out.
 _SLICE = 0.02
@@ -21,12 +25,16 @@ CAN_AFFORD_ONE = f"""(max_cost_usd IS NULL
 _HALTS_AT_ONCE = (401, 402, 404)
 _REJECTIONS_IN_A_ROW = 3
 _FALSE_STARTS_IN_A_ROW = 10
+CANCELLABLE = and_(~JobRow.cancel_requested, JobRow.queued + JobRow.running > 0)
 
 
-def allowances(job: Record, wanted: int) -> list[float | None]:
-    """For as many of `wanted` attempts as the job can afford."""
-    if job.max_cost_usd is None:
-        return [job.max_trial_cost_usd] * wanted
+async def lock_job(session: DbSession, job_id: UUID) -> JobRow | None:
+    return await session.scalar(for_no_key_update(select(JobRow).where(JobRow.id == job_id)))
+
+
+def allowances(job: JobRow, wanted: int) -> list[float | None]:
+    """Return an allowance for as many of `wanted` attempts as a job with a spend limit can afford."""
+    assert job.max_cost_usd is not None
     granted: list[float | None] = []
     left = job.max_cost_usd - job.committed_usd
     while len(granted) < wanted and left >= (job.max_trial_cost_usd or 2 * _TOLERANCE) - _TOLERANCE:
@@ -39,30 +47,26 @@ def _slice(limit: float, left: float) -> float:
     return min(max(_SLICE * left, _LEAST_SLICE * limit), left)
 
 
-async def top_up(session: Session, job: Record, attempt: Record, spent: float) -> float | None:
-    """The attempt's new allowance. If there is no money left, None, and the job is cancelled."""
-    if attempt.allowance_usd > spent:
-        return float(attempt.allowance_usd)
-    left = job.max_cost_usd - job.committed_usd - (spent - attempt.allowance_usd)
+async def top_up(session: DbSession, job: JobRow, attempt_id: UUID, allowance: float, spent: float) -> float | None:
+    """Return the attempt's new allowance. If there is no money left, cancel the job and return None."""
+    if allowance > spent:
+        return allowance
+    assert job.max_cost_usd is not None
+    left = job.max_cost_usd - job.committed_usd - (spent - allowance)
     if left < _TOLERANCE:
         await halt(session, job.id, "spend")
         return None
-    allowance = spent + _slice(job.max_cost_usd, left)
-    await session.all(
-        """WITH raised AS (UPDATE attempts SET allowance_usd = :allowance WHERE id = :attempt)
-           UPDATE jobs SET committed_usd = committed_usd + :more WHERE id = :job""",
-        allowance=allowance,
-        more=allowance - attempt.allowance_usd,
-        attempt=attempt.id,
-        job=job.id,
-    )
-    return allowance
+    raised = spent + _slice(job.max_cost_usd, left)
+    await session.execute(update(AttemptRow).where(AttemptRow.id == attempt_id).values(allowance_usd=raised))
+    committed = JobRow.committed_usd + (raised - allowance)
+    await session.execute(update(JobRow).where(JobRow.id == job.id).values(committed_usd=committed))
+    return raised
 
 
-async def settle(session: Session, job_id: UUID, record: AttemptRecord, allowance: float | None) -> None:
-    """After the attempt's trial has been counted."""
+async def charge(session: DbSession, job_id: UUID, record: AttemptRecord, allowance: float | None) -> None:
+    """Charge a finished attempt to its job, and throttle or halt the job. Its trial must have been counted."""
     usage, fault = record.usage, record.outcome.own_fault if record.outcome else None
-    job = await session.one(
+    (job,) = await session.fetch(
         """UPDATE jobs SET committed_usd = committed_usd + :change, unpriced = unpriced OR :unpriced,
                priced_usd = coalesce(priced_usd + :cost, :cost, priced_usd),
                refusals = CASE WHEN :refused THEN refusals + 1 WHEN :served THEN 0 ELSE refusals END,
@@ -84,7 +88,7 @@ async def settle(session: Session, job_id: UUID, record: AttemptRecord, allowanc
         await halt(session, job_id, "provider")
     elif record.agent_failed_to_start and job.refusals >= _FALSE_STARTS_IN_A_ROW:
         await halt(session, job_id, "agent")
-    await session.all(
+    await session.fetch(
         f"""UPDATE jobs SET cancel_reason = 'spend'
             WHERE id = :job AND NOT cancel_requested AND queued > 0 AND running = 0 AND NOT {CAN_AFFORD_ONE}""",
         job=job_id,
@@ -96,10 +100,6 @@ def _halts(fault: Fault, refusals: int) -> bool:
     return fault.is_rejection and (is_about_job or refusals >= _REJECTIONS_IN_A_ROW)
 
 
-async def halt(session: Session, job_id: UUID, reason: str) -> None:
-    await session.all(
-        "UPDATE jobs SET cancel_reason = :reason WHERE id = :job AND NOT cancel_requested AND queued + running > 0",
-        job=job_id,
-        reason=reason,
-    )
+async def halt(session: DbSession, job_id: UUID, reason: str) -> None:
+    await session.execute(update(JobRow).where(JobRow.id == job_id, CANCELLABLE).values(cancel_reason=reason))
     await session.notify(notifier.CANCEL, notifier.HARVEST)

@@ -3,25 +3,33 @@
 from dataclasses import dataclass
 from uuid import UUID
 
+from sqlalchemy import Select, case, delete, func, select, update
+from sqlalchemy.dialects.postgresql import insert
+
 from trialyard.domain.attempts.record import Engine
 from trialyard.domain.errors import NotFoundError
 from trialyard.domain.jobs.sizes import Size
 from trialyard.domain.resources import Page, QueueDepth, Worker
 from trialyard.store.postgres import notifier
-from trialyard.store.postgres.database import Database, as_json, page
+from trialyard.store.postgres.database import Database, page
+from trialyard.store.postgres.sql import count_of, from_now, json_text, upsert
+from trialyard.store.tables import AttemptRow, JobRow, WorkerRow
 
-_SELECT = """SELECT id, name, problem, slots, engine, capacity, only_job, started_at, seen_at, running, waiting, CASE
-        WHEN lost_at < now() THEN 'lost'
-        WHEN draining THEN CASE WHEN running > 0 THEN 'draining' ELSE 'drained' END
-        WHEN problem IS NOT NULL THEN 'unhealthy'
-        ELSE 'active' END AS state
-    FROM workers, LATERAL (
-        SELECT count(*) AS running FROM attempts WHERE worker_id = workers.id AND finished_at IS NULL) AS held"""
-_ON_ENGINE = "SELECT id FROM workers WHERE lost_at >= now() AND engine ->> 'id' = :engine"
+_RUNNING = count_of(AttemptRow, AttemptRow.worker_id == WorkerRow.id, AttemptRow.finished_at.is_(None))
+_STATE = case(
+    (WorkerRow.lost_at < func.now(), "lost"),
+    (WorkerRow.draining, case((_RUNNING > 0, "draining"), else_="drained")),
+    (WorkerRow.problem.is_not(None), "unhealthy"),
+    else_="active",
+)
+
+_SELECT = select(WorkerRow, _RUNNING.label("running"), _STATE.label("state"))
 
 
 @dataclass(frozen=True)
 class Heartbeat:
+    """What a worker reports about itself each time that it renews its leases."""
+
     id: UUID
     name: str
     slots: int
@@ -36,66 +44,52 @@ class Heartbeat:
 
 
 class Workers:
+    """Records heartbeats, and lists and drains workers."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
     async def report(self, beat: Heartbeat) -> None:
-        await self._database.all(
-            """INSERT INTO workers (id, name, slots, engine, capacity, problem, only_job, secret_key_ids,
-                                    host_agents, waiting, lost_at)
-               VALUES (:id, :name, :slots, CAST(:engine AS json), CAST(:capacity AS json), :problem, :only_job,
-                       :keys, :host_agents, :waiting, now() + make_interval(secs => :lease))
-               ON CONFLICT (id) DO UPDATE SET engine = excluded.engine, capacity = excluded.capacity,
-                   problem = excluded.problem, secret_key_ids = excluded.secret_key_ids,
-                   waiting = excluded.waiting, seen_at = now(), lost_at = excluded.lost_at""",
-            id=beat.id,
-            name=beat.name,
-            slots=beat.slots,
-            engine=as_json(beat.engine),
-            capacity=as_json(beat.capacity),
-            problem=beat.problem,
-            only_job=beat.only_job,
-            keys=beat.secret_key_ids,
-            host_agents=beat.host_agents,
-            waiting=beat.waiting,
-            lease=beat.lease_seconds,
-        )
+        fields = vars(beat) | {"seen_at": func.now(), "lost_at": from_now(beat.lease_seconds)}
+        del fields["lease_seconds"]
+        adding = insert(WorkerRow).values(fields)
+        changing = {name: adding.excluded[name] for name in fields if name != "id"}
+        await self._database.execute(upsert(adding, **changing))
 
     async def queue_depth(self) -> QueueDepth:
-        (row,) = await self._database.all(
-            """SELECT count(*) AS jobs, coalesce(sum(running), 0) AS running,
-                      coalesce(sum(queued) FILTER (WHERE state <> 'paused'), 0) AS queued,
-                      coalesce(sum(queued) FILTER (WHERE state = 'paused'), 0) AS paused
-               FROM jobs WHERE finished_at IS NULL"""
-        )
-        return QueueDepth(**dict(row))
+        queued, paused = func.sum(JobRow.queued), JobRow.state == "paused"
+        sums = select(func.count(), func.sum(JobRow.running), queued.filter(~paused), queued.filter(paused))
+        jobs, running, ready, held = await self._database.one(sums.where(JobRow.finished_at.is_(None)))
+        return QueueDepth(jobs=jobs, running=running or 0, queued=ready or 0, paused=held or 0)
 
     async def page(self, after: UUID | None, limit: int) -> Page[Worker]:
-        rows = await self._database.all(
-            f"{_SELECT} WHERE id > :after ORDER BY id LIMIT :limit", after=after or UUID(int=0), limit=limit + 1
-        )
-        return page([Worker(**dict(row)) for row in rows], [row.id for row in rows], limit)
+        query = _SELECT.where(WorkerRow.id > (after or UUID(int=0))).order_by(WorkerRow.id).limit(limit + 1)
+        found = await self._database.models(Worker, query)
+        return page(found, [each.id for each in found], limit)
 
     async def set_draining(self, worker_id: UUID, *, draining: bool) -> Worker:
         async with self._database.transaction() as session:
-            await session.all("UPDATE workers SET draining = :value WHERE id = :id", id=worker_id, value=draining)
+            await session.execute(update(WorkerRow).where(WorkerRow.id == worker_id).values(draining=draining))
             await session.notify(notifier.WORK)
-            row = await session.first(f"{_SELECT} WHERE id = :id", id=worker_id)
-        if row is None:
-            raise NotFoundError(f"There is no worker {worker_id}")
-        return Worker(**dict(row))
+            if found := await session.models(Worker, _SELECT.where(WorkerRow.id == worker_id)):
+                return found[0]
+        raise NotFoundError(f"There is no worker {worker_id}")
 
     async def is_senior(self, worker_id: UUID, engine_id: str) -> bool:
-        """Whether it is the one worker of its engine that does what two must not do at once."""
-        row = await self._database.first(f"{_ON_ENGINE} ORDER BY started_at, id LIMIT 1", engine=engine_id)
-        return row is not None and row.id == worker_id
+        """Return whether this is its engine's oldest worker, which does what two must not do at once."""
+        return await self._database.scalar(_oldest_on(engine_id)) == worker_id
 
     async def leave(self, worker_id: UUID, engine_id: str) -> bool:
-        """Whether it was the last of its engine. Of several that leave together, only one is."""
+        """Remove a worker, and return whether it was its engine's last. Of several that leave together, one is."""
         async with self._database.transaction() as session:
-            await session.all("SELECT pg_advisory_xact_lock(hashtextextended(:engine, 0))", engine=engine_id)
-            await session.all("DELETE FROM workers WHERE id = :id", id=worker_id)
-            return not await session.all(_ON_ENGINE, engine=engine_id)
+            await session.lock(engine_id)
+            await session.execute(delete(WorkerRow).where(WorkerRow.id == worker_id))
+            return not await session.scalar(_oldest_on(engine_id))
 
     async def forget_lost(self) -> None:
-        await self._database.all("DELETE FROM workers WHERE lost_at < now() - interval '1 hour'")
+        await self._database.execute(delete(WorkerRow).where(WorkerRow.lost_at < from_now(-3600)))
+
+
+def _oldest_on(engine_id: str) -> Select[UUID]:
+    alive = select(WorkerRow.id).where(WorkerRow.lost_at >= func.now(), json_text(WorkerRow.engine, "id") == engine_id)
+    return alive.order_by(WorkerRow.started_at, WorkerRow.id).limit(1)

@@ -28,13 +28,13 @@ logger = structlog.get_logger()
 
 @asynccontextmanager
 async def embedded_cluster(settings: Settings) -> AsyncIterator[str]:
-    """Yields the database URL."""
+    """Keep the cluster running for as long as the block lasts, and yield its URL."""
     layout = _layout(settings)
     layout.root.mkdir(mode=0o700, exist_ok=True)
     url = f"postgresql://{USER}@/postgres?host={quote(str(layout.sockets))}&port=5432&sslmode=disable"
     with (layout.root / "users.lock").open("a") as users:
         try:
-            async with _in_control(layout):
+            async with _control_lock(layout):
                 fcntl.flock(users, fcntl.LOCK_SH)
                 if not await _answers(url):
                     await _start(layout, settings, url)
@@ -44,7 +44,7 @@ async def embedded_cluster(settings: Settings) -> AsyncIterator[str]:
                 keeper.cancel_scope.cancel()
         finally:
             with anyio.move_on_after(START_SECONDS + STOP_SECONDS, shield=True):
-                async with _in_control(layout):
+                async with _control_lock(layout):
                     if _try_lock(users):
                         await _stop(layout, settings)
                     fcntl.flock(users, fcntl.LOCK_UN)
@@ -58,17 +58,17 @@ async def cluster_is_in_use(settings: Settings) -> bool:
     if not has_cluster(settings):
         return False
     layout = _layout(settings)
-    async with _in_control(layout):
+    async with _control_lock(layout):
         with (layout.root / "users.lock").open("a") as users:
             return not _try_lock(users)
 
 
 async def discard_cluster(settings: Settings) -> None:
-    """For one that was made in vain. It stays if another command has begun to use it."""
+    """Delete a cluster that was made for nothing. It stays if another command has begun to use it."""
     layout = _layout(settings)
     if layout.root.is_dir():
         with (layout.root / "users.lock").open("a") as users:
-            async with _in_control(layout):
+            async with _control_lock(layout):
                 if _try_lock(users) and not layout.is_listening():
                     shutil.rmtree(layout.sockets)
                     shutil.rmtree(layout.root)
@@ -79,12 +79,12 @@ def _layout(settings: Settings) -> ClusterLayout:
 
 
 async def _keep_running(layout: ClusterLayout, settings: Settings, url: str) -> None:
-    """Nobody else would start it again after a crash."""
+    """Start the cluster again after a crash, since nothing else would."""
     while True:
         await anyio.sleep(_WATCH_SECONDS)
         try:
             if not layout.is_listening():
-                async with _in_control(layout):
+                async with _control_lock(layout):
                     if not layout.is_listening():
                         logger.warning("postgres.restarting")
                         await _start(layout, settings, url)
@@ -93,7 +93,7 @@ async def _keep_running(layout: ClusterLayout, settings: Settings, url: str) -> 
 
 
 @asynccontextmanager
-async def _in_control(layout: ClusterLayout) -> AsyncIterator[None]:
+async def _control_lock(layout: ClusterLayout) -> AsyncIterator[None]:
     with (layout.root / "control.lock").open("a") as control:
         while not _try_lock(control):  # noqa: ASYNC110
             await anyio.sleep(_POLL_SECONDS)

@@ -31,6 +31,8 @@ exec postgres -D data "$@"
 
 
 class ImageServer:
+    """Starts and stops the cluster as a Docker container."""
+
     def __init__(self, layout: ClusterLayout, settings: Settings) -> None:
         self._layout = layout
         self._settings = settings

@@ -25,6 +25,8 @@ _MAX_SOCKET_FOLDER = 80
 
 @dataclass(frozen=True)
 class ClusterLayout:
+    """The paths of one embedded cluster."""
+
     root: Path
 
     @property
@@ -80,7 +82,10 @@ class ClusterLayout:
 
 
 class Server(Protocol):
+    """A way to run the embedded cluster."""
+
     async def start(self) -> None:
         """Create the cluster if there is none. It need not take connections yet."""
 
-    async def stop(self) -> None: ...
+    async def stop(self) -> None:
+        """Stop the cluster if it is running."""

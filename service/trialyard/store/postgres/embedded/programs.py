@@ -29,7 +29,7 @@ _ENV = {"PATH": "/usr/bin:/bin", "LC_ALL": "C"}
 
 
 async def find_programs(given: Path | None, major_version: str | None) -> Path | None:
-    """The folder of the version that wrote the data, or for a new cluster of the newest."""
+    """Find the programs of the version that wrote the data or, for a new cluster, of the newest version."""
     usual = [folder for pattern in _USUAL_PLACES for folder in glob(pattern)]  # noqa: PTH207
     found: dict[int, Path] = {}
     for folder in [given] if given else map(Path, [*os.get_exec_path(), *usual]):
@@ -41,6 +41,8 @@ async def find_programs(given: Path | None, major_version: str | None) -> Path |
 
 
 class ProgramServer:
+    """Starts and stops the cluster with `initdb` and `pg_ctl`."""
+
     def __init__(self, layout: ClusterLayout, programs: Path) -> None:
         self._layout = layout
         self._programs = programs
@@ -48,7 +50,7 @@ class ProgramServer:
         self._user: tuple[int, int] | None = None
 
     async def can_run(self) -> bool:
-        """Finds a way not to be root."""
+        """Return whether Postgres can run here. It refuses root, so under root this picks another user."""
         if os.getuid() != 0:
             return True
         unshare = shutil.which("unshare")
