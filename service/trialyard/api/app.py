@@ -18,7 +18,6 @@ from trialyard.api.routes import (
     deliveries,
     evaluations,
     health,
-    imports,
     jobs,
     rankings,
     samples,
@@ -71,21 +70,8 @@ def create_app(context: Context) -> FastAPI:
     app.add_middleware(AuthMiddleware, context=context)
     app.add_middleware(SpoolingMiddleware, folder=context.settings.home)
     problems.install(app)
-    for routes in (
-        benchmarks,
-        jobs,
-        trials,
-        evaluations,
-        samples,
-        rankings,
-        imports,
-        deliveries,
-        agents,
-        secrets,
-        workers,
-        sessions,
-        health,
-    ):
+    results = (evaluations, samples, rankings, deliveries)
+    for routes in (benchmarks, jobs, trials, *results, agents, secrets, workers, sessions, health):
         app.include_router(routes.router)
     app.include_router(health.guarded)
     app.router.routes.append(Route(GATEWAY + "{rest:path}", _LazyGateway(context), include_in_schema=False))

@@ -1,5 +1,7 @@
 """Prometheus metrics. Gauges come from Postgres, so every API process reports the whole installation."""
 
+from functools import partial
+
 from prometheus_client import CollectorRegistry, Gauge, Histogram, ProcessCollector, generate_latest
 
 from trialyard.domain.deliveries import DeliveryState
@@ -18,26 +20,21 @@ class PrometheusMetrics:
         self._requests = Histogram(
             "trialyard_http_request_seconds", "Requests served", ["method", "route", "status"], registry=registry
         )
-        self._jobs = Gauge("trialyard_jobs", "Jobs by state", ["state"], registry=registry)
-        self._trials = Gauge("trialyard_trials", "Trials by state", ["state"], registry=registry)
-        self._outbox = Gauge("trialyard_outbox", "Waiting to be harvested or sent", ["kind"], registry=registry)
-        self._failing = Gauge("trialyard_failing_deliveries", "Deliveries to be tried again", registry=registry)
-        self._expired = Gauge("trialyard_expired_leases", "Attempts that no worker holds", registry=registry)
-        self._workers = Gauge("trialyard_active_workers", "Workers that take new trials", registry=registry)
-        self._lost = Gauge("trialyard_lost_workers", "Workers that fell silent in the last hour", registry=registry)
-        self._unhealthy = Gauge("trialyard_unhealthy_workers", "Workers that cannot claim", registry=registry)
-        self._waiting = Gauge("trialyard_waiting_attempts", "Attempts that wait for the cluster", registry=registry)
-        self._startable = Gauge("trialyard_startable_jobs", "Jobs that wait only for a worker", registry=registry)
-        self._last_start = Gauge(
-            "trialyard_last_start_timestamp_seconds", "When an attempt last started, or 0", registry=registry
-        )
-        self._deliveries = Gauge(
-            "trialyard_deliveries", "Deliveries by state", ["destination", "state"], registry=registry
-        )
-        self._wait = Gauge(
-            "trialyard_delivery_wait_seconds", "Age of the oldest on its way", ["destination"], registry=registry
-        )
-        self._enabled = Gauge("trialyard_destination_enabled", "0 if disabled", ["destination"], registry=registry)
+        gauge = partial(Gauge, namespace="trialyard", registry=registry)
+        self._jobs = gauge("jobs", "Jobs by state", ["state"])
+        self._trials = gauge("trials", "Trials by state", ["state"])
+        self._outbox = gauge("outbox", "Waiting to be harvested or sent", ["kind"])
+        self._failing = gauge("failing_deliveries", "Deliveries to be tried again")
+        self._expired = gauge("expired_leases", "Attempts that no worker holds")
+        self._workers = gauge("active_workers", "Workers that take new trials")
+        self._lost = gauge("lost_workers", "Workers that fell silent in the last hour")
+        self._unhealthy = gauge("unhealthy_workers", "Workers that cannot claim")
+        self._waiting = gauge("waiting_attempts", "Attempts that wait for the cluster")
+        self._startable = gauge("startable_jobs", "Jobs that wait only for a worker")
+        self._last_start = gauge("last_start_timestamp_seconds", "When an attempt last started, or 0")
+        self._deliveries = gauge("deliveries", "Deliveries by state", ["destination", "state"])
+        self._wait = gauge("delivery_wait_seconds", "Age of the oldest on its way", ["destination"])
+        self._enabled = gauge("destination_enabled", "0 if disabled", ["destination"])
 
     def observe(self, method: str, route: str, status: int, seconds: float) -> None:
         self._requests.labels(method if method in _METHODS else "other", route, status).observe(seconds)

@@ -1,17 +1,28 @@
-"""Sends large bodies in small chunks, so that a client that is slow, or has left, costs little memory."""
+"""Responses with files and other large bodies. They go in small chunks, so a slow client costs little memory."""
 
 import asyncio
 import tempfile
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, aclosing, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
+from urllib.parse import quote
 
 import anyio
 from fastapi.responses import StreamingResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from trialyard.domain.attempts.record import TRANSCRIPT_FILE, StoredFile
+from trialyard.domain.attempts.stages import StageResult, stage_folder
+from trialyard.domain.resources import Page, TrialFile
 from trialyard.store.blobs import READ_BYTES
+
+TEXT = "text/plain; charset=utf-8"
+# A browser must never run it.
+NO_SCRIPTS = {"Content-Security-Policy": "sandbox; default-src 'none'"}
+BYTES: dict[int | str, dict[str, Any]] = {200: {"content": {"text/plain": {}, "application/octet-stream": {}}}}
+JSON: dict[int | str, dict[str, Any]] = {200: {"content": {"application/json": {}}}}
+_TEXT_SUFFIXES = (".txt", ".log", ".md", ".json", ".jsonl", ".csv")
 
 
 async def streamed(chunks: AsyncIterator[bytes], media_type: str, headers: Mapping[str, str]) -> StreamingResponse:
@@ -88,3 +99,25 @@ class SpoolingMiddleware:
 
 def _body(chunk: bytes, *, more: bool = True) -> Message:
     return {"type": "http.response.body", "body": chunk, "more_body": more}
+
+
+def file_page(files: Sequence[StoredFile], cursor: int | None, limit: int) -> Page[TrialFile]:
+    end = (cursor or 0) + limit
+    items = [TrialFile(**dict(file)) for file in files[cursor:end]]
+    return Page(items=items, next=str(end) if end < len(files) else None)
+
+
+async def file_response(file: StoredFile, chunks: AsyncIterator[bytes]) -> StreamingResponse:
+    media_type = TEXT if file.path.endswith(_TEXT_SUFFIXES) else "application/octet-stream"
+    headers = attachment(file.path.rpartition("/")[2]) | {"Content-Length": str(file.size)}
+    headers |= {"X-Trialyard-Cut": "true"} if file.cut else {}
+    return await streamed(chunks, media_type, headers)
+
+
+def attachment(name: str) -> dict[str, str]:
+    return NO_SCRIPTS | {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}"}
+
+
+def transcript_path(stage: str | None, stages: Sequence[StageResult]) -> str:
+    name = stage or (stages[-1].name if stages else None)
+    return stage_folder(name) + TRANSCRIPT_FILE

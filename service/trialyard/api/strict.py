@@ -72,12 +72,8 @@ def _unexpected_body(body: bytes, parameters: Collection[str]) -> list[Finding]:
         document = body
     if not isinstance(document, dict):
         return [] if document is None else [_finding("body", "this route takes no body")]
-    return [
-        _finding(
-            name, "belongs in the query string" if name in parameters else "unknown field; this route takes no body"
-        )
-        for name in _first(document)
-    ]
+    misplaced, unknown = "belongs in the query string", "unknown field; this route takes no body"
+    return [_finding(name, misplaced if name in parameters else unknown) for name in _first(document)]
 
 
 def _first(names: Iterable[str]) -> list[str]:

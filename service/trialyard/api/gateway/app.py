@@ -5,7 +5,7 @@ from fastapi import FastAPI, Request, Response
 from trialyard.api import problems
 from trialyard.api.context import Context
 from trialyard.api.gateway import environments, ingest, objects, run_configs, runs, versions
-from trialyard.api.gateway.dispatch import NotRunnableError
+from trialyard.api.gateway.run_configs import NotRunnableError
 
 
 def create_gateway(context: Context) -> FastAPI:

@@ -6,8 +6,8 @@ from fastapi import APIRouter, Request
 from pydantic import Field, model_validator
 
 from trialyard.api.context import Ctx, Traceparent
-from trialyard.api.gateway.dispatch import run_on_push
 from trialyard.api.gateway.objects import content_hash_of, ensure_archive, signed_url
+from trialyard.api.gateway.run_configs import run_on_push
 from trialyard.api.gateway.wire import CONTAINERS, SUBMIT, Body, JsonObject, Name, Slug, as_uuid, id_of, read_large
 from trialyard.domain.errors import NotFoundError, TooLargeError
 from trialyard.domain.values import Text

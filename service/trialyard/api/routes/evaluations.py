@@ -1,24 +1,30 @@
-"""Evaluations, and their exports."""
+"""Evaluations, with their imports and exports."""
 
 import re
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Annotated, Literal
 from uuid import UUID
 
-from fastapi import Query
+from fastapi import Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from trialyard.api.context import Ctx, Cursor, Limit, guarded_router, require_scope
-from trialyard.api.files import attachment
-from trialyard.api.streams import streamed
+from trialyard.api.context import ARCHIVE_BODY, Ctx, Cursor, Limit, Traceparent, guarded_router, require_scope
+from trialyard.api.streams import attachment, streamed
+from trialyard.api.uploads import read_upload, receive, spool
+from trialyard.domain.attempts.rewards import RewardKey
 from trialyard.domain.errors import Finding, InvalidError
 from trialyard.domain.evaluations.evaluation import Evaluation
 from trialyard.domain.jobs.request import BENCHMARK_NAME
 from trialyard.domain.resources import Page, Scope
+from trialyard.domain.tasks.versions import REF
 from trialyard.domain.values import Text
+from trialyard.formats.archives.reader import ArchiveLimits
 from trialyard.formats.exports.job_folder import FolderPaths
 from trialyard.formats.exports.tables import csv_heading, csv_rows, json_lines
+from trialyard.formats.imports.upload import ExtractedJob, extract
 from trialyard.harvest.exporter import export_job_folder, export_table
+from trialyard.settings import MIB
 
 _MEDIA_TYPES = {"harbor": "application/x-tar", "jsonl": "application/jsonl", "csv": "text/csv"}
 
@@ -28,6 +34,15 @@ _Benchmark = Annotated[str | None, Query(pattern=BENCHMARK_NAME)]
 _Format = Annotated[Literal["harbor", "jsonl", "csv"], Query(alias="format")]
 _Folder = Annotated[Text | None, Query(max_length=4096, description="For `harbor`: the path it will be unpacked to.")]
 _Tasks = Annotated[Text | None, Query(max_length=4096, description="For `harbor`: where the tasks are.")]
+_MAX_FILES = 2_000_000
+_BenchmarkRef = Annotated[
+    str,
+    Query(
+        pattern=f"{BENCHMARK_NAME[:-1]}(@{REF[1:-1]})?$",
+        description="`name@ref` pins it. A bare `name` is pinned only if the tasks' checksums show the version.",
+    ),
+]
+_Label = Annotated[Text | None, Query(min_length=1, max_length=200, description="Default: the job's name.")]
 
 
 @router.get("/evaluations")
@@ -75,3 +90,37 @@ async def export_evaluation(
         chunks = export_table(store, evaluation, b"", json_lines)
     headers = attachment(f"{name}.{'tar' if form == 'harbor' else form}")
     return await streamed(chunks, _MEDIA_TYPES[form], headers)
+
+
+@router.post(
+    "/imports",
+    status_code=201,
+    dependencies=[require_scope(Scope.SUBMIT)],
+    responses={200: {"model": Page[Evaluation], "description": "This had been imported before"}},
+    openapi_extra=ARCHIVE_BODY,
+)
+async def import_job_folder(
+    benchmark: _BenchmarkRef,
+    request: Request,
+    response: Response,
+    context: Ctx,
+    traceparent: Traceparent,
+    name: _Label = None,
+    ignore_checksums: Annotated[bool, Query(description="Pin it even if the tasks' checksums differ.")] = False,
+    reward_key: Annotated[RewardKey | None, Query(description="The key of the rewards that is the score.")] = None,
+) -> Page[Evaluation]:
+    """Upload a tar, tar.gz or zip of a Harbor or Pier job folder. Each agent and model in it is one evaluation."""
+    from trialyard.harvest.importer import ImportRequest, import_job
+
+    store, (benchmark, _, ref) = context.store, benchmark.partition("@")
+    version = await store.versions.resolve(benchmark, ref) if ref else None
+    wanted = ImportRequest(benchmark, version, ignore_checksums, reward_key, name, traceparent)
+    settings = context.settings
+    with spool(settings) as upload, spool(settings) as files, spool(settings) as listing:
+        await receive(request, upload)
+        extracted, limits = ExtractedJob(files, listing), ArchiveLimits(settings.max_import_mb * MIB, _MAX_FILES)
+        await read_upload(request, context, upload, partial(extract, upload, limits, extracted))
+        async with context.importing:
+            imported = await import_job(extracted, wanted, store, settings)
+    response.status_code = 201 if any(created for _, created in imported) else 200
+    return Page(items=[await store.evaluations.get(evaluation_id) for evaluation_id, _ in imported], next=None)

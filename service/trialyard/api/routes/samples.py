@@ -7,8 +7,7 @@ from fastapi import Path, Response
 from fastapi.responses import StreamingResponse
 
 from trialyard.api.context import MAX_PAGE, Context, Ctx, Cursor, Limit, guarded_router
-from trialyard.api.files import BYTES, JSON, NO_SCRIPTS, file_page, file_response, transcript_path
-from trialyard.api.streams import streamed
+from trialyard.api.streams import BYTES, JSON, NO_SCRIPTS, file_page, file_response, streamed, transcript_path
 from trialyard.domain.errors import NotFoundError
 from trialyard.domain.evaluations.episodes import Episode
 from trialyard.domain.evaluations.evaluation import Sample

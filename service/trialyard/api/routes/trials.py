@@ -9,8 +9,7 @@ from fastapi import Query, Response
 from fastapi.responses import StreamingResponse
 
 from trialyard.api.context import MAX_PAGE, Context, Ctx, Cursor, Limit, guarded_router
-from trialyard.api.files import BYTES, JSON, NO_SCRIPTS, TEXT, file_page, file_response, transcript_path
-from trialyard.api.streams import streamed
+from trialyard.api.streams import BYTES, JSON, NO_SCRIPTS, TEXT, file_page, file_response, streamed, transcript_path
 from trialyard.domain.errors import NotFoundError, UnavailableError
 from trialyard.domain.resources import Page, Trial, TrialFile
 from trialyard.domain.values import shorten
@@ -81,8 +80,7 @@ async def get_file(trial_id: UUID, path: str, context: Ctx, attempt: _Attempt = 
     """Download a file. `X-Trialyard-Cut: true` means that it passed a size limit, and this is only its start."""
     chosen = await _attempt(context, trial_id, attempt)
     files = await context.store.outputs.files(chosen) if chosen else []
-    file = next((file for file in files if file.path == path), None)
-    if chosen is None or file is None:
+    if chosen is None or (file := next((file for file in files if file.path == path), None)) is None:
         raise NotFoundError(f"The trial has no file {shorten(path, 200)!r}")
     return await file_response(file, context.store.outputs.read_file(chosen, file))
 

@@ -127,10 +127,8 @@ async def _registry(settings: Settings) -> str:
 
 
 async def _builder(settings: Settings) -> str:
-    command = await ImageBuilder(
-        find_engine(), settings, OutboundConfig.from_settings(settings), settings.home
-    ).command()
-    return f"BuildKit through {' '.join(command)}"
+    builder = ImageBuilder(find_engine(), settings, OutboundConfig.from_settings(settings), settings.home)
+    return f"BuildKit through {' '.join(await builder.command())}"
 
 
 async def _agents(settings: Settings) -> str:

@@ -62,9 +62,7 @@ def run(
     ] = None,
     registry_path: RegistryPath = None,
     registry_url: RegistryUrl = None,
-    agent: Annotated[
-        str | None, Option("--agent", "-a", help="Run this agent; `agents list` names them.  [default: mini-swe-agent]")
-    ] = None,
+    agent: Annotated[str | None, Option("--agent", "-a", help="Run this agent.  [default: mini-swe-agent]")] = None,
     model: Annotated[str | None, Option("--model", "-m", help="Give the agent this model, as PROVIDER/MODEL.")] = None,
     rollouts: Annotated[
         int, Option("--n-attempts", "--rollouts", "-k", min=1, help="Run this many trials of each task.")
@@ -90,7 +88,7 @@ def run(
     override_storage_mb: Annotated[int | None, Option(help="Give every task this much storage.")] = None,
     override_gpus: Annotated[int | None, Option(help="Give every task this many GPUs.")] = None,
     agent_options: Annotated[
-        Strings, Option("--agent-kwarg", "--ak", metavar="K=V", help="Set one of the agent's options.")
+        Strings, Option("--agent-kwarg", "--ak", metavar="K=V", help="Set an agent option.")
     ] = None,
     env: Env = None,
     secrets: Secrets = None,
@@ -106,12 +104,8 @@ def run(
     prices: Annotated[
         Strings, Option("--price", metavar="KIND=USD", help="Set the price of a million tokens, such as input=3.")
     ] = None,
-    mcp_config: Annotated[
-        Paths, Option(exists=True, dir_okay=False, help="Give the agent the MCP servers in this file.")
-    ] = None,
-    skills: Annotated[
-        Paths, Option("--skill", exists=True, help="Give the agent a skill, or a folder of them.")
-    ] = None,
+    mcp_config: Annotated[Paths, Option(exists=True, dir_okay=False, help="Add the MCP servers in this file.")] = None,
+    skills: Annotated[Paths, Option("--skill", exists=True, help="Add this skill, or folder of skills.")] = None,
     allowed_hosts: Annotated[
         Strings, Option("--allow-host", metavar="HOST", help="Let the agent reach this host from a restricted network.")
     ] = None,
