@@ -24,6 +24,7 @@ _PRELOADED = (
     "anyio._backends._asyncio",
     "genai_prices.data",
     "httpcore",
+    "scipy.special",
     "rich.progress",
     "sqlalchemy.dialects.postgresql.asyncpg",
     "typer",
