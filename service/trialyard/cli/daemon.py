@@ -21,7 +21,7 @@ from trialyard.settings import Settings
 from trialyard.store.access.keys import new_token
 from trialyard.store.postgres import schema
 from trialyard.store.store import Store, open_store
-from trialyard.worker.worker import Worker, open_worker
+from trialyard.worker.worker import TrialWorker, open_worker
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Roles:
     """An open store, perhaps a worker, and the task group in which a daemon's services run."""
 
     store: Store
-    worker: Worker | None
+    worker: TrialWorker | None
     services: TaskGroup
 
 

@@ -98,13 +98,13 @@ class StepActions:
             self.plan_again()
 
     async def fetch_image(self, step: RunningStep) -> None:
-        fetcher = images.ImageFetcher(step, self.main.plan, self._provider)
+        fetcher = images.StepImages(step, self.main.plan, self._provider)
         self._record.image, self._record.composed = await fetcher.task_images(await self.main.project())
         await images.check_grading_services(self.main.plan, self._provider)
 
     async def install(self, step: RunningStep) -> None:
         record, plan, install = self._record, self.main.plan, self.main.plan.agent.profile.install
-        fetcher = images.ImageFetcher(step, plan, self._provider)
+        fetcher = images.StepImages(step, plan, self._provider)
         if plan.network.proxied or install.has_files:
             record.proxy_image = await fetcher.proxy_image()
         if install.has_files and record.proxy_image:
@@ -239,7 +239,7 @@ class StepActions:
             await self._store("artifacts", collected)
 
     async def fetch_verifier_image(self, step: RunningStep) -> None:
-        record, fetcher = self._record, images.ImageFetcher(step, self.grader.plan, self._provider)
+        record, fetcher = self._record, images.StepImages(step, self.grader.plan, self._provider)
         if self.grader.plan.network.proxied:
             record.proxy_image = await fetcher.proxy_image()
         record.verifier_image, record.verifier_composed = await fetcher.task_images(await self.grader.project())

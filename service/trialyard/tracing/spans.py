@@ -36,7 +36,7 @@ from trialyard.tracing.span_tree import (
     interpolate,
     to_spans,
 )
-from trialyard.tracing.step_spans import AgentRun, cover_steps, outline_episode
+from trialyard.tracing.step_spans import TracedRun, cover_steps, outline_episode
 from trialyard.tracing.trace_files import RelayedCall, TraceFiles, read_relayed
 from trialyard.tracing.transcript_spans import add_calls, instruction
 
@@ -98,7 +98,7 @@ class _FileDetails:
         self.outputs: dict[str, Any] = {}
         self._is_last_attempt = True
 
-    async def add_attempt(self, runs: Sequence[AgentRun], files: Mapping[str, EpisodeFile]) -> None:
+    async def add_attempt(self, runs: Sequence[TracedRun], files: Mapping[str, EpisodeFile]) -> None:
         # The relay's log runs through all stages, and is kept with the last.
         paths = [path for run in runs for path in (_CALLS_FILE, run.path(_CALLS_FILE)) if path in files]
         relayed = await TraceFiles(files, runs[0].node.notes).parse(paths[-1], read_relayed) if paths else None
@@ -112,7 +112,7 @@ class _FileDetails:
         self._is_last_attempt = False
 
     async def _add_transcript(
-        self, run: AgentRun, files: Mapping[str, EpisodeFile], relayed: list[RelayedCall]
+        self, run: TracedRun, files: Mapping[str, EpisodeFile], relayed: list[RelayedCall]
     ) -> None:
         notes: list[str] = []
         trajectory = await TraceFiles(files, notes).transcript(run.path(TRANSCRIPT_FILE), self._read)
@@ -124,7 +124,7 @@ class _FileDetails:
         if trajectory and (text := instruction(trajectory)):
             self.inputs.setdefault("instruction", text)
 
-    async def _add_state(self, run: AgentRun, files: Mapping[str, EpisodeFile]) -> None:
+    async def _add_state(self, run: TracedRun, files: Mapping[str, EpisodeFile]) -> None:
         path, verify = run.path(STATE_FILE), run.step(StepName.VERIFY)
         notes = (verify or run.node).notes
         if (state := await TraceFiles(files, notes).parse(path, partial(read_state, path))) is None:

@@ -23,7 +23,7 @@ _KINDS: dict[str, Kind] = {StepName.AGENT: Kind.AGENT, StepName.VERIFY: Kind.EVA
 
 
 @dataclass(frozen=True)
-class AgentRun:
+class TracedRun:
     """One run of the agent and the verifier: an attempt, or a stage of one."""
 
     attempt: int | None
@@ -46,7 +46,7 @@ class AgentRun:
         return self.node.calls[0]
 
 
-def outline_episode(evaluation: Evaluation, episode: Episode) -> tuple[SpanNode, list[AgentRun]]:
+def outline_episode(evaluation: Evaluation, episode: Episode) -> tuple[SpanNode, list[TracedRun]]:
     """Return an episode's root span with its steps, and the runs to which calls can be added."""
     sample, info = episode.sample, episode.sample.info
     known = info.started_at or info.finished_at or evaluation.created_at
@@ -74,7 +74,7 @@ def cover_steps(node: SpanNode) -> None:
         node.end = max(node.end, child.end, key=attrgetter("time"))
 
 
-def _add_imported(root: SpanNode, imported: Imported, sample: Sample) -> list[AgentRun]:
+def _add_imported(root: SpanNode, imported: Imported, sample: Sample) -> list[TracedRun]:
     steps = [(step.stage, _imported_step(index, step)) for index, step in enumerate(imported.steps)]
     if steps and root.start.inferred:
         root.start = steps[0][1].start.as_inferred()
@@ -97,7 +97,7 @@ def _add_imported(root: SpanNode, imported: Imported, sample: Sample) -> list[Ag
 
 def _add_steps(
     parent: SpanNode, steps: Sequence[tuple[str | None, SpanNode]], results: Sequence[StageResult], attempt: int | None
-) -> list[AgentRun]:
+) -> list[TracedRun]:
     stages: dict[str, SpanNode] = {}
     for stage, step in steps:
         if stage is not None and stage not in stages:
@@ -118,7 +118,7 @@ def _add_steps(
     for name, node in stages.items():
         node.attributes["trialyard.stage"] = name
         cover_steps(node)
-    return [AgentRun(attempt, name, node) for name, node in stages.items()] or [AgentRun(attempt, None, parent)]
+    return [TracedRun(attempt, name, node) for name, node in stages.items()] or [TracedRun(attempt, None, parent)]
 
 
 def _attempt(attempt: Attempt) -> SpanNode:

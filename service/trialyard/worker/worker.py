@@ -45,7 +45,7 @@ logger = structlog.get_logger()
 
 
 @asynccontextmanager
-async def open_worker(store: Store, settings: Settings) -> AsyncIterator["Worker"]:
+async def open_worker(store: Store, settings: Settings) -> AsyncIterator["TrialWorker"]:
     worker_id = uuid4()
     with scratch_folder(settings.home, worker_id) as scratch:
         outbound = OutboundConfig.from_settings(settings)
@@ -53,7 +53,7 @@ async def open_worker(store: Store, settings: Settings) -> AsyncIterator["Worker
             await store.queue.release(killed, "crash")
         async with open_backend(settings, store.installation, outbound, scratch.folder, store.images) as backend:
             config = runner_config(settings, worker_id, scratch.folder, outbound, backend)
-            yield Worker(worker_id, store, backend, settings, config, TaskCache(store.blobs, scratch.folder))
+            yield TrialWorker(worker_id, store, backend, settings, config, TaskCache(store.blobs, scratch.folder))
 
 
 def runner_config(
@@ -79,7 +79,7 @@ def runner_config(
     )
 
 
-class Worker:
+class TrialWorker:
     """Runs attempts on one engine, up to its number of slots."""
 
     def __init__(

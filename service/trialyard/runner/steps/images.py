@@ -25,7 +25,7 @@ USER {user}
 
 
 @dataclass(frozen=True)
-class ImageFetcher:
+class StepImages:
     """Gets images for one sandbox during one step, and writes the progress to that step's output."""
 
     _step: RunningStep
