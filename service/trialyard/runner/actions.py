@@ -53,9 +53,8 @@ class StepActions:
         self._log = log
         self._cancel = cancel
         self._started = anyio.Event()
-        self.main = self.grader = self._new_sandbox(for_verifier=False)
-        if self.main.plan.task.separate:
-            self.grader = self._new_sandbox(for_verifier=True)
+        self.main = self._new_sandbox(for_verifier=False)
+        self.grader = self._new_sandbox(for_verifier=True) if self.main.plan.task.separate else self.main
 
     def plan_again(self) -> None:
         """Bring the plans in line with the record, after its stage or its task's hooks have changed."""
@@ -372,5 +371,6 @@ class StepActions:
             await target.sandbox.remove()
 
     async def remove_sandboxes(self) -> None:
+        """Remove the sandboxes, as part of some step. Raises InfrastructureError."""
         for target in [*self._separate_verifier, self.main] if self._record.step(StepName.START) else []:
             await target.sandbox.remove()

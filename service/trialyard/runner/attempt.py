@@ -121,7 +121,7 @@ class AttemptRunner:
     async def _remove(self) -> None:
         async def remove(step: RunningStep) -> None:
             await self._control.remove()
-            await self._phases.remove_sandboxes()
+            await self._phases.actions.remove_sandboxes()
 
         try:
             if self._record.step(StepName.START):

@@ -83,7 +83,7 @@ class AttemptSandbox:
         if self.sandbox.proxy:
             await self.sandbox.proxy.send(network.proxy_command(phase))
         if network.switches:
-            await self.sandbox.set_public(network.access(phase).public)
+            await self.sandbox.set_public(network.phases[phase].public)
 
     def receipt(self, what: str) -> str:
         """Return the path of a file that marks `what` as done in the sandbox, so that a late call does not do it again.

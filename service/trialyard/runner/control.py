@@ -76,7 +76,7 @@ class ControlRun:
             return Outcome.of_fault(fault)
 
         async def run(step: RunningStep) -> None:
-            await self._attempt.remove_sandboxes()
+            await self._attempt.actions.remove_sandboxes()
             problem = None
             try:
                 await self._run(step, record.verification if grading else None, idle, twice=False)
@@ -98,7 +98,7 @@ class ControlRun:
 
     async def remove(self) -> None:
         if self._record.control is not None:
-            await self._phases(self._record.control).remove_sandboxes()
+            await self._phases(self._record.control).actions.remove_sandboxes()
             self._record.control = None
 
     @cached_property
@@ -160,14 +160,14 @@ class ControlRun:
             await phases.enter_next_stage(record.verdict or Outcome.zero())
         while (left := until - anyio.current_time()) > 0:
             await anyio.sleep(max(min(left / 10, 5), _POLL_SECONDS))
-            await phases.check_sandbox()
+            await phases.actions.main.sandbox.check()
 
     async def _grade(
         self, phases: Phases, record: AttemptRecord, like: Verification | None, *, twice: bool
     ) -> Verification | None:
         if like is None:
             await phases.run_hooks()
-            await phases.check_sandbox()
+            await phases.actions.main.sandbox.check()
             return None
         await phases.prepare_grading()
         first = await self._verify(phases, record, 0, Verification(**like.model_dump(include=_CONDITIONS)))

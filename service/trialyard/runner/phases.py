@@ -27,7 +27,7 @@ class Phases:
     """Takes an attempt's steps. Each method skips those that an earlier worker finished, and raises StepFailedError."""
 
     def __init__(self, actions: StepActions, log: AttemptLog) -> None:
-        self._do = actions
+        self.actions = actions
         self._log = log
         spec, self._config = self.plan.spec, self.plan.config
         self._record = spec.record
@@ -39,10 +39,10 @@ class Phases:
 
     @property
     def plan(self) -> Plan:
-        return self._do.main.plan
+        return self.actions.main.plan
 
     async def make_sandbox(self) -> None:
-        do, environment, install = self._do, self.plan.task.environment, self.plan.agent.profile.install
+        do, environment, install = self.actions, self.plan.task.environment, self.plan.agent.profile.install
         await self.run_step(StepName.PREPARE, do.prepare)
         await self._steps.run(StepName.IMAGE, environment.budget, do.fetch_image)
         if self.plan.network.proxied or install.has_files or install.script:
@@ -62,11 +62,11 @@ class Phases:
         if self._record.stage is None:
             self._record.enter(stage.name)
         budget = self.plan.commands.script_budget + (stage.healthcheck.budget if stage.healthcheck else 0)
-        await self._run_commands(StepName.STAGE_SETUP, budget, self._do.set_up_stage)
+        await self._run_commands(StepName.STAGE_SETUP, budget, self.actions.set_up_stage)
 
     async def run_agent(self) -> Outcome | None:
         """Run the agent. Returns the outcome, if that run alone decides it."""
-        plan, do, record = self.plan, self._do, self._record
+        plan, do, record = self.plan, self.actions, self._record
         if do.needs_agent_setup:
             await self.run_step(StepName.AGENT_SETUP, do.set_up_agent)
         await self._run_commands(StepName.AGENT, plan.agent.budget, do.run_agent)
@@ -91,17 +91,17 @@ class Phases:
         if plan.commands.may_rebuild:
             command = plan.commands.rebuild(plan.files.instruction(await plan.spec.task_folder()))
         if command:
-            await self._run_commands(StepName.REBUILD, command.budget, partial(self._do.rebuild, command))
+            await self._run_commands(StepName.REBUILD, command.budget, partial(self.actions.rebuild, command))
         if (step := self._record.step(StepName.REBUILD)) and step.outcome is StepOutcome.TIMED_OUT:
             self._record.note_overrun()
             return Outcome.zero()
         if command or plan.agent.is_demoted:
-            await self.retry_step(StepName.HAND_BACK, partial(self._do.hand_back, command))
+            await self.retry_step(StepName.HAND_BACK, partial(self.actions.hand_back, command))
         return None
 
     async def prepare_grading(self) -> None:
         """Run the hooks, keep the artifacts, and start a separate verifier's sandbox."""
-        do, task = self._do, self.plan.task
+        do, task = self.actions, self.plan.task
         if self.plan.environment.composed and task.separate:
             await self.retry_step(StepName.SERVICES_UP, partial(do.check_services, do.main))
         await self.run_hooks()
@@ -117,11 +117,11 @@ class Phases:
     async def run_hooks(self) -> None:
         for name in (StepName.HOOKS, StepName.SERVICE_HOOKS):
             if hooks := setup.numbered_hooks(self.plan.task, in_main=name is StepName.HOOKS):
-                await self._run_commands(name, sum(hook.budget for _, hook in hooks), self._do.run_hooks)
+                await self._run_commands(name, sum(hook.budget for _, hook in hooks), self.actions.run_hooks)
 
     async def verify(self, blank: Verification) -> Verification:
         """Run the verifier once. Returns `blank` filled in, or the same run as an earlier worker began it."""
-        do, grader = self._do, self._do.grader
+        do, grader = self.actions, self.actions.grader
         if (verification := self._record.verification) is None:
             self._record.verifications.append(verification := blank)
         async with grader.sandbox.pipelined(self._config.output_bytes):
@@ -134,18 +134,18 @@ class Phases:
 
     async def enter_next_stage(self, outcome: Outcome) -> None:
         if self.plan.task.separate:
-            await self.retry_step(StepName.VERIFIER_REMOVE, self._do.remove_verifier)
+            await self.retry_step(StepName.VERIFIER_REMOVE, self.actions.remove_verifier)
         self._record.end_stage(outcome)
         self._record.enter(self.plan.task.stages[self.plan.stage.number + 1].name)
-        self._do.plan_again()
+        self.actions.plan_again()
 
     async def restore(self) -> Outcome | None:
         """Make a regrade's sandbox from what was saved. Returns the first job's outcome instead, if that stands."""
-        await self.run_step(StepName.LOOK_UP, self._do.look_up)
+        await self.run_step(StepName.LOOK_UP, self.actions.look_up)
         if self._record.verdict and self._record.verdict.carried_over:
             return self._record.verdict
         await self.make_sandbox()
-        await self.run_step(StepName.RESTORE, self._do.restore)
+        await self.run_step(StepName.RESTORE, self.actions.restore)
         return None
 
     async def salvage(self) -> None:
@@ -154,12 +154,12 @@ class Phases:
         if not record.done(StepName.START) or (collect and collect.outcome not in (None, StepOutcome.CANCELLED)):
             return
         try:
-            await self.run_step(StepName.KILL, self._do.kill)
+            await self.run_step(StepName.KILL, self.actions.kill)
             if self.plan.network.relays and record.step(StepName.AGENT) and not record.done(StepName.REVOKE):
                 with suppress(StepFailedError):
-                    await self.run_step(StepName.REVOKE, self._do.revoke)
+                    await self.run_step(StepName.REVOKE, self.actions.revoke)
             await self._keep_workdir()
-            await self.run_step(StepName.COLLECT, self._do.collect)
+            await self.run_step(StepName.COLLECT, self.actions.collect)
         except StepFailedError as failure:
             record.notes.append(f"files were not collected: {failure}")
 
@@ -170,8 +170,8 @@ class Phases:
         record.end_open_steps(StepOutcome.CANCELLED, log.size, but=command)
         if command is not None:
             with suppress(StepFailedError):
-                await self.run_step(StepName.KILL, self._do.kill)
-                await self.run_step(StepName(command.name), self._do.read_rest)
+                await self.run_step(StepName.KILL, self.actions.kill)
+                await self.run_step(StepName(command.name), self.actions.read_rest)
             record.end_open_steps(StepOutcome.CANCELLED, log.size)
 
     async def _keep_workdir(self) -> None:
@@ -179,23 +179,15 @@ class Phases:
         tried = (keep := self._record.step(StepName.KEEP)) is not None and keep.finished_at is not None
         if self.plan.spec.setup.keep_workdir and self._record.step(StepName.AGENT) and not tried:
             try:
-                await self.run_step(StepName.KEEP, self._do.keep_workdir)
+                await self.run_step(StepName.KEEP, self.actions.keep_workdir)
             except StepFailedError as failure:
                 self._record.notes.append(f"the workdir was not kept: {failure}")
-
-    async def check_sandbox(self) -> None:
-        """Raise SandboxEndedError unless the sandbox runs."""
-        await self._do.main.sandbox.check()
-
-    async def remove_sandboxes(self) -> None:
-        """Remove the sandboxes, as part of some step. Raises InfrastructureError."""
-        await self._do.remove_sandboxes()
 
     @asynccontextmanager
     async def following_proxy(self) -> AsyncIterator[None]:
         """Enclose the phases during which the sandbox's proxy must be followed."""
         async with anyio.create_task_group() as group:
-            group.start_soon(self._do.follow_proxy)
+            group.start_soon(self.actions.follow_proxy)
             yield
             group.cancel_scope.cancel()
 

@@ -8,9 +8,8 @@ from trialyard.formats.outputs.collected import AGENT_LOGS, VERIFIER_LOGS, Colle
 
 def collect(files, secrets=()):
     spool = io.BytesIO()
-    collected = CollectedFiles(
-        spool, FileLimits(20, 100, 5), Redactor(secrets), AGENT_LOGS | VERIFIER_LOGS, {"agent/out.txt"}
-    )
+    collected = CollectedFiles(spool, FileLimits(20, 100, 5), Redactor(secrets), {"agent/out.txt"})
+    collected.want(AGENT_LOGS | VERIFIER_LOGS)
     whole = collected.read(io.BytesIO(tar(files)), "/")
     kept = {path: spool.getvalue()[file.offset : file.offset + file.size] for path, file in collected.files.items()}
     return collected, kept, whole

@@ -42,11 +42,8 @@ class FileLimits:
 class CollectedFiles:
     """The regular files that were taken from a sandbox, redacted and stored end to end in one spool file."""
 
-    def __init__(
-        self, spool: IO[bytes], limits: FileLimits, redactor: Redactor, folders: Mapping[str, str], reserved: set[str]
-    ) -> None:
-        """`folders` maps each folder of the sandbox that is wanted to the name that it is kept under."""
-        self.want(folders)
+    def __init__(self, spool: IO[bytes], limits: FileLimits, redactor: Redactor, reserved: set[str]) -> None:
+        self.want({})
         self.spool = spool
         self._limits = limits
         self.redactor = redactor
@@ -66,7 +63,7 @@ class CollectedFiles:
         """Each entry that was wanted: its path inside, its header, and what was kept of it."""
 
     def want(self, folders: Mapping[str, str], excludes: Callable[[str], bool] = lambda _: False) -> None:
-        """Take only these files or folders from now on."""
+        """Take only these files or folders from now on. Each maps to the name that it is kept under."""
         self._kept_folders = [(_parts(inside), name) for inside, name in folders.items()]
         self._excludes = excludes
 

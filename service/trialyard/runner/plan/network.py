@@ -27,8 +27,8 @@ class NetworkPlan:
         self.agent, self.verifier = _accesses(spec, task, self.baseline)
         # A public phase needs no list, except to reach these at private addresses.
         self.named_hosts = _job_hosts(spec)
-        self._phases = {"start": self.baseline, "agent": self.agent, "verify": self.verifier}
-        self._first_rank = len(self._phases) * spec.stage_number
+        self.phases = {"start": self.baseline, "agent": self.agent, "verify": self.verifier}
+        self._first_rank = len(self.phases) * spec.stage_number
         self.relays = provider is not None
         # The sandbox is made once, for all stages.
         every = [
@@ -52,9 +52,6 @@ class NetworkPlan:
         imitates = spec.control is not None and spec.control.proxied
         self.proxied = self.relays or probing or has_hosts or filters_names or hides_password or confirms or imitates
 
-    def access(self, phase: str) -> NetworkAccess:
-        return self._phases[phase]
-
     def passes_all(self, access: NetworkAccess) -> bool:
         """Return whether the proxy lets everything out.
 
@@ -64,7 +61,7 @@ class NetworkPlan:
         return access.public and not (walled and self.all_public and not self._outbound.passwords)
 
     def proxy_command(self, phase: str) -> commands.ProxyCommand:
-        access, rank = self._phases[phase], self._first_rank + list(self._phases).index(phase)
+        access, rank = self.phases[phase], self._first_rank + list(self.phases).index(phase)
         hosts = self.named_hosts if (public := self.passes_all(access)) else access.hosts
         return {"phase": {"name": phase, "public": public, "hosts": hosts}, "rank": rank}
 

@@ -45,7 +45,7 @@ def collecting(plan: Plan, redactor: Redactor | None = None) -> Iterator[Collect
     """Give an empty collection, in which no file can take the name of a step's output."""
     outputs = {step.output_file.removeprefix(plan.stage.folder) for step in plan.spec.record.steps if step.output_file}
     with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES) as spool:
-        yield CollectedFiles(spool, plan.config.files, redactor or plan.redactor, {}, outputs)
+        yield CollectedFiles(spool, plan.config.files, redactor or plan.redactor, outputs)
 
 
 @asynccontextmanager
