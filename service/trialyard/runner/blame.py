@@ -43,7 +43,7 @@ async def verify_until_decided(phases: Phases, control: ControlRun) -> Outcome:
             left = config.download_window - verifications.seconds_in_doubt(runs)
             await anyio.sleep(min(backoff(len(runs), config.retry_delay), left))
         elif decision is not Decision.RERUN:
-            if overran_to_zero and decision not in (Decision.BLAME_NETWORK, Decision.SPOILT):
+            if overran_to_zero and decision not in (Decision.BLAME_NETWORK, Decision.NOT_REPEATABLE):
                 break
             return _conclude(decision, list(runs), own, record.verdict)
         record.begin_rerun()
@@ -79,7 +79,7 @@ def _conclude(decision: Decision, runs: list[Verification], own: Verification, v
         return Outcome.of_fault(Fault.of(FaultKind.TASK, StepName.VERIFY, message))
     if decision in (Decision.ACCEPT, Decision.BLAME_AGENT):
         return verdict
-    if decision is Decision.SPOILT:
+    if decision is Decision.NOT_REPEATABLE:
         message = f"{runs[0].doubt}; it was run again, but these tests fail when they run a second time"
         return Outcome.of_outage(Fault.of(FaultKind.INFRASTRUCTURE, StepName.VERIFY, message))
     control = next(run for run in runs if run.sandbox == "control")

@@ -1,1 +1,1 @@
-"""What the daemon needs of its own machine: child processes, HTTP clients and retries."""
+"""What the daemon needs of its own machine: child processes and HTTP clients."""

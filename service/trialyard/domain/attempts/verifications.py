@@ -97,7 +97,7 @@ class Decision(Enum):
     BLAME_AGENT = auto()
     BLAME_TASK = auto()
     BLAME_NETWORK = auto()
-    SPOILT = auto()
+    NOT_REPEATABLE = auto()
     TAMPERED = auto()
     UNGUARDABLE = auto()
 
@@ -110,7 +110,7 @@ CONCLUSIONS = {
     Decision.BLAME_AGENT: "The failure repeats, and the control run did not have it, so it is the agent's.",
     Decision.BLAME_TASK: "The control run is in doubt too, so the fault is the task's.",
     Decision.BLAME_NETWORK: "The control run could not download either, so the fault is the network's.",
-    Decision.SPOILT: "These tests fail when they run a second time, so the failed download has cost the score.",
+    Decision.NOT_REPEATABLE: "These tests fail when they run a second time, so the failed download has cost the score.",
     Decision.TAMPERED: "Files changed again that did not in the control run, so the result does not count.",
     Decision.UNGUARDABLE: "The reference solution fails with and without private logs, so the fault is the task's.",
 }
@@ -121,18 +121,18 @@ def decide(runs: Sequence[Verification], retry_window: float) -> Decision:
     relevant = experiment(runs)
     own = next(run for run in reversed(relevant) if run.sandbox == "agent")
     control = next((run for run in relevant if run.sandbox == "control"), None)
-    # A run that lost a download may have done half its work, such as applying a patch, and so spoilt the next.
-    may_be_spoilt = own.failed and bool(relevant[0].unreachable) and not own.unreachable
+    # A run that lost a download may have done half its work, such as applying a patch, and so broken the next.
+    follows_failed_download = own.failed and bool(relevant[0].unreachable) and not own.unreachable
     if control and _kill_may_have_cost_the_score(own, control, relevant):
         return _blame_by(control)
-    if not (own.doubt or may_be_spoilt or _is_tampered(own, control)):
+    if not (own.doubt or follows_failed_download or _is_tampered(own, control)):
         ruling = rules_out_private_logs(runs)
         return Decision.UNGUARDABLE if own.failed and ruling and ruling.repeatable is False else Decision.ACCEPT
     if control is None:
         waits = own.unreachable and seconds_in_doubt(relevant) < retry_window
         return Decision.WAIT_AND_RERUN if waits else Decision.CONTROL
-    if may_be_spoilt and control.repeatable is False:
-        return Decision.SPOILT
+    if follows_failed_download and control.repeatable is False:
+        return Decision.NOT_REPEATABLE
     return _after_control(own, control) if control is relevant[-1] else _after_rerun(own, control)
 
 

@@ -36,5 +36,5 @@ def amount(value: object) -> float | None:
     return value if isinstance(value, int | float) and 0 <= value < _MAX_COUNT else None
 
 
-def count(holder: object, key: str) -> int:
-    return int(amount(as_object(holder).get(key)) or 0)
+def count(parent: object, key: str) -> int:
+    return int(amount(as_object(parent).get(key)) or 0)

@@ -153,7 +153,7 @@ def _codes(envelope: dict[str, Any]) -> list[str]:
     codes += [each.get("reason") for each in details]
     codes += [quota.get("quotaId") for each in details for quota in as_objects(each.get("violations"))]
     # OpenRouter's own type is exact, and the API's code beside it is only the nearest that there is.
-    if exact := [holder["error_type"] for holder in (metadata, error, envelope) if holder.get("error_type")]:
+    if exact := [parent["error_type"] for parent in (metadata, error, envelope) if parent.get("error_type")]:
         codes += exact
     elif is_bare and error.get("code") == "invalid_prompt":
         # From OpenAI this code is a refusal. In this envelope it is OpenRouter's for any bad request.

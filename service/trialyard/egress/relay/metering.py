@@ -64,12 +64,12 @@ class UsageMeter:
         if "inputTokens" in as_object(document.get("usage")):
             tier = as_object(document.get("serviceTier")).get("type") or self._usage.get("service_tier")
             self._usage |= _from_bedrock(document["usage"]) | {"service_tier": tier}
-        for holder in (document, *(as_object(document.get(key)) for key in ("message", "response", "delta"))):
-            stated = {"service_tier": holder.get("service_tier")} | as_object(holder.get("usage"))
+        for parent in (document, *(as_object(document.get(key)) for key in ("message", "response", "delta"))):
+            stated = {"service_tier": parent.get("service_tier")} | as_object(parent.get("usage"))
             self._usage |= {key: value for key, value in stated.items() if value}
-            self._searches |= _searches(holder)
-            if holder.get("stop_reason") == "refusal":
-                self._refusals.add(str(as_object(holder.get("stop_details")).get("category")))
+            self._searches |= _searches(parent)
+            if parent.get("stop_reason") == "refusal":
+                self._refusals.add(str(as_object(parent.get("stop_details")).get("category")))
         for block in (as_object(document.get("content_block")), *as_objects(document.get("content"))):
             if block.get("type") == "fallback":
                 self._refusals.add(str(as_object(block.get("trigger")).get("category")))

@@ -136,9 +136,9 @@ class ResponseParser:
             self.ended |= any(stated) or bool(document.keys() & {"content", "output"})
             if isinstance(document.get("message"), str) and not (self.ended or document.get("error")):
                 self._add_error(document)
-        for holder in (response, document):
-            if holder.get("error") or holder.get("type") in _ERROR_EVENTS or holder.get("status") == "failed":
-                self._add_error(holder)
+        for parent in (response, document):
+            if parent.get("error") or parent.get("type") in _ERROR_EVENTS or parent.get("status") == "failed":
+                self._add_error(parent)
         for choice in choices:
             is_models_own = _MODELS_OWN.fullmatch(str(choice.get("native_finish_reason"))[:100])
             if choice.get("error") or (choice.get("finish_reason") == "error" and not is_models_own):

@@ -184,20 +184,20 @@ def _models_in(document: dict[str, Any]) -> list[object]:
     """Return every model that a request names, including fallbacks and an advisor tool's."""
     names = []
     # Converse hands these additional fields to the model's own API.
-    for holder in (document, as_object(document.get("additionalModelRequestFields"))):
-        fallbacks = holder.get("fallbacks") or []
+    for parent in (document, as_object(document.get("additionalModelRequestFields"))):
+        fallbacks = parent.get("fallbacks") or []
         names += [as_object(each).get("model") for each in fallbacks] if isinstance(fallbacks, list) else [fallbacks]
-        names += [tool["model"] for tool in as_objects(holder.get("tools")) if "model" in tool]
-        names += filter(None, [holder.get("model"), holder.get("models")])
+        names += [tool["model"] for tool in as_objects(parent.get("tools")) if "model" in tool]
+        names += filter(None, [parent.get("model"), parent.get("models")])
     return names
 
 
 def _tools_in(document: dict[str, Any]) -> Iterator[str]:
     """Yield the kind of each tool, which is a key in Gemini's API. The names of the agent's own are left out."""
     in_converse = [as_object(document.get(key)) for key in ("toolConfig", "additionalModelRequestFields")]
-    for holder in (document, *in_converse, *as_objects(document.get("input"))):
+    for parent in (document, *in_converse, *as_objects(document.get("input"))):
         # Gemini also takes one tool in place of a list.
-        for tool in as_objects(holder.get("tools")) or [as_object(holder.get("tools"))]:
+        for tool in as_objects(parent.get("tools")) or [as_object(parent.get("tools"))]:
             within = as_object(tool.get("environment")).get("type"), as_object(tool.get("systemTool")).get("name")
             yield from map(str, (*tool, tool.get("type"), *within))
 

@@ -188,12 +188,12 @@ def is_python_package(root: Folder) -> bool:
     """Whether the upload is Python code. A task's own Python, in tests/ or environment/, does not count."""
     if any(name == "pyproject.toml" or name.endswith(".py") for name in root.entries):
         return True
-    holders = (root, root.entries.get("src"))
+    parents = (root, root.entries.get("src"))
     return any(
         isinstance(child, Folder) and name != "tests" and "__init__.py" in child.entries
-        for holder in holders
-        if isinstance(holder, Folder)
-        for name, child in holder.entries.items()
+        for parent in parents
+        if isinstance(parent, Folder)
+        for name, child in parent.entries.items()
     )
 
 

@@ -1,7 +1,7 @@
 """One container of a sandbox's pod.
 
 The cluster can neither copy files nor choose a command's user, and a container's files are out of reach once it has
-ended. So each container gets a few programs on a read-only volume, and its first process is a keeper that outlives
+ended. So each container gets a few programs on a read-only volume, and its first process is a supervisor that outlives
 what it starts. `scripts/pod.sh` is the other half.
 """
 
@@ -26,7 +26,7 @@ from trialyard.sandbox.script_texts import script_text
 
 TOOLS = "/.trialyard-pod/tools"
 STATE = "/.trialyard-pod/state"
-KEEPER = f"exec 9<> <(:); until [[ -s {STATE}/go ]]; do read -rt 0.05 -u 9; done; . {STATE}/keep"
+SUPERVISOR = f"exec 9<> <(:); until [[ -s {STATE}/go ]]; do read -rt 0.05 -u 9; done; . {STATE}/keep"
 ENDED = 125
 
 _MISSING = 44
@@ -40,7 +40,7 @@ _STATUS_LAG = (0, 0.25, 0.5, 1, 1, 1)
 
 @dataclass(frozen=True)
 class ContainerProcess:
-    """What the keeper starts."""
+    """What the supervisor starts."""
 
     command: Sequence[str]
     user: str
@@ -50,7 +50,7 @@ class ContainerProcess:
 
 @dataclass(frozen=True)
 class ContainerState:
-    """What the keeper knows of its process."""
+    """What the supervisor knows of its process."""
 
     code: int | None
     """Of its process, once that has ended for good."""
@@ -110,7 +110,7 @@ class PodContainer:
             said, noise = Captured(), Captured()
             with self._client.bounded(what):
                 code = await self.execute(text, said.write, noise.write, stdin)
-            # When the container's process ends, the keeper kills all others.
+            # When the container's process ends, the supervisor kills all others.
             if code != _KILLED:
                 break
         if code and blames and blames.search(str(noise)):
@@ -126,7 +126,7 @@ class PodContainer:
             await self.ask("set the container's variables", call("save_variables", exports))
 
     async def release(self, process: ContainerProcess) -> None:
-        """Have the keeper start its process, once however often this is called."""
+        """Have the supervisor start its process, once however often this is called."""
         text = call("release", process.user, process.workdir or "/", process.restart, *process.command, env={})
         await self.ask("start the image (the task's own needs bash)", text, blames=_CANNOT_START)
 

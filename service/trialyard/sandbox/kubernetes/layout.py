@@ -10,7 +10,7 @@ from trialyard.domain.faults import TaskError
 from trialyard.domain.tasks.compose import MAIN, Mount, Project, Service
 from trialyard.sandbox.kubernetes import manifests
 from trialyard.sandbox.kubernetes.client import Object
-from trialyard.sandbox.kubernetes.container import KEEPER, STATE, TOOLS, call, is_shell_name, tool
+from trialyard.sandbox.kubernetes.container import STATE, SUPERVISOR, TOOLS, call, is_shell_name, tool
 from trialyard.sandbox.protocol import AGENT_FOLDER, SandboxSpec
 from trialyard.sandbox.script_texts import script_text
 from trialyard.settings import MIB
@@ -58,7 +58,7 @@ class PodLayout:
         containers.sort(key=lambda container: container["name"] != MAIN)
         if folders := [volume_name(self._project, name) for name, folder in self._project.volumes.items() if folder]:
             containers.append(
-                self._keeper_container(FILLER, self._tools, {}, [_volume_mount(volume) for volume in folders])
+                self._supervisor_container(FILLER, self._tools, {}, [_volume_mount(volume) for volume in folders])
             )
         init = [self._copy_container("tools", self._tools.name, script_text("tools"))]
         if self._spec.installed:
@@ -98,7 +98,7 @@ class PodLayout:
         if is_main and spec.installed:
             mounts.append(manifests.mount("agent", AGENT_FOLDER, read_only=True))
         env = {key: value for key, value in variables(spec, name, service).items() if not is_shell_name(key)}
-        container = self._keeper_container(container_name(name, self._images), self._images[name], env, mounts)
+        container = self._supervisor_container(container_name(name, self._images), self._images[name], env, mounts)
         container["securityContext"] |= {
             "privileged": options.get("privileged", False),
             "allowPrivilegeEscalation": False if gains_no_privileges(options) else None,
@@ -111,9 +111,9 @@ class PodLayout:
         terminal = {"tty": options.get("tty", False), "stdin": options.get("stdin_open", False)}
         return container | terminal | {"resources": self._size(name, service, spec.gpus)}
 
-    def _keeper_container(self, name: str, image: Image, env: Mapping[str, str], mounts: list[Object]) -> Object:
+    def _supervisor_container(self, name: str, image: Image, env: Mapping[str, str], mounts: list[Object]) -> Object:
         mounts = [_TOOLS_MOUNT, manifests.mount(self._add_volume(emptyDir={}), STATE), *mounts]
-        return manifests.container(name, image.name, [*tool("bash"), "-pc", KEEPER], env, volumeMounts=mounts)
+        return manifests.container(name, image.name, [*tool("bash"), "-pc", SUPERVISOR], env, volumeMounts=mounts)
 
     def _size(self, name: str, service: Service, gpus: int) -> Object:
         if name != MAIN:

@@ -191,7 +191,7 @@ class PodSandbox(ScriptedSandbox):
 
     @asynccontextmanager
     async def original(self, image: Image) -> AsyncIterator[FileSource]:
-        """Read them from a small pod whose keeper starts nothing. One that an error leaves behind is the sweeper's."""
+        """Read them from a small pod that runs nothing. One that an error leaves behind is the sweeper's."""
         own = self._spec
         spec = SandboxSpec(own.trial_id, own.attempt_id, own.lifetime, False, own.confirm_lease, part=f"{own.part}-o")
         other = PodSandbox(

@@ -16,7 +16,7 @@ from trialyard.sandbox.protocol import SandboxEndedError, Sink
 
 _DEFAULTS = {"interval": 30.0, "timeout": 30.0, "start_period": 0.0}
 _LONGEST_PAUSE = 1.0
-# Given to an entrypoint as its command. Under the keeper it ends at once, so that no `kill -9 -1` can end it later.
+# Given to an entrypoint as its command. Under the supervisor it ends at once, so that no `kill -9 -1` can end it later.
 _KEEP_ALIVE = ["bash", "-pc", "((PPID != 1)) || exit 199; exec 9<> <(:); while :; do read -r -u 9; done"]
 _POLL_SECONDS = 0.25
 

@@ -71,7 +71,7 @@ pod_bounded() { # USER SECONDS COMMAND...
   exit "$code"
 } </dev/null 3>&2 2>/dev/null
 
-# Has the keeper start the container's own process, if it has one.
+# Has the supervisor start the container's own process, if it has one.
 pod_release() { # USER WORKDIR RESTART [COMMAND...]
   local state=/.trialyard-pod/state
   if [[ ! -s $state/go ]]; then

@@ -38,10 +38,10 @@ async def embedded_cluster(settings: Settings) -> AsyncIterator[str]:
                 fcntl.flock(users, fcntl.LOCK_SH)
                 if not await _answers(url):
                     await _start(layout, settings, url)
-            async with anyio.create_task_group() as keeper:
-                keeper.start_soon(_keep_running, layout, settings, url)
+            async with anyio.create_task_group() as background:
+                background.start_soon(_keep_running, layout, settings, url)
                 yield url
-                keeper.cancel_scope.cancel()
+                background.cancel_scope.cancel()
         finally:
             with anyio.move_on_after(START_SECONDS + STOP_SECONDS, shield=True):
                 async with _control_lock(layout):
