@@ -21,6 +21,13 @@ def test_every_route_but_health_needs_a_key(api):
     assert [api.client(None).get(path).status_code for path in ("/healthz", "/readyz", "/docs")] == [200] * 3
 
 
+def test_the_document_says_which_routes_need_a_key(api):
+    document = api.client(None).get("/openapi.json").json()
+    needs = {path: document["paths"][path]["get"].get("security") for path in ("/v1/jobs", "/metrics", "/healthz")}
+    assert needs == {"/v1/jobs": [{"HTTPBearer": []}], "/metrics": [{"HTTPBearer": []}], "/healthz": None}
+    assert document["components"]["securitySchemes"]["HTTPBearer"]["scheme"] == "bearer"
+
+
 def test_keys_have_scopes_are_stored_hashed_and_can_be_revoked(api):
     tokens = {
         scope: api.site.run("keys", "create", scope, "--scope", scope).stdout.strip() for scope in ("read", "submit")

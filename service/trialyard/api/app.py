@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from trialyard import __version__
 from trialyard.api import problems
 from trialyard.api.context import Context
-from trialyard.api.middleware import GATEWAY, AuthMiddleware
+from trialyard.api.middleware import GATEWAY, GUARDED, AuthMiddleware
 from trialyard.api.routes import (
     agents,
     benchmarks,
@@ -45,6 +45,11 @@ class _App(FastAPI):
         # No route has it as its model, because that would list it as application/json.
         schema = problems.Problem.model_json_schema(ref_template="#/components/schemas/{model}")
         document["components"]["schemas"] |= schema.pop("$defs") | {"Problem": schema}
+        # Not declared with `Security`, which would run as a dependency on every request.
+        document["components"]["securitySchemes"] = {"HTTPBearer": {"type": "http", "scheme": "bearer"}}
+        for path in filter(GUARDED.match, document["paths"]):
+            for operation in document["paths"][path].values():
+                operation["security"] = [{"HTTPBearer": []}]
         return document
 
 

@@ -6,8 +6,7 @@ from functools import cached_property
 from typing import Annotated, Any
 
 import anyio
-from fastapi import APIRouter, Depends, HTTPException, Query, Request, Security
-from fastapi.security import HTTPBearer
+from fastapi import APIRouter, Depends, HTTPException, Query, Request
 
 from trialyard.api.access import Authenticator
 from trialyard.api.metrics import PrometheusMetrics
@@ -84,11 +83,5 @@ def require_scope(scope: Scope) -> Any:
 
 
 def guarded_router(tag: str, prefix: str = "/v1") -> APIRouter:
-    """Return a router for routes that need a key. AuthMiddleware checks it; the scheme here is for OpenAPI."""
-    return APIRouter(
-        prefix=prefix,
-        tags=[tag],
-        route_class=StrictRoute,
-        responses=RESPONSES,
-        dependencies=[Security(HTTPBearer(auto_error=False))],
-    )
+    """Return a router for routes that need a key. AuthMiddleware checks it, by the path."""
+    return APIRouter(prefix=prefix, tags=[tag], route_class=StrictRoute, responses=RESPONSES)

@@ -17,7 +17,7 @@ from trialyard.formats.skills import MAX_SKILLS_BYTES
 from trialyard.settings import MIB
 
 MAX_JSON_BYTES = 2 * MIB
-_GUARDED = re.compile(r"/(v1|metrics)(/|$)")
+GUARDED = re.compile(r"/(v1|metrics)(/|$)")
 _UPLOAD = re.compile(r"/v1/benchmarks/[^/]+/versions$")
 
 GATEWAY = "/api/public"
@@ -72,7 +72,7 @@ class AuthMiddleware:
         headers, path = Headers(scope=scope), scope["path"]
         is_gateway = path.startswith(GATEWAY)
         render = gateway_problem if is_gateway else problem
-        if _GUARDED.match(path) or (is_gateway and not path.startswith(GATEWAY_OBJECTS)):
+        if GUARDED.match(path) or (is_gateway and not path.startswith(GATEWAY_OBJECTS)):
             key = (basic_key if is_gateway else bearer_key)(headers)
             try:
                 granted = await self._granted(key, scope, headers)

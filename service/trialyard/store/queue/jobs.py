@@ -26,7 +26,7 @@ from trialyard.store.access.vault import Vault
 from trialyard.store.benchmarks.versions import lock_version
 from trialyard.store.postgres import notifier, sql
 from trialyard.store.postgres.database import LONG, AnyRow, Database, DbSession, page
-from trialyard.store.queue.leases import IS_QUEUED
+from trialyard.store.queue.leases import IS_QUEUED, parsed_pin
 from trialyard.store.queue.spending import CAN_AFFORD_ONE, CANCELLABLE
 from trialyard.store.tables import EvaluationRow, JobRow, SampleRow, TaskRow, TrialRow
 
@@ -42,7 +42,7 @@ _SELECT = select(
     *(each for each in JobRow.__table__.c if each.key in {*Job.model_fields, *Counts.model_fields}),
     *(JobRow.seq, JobRow.request_digest, JobRow.request_secrets, JobRow.scored, JobRow.correct, JobRow.reward_sum),
     *(JobRow.sizes, JobRow.host_agent, JobRow.throttle),
-    EvaluationRow.pin,
+    sql.as_text(EvaluationRow.pin).label("pin"),
     sa.case((~JobRow.unpriced, JobRow.priced_usd)).label("cost_usd"),
     sa.literal_column(CAN_AFFORD_ONE).label("can_afford_one"),
     sa.literal_column(_WORKERS).label("workers"),
@@ -177,9 +177,7 @@ class Jobs:
 
     async def setup_of(self, job_id: UUID) -> tuple[Setup, bytes | None]:
         """Return a job's setup and its encrypted secrets."""
-        if row := await self._database.first(
-            select(sql.as_text(JobRow.setup), JobRow.secrets).where(JobRow.id == job_id)
-        ):
+        if row := await self._database.first(select(sql.as_text(JobRow.setup), JobRow.secrets).filter_by(id=job_id)):
             return Setup.model_validate_json(row[0]), row[1]
         raise NotFoundError(f"There is no job {job_id}")
 
@@ -204,7 +202,7 @@ class Jobs:
         return page([await self._job(row) for row in rows], [row.seq for row in rows], limit)
 
     async def _job(self, row: AnyRow) -> Job:
-        fields = row._asdict()
+        fields = row._asdict() | {"pin": parsed_pin(row.pin)}
         mean = finite(Fraction(row.reward_sum) / row.scored) if row.scored else None
         score = JobScore(graded=row.scored, correct=row.correct, avg_reward=mean)
         return Job(**fields, counts=Counts(**fields), score=score, waiting=await _why_waiting(self._database, row))

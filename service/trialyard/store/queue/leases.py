@@ -22,8 +22,8 @@ IS_QUEUED = TrialRow.state == literal_column("'queued'")
 STILL_RUNS = "num_nulls(attempts.finished_at) = 1"
 FENCE = f"id = :attempt AND epoch = :epoch AND {STILL_RUNS}"
 NEW_LEASE = "now() + make_interval(secs => :lease)"
-# All trials of a job have the same, and one copy of each saves a worker both time and memory.
-_parsed_pin = lru_cache(64)(Pin.model_validate_json)
+# All trials of a job have the same, and one copy of each saves both time and memory.
+parsed_pin = lru_cache(64)(Pin.model_validate_json)
 _parsed_setup = lru_cache(64)(Setup.model_validate_json)
 
 
@@ -105,7 +105,7 @@ def to_claims(rows: Sequence[Record]) -> list[Claim]:
     return [
         Claim(
             lease=Lease(row.job_id, row.trial_id, row.id, row.epoch, row.number, row.allowance_usd is not None),
-            pin=_parsed_pin(row.pin),
+            pin=parsed_pin(row.pin),
             setup=_parsed_setup(row.setup),
             allowance=row.allowance_usd,
             task_name=row.name,
