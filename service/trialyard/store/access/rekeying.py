@@ -55,7 +55,6 @@ async def unreadable(session: DbSession, keys: Sequence[Key]) -> list[str]:
 
 
 async def _values(session: DbSession) -> Counter[str]:
-    """A backup asks this of older schemas too, which may lack a column."""
     # A backup asks this of older schemas too, which may lack a column.
     columns = await schema.columns_by_table(session)
     present = [each for each, _ in _ENCRYPTED if each.key in columns.get(each.table.name, ())]

@@ -26,7 +26,6 @@ from trialyard.store.blobs import Blobs, attempt_key, bundle_key, import_key
 from trialyard.store.home import sync
 from trialyard.store.postgres import notifier, schema
 from trialyard.store.postgres.database import LONG, DbSession
-from trialyard.store.postgres.schema import maintenance
 from trialyard.store.queue.trials import log_key
 from trialyard.store.store import open_database, require_installation
 from trialyard.store.tables import EvaluationRow, VersionRow
@@ -45,7 +44,7 @@ async def save(settings: Settings, path: Path, warn: Callable[[str], None]) -> M
         raise InvalidError(f"{path} is inside the blob store, so each backup would hold the ones before it")
     async with open_database(settings) as database:
         with write_backup(path) as backup:
-            async with maintenance(database, LONG, shared=True) as session:
+            async with schema.maintenance(database, LONG, shared=True) as session:
                 manifest = await _write(backup, session, blobs, settings, warn)
         with suppress(OSError):
             sync(path.parent)

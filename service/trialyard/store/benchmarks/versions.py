@@ -178,10 +178,8 @@ class Versions:
     async def specs(self, tasks: Iterable[StoredTask]) -> AsyncIterator[tuple[str, Task]]:
         """Yield the name and the settings of each task, in the order given. Only a batch is in memory at a time."""
         for batch in _batches(tasks):
-            given = sql.unnest(id=sql.array_of(batch, sa.BigInteger))
-            query = (
-                select(TaskRow.name, sql.as_text(TaskRow.spec)).where(TaskRow.id == given.c.id).order_by(given.c.place)
-            )
+            given = sql.unnest(id=sql.array_of(batch, sa.BigInteger)).c
+            query = select(TaskRow.name, sql.as_text(TaskRow.spec)).where(TaskRow.id == given.id).order_by(given.place)
             if len(rows := await self._database.all(query)) < len(batch):
                 raise ConflictError("The version has just been deleted")
             for name, spec in rows:
@@ -228,7 +226,6 @@ async def _push_again(session: DbSession, benchmark: str, bundle: Bundle, *, lat
 
 
 async def _tag(session: DbSession, version_id: UUID, tags: Sequence[str]) -> None:
-    """In order, so that two pushes cannot deadlock. The lock lets a deletion of the version end first."""
     # In order, so that two pushes cannot deadlock. The lock lets a deletion of the version end first.
     version = sql.for_key_share(select(VersionRow.benchmark).where(VersionRow.id == version_id))
     for tag in sorted(set(tags)):

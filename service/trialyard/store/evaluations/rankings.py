@@ -168,12 +168,12 @@ async def _by_task(session: DbSession, evaluation_id: UUID, after: int | None, l
 
 async def _by_metadata(
     session: DbSession, evaluation_id: UUID, key: str | None, start: int, limit: int
-) -> list[Record]:
+) -> Sequence[Record]:
     """Sum samples by metadata value. Returns one more row than `limit`, for `_to_groups`."""
     version = await _pinned_version(session, evaluation_id)
     if key is not None:
         await _require_key(session, version, key)
-    rows = await session.fetch(
+    return await session.fetch(
         f"""WITH by_task AS MATERIALIZED (
                 SELECT task COLLATE "C" AS name, {REWARD_COLUMNS} FROM samples WHERE evaluation_id = :id GROUP BY 1),
             labels AS MATERIALIZED (
@@ -190,10 +190,9 @@ async def _by_metadata(
         start=start,
         limit=limit + 1,
     )
-    return list(rows)
 
 
-def _to_groups(rows: list[Record], start: int, limit: int) -> Page[Group]:
+def _to_groups(rows: Sequence[Record], start: int, limit: int) -> Page[Group]:
     groups = []
     for row in rows:
         sums, scale = to_sums(row), Scale.of([row.lowest, row.highest])

@@ -132,16 +132,15 @@ class GatewayIngest:
         idle = idle.where(EvaluationRow.state == "running", FilingRow.heard_at < from_now(-hours * 3600))
         async with self._database.transaction(LONG) as session:
             if found := await session.scalar(for_no_key_update(idle, skip_locked=True)):
-                await finalize_if_done(
-                    session, found, (EvaluationState.FAILED, f"Nothing was filed for {hours:g} hours")
-                )
+                why = f"Nothing was filed for {hours:g} hours"
+                await finalize_if_done(session, found, (EvaluationState.FAILED, why))
             return found is not None
 
 
 async def _open_evaluation(session: DbSession, new_part: NewPart) -> EvaluationRow:
     """Open and lock a new evaluation, or the one that another shard of the dispatch has opened."""
     shard = new_part.shard
-    version = await session.scalar(select(VersionRow).where(VersionRow.id == new_part.version_id))
+    version = await session.first(select(VersionRow.benchmark, VersionRow.digest).filter_by(id=new_part.version_id))
     if version is None:
         raise ConflictError("The version has just been deleted")
     pin = EvaluationPin(

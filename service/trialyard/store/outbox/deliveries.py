@@ -50,7 +50,7 @@ _ENCRYPTED = {"url", "public_key", "secret_key", "spans_url"}
 
 
 class DestinationStore:
-    """Add, changes and reads destinations. Their URLs and keys are stored encrypted."""
+    """Adds, changes and reads destinations. Their URLs and keys are stored encrypted."""
 
     def __init__(self, database: Database, vault: Vault) -> None:
         self._database = database
@@ -169,15 +169,11 @@ class Deliveries:
         evaluation_id: UUID | None = None,
     ) -> Page[Delivery]:
         """List deliveries, newest first."""
-        query = _SELECT.where(
-            sql.below(OutboxRow.id, before), _IN_STATE[state], sql.matches(OutboxRow.kind, kind or None)
-        )
-        query = (
-            query.where(sql.matches(OutboxRow.subject, evaluation_id)).order_by(OutboxRow.id.desc()).limit(limit + 1)
-        )
+        query = _SELECT.where(sql.below(OutboxRow.id, before), _IN_STATE[state]).order_by(OutboxRow.id.desc())
+        query = query.where(sql.matches(OutboxRow.kind, kind or None), sql.matches(OutboxRow.subject, evaluation_id))
         if destination:
             query = query.where(OutboxRow.destination_id == (await _find_destination(self._database, destination)).id)
-        found = await self._database.models(Delivery, query)
+        found = await self._database.models(Delivery, query.limit(limit + 1))
         return page(found, [each.id for each in found], limit)
 
     async def send(self, name: str, evaluation_id: UUID) -> Delivery:

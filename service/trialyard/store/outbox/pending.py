@@ -122,12 +122,11 @@ class LeasedDeliveries:
         due = select(OutboxRow.id).where(_PENDING, OutboxRow.due_at <= func.now(), concerns(only))
         first = due.order_by(OutboxRow.due_at, OutboxRow.id).limit(1).with_for_update(skip_locked=True).lateral()
         each = select(first.c.id).join_from(DestinationRow, first, true())
+        each = each.where(_ACCEPTING, DestinationRow.id != all_(array_of(busy, Uuid)))
         return await self._database.models(
             LeasedDelivery,
             update(OutboxRow)
-            .where(
-                OutboxRow.id == any_(as_array(each.where(_ACCEPTING, DestinationRow.id != all_(array_of(busy, Uuid)))))
-            )
+            .where(OutboxRow.id == any_(as_array(each)))
             .values(holder=func.gen_random_uuid(), due_at=from_now(hold))
             .returning(OutboxRow.id, OutboxRow.holder, OutboxRow.destination_id, OutboxRow.progress, OutboxRow.failures)
             .returning(OutboxRow.subject.label("evaluation_id")),

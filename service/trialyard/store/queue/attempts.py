@@ -27,7 +27,6 @@ from trialyard.store.queue.leases import (
     select_claims,
     to_claims,
 )
-from trialyard.store.queue.spending import lock_job
 from trialyard.store.tables import AttemptRow, WorkerRow
 
 _PROGRESS = "json_array_length(record -> 'steps') + log_size"
@@ -170,7 +169,7 @@ class Queue:
         """Raise the attempt's allowance above `spent` if the job has money left, and return it. Safe to repeat."""
         held = select(AttemptRow.allowance_usd).filter_by(id=lease.attempt_id, epoch=lease.epoch)
         async with self._database.transaction() as session:
-            job = await lock_job(session, lease.job_id)
+            job = await spending.lock_job(session, lease.job_id)
             allowance = await session.scalar(for_no_key_update(held.where(text(STILL_RUNS))))
             if job is None or allowance is None:
                 raise LeaseLostError
@@ -244,7 +243,7 @@ async def fail_over(database: Database, window: float, retry_delay: float, only_
     taken = []
     for attempt_id, job_id in candidates:
         async with database.transaction() as session:
-            await lock_job(session, job_id)
+            await spending.lock_job(session, job_id)
             still = for_no_key_update(select(AttemptRow).where(AttemptRow.id == attempt_id, *abandoned))
             if attempt := await session.scalar(still):
                 reason = f"the worker {attempt.worker} stopped renewing its lease"

@@ -20,11 +20,11 @@ from trialyard.store.postgres.sql import bounded_page, json_text, within_page_by
 from trialyard.store.queue.leases import Lease
 from trialyard.store.tables import AttemptRow, EvaluationRow, JobRow, TaskRow, TrialRow
 
-ATTEMPT_OF_TRIAL = AttemptRow.trial_id == func.coalesce(TrialRow.kept_from, TrialRow.id)
+_OF_TRIAL = AttemptRow.trial_id == func.coalesce(TrialRow.kept_from, TrialRow.id)
 _ATTEMPT = (
     select(AttemptRow.id, AttemptRow.number, AttemptRow.worker, (AttemptRow.epoch - 1).label("adoptions"))
     .add_columns(AttemptRow.started_at, AttemptRow.finished_at, AttemptRow.record)
-    .where(ATTEMPT_OF_TRIAL)
+    .where(_OF_TRIAL)
     .correlate(TrialRow)
     .subquery()
 )
@@ -36,7 +36,7 @@ _SELECT = select(
     select(func.json_agg(_ATTEMPT.table_valued()).aggregate_order_by(_ATTEMPT.c.number)).label("attempts"),
 ).join_from(TrialRow, TaskRow, TaskRow.id == TrialRow.task_id)
 _BY_IDS = _SELECT.where(TrialRow.id == any_(bindparam("ids", type_=ARRAY(Uuid))))
-_RECORDS_SIZE = select(func.sum(func.pg_column_size(AttemptRow.record))).where(ATTEMPT_OF_TRIAL).scalar_subquery()
+_RECORDS_SIZE = select(func.sum(func.pg_column_size(AttemptRow.record))).where(_OF_TRIAL).scalar_subquery()
 _CHOSEN = within_page_bytes(
     select(TrialRow.id, TrialRow.position)
     .where(TrialRow.job_id == bindparam("job"), TrialRow.position > bindparam("after", type_=BigInteger))
@@ -116,7 +116,7 @@ class Outputs:
         output = (JobRow.id, AttemptRow.id, AttemptRow.number, AttemptRow.log_size, AttemptRow.finished_at.is_not(None))
         rows = await self._database.all(
             select(TrialRow.state, JobRow.files_expired, *output)
-            .outerjoin_from(TrialRow, AttemptRow, ATTEMPT_OF_TRIAL)
+            .outerjoin_from(TrialRow, AttemptRow, _OF_TRIAL)
             .outerjoin(JobRow, JobRow.id == AttemptRow.job_id)
             .where(TrialRow.id == trial_id)
             .order_by(AttemptRow.number)
