@@ -53,7 +53,7 @@ class Fault(Value):
 
     @staticmethod
     def passes(status: int | None) -> bool:
-        """Whether a provider that answers so may answer otherwise later."""
+        """Whether a provider's failure with this HTTP status is temporary, so that a later call may succeed."""
         return status is None or status in (408, 409, 424, 429) or status >= 500
 
     @property

@@ -16,7 +16,8 @@ from trialyard.runner.step_runner import RunningStep, StepFailedError, came_from
 from trialyard.runner.steps.regrade import unless_redacted
 from trialyard.sandbox.protocol import SandboxEndedError, SandboxProvider
 
-# No control run could tell whether an agent broke these, and a task's fault must not become a zero.
+# A failure inside the sandbox during one of these steps is blamed on the task, even after the agent has run. No control
+# run could tell whether the agent caused it, and a task's fault must not become a zero.
 _TASKS_OWN_STEPS = (
     StepName.STAGE_SETUP,
     StepName.AGENT_SETUP,
@@ -134,7 +135,11 @@ class AttemptRunner:
         return Outcome.cancelled()
 
     def _fault_of(self, failure: StepFailedError) -> Fault:
-        """Assign a failure. What breaks in the sandbox after the agent is the agent's, pending a control run."""
+        """Say who is to blame for a failed step.
+
+        What breaks inside the sandbox once the agent has started is blamed on the agent, until a control run shows
+        that it also breaks without the agent.
+        """
         if not came_from_inside(failure.cause):
             return failure.fault
         if isinstance(failure.cause, SandboxEndedError):
@@ -145,6 +150,7 @@ class AttemptRunner:
         return failure.fault.model_copy(update={"kind": FaultKind.AGENT if is_agents else FaultKind.TASK})
 
     async def _rule_out_the_task(self, fault: Fault) -> Outcome:
+        """Check by a control run that the agent, and not the task, broke the sandbox."""
         with self._control_scope:
             try:
                 return await self._control.check_breakage(fault)

@@ -1,4 +1,4 @@
-"""The order of an attempt's steps, with their budgets. A control run takes the same phases.
+"""The steps of each phase, with their budgets. `attempt` calls the phases in this order, and a control run does too.
 
     make_sandbox -> set_up_stage -> run_agent -> rebuild -> prepare_grading -> verify
 
@@ -120,7 +120,10 @@ class Phases:
                 await self._run_commands(name, sum(hook.budget for _, hook in hooks), self.actions.run_hooks)
 
     async def verify(self, blank: Verification) -> Verification:
-        """Run the verifier once. Returns `blank` filled in, or the same run as an earlier worker began it."""
+        """Run the verifier once, and return the record of that run.
+
+        That record is `blank`, filled in, unless an earlier worker had already begun the run and made its own.
+        """
         do, grader = self.actions, self.actions.grader
         if (verification := self._record.verification) is None:
             self._record.verifications.append(verification := blank)

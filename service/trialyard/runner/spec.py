@@ -48,11 +48,11 @@ class SavedTrial:
     """What an earlier job kept of a trial."""
 
     outcome: Outcome | None = None
-    """Its outcome, if it never came to be graded."""
+    """The trial's old outcome, if that stands because there is nothing to grade again."""
     files: Mapping[str, Callable[[], Awaitable[bytes]]] = field(default_factory=dict)
-    """A reader for each, by its path."""
+    """A function that reads each saved file, by the file's path."""
     artifacts: list[Artifact] = field(default_factory=list)
-    """Those that the new version declares."""
+    """The artifacts that the new version of the task declares."""
 
 
 @dataclass(frozen=True)
@@ -72,23 +72,25 @@ class AttemptSpec:
     pin: Pin
     setup: Setup
     task: Task
-    """With the job's overrides. In a regrade it is only the separate verifier's part of `whole_task`."""
+    """The task with the job's overrides. In a regrade it is only the separate verifier's part of `whole_task`."""
     whole_task: Task
     task_name: str
     task_folder: Callable[[], Awaitable[Path]]
     skill_tar: Callable[[str], Awaitable[bytes]]
     secrets: Mapping[str, str] = field(repr=False)
     token: str = field(repr=False)
+    """The temporary token that the agent gets in place of the model's key."""
     allowance: float | None
+    """How many dollars the attempt may spend on model calls, or None if there is no limit."""
     record: AttemptRecord
     log_size: int
-    """With `record`, how far an earlier worker got."""
+    """How many bytes of the log are stored. Together with `record`, it says how far an earlier worker got."""
     model_key: str = field(default="", repr=False)
-    """For the egress proxy. The parts of an AWS access key are on a line each."""
+    """The real key, which goes to the egress proxy. The parts of an AWS access key are on a line each."""
     saved: Callable[[], Awaitable[SavedTrial]] | None = None
-    """For a regrade."""
+    """Looks up what the first job saved of this trial. It is set only in a regrade."""
     control: ControlSpec | None = None
-    """For a control run."""
+    """It is set only in a control run."""
 
     @property
     def stage_number(self) -> int:
@@ -152,7 +154,7 @@ class RunnerConfig:
     outbound: OutboundConfig
     passed_env: Mapping[str, str] = field(repr=False)
     credentials: Collection[str] = field(repr=False)
-    """Those of the worker's own environment, which a probe must not find."""
+    """The credentials in the worker's own environment, which the `probe` agent must not find in a sandbox."""
     proxy_image: str
     packages: PackageFetcher
     composer: ComposeResolver
@@ -166,7 +168,11 @@ class RunnerConfig:
         return _RETRY_DELAYS_FOR_A_DOWNLOAD * self.retry_delay
 
     def retry_budget(self, record: AttemptRecord) -> RetryBudget:
-        """Return how long to retry: errors are borne at least as long as running the agent again would take."""
+        """Return for how long to retry a step that the engine fails.
+
+        An engine that answers with errors is retried for at least as long as the agent ran, since a new attempt would
+        cost that time again. No retrying lasts longer than the housekeeping budget.
+        """
         agent = record.step(StepName.AGENT)
         at_stake = (agent.finished_at - agent.started_at).total_seconds() if agent and agent.finished_at else 0
         with_errors = max(at_stake, _RETRY_DELAYS_WITH_ERRORS * self.retry_delay)

@@ -53,9 +53,10 @@ class RunningStep:
     output: StepOutput
     scope: anyio.CancelScope
     turn: AsyncExitStack
-    """Its place, if only so many such steps may run at once."""
+    """Holds the step's place in a limiter, if only so many such steps may run at once. Closing it frees the place."""
     follows_failure: bool
     overrun_is_tasks: bool = False
+    """Whether an overrun of this step is the task's fault, and not the infrastructure's."""
 
     def restart_clock(self) -> None:
         self.scope.deadline = anyio.current_time() + self.record.budget_sec
@@ -65,7 +66,8 @@ class RunningStep:
     ) -> T:
         """Repeat `action` while the back end has no room. The wait has its own `budget`, apart from the step's.
 
-        A wait in a queue has none, unless the attempt `holds_room` that those before it may be waiting for.
+        A wait in a queue has no time limit, unless `holds_room` says that the attempt already has a sandbox, whose
+        room those ahead of it in the queue may be waiting for.
         """
         told, left = "", budget
         while True:

@@ -56,7 +56,7 @@ class LeasedAttempt:
             self._attempt.cancel()
 
     def lose_lease(self) -> None:
-        """Touch nothing more: whether the sandbox is now another worker's or nobody's, the sweeper knows."""
+        """Stop without touching the sandbox. Another worker may have adopted it, and if not, a sweep removes it."""
         self._lease_scope.cancel()
 
     async def run(self) -> Outcome | None:
@@ -69,7 +69,8 @@ class LeasedAttempt:
         outcome = None
         with self._lease_scope:
             outcome = record.outcome = await self._run_attempt()
-        # Outside the scope: a renewal that comes just after the finish is refused too.
+        # The finish is outside the lease's scope. A renewal that comes just after it is refused, which looks like a
+        # lost lease and would cancel this code.
         with suppress(LeaseLostError):
             if outcome is not None:
                 await self._journal.finish(record, self._config.retry_delay)

@@ -14,7 +14,7 @@ logger = structlog.get_logger()
 
 
 class Sweeper:
-    """Cleans one engine. Only its senior worker removes what sandboxes share."""
+    """Cleans one engine. Only the engine's oldest worker, called the senior, removes what sandboxes share."""
 
     def __init__(
         self,

@@ -18,7 +18,8 @@ from trialyard.runner.plan.network import NetworkPlan
 from trialyard.runner.spec import AttemptSpec
 from trialyard.sandbox.protocol import Command, output_path, state_folder
 
-# Each is lower than the one before, so that killing a step spares what earlier steps started.
+# A mark is a number that a command's processes inherit, and a kill ends those with that mark or a lower one. Later
+# steps and stages get lower marks, so that killing a step spares what earlier steps started.
 _MARKS_OF_A_STAGE = 4000
 _SETUP_MARK = 3500
 _HEALTHCHECK_MARK = 3000

@@ -30,9 +30,10 @@ from trialyard.store.queue.leases import (
 from trialyard.store.tables import AttemptRow, WorkerRow
 
 _PROGRESS = "json_array_length(record -> 'steps') + log_size"
-# A full disk is not the trial's doing, unless it is always full when this trial is there.
+# A free attempt is one that does not count against `max_attempts`. A full disk earns only a few, because a disk that
+# is full at each of a trial's attempts is probably being filled by that trial.
 _FREE_FOR_FULL_DISK = 5
-# With the back-off between them, about an hour of being rate-limited.
+# With the back-off between them, this many attempts last through about an hour of rate limiting.
 _FREE_FOR_RATE_LIMIT = 20
 
 _COUNTS = ", ".join(
