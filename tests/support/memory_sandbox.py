@@ -12,9 +12,9 @@ from trialyard.domain.attempts.record import Image
 from trialyard.domain.faults import TaskError
 from trialyard.sandbox.protocol import (
     Exit,
+    RunnerBackend,
     Sandbox,
     SandboxEndedError,
-    SandboxProvider,
     output_path,
     state_folder,
 )
@@ -22,7 +22,7 @@ from trialyard.sandbox.protocol import (
 FOLDER = None
 
 
-class MemoryBackend(SandboxProvider):
+class MemoryBackend(RunnerBackend):
     """`programs` has a function for each kind of command, such as `agent` or `verify`.
 
     It is called with the sandbox and the command, may be a coroutine function, and returns an `Exit`, or None for

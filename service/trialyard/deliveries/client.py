@@ -9,8 +9,7 @@ import anyio
 import httpx
 
 from trialyard.domain.errors import TrialyardError
-from trialyard.system.outbound import ClientPool, OutboundConfig
-from trialyard.system.retry_after import retry_after
+from trialyard.system.outbound import ClientPool, OutboundConfig, retry_after
 
 _MAX_ANSWER_BYTES = 1024 * 1024
 _LONGEST_RETRY_AFTER = 24 * 3600

@@ -52,7 +52,7 @@ class Fault(Value):
         return cls(kind=kind, step=step, message=shorten(message, MAX_MESSAGE))
 
     @staticmethod
-    def passes(status: int | None) -> bool:
+    def is_transient(status: int | None) -> bool:
         """Whether a provider's failure with this HTTP status is temporary, so that a later call may succeed."""
         return status is None or status in (408, 409, 424, 429) or status >= 500
 
@@ -63,7 +63,7 @@ class Fault(Value):
     @property
     def is_rejection(self) -> bool:
         """Whether the provider would turn another attempt away too."""
-        lasts = self.limit != "temporary" if self.limit else not self.passes(self.status)
+        lasts = self.limit != "temporary" if self.limit else not self.is_transient(self.status)
         return self.kind is FaultKind.PROVIDER and lasts
 
     @property

@@ -7,8 +7,7 @@ from uuid import UUID
 
 from pydantic import Field
 
-from trialyard.domain.attempts.egress import Egress
-from trialyard.domain.attempts.isolation import Isolation
+from trialyard.domain.attempts.isolation import Egress, Isolation
 from trialyard.domain.attempts.policy import TrialState
 from trialyard.domain.attempts.record import Composed, Engine, Image, Installed, Process, Step
 from trialyard.domain.attempts.rewards import Rewards

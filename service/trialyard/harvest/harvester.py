@@ -66,7 +66,7 @@ class Harvester:
         if not await harvest.has_work(only_job):
             return False
         cancelled = await harvest.cancel_queued(only_job)
-        stored = await harvest.file_samples(to_sample, only_job, trace=self._tracing)
+        stored = await harvest.ingest_samples(to_sample, only_job, trace=self._tracing)
         if ended := await harvest.finalize_one(only_job):
             logger.info("job.ended", job_id=str(ended[0]), state=str(ended[1]))
         return bool(cancelled or stored == SAMPLE_BATCH or ended)

@@ -28,7 +28,7 @@ from trialyard.runner.step_runner import RunningStep
 from trialyard.runner.steps import images, regrade, results, scoring, setup, tampering
 from trialyard.runner.steps.verifier import VerifierRun
 from trialyard.sandbox.exec.downloads import copy_file, read_file
-from trialyard.sandbox.protocol import Command, Proxy, SandboxEndedError, SandboxProvider, output_path
+from trialyard.sandbox.protocol import Command, Proxy, RunnerBackend, SandboxEndedError, output_path
 
 _MAX_REPORT_BYTES = 4 * 1024 * 1024
 
@@ -40,7 +40,7 @@ class StepActions:
         self,
         spec: AttemptSpec,
         config: RunnerConfig,
-        provider: SandboxProvider,
+        backend: RunnerBackend,
         journal: Journal,
         log: AttemptLog,
         cancel: Callable[[], None],
@@ -48,7 +48,7 @@ class StepActions:
         self._spec = spec
         self._record = spec.record
         self._config = config
-        self._provider = provider
+        self._backend = backend
         self._journal = journal
         self._log = log
         self._cancel = cancel
@@ -63,7 +63,7 @@ class StepActions:
 
     def _new_sandbox(self, *, for_verifier: bool) -> AttemptSandbox:
         plan = Plan(self._spec, self._config, for_verifier=for_verifier)
-        return AttemptSandbox(plan, self._provider, self._journal.confirm_lease, self._log.checkpoint)
+        return AttemptSandbox(plan, self._backend, self._journal.confirm_lease, self._log.checkpoint)
 
     @cached_property
     def _driver(self) -> AgentDriver:
@@ -88,7 +88,7 @@ class StepActions:
     async def prepare(self, step: RunningStep) -> None:
         self._driver.check()
         self.main.plan.check()
-        self._provider.check(restricted=self.main.plan.is_ever_restricted)
+        self._backend.check(restricted=self.main.plan.is_ever_restricted)
         task, folder = self._spec.task, await self._spec.task_folder()
         if task.environment.storage_mb is None:
             self._record.storage_mb = await declared_storage_mb(folder, task, self._config.scratch)
@@ -97,13 +97,13 @@ class StepActions:
             self.plan_again()
 
     async def fetch_image(self, step: RunningStep) -> None:
-        fetcher = images.StepImages(step, self.main.plan, self._provider)
+        fetcher = images.StepImages(step, self.main.plan, self._backend)
         self._record.image, self._record.composed = await fetcher.task_images(await self.main.project())
-        await images.check_grading_services(self.main.plan, self._provider)
+        await images.check_grading_services(self.main.plan, self._backend)
 
     async def install(self, step: RunningStep) -> None:
         record, plan, install = self._record, self.main.plan, self.main.plan.agent.profile.install
-        fetcher = images.StepImages(step, plan, self._provider)
+        fetcher = images.StepImages(step, plan, self._backend)
         if plan.network.proxied or install.has_files:
             record.proxy_image = await fetcher.proxy_image()
         if install.has_files and record.proxy_image:
@@ -238,7 +238,7 @@ class StepActions:
             await self._store("artifacts", collected)
 
     async def fetch_verifier_image(self, step: RunningStep) -> None:
-        record, fetcher = self._record, images.StepImages(step, self.grader.plan, self._provider)
+        record, fetcher = self._record, images.StepImages(step, self.grader.plan, self._backend)
         if self.grader.plan.network.proxied:
             record.proxy_image = await fetcher.proxy_image()
         record.verifier_image, record.verifier_composed = await fetcher.task_images(await self.grader.project())

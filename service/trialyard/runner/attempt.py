@@ -14,7 +14,7 @@ from trialyard.runner.phases import Phases
 from trialyard.runner.spec import AttemptSpec, Journal, RunnerConfig
 from trialyard.runner.step_runner import RunningStep, StepFailedError, came_from_inside
 from trialyard.runner.steps.regrade import unless_redacted
-from trialyard.sandbox.protocol import SandboxEndedError, SandboxProvider
+from trialyard.sandbox.protocol import RunnerBackend, SandboxEndedError
 
 # A failure inside the sandbox during one of these steps is blamed on the task, even after the agent has run. No control
 # run could tell whether the agent caused it, and a task's fault must not become a zero.
@@ -31,12 +31,12 @@ _TASKS_OWN_STEPS = (
 class AttemptRunner:
     """Runs one attempt to its outcome, from the start or from wherever its record says an earlier worker got."""
 
-    def __init__(self, spec: AttemptSpec, config: RunnerConfig, provider: SandboxProvider, journal: Journal) -> None:
+    def __init__(self, spec: AttemptSpec, config: RunnerConfig, backend: RunnerBackend, journal: Journal) -> None:
         self._spec = spec
         self._record = spec.record
         self._log = AttemptLog(journal, spec.record, spec.log_size)
-        self._phases = Phases(StepActions(spec, config, provider, journal, self._log, self.cancel), self._log)
-        self._control = ControlRun(self._phases, spec, provider, journal, self._log)
+        self._phases = Phases(StepActions(spec, config, backend, journal, self._log, self.cancel), self._log)
+        self._control = ControlRun(self._phases, spec, backend, journal, self._log)
         self._phases_scope = anyio.CancelScope()
         self._control_scope = anyio.CancelScope()
 

@@ -19,7 +19,7 @@ from trialyard.formats.outputs.artifacts import ArtifactTransfer
 from trialyard.runner.files.tars import packed
 from trialyard.runner.plan.plan import Plan
 from trialyard.runner.step_runner import RunningStep
-from trialyard.sandbox.protocol import Command, ExecOptions, Exit, FileSource, Sandbox, SandboxProvider, state_folder
+from trialyard.sandbox.protocol import Command, ExecOptions, Exit, FileSource, RunnerBackend, Sandbox, state_folder
 
 
 class AttemptSandbox:
@@ -28,12 +28,12 @@ class AttemptSandbox:
     def __init__(
         self,
         plan: Plan,
-        provider: SandboxProvider,
+        backend: RunnerBackend,
         confirm_lease: Callable[[], Awaitable[None]],
         checkpoint: Callable[[], Awaitable[None]],
     ) -> None:
         self.plan = plan
-        self.provider = provider
+        self.backend = backend
         self.checkpoint = checkpoint
         """Stores the attempt's record."""
         self._confirm_lease = confirm_lease
@@ -43,7 +43,7 @@ class AttemptSandbox:
     @cached_property
     def sandbox(self) -> Sandbox:
         """The back end's sandbox. Do not ask for it before its images have been fetched."""
-        return self.provider.sandbox(self.plan.sandbox_spec(self._confirm_lease))
+        return self.backend.sandbox(self.plan.sandbox_spec(self._confirm_lease))
 
     async def project(self) -> Project | None:
         """Return its Compose project, if it has one. That is never stored, because it may hold secrets."""

@@ -21,7 +21,7 @@ from trialyard.runner.phases import Phases
 from trialyard.runner.plan.plan import Plan
 from trialyard.runner.spec import AttemptSpec, ControlSpec, Journal
 from trialyard.runner.step_runner import RunningStep, StepFailedError, came_from_inside
-from trialyard.sandbox.protocol import NoRoomError, SandboxEndedError, SandboxProvider
+from trialyard.sandbox.protocol import NoRoomError, RunnerBackend, SandboxEndedError
 
 _POLL_SECONDS = 0.25
 _CONDITIONS = {"stage", "private_logs", "private_group", "decoy_sec"}
@@ -34,12 +34,12 @@ class ControlRun:
     """
 
     def __init__(
-        self, attempt: Phases, spec: AttemptSpec, provider: SandboxProvider, journal: Journal, log: AttemptLog
+        self, attempt: Phases, spec: AttemptSpec, backend: RunnerBackend, journal: Journal, log: AttemptLog
     ) -> None:
         self._attempt = attempt
         self._given = spec
         self._record = spec.record
-        self._provider = provider
+        self._backend = backend
         self._journal = _WithoutFiles(journal)
         self._log = log
 
@@ -195,7 +195,7 @@ class ControlRun:
 
     def _phases(self, record: AttemptRecord) -> Phases:
         spec = self._spec(record, with_solution=self._uses_solution)
-        actions = StepActions(spec, self._plan.config, self._provider, self._journal, self._log, cancel=lambda: None)
+        actions = StepActions(spec, self._plan.config, self._backend, self._journal, self._log, cancel=lambda: None)
         return Phases(actions, self._log)
 
     def _spec(self, record: AttemptRecord, *, with_solution: bool) -> AttemptSpec:

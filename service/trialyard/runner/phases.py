@@ -33,7 +33,7 @@ class Phases:
         self._record = spec.record
         self._policy = spec.pin.policy
         label = "control run: " if spec.control else ""
-        self._steps = StepRunner(spec.record, log, self.plan.redactor, self._config, actions.main.provider.ping, label)
+        self._steps = StepRunner(spec.record, log, self.plan.redactor, self._config, actions.main.backend.ping, label)
         # Launching a command, stopping it and reading what is left each have the housekeeping budget.
         self._run_commands = partial(self._steps.run, slack=3 * self._config.housekeeping_budget)
 

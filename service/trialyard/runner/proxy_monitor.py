@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from trialyard.domain.attempts.egress import Egress
+from trialyard.domain.attempts.isolation import Egress
 from trialyard.domain.attempts.providers import ProviderCallStats
 from trialyard.domain.attempts.record import StepName
 from trialyard.domain.attempts.usage import Tokens, Usage

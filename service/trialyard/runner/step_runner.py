@@ -55,7 +55,7 @@ class RunningStep:
     turn: AsyncExitStack
     """Holds the step's place in a limiter, if only so many such steps may run at once. Closing it frees the place."""
     follows_failure: bool
-    overrun_is_tasks: bool = False
+    overrun_is_task_fault: bool = False
     """Whether an overrun of this step is the task's fault, and not the infrastructure's."""
 
     def restart_clock(self) -> None:
@@ -182,7 +182,7 @@ class StepRunner:
 
     async def _overrun(self, running: RunningStep) -> FaultError:
         message = f"the {running.record.name} step passed its budget of {running.record.budget_sec:g} s"
-        if not running.overrun_is_tasks:
+        if not running.overrun_is_task_fault:
             return InfrastructureError(message)
         # A hung engine looks just like a slow build.
         await self._check_engine()

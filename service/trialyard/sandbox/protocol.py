@@ -58,8 +58,8 @@ class NoRoomError(InfrastructureError):
 class Begin(Protocol):
     """A callback that restarts the clock of a step which waits for an image."""
 
-    def __call__(self, *, is_tasks: bool = True) -> None:
-        """Give the wait a fresh budget. Without `is_tasks`, the task cannot be what makes it slow."""
+    def __call__(self, *, can_blame_task: bool = True) -> None:
+        """Give the wait a fresh budget. Without `can_blame_task`, the task cannot be what makes it slow."""
 
 
 @dataclass(frozen=True)
@@ -426,7 +426,7 @@ class Sandbox(FileSource, Protocol):
         """Remove the sandbox with its services and its proxy, as far as they exist."""
 
 
-class SandboxProvider(Protocol):
+class RunnerBackend(Protocol):
     """The part of a back end that the runner uses: images, agents' files and sandboxes."""
 
     pending_budget: float
@@ -456,7 +456,7 @@ class SandboxProvider(Protocol):
         """Return a sandbox without creating it. The same spec gives the same sandbox, whichever worker asks."""
 
 
-class Backend(SandboxProvider, Protocol):
+class Backend(RunnerBackend, Protocol):
     """A whole back end, with what only the worker uses: the engine's health, and cleaning up."""
 
     async def describe(self) -> Engine:

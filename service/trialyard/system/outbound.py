@@ -2,8 +2,9 @@
 
 import ssl
 from collections.abc import Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
 from functools import cache
 from typing import Self
 from urllib.parse import unquote, urlsplit
@@ -13,8 +14,9 @@ import certifi
 import httpx
 
 from trialyard import __version__
-from trialyard.domain.attempts.egress import NetworkAccess
+from trialyard.domain.attempts.isolation import NetworkAccess
 from trialyard.domain.errors import SetupError
+from trialyard.domain.values import now
 from trialyard.egress import commands
 from trialyard.egress.rules import bypasses, normalize_host
 from trialyard.settings import Settings
@@ -147,3 +149,11 @@ def tls_context(ca_bundle: bytes | None, with_roots: bool) -> ssl.SSLContext:
     if not with_roots:
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     return ssl.create_default_context(cadata=ca_bundle.decode("ascii", "ignore") if ca_bundle else certifi.contents())
+
+
+def retry_after(header: str, at_most: float) -> float | None:
+    """Return the seconds in a Retry-After header, which has a number or a date. Anything else gives None."""
+    with suppress(ValueError, TypeError, OverflowError):
+        seconds = int(header) if header.isdecimal() else (parsedate_to_datetime(header) - now()).total_seconds()
+        return min(max(seconds, 0), at_most)
+    return None

@@ -23,8 +23,7 @@ from trialyard.domain.destinations import secret_parts
 from trialyard.domain.errors import TrialyardError
 from trialyard.domain.redaction.redactor import Redactor
 from trialyard.domain.values import shorten
-from trialyard.system.outbound import OutboundConfig, new_client, proxy_for, tls_context
-from trialyard.system.retry_after import retry_after
+from trialyard.system.outbound import OutboundConfig, new_client, proxy_for, retry_after, tls_context
 from trialyard.system.shutdown import run_with_grace
 from trialyard.tracing.otlp_settings import TIMEOUT_SECONDS, OtlpSettings
 from trialyard.tracing.span_tree import estimated_size, shrink_span

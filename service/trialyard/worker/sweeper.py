@@ -14,17 +14,17 @@ logger = structlog.get_logger()
 
 
 class Sweeper:
-    """Cleans one engine. Only the engine's oldest worker, called the senior, removes what sandboxes share."""
+    """Cleans one engine. Only the engine's oldest worker, called the leader, removes what sandboxes share."""
 
     def __init__(
         self,
         backend: Backend,
         queue: Queue,
         held: Collection[UUID],
-        is_senior: Callable[[], Awaitable[bool]],
+        is_leader: Callable[[], Awaitable[bool]],
         period: float,
     ) -> None:
-        self._is_senior = is_senior
+        self._is_leader = is_leader
         self._period = period
         self._backend = backend
         self._queue = queue
@@ -34,15 +34,15 @@ class Sweeper:
     async def sweep(self) -> bool:
         """Make one pass. An attempt's row exists before its sandbox, so a sandbox with no running attempt is dead."""
         on_engine = await self._backend.attempts()
-        senior = await self._is_senior()
+        leader = await self._is_leader()
         others = on_engine.difference(self._held)
         for attempt_id in others - await self._queue.still_running(others):
             # One that cannot be removed must not shield the rest.
             with suppress(InfrastructureError):
-                await self._backend.sweep(attempt_id, alone=senior)
+                await self._backend.sweep(attempt_id, alone=leader)
                 logger.info("sandbox.swept", attempt_id=str(attempt_id))
         empty = not on_engine and not self._held
-        if senior:
+        if leader:
             await self._backend.evict()
             if empty and self._was_empty:
                 await self._backend.remove_shared(self._period)

@@ -21,7 +21,7 @@ from trialyard.formats.outputs.collected import FileLimits
 from trialyard.runner.spec import HostAgentConfig, RunnerConfig
 from trialyard.sandbox.backends import open_backend
 from trialyard.sandbox.compose import ComposeResolver
-from trialyard.sandbox.protocol import Backend, SandboxProvider
+from trialyard.sandbox.protocol import Backend, RunnerBackend
 from trialyard.settings import MIB, Settings
 from trialyard.store.postgres import notifier
 from trialyard.store.postgres.notifier import Listener
@@ -57,13 +57,13 @@ async def open_worker(store: Store, settings: Settings) -> AsyncIterator["TrialW
 
 
 def runner_config(
-    settings: Settings, worker_id: UUID, scratch: Path, outbound: OutboundConfig, provider: SandboxProvider
+    settings: Settings, worker_id: UUID, scratch: Path, outbound: OutboundConfig, backend: RunnerBackend
 ) -> RunnerConfig:
     return RunnerConfig(
         housekeeping_budget=settings.housekeeping_budget_sec,
         retry_delay=settings.retry_delay_sec,
-        pending_budget=provider.pending_budget,
-        restricts_by_proxy=provider.restricts_by_proxy,
+        pending_budget=backend.pending_budget,
+        restricts_by_proxy=backend.restricts_by_proxy,
         starts=anyio.CapacityLimiter(settings.max_starts),
         transcribing=anyio.CapacityLimiter(1),
         output_bytes=settings.max_output_mb * MIB,
@@ -119,7 +119,7 @@ class TrialWorker:
         """Work until cancelled. Sandboxes then keep running, for the next worker on this engine to adopt."""
         self._only_job = only_job
         notifications, settings = self._store.notifier, self._settings
-        sweeper = Sweeper(self._backend, self._store.queue, self._held, self._is_senior, settings.sweep_sec)
+        sweeper = Sweeper(self._backend, self._store.queue, self._held, self._is_leader, settings.sweep_sec)
         ids = {"worker_id": str(self._id), "installation": str(self._store.installation)}
         logger.info("worker.ready", name=self._name, slots=settings.slots, **ids)
         try:
@@ -140,9 +140,9 @@ class TrialWorker:
                 if last:
                     await self._backend.remove_shared(0)
 
-    async def _is_senior(self) -> bool:
+    async def _is_leader(self) -> bool:
         engine = self._health.engine
-        return engine is not None and await self._store.workers.is_senior(self._id, engine.id)
+        return engine is not None and await self._store.workers.is_leader(self._id, engine.id)
 
     async def _take_work(self, group: TaskGroup, wake: Listener, report_now: Listener) -> bool:
         try:

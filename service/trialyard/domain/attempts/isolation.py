@@ -1,7 +1,13 @@
-"""What the `probe` agent finds: for each way out of a sandbox, whether it is open."""
+"""What a sandbox may reach, what it tried to reach, and which ways out the `probe` agent found open."""
 
 from collections.abc import Collection
 from enum import StrEnum
+from typing import Literal
+
+from pydantic import Field
+
+from trialyard.domain.tasks.task import Network
+from trialyard.domain.values import Value
 
 CLASSES = ("task_files", "treatment", "operator_config", "checkout_walk", "network", "env", "docker_api", "dns")
 MAX_PROBE_BUDGET = 120.0
@@ -32,3 +38,28 @@ def read_report(report: bytes, environments: bytes, credentials: Collection[str]
 
 def is_sealed(isolation: Isolation) -> bool:
     return all(finding is ProbeFinding.CLOSED for finding in isolation.values())
+
+
+class NetworkAccess(Value):
+    """The network of one phase."""
+
+    public: bool = False
+    hosts: list[str] = Field(default_factory=list)
+
+    @classmethod
+    def of(cls, network: Network, hosts: list[str]) -> "NetworkAccess":
+        return cls(public=network is Network.PUBLIC, hosts=hosts if network is Network.ALLOWLIST else [])
+
+    def widened(self, hosts: list[str]) -> "NetworkAccess":
+        return self if self.public else NetworkAccess(hosts=sorted({*self.hosts, *hosts}))
+
+
+class Egress(Value):
+    """The hosts of the connections and lookups that came to the proxy. `egress.jsonl` has each."""
+
+    state: Literal["complete", "cut", "unknown"] = Field(
+        description="`unknown`: the proxy's log could not be read to its end, so the lists are null."
+    )
+    allowed: list[str] | None = None
+    denied: list[str] | None = None
+    errors: list[str] | None = None

@@ -133,7 +133,9 @@ class ProviderCallStats(Value):
 
     def _is_providers(self, failure: ProviderFailure) -> bool:
         """Once calls have succeeded, a plain 4xx may be about what the agent sent: too long a context, say."""
-        is_clear = Fault.passes(failure.status) or failure.status in _ABOUT_THE_KEY or failure.limit == "temporary"
+        is_clear = (
+            Fault.is_transient(failure.status) or failure.status in _ABOUT_THE_KEY or failure.limit == "temporary"
+        )
         return is_clear or not self.succeeded or self.refuses_everything
 
     def _why_unserved(self, overran: float | None) -> str | None:

@@ -5,8 +5,7 @@ from enum import StrEnum
 
 from pydantic import BaseModel, Field
 
-from trialyard.domain.attempts.egress import Egress
-from trialyard.domain.attempts.isolation import Isolation
+from trialyard.domain.attempts.isolation import Egress, Isolation
 from trialyard.domain.attempts.policy import TIMEOUT_EXIT_CODE, Outcome
 from trialyard.domain.attempts.providers import ProviderCallStats
 from trialyard.domain.attempts.stages import StageResult

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from packaging.version import Version
 
-from trialyard.domain.attempts.egress import NetworkAccess
+from trialyard.domain.attempts.isolation import NetworkAccess
 from trialyard.domain.attempts.record import Composed
 from trialyard.domain.jobs.profiles import Role
 from trialyard.domain.tasks.hosts import host_rule

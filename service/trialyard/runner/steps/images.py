@@ -14,7 +14,7 @@ from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.domain.tasks.compose import MAIN, Build, Project, Service
 from trialyard.runner.plan.plan import Plan
 from trialyard.runner.step_runner import RunningStep
-from trialyard.sandbox.protocol import ImageSpec, InstallSpec, SandboxProvider
+from trialyard.sandbox.protocol import ImageSpec, InstallSpec, RunnerBackend
 
 _DOCKERFILE = """FROM {base}
 USER 0
@@ -30,7 +30,7 @@ class StepImages:
 
     _step: RunningStep
     _plan: Plan
-    _provider: SandboxProvider
+    _backend: RunnerBackend
 
     async def task_images(self, project: Project | None) -> tuple[Image, Composed | None]:
         """Return the image of the main container, and for a Compose project those of all its services."""
@@ -38,7 +38,7 @@ class StepImages:
         if project is None:
             source = environment.image or Build(context=str(folder / environment.context))
             return await self._get(source, environment.build_digest), None
-        self._provider.check(project=project)
+        self._backend.check(project=project)
         images = await self._service_images(project, folder)
         networked = project.services[project.network_owner(MAIN)]
         reaches_out = project.reaches_out(networked) or networked.network_mode == "host"
@@ -54,7 +54,7 @@ class StepImages:
         install = profile.install
         # A Python agent brings the proxy image's Python, and so needs nothing of the task's image.
         runs_on = tools if install.pypi else self._plan.environment.image
-        look = partial(self._provider.platform, runs_on, spec.attempt_id, with_python=bool(install.pypi))
+        look = partial(self._backend.platform, runs_on, spec.attempt_id, with_python=bool(install.pypi))
         platform = await self._step.when_there_is_room(look, config.pending_budget)
         package = AgentPackage(profile, spec.pin.agent.version, platform)
         recipe = install.model_dump_json(exclude={"script"})
@@ -63,7 +63,7 @@ class StepImages:
         wanted = InstallSpec(
             spec.job_id, spec.attempt_id, key, package.variant, fetch, tools, install.path, install.warm_up
         )
-        return await self._provider.install(wanted, self._step.output.write)
+        return await self._backend.install(wanted, self._step.output.write)
 
     async def agent_image(self, script: str) -> Image:
         """Build the image in which the agent's install script has run on top of the task's."""
@@ -111,13 +111,13 @@ class StepImages:
     async def _get(self, source: str | Build, digest: str, platform: str = "", *, is_own: bool = False) -> Image:
         step = self._step
 
-        def begin(*, is_tasks: bool = True) -> None:
+        def begin(*, can_blame_task: bool = True) -> None:
             # A slow build is the task's fault, a slow pull the registry's.
-            step.overrun_is_tasks = is_tasks and isinstance(source, Build) and not is_own
+            step.overrun_is_task_fault = can_blame_task and isinstance(source, Build) and not is_own
             step.restart_clock()
 
         spec = ImageSpec(source, digest, self._plan.spec.job_id, step.record.budget_sec / 2, platform)
-        return await self._provider.image(spec, step.output.write, begin)
+        return await self._backend.image(spec, step.output.write, begin)
 
     async def _get_own(self, what: str, source: str | Build, digest: str = "", platform: str = "") -> Image:
         """Get an image that the task has no part in, and so cannot be blamed for."""
@@ -127,7 +127,7 @@ class StepImages:
             raise InfrastructureError(f"{what} failed: {error}") from None
 
 
-async def check_grading_services(plan: Plan, provider: SandboxProvider) -> None:
+async def check_grading_services(plan: Plan, backend: RunnerBackend) -> None:
     """Raise TaskError if grading will need a service that cannot be had, before the agent has spent anything."""
     services = composed.images if (composed := plan.environment.composed) else {}
     for stage in plan.task.stage_specs:
@@ -136,7 +136,7 @@ async def check_grading_services(plan: Plan, provider: SandboxProvider) -> None:
                 raise TaskError(f"the Compose file has no service {name}")
         if stage.separate and stage.separate.compose:
             variables, folder = plan.environment.compose_variables(stage.separate), await plan.spec.task_folder()
-            provider.check(project=await plan.config.composer.read(folder, stage.separate, variables))
+            backend.check(project=await plan.config.composer.read(folder, stage.separate, variables))
 
 
 def _as_run(image: Image, main: Service) -> Image:

@@ -43,11 +43,11 @@ async def start_services(target: AttemptSandbox) -> None:
 async def await_health(step: RunningStep, main: AttemptSandbox) -> None:
     """Wait for the image's health check, and then for the task's."""
     if main.plan.environment.image.has_healthcheck:
-        step.overrun_is_tasks = True
+        step.overrun_is_task_fault = True
         await main.sandbox.await_health()
     if check := main.plan.task.environment.healthcheck:
         # The checks keep their own budgets, so from here an overrun is the engine's.
-        step.overrun_is_tasks = False
+        step.overrun_is_task_fault = False
         step.restart_clock()
         await _check_until_healthy(step, main, check, "healthcheck")
 

@@ -101,7 +101,7 @@ class RegistryImages:
             self._named.put((spec.scope, name), image)
 
         # Whoever waits for another's build waits for its push too, which no task is to blame for.
-        wait = partial(begin, is_tasks=False)
+        wait = partial(begin, can_blame_task=False)
         return await find() or await self._fetcher.get(spec, name, find, fetch, output, wait)
 
     async def tools(self) -> Image:
@@ -159,7 +159,7 @@ class RegistryImages:
                 await builder.build(build, tag, {}, output, platform)
             except NoSuchPlatformError as error:
                 raise InfrastructureError(f"there is no image for {platform}, which the nodes need: {error}") from None
-            begin(is_tasks=False)
+            begin(can_blame_task=False)
             await push(engine, tag, output)
             # BuildKit's cache keeps its layers, within the engine's own limits.
             with suppress(InfrastructureError):

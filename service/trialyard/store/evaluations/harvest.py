@@ -61,7 +61,7 @@ class Harvest:
             which = and_(TrialRow.job_id == job_id, IS_QUEUED, too_large)
             await _end_queued(session, job_id, which, JobRow.ungraded, fault=fault)
 
-    async def file_samples(
+    async def ingest_samples(
         self, to_sample: Callable[[int, Trial], Sample], only_job: UUID | None, *, trace: bool
     ) -> int:
         """Store samples for a batch of ended trials. They leave the outbox in the same transaction, so only once."""

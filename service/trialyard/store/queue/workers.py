@@ -75,7 +75,7 @@ class Workers:
                 return found[0]
         raise NotFoundError(f"There is no worker {worker_id}")
 
-    async def is_senior(self, worker_id: UUID, engine_id: str) -> bool:
+    async def is_leader(self, worker_id: UUID, engine_id: str) -> bool:
         """Return whether this is its engine's oldest worker, which does what two must not do at once."""
         return await self._database.scalar(_oldest_on(engine_id)) == worker_id
 
