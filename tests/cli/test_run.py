@@ -113,6 +113,7 @@ def test_two_broken_tasks_of_three_stop_the_run_and_are_both_named(site):
         ([], 2, "needs a model"),
         (["-a", "oracle", "--ak", "turns=3"], 2, "takes no options"),
         (["-a", "oracle", "--ae", "NAME"], 2, "KEY=VALUE"),
+        (["-m", "openai/x", "--price", "input=1", "--price", "ouput=2"], 2, "did you mean 'output'"),
         (["-a", "oracle", "--mcp-config", "x"], 2, "--mcp-config"),
         (["-a", "oracle", "-o", ".", "--job-name", "tasks"], 2, "already holds"),
         (["-a", "oracle", "--timeout-multiplier", "nan"], 2, "timeout"),

@@ -8,7 +8,7 @@ import resource
 import select
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import wraps
 from typing import Concatenate, NoReturn, ParamSpec
@@ -19,7 +19,7 @@ from pydantic import ValidationError
 from structlog.typing import Processor
 
 from trialyard.cli.terminal import eprint, ignoring_write_errors
-from trialyard.domain.errors import InvalidError, TrialyardError, field_finding
+from trialyard.domain.errors import InvalidError, TrialyardError, field_finding, suggest
 from trialyard.domain.faults import innermost
 from trialyard.settings import Settings, load_settings
 
@@ -123,17 +123,16 @@ def with_settings(body: Callable[Concatenate[Settings, P], Awaitable[int | None]
 
 
 @contextmanager
-def validating() -> Iterator[None]:
-    """Exit if a request that is built in the block is not valid, with the message that the API would give."""
+def validating(known_keys: Collection[str] = ()) -> Iterator[None]:
+    """Exit as the API would refuse a request that the block builds. A misspelt key gets a hint from `known_keys`."""
     try:
         yield
     except ValidationError as error:
-        findings = [
-            field_finding(
-                item["loc"] or ["body"], "unknown field" if item["type"] == "extra_forbidden" else item["msg"]
-            )
-            for item in error.errors()
-        ]
+        findings = []
+        for item in error.errors():
+            if item["type"] == "extra_forbidden":
+                item["msg"] = "unknown field" + suggest(str(item["loc"][-1]), known_keys)
+            findings.append(field_finding(item["loc"] or ["body"], item["msg"]))
         sys.exit(_print_error(InvalidError("The request is not valid", findings)))
 
 

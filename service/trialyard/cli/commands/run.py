@@ -127,7 +127,7 @@ def run(
 
     Without --min-reward, a job that completes exits with 0 whatever its score.
     """
-    with validating():
+    with validating(known_keys=ModelPrices.model_fields):
         request = JobRequest(
             benchmark="not-pushed-yet",
             agent=agent,
