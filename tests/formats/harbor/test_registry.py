@@ -13,6 +13,8 @@ from trialyard.formats.harbor.registry import read_dataset
         (["1.9", "1.10", "nightly"], "1.10"),
         (["2.0", "2.0rc1", "2.0-mini"], "2.0"),
         (["1.0", "2.0-mini"], "2.0-mini"),
+        (["1.0", "v2.0_mini"], "v2.0_mini"),
+        (["1.0", "2.0.verified"], "2.0.verified"),
         (["2025-01-15", "2025-02-01"], "2025-02-01"),
     ],
 )

@@ -29,6 +29,8 @@ _MARKERS = {"gateway-api-world.toml": Kind.API, "gateway-bundle.toml": Kind.BUND
 _SEARCHED_BYTES = 1024 * 1024
 _FIRST_V1_RELEASE = (0, 2)
 _LOWER_BOUNDS = (">=", ">", "~=", "==", "===")
+# The SDK reads only this much of a requirement, so it accepts a malformed one such as `verifiers>=0.2.x`.
+_REQUIREMENT_START = re.compile(r"verifiers(?![\w.-])\s*(?:\[[^\]]*\]\s*)?(?:(?:>=?|~=|==)\s*([0-9]+(?:\.[0-9]+)?))?")
 _V1_IMPORT = re.compile(
     r"^[ \t]*(?:(?:from|import)[ \t]+verifiers\.v1\b|from[ \t]+verifiers[ \t]+import[ \t][^#\n]{0,200}\bv1\b)",
     re.MULTILINE,
@@ -209,6 +211,9 @@ def _requirements(root: Folder) -> list[Requirement]:
     if isinstance(file, File):
         with suppress(ValueError, KeyError, TypeError, RecursionError), parsing("pyproject.toml"):
             for line in tomllib.loads(decode(file.head(_SEARCHED_BYTES)))["project"]["dependencies"]:
-                with suppress(InvalidRequirement):
+                try:
                     found.append(Requirement(line))
+                except InvalidRequirement:
+                    if start := _REQUIREMENT_START.match(line):
+                        found.append(Requirement(f"verifiers>={start[1] or 0}"))
     return [each for each in found if each.name.lower() == "verifiers"]

@@ -1,6 +1,7 @@
 """Reads one dataset from a Harbor `registry.json`."""
 
 import json
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
@@ -114,7 +115,7 @@ def _entries(data: bytes, origin: str) -> list[dict[str, Any]]:
 
 def _recency(version: str) -> tuple[bool, list[Version], bool, str]:
     """Sort key that puts `head` last, and before it the highest number. A label, as in 2.0-mini, ranks below 2.0."""
-    for number in (version, version.partition("-")[0]):
+    for number in (version, re.split(r"(?<=\d)\.?[^\d.]", version)[0]):
         with suppress(ValueError):
             return False, [Version(number)], number == version, version
     return version == "head", [], False, version
