@@ -54,7 +54,7 @@ def test_a_quantile_is_right_where_scipys_inverse_is_not(b):
 
 
 def test_no_command_loads_scipy_as_it_starts():
-    modules = "trialyard.cli.main, trialyard.cli.run, trialyard.cli.daemon, trialyard.api.server"
+    modules = "trialyard.cli.main, trialyard.cli.commands.run, trialyard.cli.daemon, trialyard.api.server"
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'scipy' not in sys.modules"], check=True)
 
 

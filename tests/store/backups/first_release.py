@@ -1,7 +1,7 @@
 """An installation as the first release left it: its backup, and what its API said.
 
-`python -m tests.operations.first_release` made both, on a Docker engine. They are of use only for being old, so a later
-release adds a pair of its own instead of making these again.
+`python -m tests.store.backups.first_release` made both, on a Docker engine. They are of use only for being old, so a
+later release adds a pair of its own instead of making these again.
 """
 
 import gzip
