@@ -66,15 +66,11 @@ def _release(folder: Path, *, is_new: bool) -> None:
 
 async def save_job_folder(client: Client, evaluation_id: UUID, folder: Path, tasks: Path | None) -> None:
     folder = folder.resolve()  # noqa: ASYNC240
-    paths = {name: _as_text(path) for name, path in (("folder", folder), ("tasks", tasks)) if path}
+    paths = {name: bytes(at).decode(errors="replace") for name, at in (("folder", folder), ("tasks", tasks)) if at}
     with reporting_write_errors(folder, evaluation_id), tempfile.TemporaryFile(dir=folder.parent) as archive:
         await client.export(evaluation_id, archive, format="harbor", **paths)
         archive.seek(0)
         _unpack(archive, folder)
-
-
-def _as_text(path: Path) -> str:
-    return bytes(path).decode(errors="replace")
 
 
 def _unpack(archive: IO[bytes], folder: Path) -> None:

@@ -9,9 +9,7 @@ import anyio
 
 from trialyard.cli.connection import CommandClient
 from trialyard.cli.process import INTERRUPTED, Interrupts
-from trialyard.cli.report import (
-    describe_progress,
-)
+from trialyard.cli.report import describe_progress
 from trialyard.cli.terminal import console, eprint, warn
 from trialyard.domain.errors import UnavailableError
 from trialyard.domain.jobs.request import JobState

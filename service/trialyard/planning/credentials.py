@@ -140,7 +140,7 @@ class _CredentialPlanner:
             raise refusal("model", self._describe_missing_key(provider))
         stored = [part.stored_as for part in parts if part.stored_as]
         is_elsewhere = chooses_base_url(self._request, provider) and stored and not self._admin
-        if is_elsewhere and provider.api_root(base_url) != self._usual_root(provider):
+        if is_elsewhere and provider.api_root(base_url) != provider.api_root(_from_variables(provider, os.environ)):
             raise ForbiddenError(
                 f"Only an admin can send the stored {stored[0]} to another base URL. "
                 f"Bring a key of your own as the secret {provider.key_variables[0]}; it may be empty"
@@ -209,9 +209,6 @@ class _CredentialPlanner:
         ) and not self._profile.on_host:
             raise refusal("base_url", f"{host} would be the proxy's own container; use host.docker.internal")
         return None if provider.api_root(url) == provider.api_root(None) else url
-
-    def _usual_root(self, provider: Provider) -> str:
-        return provider.api_root(_from_variables(provider, os.environ))
 
     def _describe_missing_key(self, provider: Provider) -> str:
         candidates = [provider, *([providers()[name]] if (name := self._profile.fallback_provider) else [])]

@@ -12,9 +12,7 @@ from typer import Argument, Option
 from trialyard.agents.catalog import Catalog
 from trialyard.agents.packages import AgentPackage, PackageFetcher
 from trialyard.cli.connection import CommandClient, with_client
-from trialyard.cli.flags import (
-    Json,
-)
+from trialyard.cli.flags import Json
 from trialyard.cli.process import with_settings
 from trialyard.cli.terminal import print_json, print_table
 from trialyard.domain.errors import InvalidError, TrialyardError, suggest

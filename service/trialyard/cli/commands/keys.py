@@ -8,9 +8,7 @@ import typer
 from typer import Argument, Option
 
 from trialyard.cli.connection import with_scheme
-from trialyard.cli.flags import (
-    Json,
-)
+from trialyard.cli.flags import Json
 from trialyard.cli.process import with_settings
 from trialyard.cli.terminal import eprint, format_time, print_json, print_table
 from trialyard.domain.errors import InvalidError

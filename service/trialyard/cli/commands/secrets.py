@@ -8,9 +8,7 @@ import typer
 from typer import Argument, Option
 
 from trialyard.cli.connection import CommandClient, with_client
-from trialyard.cli.flags import (
-    Json,
-)
+from trialyard.cli.flags import Json
 from trialyard.cli.terminal import eprint, format_time, print_json, print_table
 from trialyard.domain.text import decode_chunks
 

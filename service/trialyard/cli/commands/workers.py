@@ -7,9 +7,7 @@ import typer
 from typer import Argument
 
 from trialyard.cli.connection import CommandClient, with_client
-from trialyard.cli.flags import (
-    Json,
-)
+from trialyard.cli.flags import Json
 from trialyard.cli.terminal import print_json, print_table
 from trialyard.domain.resources import Worker
 

@@ -143,11 +143,8 @@ class EvaluationForwarder:
             self.evaluation,
             self._progress.evaluation_id,
             self._progress.traces,
-            self._save_traces,
+            lambda progress: self._save(traces=progress),
         ).send()
-
-    async def _save_traces(self, progress: TraceProgress) -> None:
-        await self._save(traces=progress)
 
     def _route(self, action: str) -> str:
         return f"evaluations/{quote(self._progress.evaluation_id, safe='')}/{action}"
