@@ -10,7 +10,7 @@ from tests.support.gateway_host import BASIC, KEYS, LOSE, STEPS, GatewayHost
 from tests.support.job_folders import imported, trial
 from tests.support.receiver import Reply
 from tests.support.waiting import until
-from trialyard.domain.deliveries import MAX_FAILURES
+from trialyard.domain.destinations import MAX_FAILURES
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from tests.support.certificates import certificate_for
 from tests.support.deliveries import Route
 from tests.support.receiver import Receiver, Reply
 from tests.support.waiting import until
-from trialyard.domain.deliveries import MAX_FAILURES, retry_delay
+from trialyard.domain.destinations import MAX_FAILURES, retry_delay
 
 
 def verify(secret, request):

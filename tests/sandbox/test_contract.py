@@ -13,8 +13,7 @@ from tests.support.tasks import tar
 from trialyard.domain.faults import TaskError
 from trialyard.formats.archives.reader import tar_members
 from trialyard.sandbox.docker.backend import open_backend
-from trialyard.sandbox.exec.downloads import read_file, read_tar
-from trialyard.sandbox.exec.housekeeping import Captured
+from trialyard.sandbox.exec.housekeeping import Captured, read_file, read_tar
 from trialyard.sandbox.protocol import (
     Command,
     ExecOptions,

@@ -11,7 +11,7 @@ from trialyard.domain.jobs.request import JobRequest
 from trialyard.planning.job import plan_job
 from trialyard.system.outbound import OutboundConfig
 from trialyard.worker.leased_attempt import LeasedAttempt
-from trialyard.worker.task_cache import TaskCache
+from trialyard.worker.scratch import TaskCache
 from trialyard.worker.worker import runner_config
 
 SECRET = "Zq7Lm2Xv9Rt4Kp8Hw3Bn6"

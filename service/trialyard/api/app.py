@@ -1,6 +1,5 @@
 """Assembles the application."""
 
-import json
 from functools import cached_property
 from typing import Any
 
@@ -29,19 +28,10 @@ from trialyard.api.routes import (
 from trialyard.api.streams import SpoolingMiddleware
 from trialyard.dashboard import pages
 
-# Generated clients name their types after the schemas, so these keep the names that they were published under.
-_SCHEMA_NAMES = {
-    "Finding": "trialyard__domain__errors__Finding",
-    "ProbeFinding": "trialyard__domain__isolation__Finding",
-}
-
 
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        text = json.dumps(super().openapi()).replace('"title": "ProbeFinding"', '"title": "Finding"')
-        for name, published in _SCHEMA_NAMES.items():
-            text = text.replace(f'/{name}"', f'/{published}"').replace(f'"{name}": {{', f'"{published}": {{')
-        document: dict[str, Any] = json.loads(text)
+        document = super().openapi()
         # No route has it as its model, because that would list it as application/json.
         schema = problems.Problem.model_json_schema(ref_template="#/components/schemas/{model}")
         document["components"]["schemas"] |= schema.pop("$defs") | {"Problem": schema}

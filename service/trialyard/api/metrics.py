@@ -4,7 +4,7 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Gauge, Histogram, ProcessCollector, generate_latest
 
-from trialyard.domain.deliveries import DeliveryState
+from trialyard.domain.destinations import DeliveryState
 from trialyard.domain.jobs.request import JobState
 from trialyard.store.gauges import DestinationGauges, Gauges
 

@@ -10,7 +10,7 @@ from anyio.abc import TaskGroup
 from pydantic import SecretStr
 
 from trialyard.cli.terminal import eprint, warn
-from trialyard.domain.deliveries import Delivery, DeliveryState
+from trialyard.domain.destinations import Delivery, DeliveryState
 from trialyard.domain.errors import NotFoundError, SetupError, UnavailableError
 from trialyard.domain.faults import InfrastructureError
 from trialyard.domain.jobs.sizes import Size

@@ -11,12 +11,13 @@ import httpx
 from pydantic import BaseModel
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_fixed
 
-from trialyard.domain.deliveries import Delivery, Replayed
 from trialyard.domain.destinations import (
+    Delivery,
     Destination,
     DestinationChange,
     DestinationWithSecret,
     NewDestination,
+    Replayed,
     Rotation,
 )
 from trialyard.domain.errors import Finding, InvalidError, NotFoundError, TrialyardError, UnavailableError

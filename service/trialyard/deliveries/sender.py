@@ -14,15 +14,14 @@ from trialyard.deliveries.client import PermanentError, TransientError, open_cli
 from trialyard.deliveries.forwarding.host import GatewayHost
 from trialyard.deliveries.forwarding.versions import VersionForwarder
 from trialyard.deliveries.webhooks import send_webhook
-from trialyard.domain.deliveries import MAX_FAILURES, retry_delay
+from trialyard.domain.destinations import MAX_FAILURES, retry_delay
 from trialyard.domain.errors import TrialyardError, UnavailableError
 from trialyard.domain.redaction.redactor import Redactor
 from trialyard.domain.values import shorten
 from trialyard.settings import Settings
 from trialyard.store.outbox.pending import DeliveryLeaseLostError, LeasedDelivery
 from trialyard.store.postgres import notifier
-from trialyard.store.postgres.notifier import Listener
-from trialyard.store.postgres.periodic import PeriodicTask
+from trialyard.store.postgres.notifier import Listener, PeriodicTask
 from trialyard.store.store import Store
 from trialyard.system.outbound import OutboundConfig
 

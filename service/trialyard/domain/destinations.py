@@ -1,9 +1,11 @@
-"""Where final evaluations are sent: webhooks and Gateway hosts."""
+"""Where final evaluations are sent, and the deliveries that take them and traces there."""
 
 import base64
+import random
 import re
 import secrets
 from datetime import datetime, timedelta
+from enum import StrEnum
 from typing import Annotated, Literal, Self
 from urllib.parse import parse_qsl, unquote, urlsplit
 from uuid import UUID
@@ -23,6 +25,11 @@ _GATEWAY_ONLY = {"public_key", "secret_key", "spans", "spans_url", "push_version
 
 DestinationKind = Literal["webhook", "gateway"]
 FinalState = Literal["completed", "failed", "cancelled"]
+# With the default first delay of 2 s, the waits double up to an hour, and add up to three days.
+MAX_FAILURES = 83
+_LONGEST_DELAY_FACTOR = 1800
+FORWARDED = "trialyard-forwarded-"
+UNPINNED = "The evaluation is not pinned to a version, and a Gateway host files results only under one"
 
 
 def check_url(url: str) -> str:
@@ -190,3 +197,51 @@ class Rotation(BaseModel):
 
     secret: _Secret | None = Field(default=None, description="The new secret. Generated if omitted.", repr=False)
     overlap_sec: int = Field(default=_DAY, ge=0, le=30 * _DAY, description="How long older secrets sign as well.")
+
+
+DeliveryKind = Literal["webhook", "gateway", "trace"]
+"""The prefix of a forwarded evaluation's idempotency key."""
+
+
+class DeliveryState(StrEnum):
+    """How far a delivery has got."""
+
+    WAITING = "waiting"
+    RETRYING = "retrying"
+    FAILED = "failed"
+    DELIVERED = "delivered"
+
+
+class Receipt(Value):
+    """The ids and status that a Gateway host gave a forwarded evaluation."""
+
+    evaluation_id: str
+    version_id: str
+    status: str = Field(description="The status that the host reported.")
+
+
+class Delivery(Value):
+    """The sending of one evaluation to a destination, or of one trace to the collector."""
+
+    id: int
+    kind: str = Field(description="`webhook`, `gateway`, or `trace` for a sample's trace to the collector.")
+    destination: str | None
+    evaluation_id: UUID
+    position: int | None = Field(description="For a trace, the position of its sample.")
+    state: DeliveryState
+    tries: int
+    last_error: str | None
+    last_try_at: datetime | None
+    next_try_at: datetime | None = Field(description="Null once it has ended, and while its destination is disabled.")
+    receipt: Receipt | None
+    created_at: datetime
+
+
+class Replayed(Value):
+    """How many deliveries were queued again."""
+
+    replayed: int
+
+
+def retry_delay(failures: int, first_delay: float) -> float:
+    return first_delay * min(2.0 ** (failures - 1), _LONGEST_DELAY_FACTOR) * random.uniform(0.8, 1.2)

@@ -8,17 +8,16 @@ import structlog
 
 from trialyard.domain.attempts.record import Step, StepName
 from trialyard.domain.attempts.usage import Usage
-from trialyard.domain.deliveries import Delivery
+from trialyard.domain.destinations import Delivery
 from trialyard.domain.errors import UnavailableError
 from trialyard.domain.evaluations.evaluation import Sample, SampleInfo
 from trialyard.domain.resources import Attempt, Trial
-from trialyard.domain.statistics import distributions
+from trialyard.domain.statistics import intervals
 from trialyard.settings import Settings
 from trialyard.store.evaluations.harvest import SAMPLE_BATCH
 from trialyard.store.outbox.pending import TRACE
 from trialyard.store.postgres import notifier
-from trialyard.store.postgres.notifier import Listener
-from trialyard.store.postgres.periodic import PeriodicTask
+from trialyard.store.postgres.notifier import Listener, PeriodicTask
 from trialyard.store.queue.attempts import fail_over
 from trialyard.store.store import Store
 from trialyard.tracing.otlp_settings import tracing_is_on
@@ -58,7 +57,7 @@ class Harvester:
                     group.start_soon(self._send_deliveries, None)
                 else:
                     # A user is waiting for this job's interval, so SciPy is loaded while the trials run.
-                    group.start_soon(anyio.to_thread.run_sync, distributions.preload)
+                    group.start_soon(anyio.to_thread.run_sync, intervals.preload)
 
     async def harvest(self) -> bool:
         """Make one pass over cancelled and finished trials and ended jobs, and return whether more may be waiting."""

@@ -15,7 +15,7 @@ from trialyard.domain.jobs.pins import JobSecrets, PinnedModel
 from trialyard.domain.jobs.profiles import Profile, Role
 from trialyard.domain.jobs.request import JobRequest
 from trialyard.egress.rules import as_address
-from trialyard.store.access.secrets import RevealedSecret
+from trialyard.store.access.vault import RevealedSecret
 from trialyard.store.store import Store
 
 _BASE_URL = TypeAdapter[str](BaseUrl)

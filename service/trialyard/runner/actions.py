@@ -27,7 +27,7 @@ from trialyard.runner.spec import AttemptSpec, Journal, RunnerConfig
 from trialyard.runner.step_runner import RunningStep
 from trialyard.runner.steps import images, regrade, results, scoring, setup, tampering
 from trialyard.runner.steps.verifier import VerifierRun
-from trialyard.sandbox.exec.downloads import copy_file, read_file
+from trialyard.sandbox.exec.housekeeping import copy_file, read_file
 from trialyard.sandbox.protocol import Command, Proxy, RunnerBackend, SandboxEndedError, output_path
 
 _MAX_REPORT_BYTES = 4 * 1024 * 1024

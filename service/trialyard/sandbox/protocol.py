@@ -8,6 +8,8 @@ tests/sandbox/test_contract.py checks a back end against this file.
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
+from functools import cache
+from importlib.resources import files
 from pathlib import Path
 from typing import IO, Any, Protocol
 from uuid import UUID
@@ -484,3 +486,8 @@ class Backend(RunnerBackend, Protocol):
 
     async def remove_shared(self, unused_for: float) -> None:
         """Remove what sandboxes share, if none has used it for so long. Only one worker of an engine may at a time."""
+
+
+@cache
+def script_text(name: str, suffix: str = "sh") -> str:
+    return files(__package__).joinpath("scripts", f"{name}.{suffix}").read_text()

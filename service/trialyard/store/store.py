@@ -7,8 +7,7 @@ from uuid import UUID
 from trialyard.domain.errors import SetupError
 from trialyard.settings import Settings
 from trialyard.store.access.keys import Keys, Sessions
-from trialyard.store.access.secrets import Secrets
-from trialyard.store.access.vault import Vault
+from trialyard.store.access.vault import Secrets, Vault
 from trialyard.store.benchmarks.skills import Skills
 from trialyard.store.benchmarks.versions import Versions
 from trialyard.store.blobs import Blobs

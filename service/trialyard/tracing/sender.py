@@ -18,8 +18,7 @@ from trialyard.domain.evaluations.evaluation import Evaluation
 from trialyard.settings import Settings
 from trialyard.store.outbox.pending import TRACE, TRACE_REPLAYED, Outbox, PendingTrace
 from trialyard.store.postgres import notifier
-from trialyard.store.postgres.notifier import Listener
-from trialyard.store.postgres.periodic import PeriodicTask
+from trialyard.store.postgres.notifier import Listener, PeriodicTask
 from trialyard.store.store import Store
 from trialyard.system.outbound import OutboundConfig
 from trialyard.tracing.otlp_settings import read_settings

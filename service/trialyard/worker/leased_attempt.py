@@ -24,7 +24,7 @@ from trialyard.store.queue.leases import Claim, LeaseLostError
 from trialyard.store.queue.trials import AttemptOutput
 from trialyard.store.store import Store
 from trialyard.worker.journal import StoreJournal, retry_while_unavailable
-from trialyard.worker.task_cache import TaskCache
+from trialyard.worker.scratch import TaskCache
 
 # A task that kills its worker would otherwise be adopted for ever.
 _MAX_CRASHES = 4

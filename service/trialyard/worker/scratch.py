@@ -1,18 +1,30 @@
-"""A worker's own folder for temporary files.
-
-It is locked while the worker lives. So the next worker on this home can remove the folder of one that
-was killed, and take its attempts over without waiting for their leases to run out.
-"""
+"""A worker's own folder for temporary files, and the tasks that it keeps unpacked there."""
 
 import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from uuid import UUID
+from weakref import WeakValueDictionary
+
+import anyio
+
+from trialyard.domain.errors import NotFoundError
+from trialyard.domain.faults import InfrastructureError
+from trialyard.formats.harbor.staging import unpack_task
+from trialyard.settings import MIB
+from trialyard.store.blobs import Blobs, bundle_key
+from trialyard.store.queue.leases import TaskLocation
+from trialyard.worker.journal import retry_while_unavailable
+
+_IDLE_BYTES = 1024 * MIB
+_IDLE_TASKS = 2000
 
 
 @dataclass(frozen=True)
@@ -55,3 +67,60 @@ def _locked(folder: Path, how: int) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+class TaskCache:
+    """The unpacked task folders of one worker."""
+
+    def __init__(self, blobs: Blobs, root: Path) -> None:
+        self._blobs = blobs
+        self._root = root
+        self._unpacked: dict[str, tuple[Path, int]] = {}
+        """Least recently used first."""
+        self._bytes = 0
+        self._users: Counter[str] = Counter()
+        self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
+
+    @asynccontextmanager
+    async def use(self, location: TaskLocation) -> AsyncIterator[Callable[[], Awaitable[Path]]]:
+        """Yields a way to get the folder, so that fetching it happens within a step's budget."""
+        self._users[location.digest] += 1
+        try:
+            yield partial(self._folder, location)
+        finally:
+            self._users -= Counter([location.digest])
+        await self._evict()
+
+    async def _folder(self, location: TaskLocation) -> Path:
+        turn = self._turns.setdefault(location.digest, anyio.Lock())
+        async with turn:
+            if (entry := self._unpacked.pop(location.digest, None)) is None:
+                entry = await retry_while_unavailable(lambda: self._unpack(location)), location.size
+                self._bytes += location.size
+            self._unpacked[location.digest] = entry
+            return entry[0]
+
+    async def _unpack(self, location: TaskLocation) -> Path:
+        with tempfile.SpooledTemporaryFile(MIB, dir=str(self._root)) as part:
+            try:
+                async for chunk in self._blobs.read(bundle_key(location.version_id), location.offset, location.size):
+                    part.write(chunk)
+            except NotFoundError as error:
+                raise InfrastructureError(str(error)) from None
+            part.seek(0)
+            folder = Path(tempfile.mkdtemp(dir=self._root))
+            try:
+                await anyio.to_thread.run_sync(unpack_task, part, location.path, folder)
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+        return folder
+
+    async def _evict(self) -> None:
+        while self._bytes > _IDLE_BYTES or len(self._unpacked) > _IDLE_TASKS:
+            digest = next((digest for digest in self._unpacked if digest not in self._users), None)
+            if digest is None:
+                return
+            folder, size = self._unpacked.pop(digest)
+            self._bytes -= size
+            await anyio.to_thread.run_sync(partial(shutil.rmtree, folder, ignore_errors=True))

@@ -24,8 +24,7 @@ from trialyard.sandbox.compose import ComposeResolver
 from trialyard.sandbox.protocol import Backend, RunnerBackend
 from trialyard.settings import MIB, Settings
 from trialyard.store.postgres import notifier
-from trialyard.store.postgres.notifier import Listener
-from trialyard.store.postgres.periodic import PeriodicTask
+from trialyard.store.postgres.notifier import Listener, PeriodicTask
 from trialyard.store.queue.leases import Claim, Claimant
 from trialyard.store.queue.workers import Heartbeat
 from trialyard.store.store import Store
@@ -33,9 +32,8 @@ from trialyard.system import host
 from trialyard.system.outbound import OutboundConfig
 from trialyard.worker.health import EngineHealth
 from trialyard.worker.leased_attempt import LeasedAttempt
-from trialyard.worker.scratch import host_folder, scratch_folder
+from trialyard.worker.scratch import TaskCache, host_folder, scratch_folder
 from trialyard.worker.sweeper import Sweeper
-from trialyard.worker.task_cache import TaskCache
 
 _POLL_SECONDS = 1.0
 _RENEWALS_PER_LEASE = 4

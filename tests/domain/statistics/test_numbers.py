@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from tests.domain.statistics import simulation
-from trialyard.domain.statistics.distributions import beta_cdf, beta_quantile
-from trialyard.domain.statistics.intervals import Scale, Sums, bounds, interval, pass_rates
+from trialyard.domain.statistics.intervals import Scale, Sums, beta_cdf, beta_quantile, bounds, interval, pass_rates
 from trialyard.domain.statistics.paired import difference, sign_flip
 
 UNIT = Scale.of([])

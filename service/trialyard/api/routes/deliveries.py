@@ -7,13 +7,16 @@ from fastapi import Path, Query
 from pydantic import BaseModel, ConfigDict, Field
 
 from trialyard.api.context import Ctx, Cursor, Limit, guarded_router, require_scope
-from trialyard.domain.deliveries import Delivery, DeliveryKind, DeliveryState, Replayed
 from trialyard.domain.destinations import (
     DESTINATION_NAME,
+    Delivery,
+    DeliveryKind,
+    DeliveryState,
     Destination,
     DestinationChange,
     DestinationWithSecret,
     NewDestination,
+    Replayed,
     Rotation,
     new_secret,
 )

@@ -8,10 +8,9 @@ from fastapi import Path, Query
 from trialyard.api.context import MAX_PAGE, Ctx, Cursor, Limit, guarded_router
 from trialyard.domain.attempts.policy import Policy
 from trialyard.domain.attempts.rewards import RewardKey
-from trialyard.domain.evaluations.breakdowns import Group, TaskScore
 from trialyard.domain.evaluations.comparison import Comparison
 from trialyard.domain.evaluations.leaderboard import Leaderboard, RankingRules
-from trialyard.domain.evaluations.overviews import Failure, Grid, Shown
+from trialyard.domain.evaluations.overviews import Failure, Grid, Group, Shown, TaskScore
 from trialyard.domain.jobs.request import BENCHMARK_NAME, MAX_TRIALS
 from trialyard.domain.resources import Page
 from trialyard.domain.tasks.versions import REF

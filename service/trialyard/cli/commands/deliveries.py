@@ -13,8 +13,8 @@ from trialyard.cli.connection import CommandClient, with_client
 from trialyard.cli.flags import Json, Limit, Strings
 from trialyard.cli.process import validating
 from trialyard.cli.terminal import eprint, print_json, print_table
-from trialyard.domain.deliveries import Delivery
 from trialyard.domain.destinations import (
+    Delivery,
     Destination,
     DestinationChange,
     DestinationWithSecret,

@@ -16,7 +16,7 @@ from trialyard.domain.resources import Scope
 from trialyard.harvest.harvester import Harvester
 from trialyard.settings import Settings
 from trialyard.store.home import FIRST_KEY_FILE, write_private
-from trialyard.worker.probes import answer_probes
+from trialyard.worker.health import answer_probes
 
 logger = structlog.get_logger()
 

@@ -7,7 +7,7 @@ from uuid import uuid5
 from pydantic import JsonValue
 
 from trialyard.deliveries.forwarding.host import encode
-from trialyard.domain.deliveries import FORWARDED
+from trialyard.domain.destinations import FORWARDED
 from trialyard.domain.evaluations.evaluation import Evaluation, EvaluationState, Origin, Sample
 from trialyard.formats.gateway.samples import metrics_to_wire, to_wire
 

@@ -12,8 +12,7 @@ from trialyard.deliveries.forwarding import bodies
 from trialyard.deliveries.forwarding.host import GatewayHost
 from trialyard.deliveries.forwarding.traces import TraceForwarder, TraceProgress
 from trialyard.deliveries.forwarding.versions import VersionForwarder
-from trialyard.domain.deliveries import MAX_FAILURES, UNPINNED, Receipt
-from trialyard.domain.destinations import Access, Destination
+from trialyard.domain.destinations import MAX_FAILURES, UNPINNED, Access, Destination, Receipt
 from trialyard.domain.errors import TrialyardError
 from trialyard.domain.evaluations.evaluation import Evaluation, Origin
 from trialyard.domain.values import Value

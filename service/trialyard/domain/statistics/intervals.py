@@ -1,13 +1,16 @@
-"""Bounds, intervals and pass@k. Sums are exact fractions, so that no finite reward can overflow or cancel out."""
+"""Bounds, intervals and pass@k. Sums are exact fractions, so that no finite reward can overflow or cancel out.
+
+SciPy is imported on first use, which takes about half a second, so async code must compute intervals in a thread.
+"""
 
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from importlib import import_module
 from math import comb, fsum
 from typing import Self
 
-from trialyard.domain.statistics.distributions import beta_quantile
 from trialyard.domain.statistics.metrics import Bounds, Interval
 
 LEVEL = 0.95
@@ -109,3 +112,25 @@ def pass_rates(tasks: Mapping[tuple[int, int], int]) -> tuple[dict[int, float], 
         any_of[k] = fsum(number * (ways[n] - comb(n - c, k)) / ways[n] for (n, c), number in graded.items()) / total
         all_of[k] = fsum(number * comb(c, k) / ways[n] for (n, c), number in graded.items()) / total
     return any_of, all_of
+
+
+def preload() -> None:
+    """Import SciPy now, so that the first interval does not have to wait for it."""
+    import_module("scipy.special")
+
+
+def beta_cdf(x: float, a: float, b: float) -> float:
+    from scipy.special import betainc
+
+    return float(betainc(a, b, x))
+
+
+def beta_quantile(probability: float, a: float, b: float) -> float:
+    from scipy.special import betaincinv, gammaincinv
+
+    if a > b:
+        return 1 - beta_quantile(1 - probability, b, a)
+    if b > max(1e7, 1e4 * a):
+        # Here the distribution is a scaled gamma one, and `betaincinv` can be far off, as it is for a = 1000.
+        return float(gammaincinv(a, probability)) / (a + b)
+    return float(betaincinv(a, b, probability))

@@ -9,8 +9,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from trialyard.domain.statistics.distributions import beta_cdf
-from trialyard.domain.statistics.intervals import ALPHA, LEVEL, Scale, Sums, finite, interval
+from trialyard.domain.statistics.intervals import ALPHA, LEVEL, Scale, Sums, beta_cdf, finite, interval
 from trialyard.domain.statistics.metrics import Interval
 from trialyard.domain.values import Value
 

@@ -10,8 +10,7 @@ from trialyard.runner.plan.agent import RUN_FOLDER, UNPRIVILEGED
 from trialyard.runner.step_runner import RunningStep
 from trialyard.runner.steps.setup import change_workdir_owner
 from trialyard.sandbox.exec.housekeeping import run_checked
-from trialyard.sandbox.protocol import Script
-from trialyard.sandbox.script_texts import script_text
+from trialyard.sandbox.protocol import Script, script_text
 
 _SHARE_BASHRC = '[[ ! -f ~root/.bashrc ]] || { rm -f -- "$1" && cat ~root/.bashrc >"$1" && chmod 644 -- "$1"; }'
 

@@ -23,10 +23,8 @@ from trialyard.runner.plan.agent import AgentPaths, hidden_credentials, line_for
 from trialyard.runner.proxy_monitor import SpendLimitHandlers
 from trialyard.runner.step_runner import RunningStep
 from trialyard.sandbox.egress_proxy import LocalProxy
-from trialyard.sandbox.exec.downloads import read_tar
-from trialyard.sandbox.exec.housekeeping import run_checked
-from trialyard.sandbox.protocol import Sandbox, Script, output_path, state_folder
-from trialyard.sandbox.script_texts import script_text
+from trialyard.sandbox.exec.housekeeping import read_tar, run_checked
+from trialyard.sandbox.protocol import Sandbox, Script, output_path, script_text, state_folder
 from trialyard.system import host
 
 _DELETED = f"{state_folder('agent')}/deleted"

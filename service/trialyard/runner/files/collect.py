@@ -13,7 +13,7 @@ from trialyard.domain.tasks.compose import MAIN
 from trialyard.formats.outputs.artifacts import ArtifactEntry, Inventory, is_artifact, is_within
 from trialyard.formats.outputs.collected import CollectedFiles, FileLimits
 from trialyard.runner.files.links import LinkResolver, ReadRights, SandboxFiles
-from trialyard.sandbox.exec.downloads import read_tar
+from trialyard.sandbox.exec.housekeeping import read_tar
 from trialyard.sandbox.protocol import FileSource
 
 _LINKED = "artifacts/linked"

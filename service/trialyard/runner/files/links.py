@@ -14,7 +14,7 @@ from trialyard.domain.tasks.compose import MAIN
 from trialyard.formats.archives.reader import tar_members
 from trialyard.formats.archives.tree import CHUNK
 from trialyard.formats.outputs.artifacts import ArtifactEntry, is_within
-from trialyard.sandbox.exec.downloads import read_tar
+from trialyard.sandbox.exec.housekeeping import read_tar
 from trialyard.sandbox.protocol import FileSource
 
 # The agent decides how many links there are, and how long. Each lookup is a call to the engine.

@@ -16,7 +16,7 @@ import anyio
 from trialyard.formats.archives.reader import tar_members
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.harbor import staging
-from trialyard.sandbox.exec.downloads import read_tar
+from trialyard.sandbox.exec.housekeeping import read_tar
 from trialyard.sandbox.protocol import FileSource, Sandbox
 
 IN_MEMORY_BYTES = 1024 * 1024

@@ -18,8 +18,7 @@ from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.runner.plan.environment import EnvironmentPlan
 from trialyard.runner.plan.network import NetworkPlan
 from trialyard.runner.spec import AttemptSpec, RunnerConfig
-from trialyard.sandbox.protocol import AGENT_FOLDER, is_root
-from trialyard.sandbox.script_texts import script_text
+from trialyard.sandbox.protocol import AGENT_FOLDER, is_root, script_text
 from trialyard.system.outbound import PROXY_URL
 
 RUN_FOLDER = "/opt/trialyard/run"

@@ -33,7 +33,7 @@ from trialyard.runner.plan.agent import IN_SANDBOX
 from trialyard.runner.plan.plan import Plan
 from trialyard.runner.step_runner import RunningStep
 from trialyard.runner.steps.tampering import private_folder
-from trialyard.sandbox.exec.downloads import read_file
+from trialyard.sandbox.exec.housekeeping import read_file
 from trialyard.sandbox.protocol import Sandbox, is_root, output_path
 
 # Logs up to this size do not wait for their turn behind large ones.

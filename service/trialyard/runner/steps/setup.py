@@ -12,8 +12,7 @@ from trialyard.runner.attempt_sandbox import AttemptSandbox
 from trialyard.runner.files.tars import lay_over, packed
 from trialyard.runner.step_runner import RunningStep
 from trialyard.sandbox.exec.housekeeping import run_checked
-from trialyard.sandbox.protocol import SandboxEndedError, Script, state_folder
-from trialyard.sandbox.script_texts import script_text
+from trialyard.sandbox.protocol import SandboxEndedError, Script, script_text, state_folder
 
 
 async def start(step: RunningStep, target: AttemptSandbox, *, holds_room: bool, files_can_wait: bool = False) -> bool:

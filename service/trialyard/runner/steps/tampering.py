@@ -22,7 +22,7 @@ from trialyard.formats.archives.tree import CHUNK
 from trialyard.runner.attempt_sandbox import AttemptSandbox
 from trialyard.runner.files.tars import packed
 from trialyard.runner.step_runner import RunningStep
-from trialyard.sandbox.exec.downloads import copy_file, read_tar
+from trialyard.sandbox.exec.housekeeping import copy_file, read_tar
 from trialyard.sandbox.protocol import FileSource, Sandbox, state_folder
 
 _LOGS = "/logs/verifier"

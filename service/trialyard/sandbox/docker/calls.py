@@ -16,8 +16,7 @@ from trialyard.domain.faults import InfrastructureError
 from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.compose import SIGNALLED
 from trialyard.sandbox.docker.client import EngineClient, EngineError, EngineTimeoutError
-from trialyard.sandbox.protocol import ROOT, SandboxEndedError, Sink
-from trialyard.sandbox.script_texts import script_text
+from trialyard.sandbox.protocol import ROOT, SandboxEndedError, Sink, script_text
 
 CHUNK = 256 * 1024
 _FRAME_HEADER = 8

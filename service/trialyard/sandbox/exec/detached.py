@@ -19,8 +19,7 @@ from trialyard.domain.faults import InfrastructureError, TaskError, unwrapped
 from trialyard.domain.tasks.task import MAX_BUDGET
 from trialyard.sandbox.exec import inline, private_logs
 from trialyard.sandbox.exec.chained import ChainedExec
-from trialyard.sandbox.exec.downloads import copy_file
-from trialyard.sandbox.exec.housekeeping import Captured, explain_failure
+from trialyard.sandbox.exec.housekeeping import Captured, copy_file, explain_failure
 from trialyard.sandbox.protocol import (
     ROOT,
     Command,
@@ -33,9 +32,9 @@ from trialyard.sandbox.protocol import (
     Sink,
     is_root,
     output_path,
+    script_text,
     state_folder,
 )
-from trialyard.sandbox.script_texts import script_text
 
 # What a command is taken to be able to write before the first sample of free space, or after the last.
 _UNSEEN_MB = 2048

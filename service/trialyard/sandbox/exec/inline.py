@@ -12,8 +12,7 @@ from dataclasses import replace
 from typing import IO
 
 from trialyard.formats.archives.tar_writer import TarWriter
-from trialyard.sandbox.protocol import FileSource, Script
-from trialyard.sandbox.script_texts import script_text
+from trialyard.sandbox.protocol import FileSource, Script, script_text
 
 _VARIABLE = "TRIALYARD_FILES"
 # Linux allows a variable 128 KiB.

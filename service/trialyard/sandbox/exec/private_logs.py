@@ -8,8 +8,7 @@ from dataclasses import replace
 from enum import IntEnum
 
 from trialyard.sandbox.exec.housekeeping import Captured, run_checked
-from trialyard.sandbox.protocol import ROOT, Sandbox, Script
-from trialyard.sandbox.script_texts import script_text
+from trialyard.sandbox.protocol import ROOT, Sandbox, Script, script_text
 
 GROUP = "3"
 """`sys`, which every distribution names and none gives to a user or a file."""

@@ -18,8 +18,17 @@ from trialyard.sandbox.exec import inline
 from trialyard.sandbox.exec.chained import ChainedExec
 from trialyard.sandbox.exec.detached import Execution, stdin_path, step_script
 from trialyard.sandbox.exec.housekeeping import run_checked
-from trialyard.sandbox.protocol import Command, ExecOptions, Exit, FileSource, Sandbox, Script, Sink, is_root
-from trialyard.sandbox.script_texts import script_text
+from trialyard.sandbox.protocol import (
+    Command,
+    ExecOptions,
+    Exit,
+    FileSource,
+    Sandbox,
+    Script,
+    Sink,
+    is_root,
+    script_text,
+)
 
 # Exit codes of `empty.sh`.
 _UNPLACED = 75

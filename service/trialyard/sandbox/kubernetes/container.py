@@ -21,8 +21,7 @@ from trialyard.sandbox.exec.housekeeping import Captured
 from trialyard.sandbox.kubernetes import execs
 from trialyard.sandbox.kubernetes.client import ClusterError
 from trialyard.sandbox.kubernetes.pod import Pod, PodContext, container_ending
-from trialyard.sandbox.protocol import SandboxEndedError, Sink
-from trialyard.sandbox.script_texts import script_text
+from trialyard.sandbox.protocol import SandboxEndedError, Sink, script_text
 
 TOOLS = "/.trialyard-pod/tools"
 STATE = "/.trialyard-pod/state"

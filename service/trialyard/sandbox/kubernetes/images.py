@@ -44,8 +44,8 @@ from trialyard.sandbox.protocol import (
     Platform,
     Sink,
     UnreachableError,
+    script_text,
 )
-from trialyard.sandbox.script_texts import script_text
 from trialyard.settings import Settings
 from trialyard.system.outbound import OutboundConfig
 

@@ -11,8 +11,7 @@ from trialyard.domain.tasks.compose import MAIN, Mount, Project, Service
 from trialyard.sandbox.kubernetes import manifests
 from trialyard.sandbox.kubernetes.client import Object
 from trialyard.sandbox.kubernetes.container import STATE, SUPERVISOR, TOOLS, call, is_shell_name, tool
-from trialyard.sandbox.protocol import AGENT_FOLDER, SandboxSpec
-from trialyard.sandbox.script_texts import script_text
+from trialyard.sandbox.protocol import AGENT_FOLDER, SandboxSpec, script_text
 from trialyard.settings import MIB
 
 FILLER = "filler"

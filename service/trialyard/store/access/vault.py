@@ -1,23 +1,31 @@
-"""Encrypts secrets. The keys are never in the database."""
+"""Named secrets, and how all secrets are encrypted. The keys are never in the database."""
 
 import base64
 import hmac
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from uuid import UUID
 
 from cryptography.fernet import Fernet, InvalidToken
+from sqlalchemy import delete, func, select
+from sqlalchemy.dialects.postgresql import insert
 
-from trialyard.domain.errors import SetupError
+from trialyard.domain.errors import NotFoundError, SetupError
+from trialyard.domain.resources import Page, Secret
 from trialyard.domain.text import decode_loosely
 from trialyard.settings import Settings
 from trialyard.store.home import KEY_FILE, write_private
+from trialyard.store.postgres.database import Database, page
+from trialyard.store.postgres.sql import among, upsert
+from trialyard.store.tables import SecretRow
 
 _MIN_KEY_LENGTH = 32
 # What is encrypted starts with its key's id, so that SQL can tell which key it needs.
 KEY_ID_LENGTH = 16
+_SHOWN = (SecretRow.name, SecretRow.exposable, SecretRow.updated_at)
 
 
 class Key:
@@ -132,3 +140,38 @@ class Vault:
 
     def _find(self, key_id: str) -> Key | None:
         return next((key for key in self.keys if key.id == key_id), None)
+
+
+@dataclass(frozen=True)
+class RevealedSecret:
+    """A secret's decrypted value, and whether a task may see it."""
+
+    value: str = field(repr=False)
+    exposable: bool
+
+
+class Secrets:
+    """Stores secrets encrypted, and decrypts them for the jobs that name them."""
+
+    def __init__(self, database: Database, vault: Vault) -> None:
+        self._database = database
+        self._vault = vault
+
+    async def put(self, name: str, value: str, *, exposable: bool) -> Secret:
+        given = {"value": self._vault.encrypt({name: value}), "exposable": exposable, "updated_at": func.now()}
+        putting = upsert(insert(SecretRow).values(name=name, **given), **given)
+        return (await self._database.models(Secret, putting.returning(*_SHOWN)))[0]
+
+    async def page(self, after: str, limit: int) -> Page[Secret]:
+        query = select(*_SHOWN).where(SecretRow.name > after).order_by(SecretRow.name).limit(limit + 1)
+        found = await self._database.models(Secret, query)
+        return page(found, [each.name for each in found], limit)
+
+    async def delete(self, name: str) -> None:
+        if not await self._database.count_changed(delete(SecretRow).where(SecretRow.name == name)):
+            raise NotFoundError(f"There is no secret {name!r}")
+
+    async def reveal(self, names: Collection[str]) -> dict[str, RevealedSecret]:
+        """Decrypt those of the named secrets that exist."""
+        rows = await self._database.scalars(select(SecretRow).where(among(SecretRow.name, names)))
+        return {row.name: RevealedSecret(self._vault.decrypt(row.value)[row.name], row.exposable) for row in rows}

@@ -9,13 +9,6 @@ import anyio
 from sqlalchemy import Integer, Text, func, select
 
 from trialyard.domain.errors import Finding, InvalidError, NotFoundError, suggest
-from trialyard.domain.evaluations.breakdowns import (
-    MAX_USEFUL_KEYS,
-    MAX_USEFUL_VALUES,
-    MAX_VALUE_LENGTH,
-    Group,
-    TaskScore,
-)
 from trialyard.domain.evaluations.comparison import (
     MAX_POSITIONS,
     Comparison,
@@ -26,6 +19,13 @@ from trialyard.domain.evaluations.comparison import (
 )
 from trialyard.domain.evaluations.evaluation import Evaluation
 from trialyard.domain.evaluations.leaderboard import Candidate, Leaderboard, RankingRules, rank
+from trialyard.domain.evaluations.overviews import (
+    MAX_USEFUL_KEYS,
+    MAX_USEFUL_VALUES,
+    MAX_VALUE_LENGTH,
+    Group,
+    TaskScore,
+)
 from trialyard.domain.resources import Page
 from trialyard.domain.statistics.intervals import Scale, Sums, interval
 from trialyard.store.evaluations.metrics import REWARD_COLUMNS, SUMS_COLUMNS, TALLY_COLUMNS, to_sums, to_tallies

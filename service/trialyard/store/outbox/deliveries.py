@@ -9,8 +9,17 @@ from uuid import UUID
 from sqlalchemy import DateTime, and_, any_, case, cast, delete, exists, func, literal_column, or_, select, true, update
 from sqlalchemy.dialects.postgresql import insert
 
-from trialyard.domain.deliveries import FORWARDED, UNPINNED, Delivery, DeliveryState
-from trialyard.domain.destinations import Access, Destination, DestinationChange, NewDestination, address_of
+from trialyard.domain.destinations import (
+    FORWARDED,
+    UNPINNED,
+    Access,
+    Delivery,
+    DeliveryState,
+    Destination,
+    DestinationChange,
+    NewDestination,
+    address_of,
+)
 from trialyard.domain.errors import ConflictError, NotFoundError
 from trialyard.domain.evaluations.evaluation import Evaluation
 from trialyard.domain.resources import Page

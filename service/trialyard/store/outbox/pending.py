@@ -10,7 +10,7 @@ from uuid import UUID
 from pydantic import JsonValue
 from sqlalchemy import BigInteger, Integer, Uuid, all_, and_, any_, cast, delete, func, or_, select, true, update
 
-from trialyard.domain.deliveries import DeliveryState, Receipt
+from trialyard.domain.destinations import DeliveryState, Receipt
 from trialyard.store.postgres.database import Database
 from trialyard.store.postgres.sql import Condition, among, array_of, as_array, as_text, from_now, matches, unnest
 from trialyard.store.tables import DestinationRow, OutboxRow

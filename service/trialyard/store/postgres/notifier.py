@@ -1,16 +1,18 @@
-"""Wakes waiters when Postgres says that something changed. A notification can be lost, so waiters also poll."""
+"""Wakes background tasks when Postgres says that something changed. A notification can be lost, so they also poll."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from uuid import UUID
 
 import anyio
 import asyncpg
+import structlog
 from anyio.abc import TaskStatus
 from tenacity import retry, retry_if_exception_type, wait_fixed
 
-from trialyard.domain.errors import UnavailableError
+from trialyard.domain.errors import TrialyardError, UnavailableError
+from trialyard.domain.faults import FaultError
 from trialyard.store.postgres.database import BROKEN_CONNECTION, CHANNEL, Database
 
 WORK = "work"
@@ -22,10 +24,14 @@ SCHEMA = "schema"
 
 _PING_SECONDS = 15
 _RECONNECT_SECONDS = 0.5
+_RETRY_SECONDS = 1.0
 
 
 def job_ended(job_id: UUID) -> str:
     return f"job:{job_id}"
+
+
+logger = structlog.get_logger()
 
 
 class Listener:
@@ -91,3 +97,36 @@ class Notifier:
                 await connection.execute("SELECT 1", timeout=_PING_SECONDS)
         finally:
             connection.terminate()
+
+
+class PeriodicTask:
+    """Runs a function over and over. A pass that fails is logged and does not stop the loop."""
+
+    def __init__(self, name: str, one_pass: Callable[[], Awaitable[bool]], wake: Listener, every: float) -> None:
+        """`one_pass` returns whether there may be more to do at once."""
+        self._name = name
+        self._one_pass = one_pass
+        self._wake = wake
+        self._every = every
+        self.problem: str | None = None
+        """Why the last pass failed."""
+
+    async def run(self) -> None:
+        while True:
+            try:
+                more = await self._one_pass()
+            except Exception as error:
+                self._report(error)
+                await anyio.sleep(min(self._every, _RETRY_SECONDS))
+                continue
+            if self.problem is not None:
+                logger.info(f"{self._name}.resumed")
+                self.problem = None
+            await (anyio.lowlevel.checkpoint() if more else self._wake.wait(self._every))
+
+    def _report(self, error: Exception) -> None:
+        """Log a failure once for each cause, so that an outage does not flood the log."""
+        if self.problem != (problem := str(error) or type(error).__name__):
+            expected = isinstance(error, TrialyardError | FaultError)
+            logger.warning(f"{self._name}.stalled", error=problem, exc_info=None if expected else error)
+            self.problem = problem
