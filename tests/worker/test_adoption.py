@@ -162,8 +162,8 @@ def test_a_verifier_that_started_with_no_worker_there_is_not_run_again(engine_si
 
 
 def test_a_verifier_that_ended_its_sandbox_with_no_worker_there_is_not_held_against_the_agent(engine_site):
-    # With no child, since a verifier that has private logs does not start with the seal.
-    entrypoint = r'ENTRYPOINT ["bash", "-pc", "trap \"exit 1\" TERM; while :; do read -t 1 <> <(:); done"]'
+    # It forks only once. A child would give the verifier private logs, and such a one does not start with the seal.
+    entrypoint = r'ENTRYPOINT ["bash", "-pc", "trap \"exit 1\" TERM; exec 9<> <(:); while :; do read -t1 -u9; done"]'
     job, inside = killed_while_sealing(engine_site, test="kill -TERM 1; sleep 20", dockerfile=entrypoint)
     inside("touch", "/go")
     until(lambda: not inside("echo", "there"))
