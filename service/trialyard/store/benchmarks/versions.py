@@ -32,6 +32,9 @@ from trialyard.store.tables import BenchmarkRow, TagRow, TaskRow, VersionRow
 _INSTRUCTION_BYTES = 256 * 1024
 # Of tasks' settings in one statement.
 _BATCH_BYTES = 1024 * 1024
+_ALIKE = (TaskRow.name, TaskRow.path, TaskRow.digest, TaskRow.harbor_checksum, TaskRow.instructions)
+_GIVEN = sql.json_rows(*_ALIKE, task=TaskRow.spec, offset=TaskRow.bundle_offset, size=TaskRow.bundle_size)
+_ADD_TASKS = sql.insert_from(TaskRow, _GIVEN, version_id=sa.bindparam("version", type_=sa.Uuid))
 _PAGE_BYTES = 8 * 1024 * 1024
 _SUMMARY = select(
     *(each for each in VersionRow.__table__.c if each.key not in ("warnings", "skipped", "pushed_at")),
@@ -243,10 +246,5 @@ async def _insert(
     version = version.values(warnings=bundle.warnings, skipped=bundle.skipped, mcp_servers=bundle.mcp_servers)
     await session.execute(version.values(pushed_at=func.clock_timestamp() if latest else NEVER))
     files.tasks.seek(0)
-    alike = (TaskRow.name, TaskRow.path, TaskRow.digest, TaskRow.harbor_checksum, TaskRow.instructions)
     while lines := files.tasks.readlines(_BATCH_BYTES):
-        document = f"[{b','.join(lines).decode()}]"
-        tasks = sql.json_rows(
-            document, *alike, task=TaskRow.spec, offset=TaskRow.bundle_offset, size=TaskRow.bundle_size
-        )
-        await session.execute(sql.insert_from(TaskRow, tasks, version_id=version_id))
+        await session.fetch(_ADD_TASKS, rows=f"[{b','.join(lines).decode()}]", version=version_id)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import IO
 from uuid import UUID
 
-from sqlalchemy import Integer, Text, exists, func, select, update
+from sqlalchemy import Integer, Text, Uuid, bindparam, exists, func, select, update
 from sqlalchemy.dialects.postgresql import array, insert
 
 from trialyard.domain.errors import Finding
@@ -27,6 +27,10 @@ from trialyard.store.postgres.sql import array_of, insert_from, json_rows, json_
 from trialyard.store.tables import EvaluationRow, OutboxRow, SampleRow, TaskRow, VersionRow
 
 Batch = tuple[Sequence[Sample], Sequence[Imported]]
+
+_RESULT = (SampleRow.state, SampleRow.reward, SampleRow.rewards, SampleRow.info, SampleRow.imported)
+_GIVEN = json_rows(SampleRow.position, SampleRow.task, SampleRow.rollout, *_RESULT)
+_ADD_SAMPLES = insert_from(SampleRow, _GIVEN, evaluation_id=bindparam("evaluation", type_=Uuid))
 
 
 @dataclass(frozen=True)
@@ -63,9 +67,7 @@ async def add_samples(
         {**dict(sample), "state": sample.info.state, "imported": imported[index] if imported else None}
         for index, sample in enumerate(samples)
     ]
-    place = (SampleRow.position, SampleRow.task, SampleRow.rollout, SampleRow.state, SampleRow.reward)
-    given = json_rows(as_json(rows), *place, SampleRow.rewards, SampleRow.info, SampleRow.imported)
-    await session.execute(insert_from(SampleRow, given, evaluation_id=evaluation_id))
+    await session.fetch(_ADD_SAMPLES, rows=as_json(rows), evaluation=evaluation_id)
 
 
 async def queue_traces(session: DbSession, evaluation_id: UUID, positions: Sequence[int], job_id: UUID | None) -> None:

@@ -1,7 +1,8 @@
 """Connections to Postgres: SQLAlchemy's engine and pool on asyncpg, with a deadline on every use.
 
 Queries are SQLAlchemy statements over `store.tables`. `fetch` is for the few that run for every trial or request,
-where the engine would cost more than Postgres does, and for those that are clearer as SQL.
+where the engine would cost more than Postgres does, and for those that are clearer as SQL. Large values need it too:
+a statement has reference cycles, so a value inside one stays in memory until the garbage collector next runs.
 """
 
 import asyncio

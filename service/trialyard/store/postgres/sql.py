@@ -56,13 +56,11 @@ def unnest(**arrays: sa.ColumnElement[Any]) -> sa.TableValuedAlias:
     return func.unnest(*arrays.values()).table_valued(*arrays, with_ordinality="place").render_derived()
 
 
-def json_rows(
-    document: str | None, *alike: InstrumentedAttribute[Any], **renamed: InstrumentedAttribute[Any]
-) -> AnySelect:
-    """Select these columns from a JSON array of objects. `renamed` has those whose key is not their name."""
+def json_rows(*alike: InstrumentedAttribute[Any], **renamed: InstrumentedAttribute[Any]) -> AnySelect:
+    """Select columns from the parameter `rows`, a JSON array of objects. `renamed` has those with another key."""
     columns = {each.key: each for each in alike} | renamed
     keys = [sa.column(key, target.type) for key, target in columns.items()]
-    records = func.json_to_recordset(sa.cast(sa.literal(document, sa.Text), JSON))
+    records = func.json_to_recordset(sa.cast(sa.bindparam("rows", type_=sa.Text), JSON))
     rows = records.table_valued(*keys).render_derived(with_types=True)
     return select(*(rows.c[key].label(target.key) for key, target in columns.items()))
 
