@@ -119,7 +119,7 @@ def test_an_import_keeps_the_original_of_a_large_transcript_that_it_mends(site):
     assert daemon.http.get(f"{sample}/files/agent/trajectory.json.original").content == data
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 def test_the_other_files_of_an_imported_trial_take_little_memory(site):
     daemon, failure = site.serve(slots=0), "curl: (6) Could not resolve host: astral.sh\n"
     noise = "\U0001f600 and so on\n" * 200_000

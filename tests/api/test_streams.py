@@ -72,7 +72,7 @@ def test_a_large_page_is_not_held_in_memory_for_a_reader_that_stalls(site):
     assert len(page) > 2 * MB_FOR_EACH * 2**20
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 def test_downloads_from_s3_hold_little_too(site, tmp_path):
     with Seaweed(tmp_path / "s3") as s3:
         daemon = site.serve(slots=0, blob_url="s3://blobs", env=s3.env)

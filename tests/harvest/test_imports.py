@@ -375,7 +375,7 @@ def test_with_no_daemon_the_command_imports_into_the_home(site):
     assert "not a job folder" in site.run("import", site.home, "--benchmark", "mine", expect=2).stderr
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_does_not_grow_with_the_trials(site):
     daemon, peaks = site.serve(slots=0), []

@@ -247,7 +247,7 @@ def test_any_value_is_cut_to_json_that_fits_and_is_whole_or_says_that_it_is_not(
     assert json.loads(text) == value or " cut …]" in text
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 def test_a_huge_transcript_gives_a_bounded_trace_that_says_what_it_left_out(daemon, trace):
     spans = trace(transcribed(*(uses("bash", {"n": number}, "x" * 3000) for number in range(20_000))))
     assert len(spans) == 3 + MAX_CALLS
