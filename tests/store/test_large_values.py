@@ -4,8 +4,9 @@ import gc
 import tracemalloc
 from contextlib import contextmanager
 
-from trialyard.domain.jobs.pins import Skill
-from trialyard.formats.skills import PackedSkill
+from tests.store.queue.queueing import submit
+from trialyard.domain.evaluations.evaluation import Sample, SampleInfo
+from trialyard.store.evaluations.ingest import add_samples
 
 MB = 1_000_000
 
@@ -21,10 +22,14 @@ def tracing_without_collection():
         gc.enable()
 
 
-async def test_stored_skills_are_not_kept_in_memory(store):
+async def test_stored_samples_are_not_kept_in_memory(store):
+    evaluation_id = (await submit(store)).evaluation_id
+    info = SampleInfo(state="graded", trial_name="x" * MB)
     with tracing_without_collection():
-        for number in range(20):
-            await store.skills.add([PackedSkill(Skill(name="large", digest=f"sha256:{number}"), bytes(MB))])
+        async with store.database.session() as session:
+            for position in range(20):
+                sample = Sample(position=position, task="a", rollout=position, reward=1, rewards=None, info=info)
+                await add_samples(session, evaluation_id, [sample])
         kept, _ = tracemalloc.get_traced_memory()
-    assert await store.skills.tar("sha256:19") == bytes(MB)
+    assert (await store.evaluations.get(evaluation_id)).metrics.n == 20
     assert kept < 5 * MB

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import select
 from sqlalchemy.dialects.postgresql import insert
 
 from trialyard.domain.jobs.pins import Skill
@@ -10,8 +10,6 @@ from trialyard.formats.skills import PackedSkill
 from trialyard.store.postgres.database import Database
 from trialyard.store.postgres.sql import among
 from trialyard.store.tables import SkillRow
-
-_ADD = insert(SkillRow).values({key: bindparam(key) for key in ("tar", *Skill.model_fields)}).on_conflict_do_nothing()
 
 
 class Skills:
@@ -23,7 +21,8 @@ class Skills:
     async def add(self, skills: Sequence[PackedSkill]) -> None:
         async with self._database.transaction() as session:
             for packed in sorted(skills, key=lambda packed: packed.skill.digest):
-                await session.fetch(_ADD, tar=packed.tar, **dict(packed.skill))
+                adding = insert(SkillRow).values(tar=packed.tar, **dict(packed.skill))
+                await session.execute(adding.on_conflict_do_nothing())
 
     async def find(self, digests: Collection[str]) -> dict[str, Skill]:
         query = select(SkillRow.digest, SkillRow.name, SkillRow.description).where(among(SkillRow.digest, digests))

@@ -2,7 +2,7 @@
 
 Queries are SQLAlchemy statements over `store.tables`. `fetch` is for the few that run for every trial or request,
 where the engine would cost more than Postgres does, and for those that are clearer as SQL. Large values need it too:
-a statement has reference cycles, so a value inside one stays in memory until the garbage collector next runs.
+a subquery has reference cycles, so a value inside one stays in memory until the garbage collector next runs.
 """
 
 import asyncio
