@@ -98,6 +98,7 @@ def new_runner(tmp_path):
             task_name="task",
             task_folder=task_folder,
             skill_tar=None,
+            agent_code_tar=None,
             secrets={},
             token="token",
             allowance=None,

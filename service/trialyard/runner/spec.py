@@ -77,6 +77,8 @@ class AttemptSpec:
     task_name: str
     task_folder: Callable[[], Awaitable[Path]]
     skill_tar: Callable[[str], Awaitable[bytes]]
+    agent_code_tar: Callable[[str], Awaitable[bytes]]
+    """Reads a Python agent's upload by its digest. The tar's root is the folder that its module is imported from."""
     secrets: Mapping[str, str] = field(repr=False)
     token: str = field(repr=False)
     """The temporary token that the agent gets in place of the model's key."""

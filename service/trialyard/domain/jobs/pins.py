@@ -21,6 +21,11 @@ B = TypeVar("B", bound=Environment | Phase)
 MODEL_KEY = "model key"
 
 
+def _is_none(value: object) -> bool:
+    """Leave a field out of the pins that do not use it, so that those stay as they were stored."""
+    return value is None
+
+
 class NamedBenchmark(Value):
     """The benchmark of an evaluation. An import that is not pinned has no version."""
 
@@ -55,6 +60,15 @@ class PinnedAgent(Value):
     profile_digest: str | None = None
     command: str | None = Field(default=None, description="The job's own `agent_command`, if it had one.")
     on_host: bool = False
+    import_path: str | None = Field(
+        default=None, exclude_if=_is_none, description="The class of a Python agent, as module:Class."
+    )
+    harbor_version: str | None = Field(
+        default=None, exclude_if=_is_none, description="The release of Harbor that runs a Python agent."
+    )
+    code_digest: str | None = Field(
+        default=None, exclude_if=_is_none, description="The uploaded code of a Python agent, with its requirements."
+    )
 
 
 class PinnedModel(Value):
@@ -92,7 +106,7 @@ class Overrides(Value):
     verifier_timeout_sec: float | None = None
     cpus: float | None = None
     memory_mb: int | None = None
-    storage_mb: int | None = Field(default=None, exclude_if=lambda megabytes: megabytes is None)
+    storage_mb: int | None = Field(default=None, exclude_if=_is_none)
     gpus: int | None = None
     max_trial_cost_usd: float | None = None
     allowed_hosts: list[str] = Field(default_factory=list)

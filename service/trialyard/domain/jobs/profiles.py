@@ -40,6 +40,7 @@ class Install(_Table):
     )
     pypi: Text | None = None
     without: list[Text] = Field(default_factory=list, description="Dependencies that a run does not need.")
+    constraints: list[Text] = Field(default_factory=list, description="Versions of dependencies, as NAME==VERSION.")
     warm_up: Text | None = Field(default=None, description="Python to run once, so that its imports are compiled.")
     script: Text | None = Field(default=None, description="Bash that root runs once in each task image.")
     path: list[Text] = Field(default_factory=list, description="Folders of the install to put first on PATH.")
@@ -60,7 +61,7 @@ class Install(_Table):
 class Option(_Table):
     """An option that a job can set for an agent."""
 
-    type: Literal["string", "integer", "number", "boolean"] = "string"
+    type: Literal["string", "integer", "number", "boolean", "file", "json"] = "string"
     description: Text = ""
     choices: list[Text] | None = None
 
@@ -91,6 +92,8 @@ class Profile(_Table):
     fallback_provider: Text | None = None
     hosts: list[HostRule] = Field(default_factory=list)
     command: Text | None = None
+    import_path: Text | None = Field(default=None, description="A class written for Harbor, as module:Class.")
+    requirements: list[Text] = Field(default_factory=list, description="What that class needs besides Harbor.")
     check: Text | None = None
     output_file: Annotated[str, Field(pattern=AGENT_NAME)] = "output.txt"
     env: dict[VariableName, Text] = Field(default_factory=dict)
@@ -104,8 +107,10 @@ class Profile(_Table):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not self.command and self.role is not Role.NOP:
+        if not (self.command or self.import_path) and self.role is not Role.NOP:
             raise ValueError("command is missing")
+        if self.import_path and (self.command or self.on_host or self.install != Install() or self.role != Role.AGENT):
+            raise ValueError("import_path excludes command, install, on_host and role")
         if self.on_host and (self.install != Install() or self.role is Role.ORACLE):
             raise ValueError("an agent on the host uses the host's own programs, and is no oracle")
         return self
