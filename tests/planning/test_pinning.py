@@ -13,6 +13,7 @@ BASE = {"benchmark": "bench", "model": "openai/gpt-4.1", "secrets": {"OPENAI_API
 CHANGES = {
     "benchmark": "other",
     "agent": "codex",
+    "agent_code": "the digest of the uploaded code",
     "agent_command": "true",
     "model": "openai/gpt-4o",
     "base_url": "https://models.test/v1",
@@ -81,7 +82,11 @@ def test_a_field_changes_its_part_of_the_pin_unless_it_is_declared_unpinned(daem
     if field == "skills":
         skill = tar({"notes/SKILL.md": "---\nname: notes\ndescription: Takes notes.\n---\n"})
         value = [daemon.http.post("/v1/skills", content=skill).json()["items"][0]["digest"]]
-    before, after = pin_of(daemon), pin_of(daemon, **{field: value})
+    base = {}
+    if field == "agent_code":
+        first, value = (daemon.push_agent_code({"mine.py": f"class Mine: turns = {n}"})["digest"] for n in (1, 2))
+        base = {"agent": "mine:Mine", "agent_code": first}
+    before, after = pin_of(daemon, **base), pin_of(daemon, **base | {field: value})
     changed = [part for part in before if before[part] != after[part]]
     assert changed == ([] if field in UNPINNED_FIELDS else [PINNED_FIELDS.get(field, "overrides")])
 

@@ -240,6 +240,9 @@ class Daemon:
     def push(self, tasks, name=None):
         return _checked(self.upload(made.tar(made.tree(tasks)), name)).json()["benchmark"]
 
+    def push_agent_code(self, files):
+        return _checked(self.http.post("/v1/agent-code", content=made.tar(files))).json()
+
     def push_skills(self, files):
         return _checked(self.http.post("/v1/skills", content=made.tar(files))).json()["items"]
 

@@ -13,6 +13,7 @@ from trialyard.api.context import Context
 from trialyard.api.problems import error_response, gateway_problem, problem
 from trialyard.domain import resources
 from trialyard.domain.errors import TrialyardError
+from trialyard.domain.jobs.agent_code import MAX_CODE_BYTES
 from trialyard.formats.skills import MAX_SKILLS_BYTES
 from trialyard.settings import MIB
 
@@ -64,6 +65,8 @@ class AuthMiddleware:
             return settings.max_import_mb
         if path == "/v1/skills":
             return min(2 * MAX_SKILLS_BYTES // MIB, settings.max_upload_mb)
+        if path == "/v1/agent-code":
+            return min(2 * MAX_CODE_BYTES // MIB, settings.max_upload_mb)
         if _GATEWAY_BATCH.match(path):
             return _GATEWAY_BATCH_MB
         return settings.max_upload_mb if _UPLOAD.match(path) or path.startswith(GATEWAY_OBJECTS) else None

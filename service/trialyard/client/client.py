@@ -24,6 +24,7 @@ from trialyard.domain.errors import Finding, InvalidError, NotFoundError, Trialy
 from trialyard.domain.evaluations.comparison import Comparison
 from trialyard.domain.evaluations.evaluation import Evaluation, Sample
 from trialyard.domain.evaluations.leaderboard import Leaderboard
+from trialyard.domain.jobs.agent_code import AgentCode
 from trialyard.domain.jobs.pins import Skill
 from trialyard.domain.jobs.request import JobChange, JobRequest, RegradeRequest
 from trialyard.domain.resources import Agent, Job, JobPlan, Page, Secret, Worker
@@ -96,6 +97,9 @@ class Client:
 
     async def push_skills(self, archive: IO[bytes]) -> list[Skill]:
         return (await self._call(Page[Skill], "POST", "skills", **_upload(archive))).items
+
+    async def push_agent_code(self, archive: IO[bytes]) -> AgentCode:
+        return await self._call(AgentCode, "POST", "agent-code", **_upload(archive))
 
     def agents(self) -> AsyncIterator[Agent]:
         return self._items(Page[Agent], "agents")

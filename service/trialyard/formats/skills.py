@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from trialyard.domain.errors import Finding, InvalidError, TooLargeError
+from trialyard.domain.errors import Finding, InvalidError
 from trialyard.domain.jobs.pins import Skill
 from trialyard.domain.text import decode
 from trialyard.domain.values import shorten, storable
+from trialyard.formats.archives.links import LinkResolver
+from trialyard.formats.archives.reader import ArchiveLimits
 from trialyard.formats.archives.tar_writer import TarWriter
-from trialyard.formats.archives.tree import File, Folder, Link, LinkError
+from trialyard.formats.archives.tree import File, Folder
 from trialyard.formats.parsers.plain_yaml import load_yaml
 from trialyard.system.capped_child import parsing
 
@@ -37,8 +39,8 @@ def read_skills(upload: Folder) -> list[PackedSkill]:
     found = list(_skill_folders(upload, ""))
     if not found:
         raise InvalidError("The archive holds no skill: no folder in it has a SKILL.md")
-    packer = _Packer()
-    return [packer.pack(path, folder) for path, folder in found]
+    links = LinkResolver("skill", ArchiveLimits(MAX_SKILLS_BYTES, MAX_SKILLS_FILES))
+    return [_pack(path, links.resolve(folder, path)) for path, folder in found]
 
 
 def _skill_folders(folder: Folder, path: str) -> Iterator[tuple[str, Folder]]:
@@ -54,51 +56,24 @@ def _invalid(file: str, message: str) -> InvalidError:
     return InvalidError("The skill cannot be used", [Finding(file=file, message=storable(message))])
 
 
-class _Packer:
-    def __init__(self) -> None:
-        self._bytes_left, self._files_left = MAX_SKILLS_BYTES, MAX_SKILLS_FILES
-
-    def pack(self, path: str, folder: Folder) -> PackedSkill:
-        resolved = self._without_links(folder, "", path, ())
-        with parsing(f"{path}SKILL.md"):
-            about = _front_matter(resolved.entries["SKILL.md"], f"{path}SKILL.md")
-            name = str(about.get("name") or "")
-            description = shorten(storable(" ".join(str(about.get("description") or "").split())), 1024)
-        name = name if _NAME.fullmatch(name) else path.rstrip("/").rpartition("/")[2]
-        if not _NAME.fullmatch(name):
-            raise _invalid(f"{path}SKILL.md", "needs a name of up to 64 letters, digits, dots, hyphens or underscores")
-        packed = io.BytesIO()
-        tar = TarWriter(packed)
-        for parts, entry in resolved.walk():
-            if isinstance(entry, File):
-                tar.file("/".join(parts), entry.size, entry.chunks(), executable=entry.executable)
-            else:
-                tar.folder("/".join(parts))
-        tar.end()
-        digest = Folder({name: resolved}).digest()
-        return PackedSkill(Skill(name=name, digest=digest, description=description), packed.getvalue())
-
-    def _without_links(self, skill: Folder, at: str, path: str, above: tuple[Folder, ...]) -> Folder:
-        here, copy = skill.find(at), {}
-        assert isinstance(here, Folder)
-        if here in above or len(above) > 50:
-            raise _invalid(path + at.rstrip("/"), "the link loops")
-        for name, entry in here.entries.items():
-            try:
-                found = skill.find(at + name)
-            except LinkError as error:
-                raise _invalid(path + at + name, f"the link {error} the skill") from None
-            self._files_left -= 1
-            self._bytes_left -= found.size if isinstance(found, File) else 0
-            if min(self._files_left, self._bytes_left) < 0:
-                limits = f"{MAX_SKILLS_BYTES:,} bytes or {MAX_SKILLS_FILES:,} files"
-                raise TooLargeError(f"With their links followed, the skills are past the limit of {limits}")
-            if found is None:
-                assert isinstance(entry, Link)
-                raise _invalid(path + at + name, f"the link to {entry.target} leads to nothing in the skill")
-            is_file = isinstance(found, File)
-            copy[name] = found if is_file else self._without_links(skill, f"{at}{name}/", path, (*above, here))
-        return Folder(copy)
+def _pack(path: str, resolved: Folder) -> PackedSkill:
+    with parsing(f"{path}SKILL.md"):
+        about = _front_matter(resolved.entries["SKILL.md"], f"{path}SKILL.md")
+        name = str(about.get("name") or "")
+        description = shorten(storable(" ".join(str(about.get("description") or "").split())), 1024)
+    name = name if _NAME.fullmatch(name) else path.rstrip("/").rpartition("/")[2]
+    if not _NAME.fullmatch(name):
+        raise _invalid(f"{path}SKILL.md", "needs a name of up to 64 letters, digits, dots, hyphens or underscores")
+    packed = io.BytesIO()
+    tar = TarWriter(packed)
+    for parts, entry in resolved.walk():
+        if isinstance(entry, File):
+            tar.file("/".join(parts), entry.size, entry.chunks(), executable=entry.executable)
+        else:
+            tar.folder("/".join(parts))
+    tar.end()
+    digest = Folder({name: resolved}).digest()
+    return PackedSkill(Skill(name=name, digest=digest, description=description), packed.getvalue())
 
 
 def _front_matter(file: object, path: str) -> dict[str, Any]:

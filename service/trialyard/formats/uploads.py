@@ -1,4 +1,4 @@
-"""Makes bundles, skills and Gateway archives from uploads. Call these functions through `read_capped`."""
+"""Makes bundles, skills, agents' code and Gateway archives from uploads. Call these functions through `read_capped`."""
 
 import sqlite3
 import tempfile
@@ -11,6 +11,7 @@ from typing import IO, TypeVar
 
 from trialyard.domain.errors import InvalidError, UnavailableError
 from trialyard.domain.tasks.task import Task
+from trialyard.formats.agent_code.pack import CODE_LIMITS, PackedCode, read_code
 from trialyard.formats.archives.reader import ArchiveLimits, read_archive
 from trialyard.formats.archives.tree import Folder
 from trialyard.formats.gateway import archive as gateway_archive
@@ -57,6 +58,11 @@ def make_gateway_bundle(
 def pack_skills(archive: IO[bytes]) -> list[PackedSkill]:
     with unpacked(archive, ArchiveLimits(MAX_SKILLS_BYTES, MAX_SKILLS_FILES)) as root:
         return read_skills(root)
+
+
+def pack_agent_code(archive: IO[bytes], harbor_version: str) -> PackedCode:
+    with unpacked(archive, CODE_LIMITS) as root:
+        return read_code(root, harbor_version)
 
 
 def gateway_hash(stored: IO[bytes]) -> str:

@@ -20,6 +20,7 @@ from trialyard.domain.tasks.versions import RUNNABLE_KIND, VersionSummary
 from trialyard.domain.values import plural, shorten
 from trialyard.egress.rules import matches
 from trialyard.planning.agent import choose_profile, mcp_problems, pin_agent
+from trialyard.planning.agent_code import check_agent_code
 from trialyard.planning.credentials import chooses_base_url, plan_credentials
 from trialyard.settings import Settings
 from trialyard.store.benchmarks.versions import StoredTask
@@ -32,6 +33,7 @@ _MAX_WARNINGS = 100
 async def plan_job(request: JobRequest, store: Store, settings: Settings, *, admin: bool) -> tuple[NewJob, list[str]]:
     """Return the job to store for a request, and the names of its tasks. Raises InvalidError or ForbiddenError."""
     profile = choose_profile(request, settings)
+    await check_agent_code(request, profile, store)
     version = await runnable_version(request.benchmark, store)
     stored = await store.versions.tasks(version.id)
     names = select_tasks(list(stored), request)

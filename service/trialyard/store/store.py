@@ -8,6 +8,7 @@ from trialyard.domain.errors import SetupError
 from trialyard.settings import Settings
 from trialyard.store.access.keys import Keys, Sessions
 from trialyard.store.access.vault import Secrets, Vault
+from trialyard.store.benchmarks.agent_code import AgentCodeStore
 from trialyard.store.benchmarks.skills import Skills
 from trialyard.store.benchmarks.versions import Versions
 from trialyard.store.blobs import Blobs
@@ -66,6 +67,7 @@ class Store:
         self.sessions = Sessions(database)
         self.secrets = Secrets(database, self.vault)
         self.skills = Skills(database)
+        self.agent_code = AgentCodeStore(database)
         self.versions = Versions(database, self.blobs)
         self.jobs = Jobs(database, self.vault)
         self.job_control = JobControl(database)

@@ -97,6 +97,16 @@ class SkillRow(TableRow):
     tar: Mapped[bytes]
 
 
+class AgentCodeRow(TableRow):
+    """A Python agent's files by their digest, with an outline of them."""
+
+    __tablename__ = "agent_code"
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    modules: Mapped[JsonObject]
+    requirements: Mapped[JsonArray]
+    tar: Mapped[bytes]
+
+
 class BenchmarkRow(TableRow):
     """A benchmark's name, and the number of its last version."""
 

@@ -102,7 +102,7 @@ class LeasedAttempt:
                     task_name=claim.task_name,
                     task_folder=task_folder,
                     skill_tar=lambda digest: retry_while_unavailable(lambda: self._store.skills.tar(digest)),
-                    agent_code_tar=lambda digest: retry_while_unavailable(lambda: self._store.skills.tar(digest)),
+                    agent_code_tar=lambda digest: retry_while_unavailable(lambda: self._store.agent_code.tar(digest)),
                     secrets=secrets.variables,
                     model_key=secrets.model_key or "",
                     token=self._store.vault.token(lease.attempt_id, claim.token_key_id),

@@ -1,4 +1,4 @@
-"""Agents, and the skills that a job can give them."""
+"""Agents, their uploaded code, and the skills that a job can give them."""
 
 from functools import partial
 from typing import Annotated
@@ -6,13 +6,15 @@ from typing import Annotated
 from fastapi import Query, Request
 
 from trialyard.agents.catalog import DEFAULT_AGENT, Catalog
+from trialyard.agents.harbor_release import HARBOR_VERSION
 from trialyard.api.context import ARCHIVE_BODY, Ctx, Limit, guarded_router, require_scope
 from trialyard.api.uploads import read_upload, receive, spool
 from trialyard.domain.errors import SetupError
+from trialyard.domain.jobs.agent_code import AgentCode
 from trialyard.domain.jobs.pins import Skill
 from trialyard.domain.jobs.profiles import AGENT_NAME
 from trialyard.domain.resources import Agent, Page, Scope
-from trialyard.formats.uploads import pack_skills
+from trialyard.formats.uploads import pack_agent_code, pack_skills
 from trialyard.store.postgres.database import page
 
 router = guarded_router("agents")
@@ -46,3 +48,13 @@ async def push_skills(request: Request, context: Ctx) -> Page[Skill]:
         packed = await read_upload(request, context, upload, partial(pack_skills, upload))
     await context.store.skills.add(packed)
     return Page(items=[each.skill for each in packed], next=None)
+
+
+@router.post("/agent-code", status_code=201, dependencies=[require_scope(Scope.SUBMIT)], openapi_extra=ARCHIVE_BODY)
+async def push_agent_code(request: Request, context: Ctx) -> AgentCode:
+    """Upload a tar, tar.gz or zip of the folder that a Python agent is imported from. A job names it by digest."""
+    with spool(context.settings) as upload:
+        await receive(request, upload)
+        packed = await read_upload(request, context, upload, partial(pack_agent_code, upload, HARBOR_VERSION))
+    await context.store.agent_code.add(packed)
+    return packed.code

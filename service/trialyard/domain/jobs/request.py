@@ -64,6 +64,7 @@ PINNED_FIELDS = {
     "limit": "tasks",
     "rollouts": "rollouts",
     "agent": "agent",
+    "agent_code": "agent",
     "agent_command": "agent",
     "agent_options": "agent",
     "model": "model",
@@ -97,7 +98,8 @@ class JobRequest(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, protected_namespaces=())
 
     benchmark: _Name = Field(description="`name`, or `name@ref` with a version's tag, number, id or digest.")
-    agent: _Name | None = Field(default=None, description="Default: mini-swe-agent.")
+    agent: _Name | None = Field(default=None, description="A name, or module:Class. Default: mini-swe-agent.")
+    agent_code: _Name | None = Field(default=None, description="The digest of a Python agent's uploaded code.")
     agent_command: _Command | None = Field(default=None, description="Bash to run as the agent.")
     model: Annotated[_Name, Field(pattern=r"^[^/\s](.*[^/\s])?$")] | None = None
     base_url: BaseUrl | None = Field(default=None, description="Another server that speaks the provider's API.")

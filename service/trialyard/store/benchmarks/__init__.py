@@ -1,1 +1,1 @@
-"""Benchmarks, their versions, and skills."""
+"""Benchmarks, their versions, skills, and agents' code."""

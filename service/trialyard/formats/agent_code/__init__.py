@@ -1,0 +1,1 @@
+"""The code of a Python agent: its modules and its requirements. They are read, and never run."""
