@@ -1,4 +1,4 @@
-"""The agents that an installation knows: those in config/agents, and the operator's own."""
+"""The agents that an installation knows: the operator's own, those in config/agents, and Harbor's."""
 
 import re
 import tomllib
@@ -8,10 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from trialyard.agents.harbor_agents import harbor_agents, harbor_name
 from trialyard.domain.attempts.providers import Provider
 from trialyard.domain.errors import SetupError, suggest
 from trialyard.domain.jobs.pins import Pin, Setup
-from trialyard.domain.jobs.profiles import AGENT_NAME, Mcp, Profile, Transcript
+from trialyard.domain.jobs.profiles import AGENT_NAME, HARBOR_PREFIX, Mcp, Profile, Role, Transcript
 from trialyard.domain.text import decode
 from trialyard.settings import Settings
 from trialyard.shipped import shipped
@@ -48,13 +49,36 @@ class Catalog:
     def __init__(self, settings: Settings) -> None:
         self._folders = [settings.agents_dir or settings.home / "agents", shipped("config") / "agents"]
 
-    def names(self) -> list[str]:
+    def file_names(self) -> set[str]:
+        """Return the names of the operator's profiles and the built-in ones."""
         found = {path.stem for folder in self._folders for path in folder.glob("*.toml")}
-        return sorted(name for name in found if re.fullmatch(AGENT_NAME, name))
+        return {name for name in found if re.fullmatch(AGENT_NAME, name)}
+
+    def names(self) -> list[str]:
+        """Return one name for each agent. One of Harbor's has the prefix only if a file has taken its name."""
+        files = self.file_names()
+        return sorted(files | {_listed_name(name, files) for name in harbor_agents()})
+
+    def find(self, asked: str) -> str | None:
+        """Return which of the `names` a job means, if any."""
+        files = self.file_names()
+        if asked in files:
+            return asked
+        name = harbor_name(asked)
+        return None if name is None else _listed_name(name, files)
+
+    def aliases(self, name: str) -> list[str]:
+        """Return what else `find` takes for one of the `names`."""
+        own = name.removeprefix(HARBOR_PREFIX)
+        if own not in harbor_agents() or _listed_name(own, self.file_names()) != name:
+            return []
+        return [each for each in (HARBOR_PREFIX + own, *harbor_agents()[own].import_paths) if each != name]
 
     def get(self, name: str) -> Profile:
         """Return the profile with one of the `names`. Raises SetupError if its file is broken."""
         path, tables = self._tables(name, ())
+        if "import_path" in tables:
+            tables = _open_tables() | tables
         try:
             profile = Profile.model_validate(tables | {"name": name})
         except ValidationError as error:
@@ -68,12 +92,15 @@ class Catalog:
                 raise SetupError(f"{path}: there is no provider {provider!r}{suggest(provider, providers())}")
         return profile
 
-    def _tables(self, name: str, seen: tuple[Path, ...]) -> tuple[Path, dict[str, Any]]:
-        """Return a profile's path and its merged tables. One that extends its own name extends the built-in one."""
-        paths = [folder / f"{name}.toml" for folder in self._folders if name in self.names()]
+    def _tables(self, name: str, seen: tuple[Path, ...]) -> tuple[Path | str, dict[str, Any]]:
+        """Return a profile's source and its merged tables. One that extends its own name extends the one it hides."""
+        name = self.find(name) or name
+        paths = [folder / f"{name}.toml" for folder in self._folders if name in self.file_names()]
         path = next((path for path in paths if path.exists() and path not in seen), None)
         if path is None:
-            raise SetupError(f"{seen[-1] if seen else name}: there is no profile {name!r} to extend")
+            if (agent := harbor_agents().get(name.removeprefix(HARBOR_PREFIX))) is None:
+                raise SetupError(f"{seen[-1] if seen else name}: there is no profile {name!r} to extend")
+            return name, agent.tables(providers())
         tables = _read(path)
         if (base := tables.pop("extends", None)) is None:
             return path, tables
@@ -86,17 +113,31 @@ class Catalog:
         return path, inherited | tables
 
 
+def _listed_name(harbors: str, files: set[str]) -> str:
+    # The controls are scored by rules of their own, so Harbor's classes for them are never run.
+    is_hidden = harbors in files and harbors not in (Role.ORACLE, Role.NOP)
+    return HARBOR_PREFIX * is_hidden + harbors
+
+
 def bare_profile(name: str, command: str) -> Profile:
-    """Return the profile for a job that brings its own command. It supports every provider, MCP and skills."""
-    return Profile(
-        name=name,
-        command=command,
-        providers=list(providers()),
-        model_optional=True,
-        mcp=Mcp(format="claude"),
-        skills="folder",
-        transcript=Transcript(format="atif", files=["trajectory.json"]),
-    )
+    """Return the profile for a job that brings its own command."""
+    return Profile(name=name, command=command, **_open_tables())
+
+
+def class_profile(import_path: str) -> Profile:
+    """Return the profile for a job that names a class of its own."""
+    return Profile(name=import_path, import_path=import_path, **_open_tables())
+
+
+def _open_tables() -> dict[str, Any]:
+    """Return what is assumed of an agent about which nothing is known: it supports every provider, MCP and skills."""
+    return {
+        "providers": list(providers()),
+        "model_optional": True,
+        "mcp": Mcp(format="claude"),
+        "skills": "folder",
+        "transcript": Transcript(format="atif", files=["trajectory.json"]),
+    }
 
 
 def _read(path: Path) -> dict[str, Any]:

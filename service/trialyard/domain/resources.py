@@ -59,9 +59,11 @@ class Agent(Value):
     """An agent that jobs can name, with what it supports."""
 
     name: str
+    aliases: list[str] = Field(default_factory=list, description="Other names that a job can give for it.")
     problem: str | None = Field(default=None, description="Why its profile cannot be read.")
     description: str = ""
     version: str | None = None
+    import_path: str | None = Field(default=None, description="The class, if it is a Python agent.")
     default: bool = False
     providers: list[str] = Field(default_factory=list)
     options: dict[str, Option] = Field(default_factory=dict)

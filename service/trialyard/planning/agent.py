@@ -1,49 +1,70 @@
 """Chooses a job's agent, and pins its version and options."""
 
-import math
 import re
 from collections.abc import Iterable, Iterator
 
-from pydantic import JsonValue
-
-from trialyard.agents.catalog import DEFAULT_AGENT, Catalog, bare_profile
+from trialyard.agents.catalog import DEFAULT_AGENT, Catalog, bare_profile, class_profile
+from trialyard.agents.harbor_agents import harbor_agents
+from trialyard.agents.harbor_release import HARBOR_VERSION
 from trialyard.agents.packages import PackageFetcher
 from trialyard.domain.errors import Finding, SetupError, refusal, suggest
 from trialyard.domain.faults import InfrastructureError
 from trialyard.domain.jobs.pins import PinnedAgent
-from trialyard.domain.jobs.profiles import AGENT_NAME, AGENT_VERSION, Option, Profile, Role
-from trialyard.domain.jobs.request import MAX_VARIABLE_BYTES, JobRequest
+from trialyard.domain.jobs.profiles import AGENT_NAME, AGENT_VERSION, HARBOR_PREFIX, IMPORT_PATH, Profile, Role
+from trialyard.domain.jobs.request import JobRequest
 from trialyard.domain.tasks.mcp import McpServer
-from trialyard.domain.values import shorten, storable
+from trialyard.domain.values import shorten
+from trialyard.planning.options import check_options
 from trialyard.settings import Settings
 
 _UNNAMED = "command"
 _UNPINNED = "unpinned"
-_TYPES: dict[str, tuple[type, ...]] = {"string": (str,), "integer": (int,), "number": (int, float), "boolean": (bool,)}
+_VERSION_FIELD = "agent_options.version"
+_DIGEST_CHARACTERS = 12
 
 
 def choose_profile(request: JobRequest, settings: Settings) -> Profile:
     catalog, command = Catalog(settings), request.agent_command
-    name = request.agent or (_UNNAMED if command else DEFAULT_AGENT)
-    if name not in (names := catalog.names()):
-        if command and re.fullmatch(AGENT_NAME, name):
-            return bare_profile(name, command)
-        raise refusal("agent", f"no agent {name!r}{suggest(name, names) or '; the agents are ' + ', '.join(names)}")
+    asked = request.agent or (_UNNAMED if command else DEFAULT_AGENT)
+    if command and re.fullmatch(AGENT_NAME, asked) and asked not in catalog.file_names():
+        return bare_profile(asked, command)
     try:
-        profile = catalog.get(name)
+        profile = catalog.get(name) if (name := catalog.find(asked)) else _unlisted_profile(asked, catalog)
     except SetupError as error:
         raise refusal("agent", str(error)) from None
-    if command and (profile.on_host or profile.role is not Role.AGENT):
-        raise refusal("agent_command", f"cannot replace the command of {name}")
+    if command and (profile.on_host or profile.import_path or profile.role is not Role.AGENT):
+        raise refusal("agent_command", f"cannot replace the command of {profile.name}")
     return profile.model_copy(update={"command": command}) if command else profile
 
 
-async def pin_agent(request: JobRequest, profile: Profile, settings: Settings) -> PinnedAgent:
+def _unlisted_profile(asked: str, catalog: Catalog) -> Profile:
+    """Return the profile of a class, or refuse the name with what to write in its place."""
+    module, colon, name = asked.partition(":")
+    shown, listing = repr(shorten(asked, 100)), "`trialyard agents list` and GET /v1/agents show the names"
+    if asked.startswith(HARBOR_PREFIX):
+        hint = suggest(asked, (HARBOR_PREFIX + each for each in harbor_agents())) or f"; {listing}"
+        raise refusal("agent", f"Harbor {HARBOR_VERSION} has no agent {shorten(name, 100)!r}{hint}")
+    if colon and module == "acp":
+        how = "use the agent acp, and give that registry's entry as its option registry_entry_path"
+        raise refusal("agent", f"{shown} would be looked up in the ACP registry by each trial, unpinned; {how}")
+    if not colon and not asked.endswith(".py"):
+        hint = suggest(asked, catalog.names()) or f"; {listing}, and a class of your own is named as module:Class"
+        raise refusal("agent", f"no agent {shown}{hint}")
+    if module.endswith(".py") or not re.fullmatch(IMPORT_PATH, asked):
+        meant = f"{module.removesuffix('.py').removeprefix('./').replace('/', '.')}:{name or 'Class'}"
+        example = meant if re.fullmatch(IMPORT_PATH, meant) else "my_agents.shell:ShellAgent"
+        raise refusal("agent", f"{shown} is no import path; write module:Class, as in {example}")
+    return class_profile(asked)
+
+
+async def pin_agent(request: JobRequest, profile: Profile, provider: str | None, settings: Settings) -> PinnedAgent:
+    if profile.import_path:
+        return _pin_class(request, profile, provider)
     options = dict(request.agent_options)
     asked = options.pop("version", None) if profile.role is Role.AGENT else None
     return PinnedAgent(
         name=profile.name,
-        options={name: _check_option(profile, name, value) for name, value in options.items()},
+        options=check_options(options, profile, provider, request.all_secrets),
         version=await _version(profile, None if asked is None else str(asked), settings),
         profile_digest=profile.digest,
         command=request.agent_command,
@@ -51,35 +72,41 @@ async def pin_agent(request: JobRequest, profile: Profile, settings: Settings) -
     )
 
 
-def _check_option(profile: Profile, name: str, value: JsonValue) -> JsonValue:
-    field = "agent_options"
-    if (option := profile.options.get(name)) is None:
-        known = f"; its options are {', '.join(profile.options)}" if profile.options else "; it takes no options"
-        raise refusal(
-            field, f"{profile.name} has no option {shorten(name, 100)!r}{suggest(name, profile.options) or known}"
-        )
-    if option.type == "string" and type(value) in (int, float):
-        value = str(value)
-    if problem := _option_problem(option, value):
-        raise refusal(field, f"{name} {problem}")
-    return value
+def _pin_class(request: JobRequest, profile: Profile, provider: str | None) -> PinnedAgent:
+    if "version" in request.agent_options and not (profile.takes_any_option or "version" in profile.options):
+        raise refusal(_VERSION_FIELD, f"{profile.name} comes with Harbor {HARBOR_VERSION}, so leave its version out")
+    options = check_options(request.agent_options, profile, provider, request.all_secrets)
+    version = profile.version
+    if "version" in profile.options:
+        # An installed agent. Told no version, it installs the newest.
+        version = str(options.pop("version", None) or version or "latest")
+        _check_version(version)
+        if version == "latest":
+            version = None
+        else:
+            options["version"] = version
+    if request.agent_code:
+        version = request.agent_code.removeprefix("sha256:")[:_DIGEST_CHARACTERS]
+    return PinnedAgent(
+        name=profile.name,
+        options=options,
+        version=version or _UNPINNED,
+        profile_digest=profile.digest,
+        import_path=profile.import_path,
+        harbor_version=HARBOR_VERSION,
+        code_digest=request.agent_code,
+    )
 
 
-def _option_problem(option: Option, value: JsonValue) -> str | None:
-    if type(value) not in _TYPES[option.type] or (isinstance(value, float) and not math.isfinite(value)):
-        return f"must be of the type {option.type}"
-    if option.choices and str(value) not in option.choices:
-        return f"must be one of {', '.join(option.choices)}"
-    if storable(str(value)) != str(value) or len(str(value).encode()) > MAX_VARIABLE_BYTES:
-        return f"must be text of at most {MAX_VARIABLE_BYTES:,} bytes, with no NUL"
-    return None
+def _check_version(asked: str | None) -> None:
+    if asked is not None and not re.fullmatch(AGENT_VERSION, asked):
+        raise refusal(_VERSION_FIELD, "must be an exact version, or latest")
 
 
 async def _version(profile: Profile, asked: str | None, settings: Settings) -> str:
     """Return the exact version. One that is not the profile's is looked up now, so that a wrong one fails no trial."""
-    field, install = "agent_options.version", profile.install
-    if asked is not None and not re.fullmatch(AGENT_VERSION, asked):
-        raise refusal(field, "must be an exact version, or latest")
+    field, install = _VERSION_FIELD, profile.install
+    _check_version(asked)
     if profile.on_host:
         if asked:
             raise refusal(field, "an agent on the host has the version that the host has")

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import anyio
 
+from trialyard.agents.catalog import providers
 from trialyard.domain.errors import Finding, InvalidError, NotFoundError, refusal
 from trialyard.domain.jobs.pins import Pin, PinnedSelection, PinnedVersion, Setup, Skill
 from trialyard.domain.jobs.prices import Prices
@@ -22,6 +23,7 @@ from trialyard.egress.rules import matches
 from trialyard.planning.agent import choose_profile, mcp_problems, pin_agent
 from trialyard.planning.agent_code import check_agent_code
 from trialyard.planning.credentials import chooses_base_url, plan_credentials
+from trialyard.planning.options import with_base_url_option
 from trialyard.settings import Settings
 from trialyard.store.benchmarks.versions import StoredTask
 from trialyard.store.queue.jobs import NewJob
@@ -30,9 +32,12 @@ from trialyard.store.store import Store
 _MAX_WARNINGS = 100
 
 
-async def plan_job(request: JobRequest, store: Store, settings: Settings, *, admin: bool) -> tuple[NewJob, list[str]]:
+async def plan_job(sent: JobRequest, store: Store, settings: Settings, *, admin: bool) -> tuple[NewJob, list[str]]:
     """Return the job to store for a request, and the names of its tasks. Raises InvalidError or ForbiddenError."""
-    profile = choose_profile(request, settings)
+    profile = choose_profile(sent, settings)
+    request = with_base_url_option(sent, profile)
+    if profile.bypasses_relay:
+        _check_unrelayed(request, profile)
     await check_agent_code(request, profile, store)
     version = await runnable_version(request.benchmark, store)
     stored = await store.versions.tasks(version.id)
@@ -52,7 +57,7 @@ async def plan_job(request: JobRequest, store: Store, settings: Settings, *, adm
             limit=request.limit,
         ),
         rollouts=request.rollouts,
-        agent=await pin_agent(request, profile, settings),
+        agent=await pin_agent(request, profile, credentials.provider.name if credentials.provider else None, settings),
         model=credentials.model,
         env=request.plain_env,
         mcp_servers=merge(version.mcp_servers, request.mcp_servers) if profile.role is Role.AGENT else [],
@@ -72,7 +77,7 @@ async def plan_job(request: JobRequest, store: Store, settings: Settings, *, adm
     )
     if findings := list(mcp_problems(profile, pin.mcp_servers)):
         raise InvalidError("The job cannot start", findings)
-    new = NewJob(request, pin, setup, credentials.secrets, sizes={}, warnings=[])
+    new = NewJob(sent, pin, setup, credentials.secrets, sizes={}, warnings=[])
     new = await _check_tasks(new, stored, store.versions.specs(tasks), settings)
     await _check_limits(request, pin, setup)
     return new, names
@@ -143,6 +148,20 @@ def _task_problems(name: str, task: Task, pin: Pin, profile: Profile, settings: 
     yield from mcp_problems(profile, servers, name)
 
 
+def _check_unrelayed(request: JobRequest, profile: Profile) -> None:
+    """Refuse what only the relay could honour: a base URL, a spend limit, or a provider's key."""
+    why = f"{profile.name} cannot be pointed at the relay"
+    if request.base_url:
+        raise refusal("base_url", f"{why} or at any other server; leave this out")
+    if request.max_cost_usd or request.max_trial_cost_usd:
+        field = "max_cost_usd" if request.max_cost_usd else "max_trial_cost_usd"
+        raise refusal(field, f"{why}, so no spend limit would hold; leave this out, and set a limit with its vendor")
+    given = {name for name, value in request.all_secrets.items() if value.strip()} | request.secret_refs.keys()
+    given |= {stored.partition(".")[0] for stored in request.secret_refs.values()}
+    if keys := sorted(given & {name for provider in providers().values() for name in provider.key_variables}):
+        raise refusal(keys[0], f"{why}, so it would get this key itself; give only the key of its own vendor")
+
+
 async def _check_limits(request: JobRequest, pin: Pin, setup: Setup) -> None:
     """Refuse a base URL or a spend limit that would have no effect."""
     if setup.provider is None and request.base_url:
@@ -165,6 +184,11 @@ def _warnings(new: NewJob, *, restricted: bool) -> Iterator[Finding]:
         yield Finding(field="model", message=f"its own provider has no key, so the model is {pin.model}")
     if profile.on_host and (restricted or pin.policy.distrusts_agent):
         yield Finding(field="agent", message="runs on the host, where its network cannot be restricted")
+    has_hosts = profile.hosts or pin.overrides.allowed_hosts
+    if profile.bypasses_relay and (restricted or pin.policy.distrusts_agent) and not has_hosts:
+        yield Finding(
+            field="agent", message="in a restricted network, it reaches its vendor only through allowed_hosts"
+        )
     for server in pin.mcp_servers if pin.policy.distrusts_agent else ():
         if (host := server.host(pin.env)) is not None and not matches(host, pin.overrides.allowed_hosts):
             yield Finding(

@@ -12,7 +12,7 @@ from trialyard.api.uploads import read_upload, receive, spool
 from trialyard.domain.errors import SetupError
 from trialyard.domain.jobs.agent_code import AgentCode
 from trialyard.domain.jobs.pins import Skill
-from trialyard.domain.jobs.profiles import AGENT_NAME
+from trialyard.domain.jobs.profiles import PROFILE_NAME
 from trialyard.domain.resources import Agent, Page, Scope
 from trialyard.formats.uploads import pack_agent_code, pack_skills
 from trialyard.store.postgres.database import page
@@ -22,7 +22,7 @@ router = guarded_router("agents")
 
 @router.get("/agents")
 async def list_agents(
-    context: Ctx, limit: Limit = 100, cursor: Annotated[str | None, Query(pattern=AGENT_NAME)] = None
+    context: Ctx, limit: Limit = 100, cursor: Annotated[str | None, Query(pattern=PROFILE_NAME)] = None
 ) -> Page[Agent]:
     """List the agents that a job can name, with their options."""
     catalog = Catalog(context.settings)
@@ -37,7 +37,7 @@ def _describe(catalog: Catalog, name: str) -> Agent:
         return Agent(name=name, problem=str(error))
     transports = profile.mcp.transports if profile.mcp else []
     derived = {"default": name == DEFAULT_AGENT, "mcp_transports": transports, "skills": bool(profile.skills)}
-    return Agent(**dict(profile) | derived)
+    return Agent(**dict(profile) | derived, aliases=catalog.aliases(name))
 
 
 @router.post("/skills", status_code=201, dependencies=[require_scope(Scope.SUBMIT)], openapi_extra=ARCHIVE_BODY)

@@ -1,19 +1,29 @@
 """An agent's profile: how it is installed, launched and read. docs/reference/agents.md describes the file."""
 
 import hashlib
+import re
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, JsonValue, model_validator
 
 from trialyard.domain.tasks.hosts import HostRule
 from trialyard.domain.tasks.mcp import Transport
 from trialyard.domain.tasks.variables import VariableName
 from trialyard.domain.values import Text, Value
 
-AGENT_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
+_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+_IDENTIFIER = r"[A-Za-z_][A-Za-z0-9_]{0,99}"
+_CLASS = rf"{_IDENTIFIER}(\.{_IDENTIFIER}){{0,9}}:{_IDENTIFIER}"
+
+HARBOR_PREFIX = "harbor:"
+AGENT_NAME = rf"^{_NAME}$"
+"""The name of a profile's file. Only such a name is safe in a path."""
+IMPORT_PATH = rf"^{_CLASS}$"
+PROFILE_NAME = rf"^(({HARBOR_PREFIX})?{_NAME}|{_CLASS})$"
 AGENT_VERSION = r"^[A-Za-z0-9][A-Za-z0-9._+-]{0,63}$"
 
+JsonType = Literal["null", "boolean", "integer", "number", "string", "array", "object"]
 McpFormat = Literal["claude", "codex", "goose", "instruction"]
 TranscriptFormat = Literal["atif", "claude-code", "codex", "goose", "mini-swe-agent"]
 
@@ -61,9 +71,19 @@ class Install(_Table):
 class Option(_Table):
     """An option that a job can set for an agent."""
 
-    type: Literal["string", "integer", "number", "boolean", "file", "json"] = "string"
+    type: Literal["string", "integer", "number", "boolean", "file", "json", "path"] = "string"
     description: Text = ""
     choices: list[Text] | None = None
+    json_types: list[JsonType] = Field(
+        default_factory=list,
+        description="The JSON types that a `json` option is limited to, or that any other option also takes.",
+    )
+    aliases: list[Text] = Field(default_factory=list, description="Other names for it. The pin has its own name.")
+    required: bool = False
+    default: JsonValue = Field(default=None, description="What the agent does without it. It is only shown.")
+    by_provider: dict[str, JsonValue] = Field(
+        default_factory=dict, description="For a provider, the value that is pinned if the job gives none."
+    )
 
 
 class Mcp(_Table):
@@ -83,7 +103,7 @@ class Transcript(_Table):
 class Profile(_Table):
     """The definition of an agent, as read from its TOML file."""
 
-    name: Annotated[str, Field(pattern=AGENT_NAME)]
+    name: Annotated[str, Field(pattern=PROFILE_NAME)]
     description: Text = ""
     role: Role = Role.AGENT
     version: Annotated[str, Field(pattern=AGENT_VERSION)] | None = None
@@ -111,9 +131,23 @@ class Profile(_Table):
             raise ValueError("command is missing")
         if self.import_path and (self.command or self.on_host or self.install != Install() or self.role != Role.AGENT):
             raise ValueError("import_path excludes command, install, on_host and role")
+        if self.import_path and not re.fullmatch(IMPORT_PATH, self.import_path):
+            raise ValueError("import_path must be module:Class, such as my_agents.shell:ShellAgent")
+        if self.requirements and not self.import_path:
+            raise ValueError("requirements are for a class, so they need import_path")
         if self.on_host and (self.install != Install() or self.role is Role.ORACLE):
             raise ValueError("an agent on the host uses the host's own programs, and is no oracle")
         return self
+
+    @property
+    def takes_any_option(self) -> bool:
+        """Whether it is a class whose options only its own constructor can check."""
+        return self.import_path is not None and not self.options
+
+    @property
+    def bypasses_relay(self) -> bool:
+        """Whether it is a class that reaches its model by itself, so that no call is seen."""
+        return self.import_path is not None and not self.providers
 
     @property
     def digest(self) -> str:

@@ -1,0 +1,166 @@
+"""Prints config/harbor/agents.json: what each of Harbor's agents takes and supports. Harbor's own Python runs it.
+
+deploy/dev/install-tools whole_harbor
+.venv/tools/whole_harbor/bin/python deploy/dev/describe_harbor_agents.py >config/harbor/agents.json
+"""
+
+import inspect
+import json
+import os
+import re
+import tomllib
+from contextlib import redirect_stdout, suppress
+from importlib.metadata import requires
+from io import StringIO
+from pathlib import Path
+
+from harbor.agents.agent_auth_resolution import PROVIDERS, provider_aliases
+from harbor.agents.factory import AgentFactory
+from harbor.agents.installed.base import BaseInstalledAgent
+from pydantic import AliasChoices
+
+RELAY, TOKEN = "http://relay.invalid", "token"
+
+# What Harbor's types do not show, by the option's name.
+FILES = {
+    "config",
+    "config_file",
+    "config_path",
+    "fabric_adapter_descriptor",
+    "fabric_target_descriptor",
+    "factory_path",
+    "litellm_model_registry_file",
+    "prompt_template_path",
+    "registry_entry_path",
+}
+FOLDERS_AND_PROGRAMS = {
+    "binary_path",
+    "fabric_config_bundle",
+    "memory_dir",
+    "path",
+    "plugin_tarball_path",
+    "project_path",
+    "registry_cache_dir",
+    "tarball_path",
+}
+CORRECTIONS = {
+    "config": {"json_types": ["null", "object"]},
+    "completion_kwargs": {"type": "json", "json_types": ["null", "object", "string"]},
+    "parser_name": {"choices": ["json", "xml"]},
+    # The other back end calls a service of its own.
+    "llm_backend": {"choices": ["litellm"]},
+}
+# These classes import their extra only when they are built or run.
+EXTRAS = {"computer-1", "dspy", "fabric"}
+# pi takes another base URL only together with the name of its API.
+API_OPTION = "model_api"
+API_NAMES = {"anthropic": "anthropic-messages", "openai": "openai-responses"}
+OTHER_API_NAME = "openai-completions"
+
+
+def describe_option(name, field, schema, definitions):
+    forms = [definitions.get(form.get("$ref", "").rpartition("/")[2], form) for form in schema.get("anyOf", [schema])]
+    kinds = sorted({form["type"] for form in forms}) if all("type" in form for form in forms) else []
+    values = [form for form in forms if form.get("type") != "null"]
+    own = set(kinds) - {"null"}
+    option = {"type": "json", "json_types": kinds}
+    if name in FILES | FOLDERS_AND_PROGRAMS or (len(own) == 1 and not own & {"array", "object"}):
+        kind = "file" if name in FILES else "path" if name in FOLDERS_AND_PROGRAMS else own.pop()
+        option = {"type": kind, "json_types": ["null"] * ("null" in kinds)}
+        if all("enum" in form for form in values):
+            option["choices"] = [str(choice) for form in values for choice in form["enum"]]
+    if isinstance(field.validation_alias, AliasChoices):
+        option["aliases"] = [alias for alias in field.validation_alias.choices if alias != name]
+    option = {key: value for key, value in (option | {"required": field.is_required()}).items() if value}
+    default = {} if schema.get("default") is None else {"default": schema["default"]}
+    return option | default | CORRECTIONS.get(name, {})
+
+
+def describe_options(agent):
+    if agent.options_model is None:
+        return {}
+    schema = agent.options_model.model_json_schema(by_alias=False)
+    constructors = [each.__init__ for each in agent.__mro__ if not issubclass(BaseInstalledAgent, each)]
+    has_own_config = any("config" in inspect.signature(each).parameters for each in constructors)
+    is_offered = {
+        "reasoning_effort": agent.capabilities.reasoning_effort,
+        "config": agent.capabilities.native_config or has_own_config,
+        # A job has its own places for these.
+        "base_url": False,
+        "api_base": False,
+        "api_key": False,
+    }
+    return {
+        name: describe_option(name, field, schema["properties"][name], schema.get("$defs", {}))
+        for name, field in sorted(agent.options_model.model_fields.items())
+        if is_offered.get(name, True)
+    }
+
+
+def reaches_relay(agent, name, provider, options):
+    """Whether an installed agent, given a provider's variables, takes the relay and speaks an API of that provider."""
+    env = {key: re.sub(r"\{\w+\}", TOKEN, text.replace("{url}", RELAY)) for key, text in provider["env"].items()}
+
+    def look_up(*names):
+        return next(((each, env[each]) for each in names if each in env), None)
+
+    with suppress(ValueError):
+        found = agent.resolve_model_connection_for_execution(f"{name}/model", look_up, explicit_env={}, kwargs=options)
+        known = PROVIDERS.get(provider_aliases().get(name, name))
+        apis = {*(known.base_urls if known else ())} or {"openai_chat_completions", "openai_responses"}
+        is_relayed = (found.resolved_base_url or "").startswith(RELAY) and found.api_key == TOKEN
+        return is_relayed and found.model_api_format in (None, *apis)
+    return False
+
+
+def describe(name, path, providers):
+    agent = AgentFactory.get_agent_class(name)
+    installed, capabilities, options = (
+        issubclass(agent, BaseInstalledAgent),
+        agent.capabilities,
+        describe_options(agent),
+    )
+    usable = []
+    for each, provider in providers.items() if capabilities.base_url else ():
+        # A class that calls the model itself does so through LiteLLM, which reads each provider's variables.
+        if not installed or reaches_relay(agent, each, provider, {}):
+            usable.append(each)
+        elif API_OPTION in options and provider.get("api", "standard") == "standard":
+            api = API_NAMES.get(each, OTHER_API_NAME)
+            if reaches_relay(agent, each, provider, {API_OPTION: api}):
+                usable.append(each)
+                options[API_OPTION].setdefault("by_provider", {})[each] = api
+    extras = [f"; extra == '{extra}'" for extra in EXTRAS if name.value.startswith(extra)]
+    return {
+        "import_paths": list(dict.fromkeys([path, f"{agent.__module__}:{agent.__qualname__}"])),
+        "installed": installed,
+        "base_url": capabilities.base_url,
+        "providers": usable,
+        "mcp": capabilities.mcp_servers,
+        "skills": capabilities.skills,
+        "requirements": [line.partition(" ;")[0] for line in requires("harbor") if line.endswith(tuple(extras))],
+        "options": options,
+    }
+
+
+def render(value, depth=0):
+    """Return JSON with one line for each fact and each option, so that a change of Harbor makes a short diff."""
+    if not (isinstance(value, dict) and value and depth < 3):
+        return json.dumps(value)
+    lines = (f"{'  ' * (depth + 1)}{json.dumps(key)}: {render(item, depth + 1)}" for key, item in value.items())
+    return "{\n" + ",\n".join(lines) + f"\n{'  ' * depth}}}"
+
+
+def main():
+    os.environ.clear()
+    # Or LiteLLM would download its table of models when it is imported.
+    os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
+    providers = tomllib.loads((Path(__file__).parents[2] / "config/providers.toml").read_text())
+    # LiteLLM prints advice about models that it does not know.
+    with redirect_stdout(StringIO()):
+        agents = {name.value: describe(name, path, providers) for name, path in sorted(AgentFactory._AGENT_MAP.items())}
+    print(render(agents))
+
+
+if __name__ == "__main__":
+    main()
