@@ -128,6 +128,8 @@ class Settings(BaseSettings):
     agents_dir: _Folder | None = None
     agent_files: _Folder | None = None
     proxy_image: str = f"python:{PROXY_PYTHON}-slim"
+    driver_image: str | None = None
+    driver_memory_mb: int = Field(default=2048, ge=512)
     sandbox_subnets: Annotated[IPv4Network, AfterValidator(_check_subnet_size)] = IPv4Network("10.251.0.0/16")
     extra_hosts: Annotated[list[_HostEntry], NoDecode, BeforeValidator(_split)] = Field(default_factory=list)
     open_ranges: _Ranges = Field(default_factory=list)

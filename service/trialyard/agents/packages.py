@@ -69,6 +69,12 @@ class PackageFetcher:
         if index := os.environ.get("PIP_INDEX_URL"):
             self._env.setdefault("UV_DEFAULT_INDEX", index)
 
+    @property
+    def public_index(self) -> str:
+        """The worker's own index of Python packages, unless it has none or its URL has a password."""
+        index = self._env.get("UV_DEFAULT_INDEX", "")
+        return "" if _CREDENTIALS_IN_URL.search(index) else index
+
     def is_supplied(self, profile: Profile, version: str) -> bool:
         return self._supplied is not None and (self._supplied / profile.name / version).is_dir()
 
@@ -97,6 +103,7 @@ class PackageFetcher:
         install = package.profile.install
         if install.pypi:
             await anyio.Path(folder, "without.txt").write_text("\n".join(install.without))
+            await anyio.Path(folder, "constraints.txt").write_text("\n".join(install.constraints))
             return await self._download_wheels(f"{install.pypi}=={package.version}", package.platform, folder)
         if package.variant not in install.packages:
             raise InfrastructureError(f"{package.profile.name} has no package for {package.variant}")
@@ -106,7 +113,12 @@ class PackageFetcher:
 
     async def _download_wheels(self, requirement: str, platform: Platform, folder: Path) -> Path:
         target = [f"--python-version={platform.python}", f"--python-platform={platform.machine}-manylinux_2_28"]
-        options = ["--target=package/site", "--link-mode=copy", "--excludes=without.txt"]
+        options = [
+            "--target=package/site",
+            "--link-mode=copy",
+            "--excludes=without.txt",
+            "--constraints=constraints.txt",
+        ]
         command = _uv("install", *target, *options, "--", requirement)
         await self._run(command, str(folder), FETCH_BUDGET)
         return await anyio.to_thread.run_sync(_pack, folder)

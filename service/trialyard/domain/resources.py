@@ -9,7 +9,7 @@ from pydantic import Field
 
 from trialyard.domain.attempts.isolation import Egress, Isolation
 from trialyard.domain.attempts.policy import TrialState
-from trialyard.domain.attempts.record import Composed, Engine, Image, Installed, Process, Step
+from trialyard.domain.attempts.record import Composed, DriverImage, Engine, Image, Installed, Process, Step
 from trialyard.domain.attempts.rewards import Rewards
 from trialyard.domain.attempts.stages import StageResult
 from trialyard.domain.attempts.usage import TranscriptSummary, Usage
@@ -160,6 +160,7 @@ class Attempt(Value):
     composed: Composed | None = Field(default=None, description="The services of a Compose task.")
     verifier_image: Image | None = Field(default=None, description="The image of a separate verifier.")
     installed: Installed | None = None
+    driver: DriverImage | None = Field(default=None, description="Where a Python agent ran.")
     stages: list[StageResult] = Field(default_factory=list, description="The stages of a multi-step task that ran.")
     usage: Usage | None = None
     spend_limit_reached: bool = False

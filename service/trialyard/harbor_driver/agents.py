@@ -16,7 +16,7 @@ from harbor.models.task.config import MCPServerConfig
 from harbor.models.trial.config import AgentConfig
 
 from .environments import PATHS
-from .protocol import CODE, STATE, AgentSpec, Description
+from .protocol import CODE, STATE, AgentSpec, ClassDescription
 
 _TERMINUS = "harbor.agents.terminus_2.terminus_2"
 _TMUX = "harbor.agents.terminus_2.tmux_session"
@@ -30,18 +30,20 @@ def import_class(import_path: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
-def describe(import_path: str) -> Description:
+def describe(import_path: str) -> ClassDescription:
     try:
         found = import_class(import_path)
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         is_missing = isinstance(error, ModuleNotFoundError)
         hint = "; add its package to the requirements.txt beside the agent's code" * is_missing
-        return Description(problem=f"cannot be imported: {summary(error)}{hint}", is_installed=False)
+        return ClassDescription(problem=f"cannot be imported: {summary(error)}{hint}", is_installed=False)
     if not (inspect.isclass(found) and issubclass(found, BaseAgent)):
-        return Description(problem="must be a subclass of harbor.agents.base.BaseAgent", is_installed=False)
+        return ClassDescription(problem="must be a subclass of harbor.agents.base.BaseAgent", is_installed=False)
     missing = ", ".join(sorted(found.__abstractmethods__))
-    return Description(problem=missing and f"must define {missing}", is_installed=issubclass(found, BaseInstalledAgent))
+    return ClassDescription(
+        problem=missing and f"must define {missing}", is_installed=issubclass(found, BaseInstalledAgent)
+    )
 
 
 def uses_tmux() -> bool:

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
-from .protocol import CALLS, REPLIES, Call, CallEvent, Reply
+from .protocol import CALLS, REPLIES, CallEvent, CallReply, SandboxCall
 
 _POLL_SECONDS = 0.02
 _LONGEST_POLL_SECONDS = 0.25
@@ -26,7 +26,9 @@ class Caller:
         """Why a call could not be made. The agent may catch the exception, but it is not the agent's."""
 
     @asynccontextmanager
-    async def call(self, call: Call, pack: Callable[[Path], None] | None = None) -> AsyncIterator[tuple[Reply, Path]]:
+    async def call(
+        self, call: SandboxCall, pack: Callable[[Path], None] | None = None
+    ) -> AsyncIterator[tuple[CallReply, Path]]:
         """Give the reply, and the file that came with it. `pack` writes the file that goes with the call."""
         name = uuid4().hex[:16]
         asked, sent = Path(CALLS, f"{name}.json"), Path(CALLS, f"{name}.data")
@@ -43,6 +45,11 @@ class Caller:
             for path in (asked, sent, answered, received) if time.monotonic() < self.deadline else ():
                 path.unlink(missing_ok=True)
 
+    def forget_all(self) -> None:
+        """Remove the calls that a run has left, so that the next stage does not carry them out."""
+        for path in (*Path(CALLS).iterdir(), *Path(REPLIES).iterdir()):
+            path.unlink(missing_ok=True)
+
     def _write(self, path: Path, text: str) -> None:
         try:
             (draft := path.with_suffix(".draft")).write_text(text)
@@ -52,17 +59,17 @@ class Caller:
             raise
 
 
-async def _wait_for(path: Path) -> Reply:
+async def _wait_for(path: Path) -> CallReply:
     began = time.monotonic()
     while (reply := _read(path)) is None:
         await asyncio.sleep(min(max((time.monotonic() - began) / 20, _POLL_SECONDS / 2), _LONGEST_POLL_SECONDS))
     return reply
 
 
-def _read(path: Path) -> Reply | None:
+def _read(path: Path) -> CallReply | None:
     # The engine unpacks a reply in place, so it can be seen half written.
     with suppress(OSError, ValueError):
-        reply: Reply = json.loads(path.read_bytes())
+        reply: CallReply = json.loads(path.read_bytes())
         return reply
     return None
 
@@ -81,7 +88,9 @@ def print_calls(*, follow: bool) -> None:
             with suppress(FileNotFoundError):
                 path = Path(CALLS, f"{name}.json")
                 if _read(Path(REPLIES, path.name)) is None:
-                    _print(CallEvent(id=name, call=json.loads(path.read_bytes()), age=time.time() - path.stat().st_mtime))
+                    _print(
+                        CallEvent(id=name, call=json.loads(path.read_bytes()), age=time.time() - path.stat().st_mtime)
+                    )
         if not follow:
             return
         known = waiting

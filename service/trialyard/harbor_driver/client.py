@@ -14,7 +14,7 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from .protocol import ERROR, PYTHON, STATE, Status
+from .protocol import ERROR, PYTHON, STATE, OrderStatus
 
 SERVER_PID = Path(STATE, "server-pid")
 _SOCKET = Path(STATE, "socket")
@@ -23,7 +23,7 @@ _EXIT_SECONDS = 5
 _KILLED = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
 
 
-def give_order() -> Status:
+def give_order() -> OrderStatus:
     """Have the server carry out the order on stdin, and start the server first if there is none."""
     try:
         status, error = _ask()
@@ -31,7 +31,7 @@ def give_order() -> Status:
     except Exception:
         # Python's own exit code would read as an exception of the agent's.
         traceback.print_exc()
-        return Status.BROKEN
+        return OrderStatus.BROKEN
     return status
 
 
@@ -40,14 +40,14 @@ def interrupt() -> None:
         os.kill(int(SERVER_PID.read_text()), signal.SIGUSR1)
 
 
-def _ask() -> tuple[Status, str]:
+def _ask() -> tuple[OrderStatus, str]:
     with socket.socket(socket.AF_UNIX) as server:
         if server.connect_ex(str(_SOCKET)):
             _start_server(server)
         socket.send_fds(server, [b"!"], [sys.stdin.fileno(), sys.stdout.fileno()])
         if answer := server.makefile().readline():
             status, error = json.loads(answer)
-            return Status(status), error
+            return OrderStatus(status), error
     return _explain_exit()
 
 
@@ -63,13 +63,13 @@ def _start_server(client: socket.socket) -> None:
         client.connect(str(_SOCKET))
 
 
-def _explain_exit() -> tuple[Status, str]:
+def _explain_exit() -> tuple[OrderStatus, str]:
     """Say why the server has gone. An agent's code can exit or crash, but a kill comes from outside."""
     give_up_at = time.monotonic() + _EXIT_SECONDS
     while time.monotonic() < give_up_at:
         with suppress(OSError, ValueError):
             if (code := int(_EXIT_CODE.read_text())) in _KILLED:
                 break
-            return Status.RAISED, f"its process ended with code {code}"
+            return OrderStatus.RAISED, f"its process ended with code {code}"
         time.sleep(0.02)
-    return Status.BROKEN, "its process was killed"
+    return OrderStatus.BROKEN, "its process was killed"

@@ -21,7 +21,7 @@ from harbor.models.task.config import EnvironmentConfig
 from harbor.models.trial.paths import TrialPaths
 
 from .calls import Caller
-from .protocol import STATE, AgentSpec, Call
+from .protocol import STATE, AgentSpec, SandboxCall
 
 PATHS = TrialPaths(trial_dir=Path(STATE, "trial"))
 # Linux starts no program with an argument or a variable over 128 KiB, and the worker adds a little to the command.
@@ -136,15 +136,18 @@ class SandboxEnvironment(_Environment):
         self._caller = caller
 
     async def _run(self, command: str, cwd: str | None, env: dict[str, str], user: str | None) -> tuple[int, bytes]:
-        async with self._caller.call(Call(kind="exec", command=command, cwd=cwd, env=env, user=user)) as (reply, output):
+        async with self._caller.call(SandboxCall(kind="exec", command=command, cwd=cwd, env=env, user=user)) as (
+            reply,
+            output,
+        ):
             return reply["code"], output.read_bytes()
 
     async def _put(self, files: Mapping[PurePosixPath, Path]) -> None:
-        async with self._caller.call(Call(kind="upload"), partial(self._pack, files)):
+        async with self._caller.call(SandboxCall(kind="upload"), partial(self._pack, files)):
             pass
 
     async def _get(self, source: PurePosixPath, folder: Path) -> None:
-        async with self._caller.call(Call(kind="download", path=str(source))) as (_, packed):
+        async with self._caller.call(SandboxCall(kind="download", path=str(source))) as (_, packed):
             await asyncio.to_thread(unpack, packed, folder)
 
 

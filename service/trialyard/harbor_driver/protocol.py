@@ -1,7 +1,7 @@
 """What a worker and the driver say to each other. All of it is JSON.
 
-The worker gives the driver an `Order`, as the input of a command. While it carries that out, the driver makes a `Call`
-for each thing that the agent wants of its sandbox, and waits for the worker's `Reply`. Calls and replies are files, so
+The worker gives the driver an `Order`, as the input of a command. While it carries that out, the driver makes a `SandboxCall`
+for each thing that the agent wants of its sandbox, and waits for the worker's `CallReply`. Calls and replies are files, so
 they wait for whichever worker comes next. That may be of a later release, so the keys must not change.
 """
 
@@ -27,7 +27,7 @@ NEW_LOGS = f"{STATE}/new-logs"
 """The files that a `collect` wants added to the sandbox's /logs/agent."""
 
 
-class Status(IntEnum):
+class OrderStatus(IntEnum):
     """The exit code of an order."""
 
     DONE = 0
@@ -40,7 +40,7 @@ class Status(IntEnum):
     TIMED_OUT = 124
 
 
-class Description(TypedDict):
+class ClassDescription(TypedDict):
     """What importing the agent's class showed, when the driver's image was built."""
 
     problem: str
@@ -98,7 +98,7 @@ class InstallOrder(TypedDict):
     command_env: dict[str, str]
 
 
-class Call(TypedDict):
+class SandboxCall(TypedDict):
     """Something that the agent wants of its sandbox."""
 
     kind: Literal["exec", "upload", "download"]
@@ -110,7 +110,7 @@ class Call(TypedDict):
     """Of a download."""
 
 
-class Reply(TypedDict):
+class CallReply(TypedDict):
     """The result of a call."""
 
     code: NotRequired[int]
@@ -122,6 +122,6 @@ class CallEvent(TypedDict):
     """A line of `python -m harbor_driver calls`."""
 
     id: str
-    call: Call | None
+    call: SandboxCall | None
     """None once the driver no longer waits for it."""
     age: float

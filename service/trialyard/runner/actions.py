@@ -66,7 +66,7 @@ class StepActions:
         return AttemptSandbox(plan, self._backend, self._journal.confirm_lease, self._log.checkpoint)
 
     @cached_property
-    def _driver(self) -> AgentDriver:
+    def driver(self) -> AgentDriver:
         return driver_for(self.main, DriverCallbacks(self._new_monitor, self._record.note_once, self._cancel))
 
     @cached_property
@@ -81,12 +81,12 @@ class StepActions:
         if not self._record.done(StepName.START):
             await self._started.wait()
         if self._monitor:
-            await self._monitor.follow(SpendLimitHandlers(self._driver.interrupt, self._cancel))
+            await self._monitor.follow(SpendLimitHandlers(self.driver.interrupt, self._cancel))
 
     # Before the agent
 
     async def prepare(self, step: RunningStep) -> None:
-        self._driver.check()
+        self.driver.check()
         self.main.plan.check()
         self._backend.check(restricted=self.main.plan.is_ever_restricted)
         task, folder = self._spec.task, await self._spec.task_folder()
@@ -102,14 +102,9 @@ class StepActions:
         await images.check_grading_services(self.main.plan, self._backend)
 
     async def install(self, step: RunningStep) -> None:
-        record, plan, install = self._record, self.main.plan, self.main.plan.agent.profile.install
-        fetcher = images.StepImages(step, plan, self._backend)
-        if plan.network.proxied or install.has_files:
-            record.proxy_image = await fetcher.proxy_image()
-        if install.has_files and record.proxy_image:
-            record.installed = await fetcher.agent_files(record.proxy_image)
-        if install.script:
-            record.image = await fetcher.agent_image(install.script)
+        if self.main.plan.network.proxied:
+            self._record.proxy_image = await images.StepImages(step, self.main.plan, self._backend).proxy_image()
+        await self.driver.install(step)
 
     async def start(self, step: RunningStep) -> None:
         self._record.sandbox = self.main.sandbox.handle
@@ -154,20 +149,20 @@ class StepActions:
     @property
     def needs_agent_setup(self) -> bool:
         network = self.main.plan.network
-        return network.proxied or network.agent != network.baseline or self._driver.needs_setup or self._saves_fixtures
+        return network.proxied or network.agent != network.baseline or self.driver.needs_setup or self._saves_fixtures
 
     @property
     def _saves_fixtures(self) -> bool:
         """Whether something may have put files into the folders of the tests since the image was built."""
         plan, environment = self.main.plan, self.main.plan.environment
-        shares_tests = plan.files.tests_folders and plan.agent.profile.command is not None and not self._record.stages
+        shares_tests = plan.files.tests_folders and plan.agent.profile.acts and not self._record.stages
         return bool(shares_tests and (environment.image.has_entrypoint or environment.composed))
 
     async def set_up_agent(self, step: RunningStep) -> None:
         sandbox, network = self.main.sandbox, self.main.plan.network
         if self._saves_fixtures:
             self._record.fixtures |= await tampering.save_fixtures(self.main)
-        await self._driver.set_up()
+        await self.driver.set_up(step)
         if network.agent.public != network.baseline.public:
             await sandbox.set_public(network.agent.public)
         if sandbox.proxy and self._monitor:
@@ -175,12 +170,12 @@ class StepActions:
             if "model" in model:
                 model["model"]["restricted"] = not network.passes_all(network.agent)
             await sandbox.proxy.send(network.proxy_command("agent") | model)
-        await self._driver.try_out(step)
+        await self.driver.try_out(step)
 
     async def run_agent(self, step: RunningStep) -> None:
         record, redact = self._record, self.main.plan.redactor.text
         record.key_exposed = self.main.plan.agent.can_read_key()
-        if result := await self._driver.run(step):
+        if result := await self.driver.run(step):
             record.exit_code, record.timed_out, record.isolation = result.exit_code, result.timed_out, result.isolation
             record.start_failure = redact(result.start_failure) or None
             record.background_processes = [
@@ -193,7 +188,7 @@ class StepActions:
         await self._monitor.revoke()
 
     async def stop_agent(self, step: RunningStep) -> None:
-        await self._driver.stop()
+        await self.driver.stop()
 
     async def keep_workdir(self, step: RunningStep) -> None:
         with results.collecting(self.main.plan) as collected:
@@ -234,7 +229,7 @@ class StepActions:
 
     async def gather_artifacts(self, step: RunningStep) -> None:
         with results.collecting(self.main.plan) as collected:
-            await results.add_artifacts(step, self.main, collected, redacts=self._driver.has_own_secrets)
+            await results.add_artifacts(step, self.main, collected, redacts=self.driver.has_own_secrets)
             await self._store("artifacts", collected)
 
     async def fetch_verifier_image(self, step: RunningStep) -> None:
@@ -251,7 +246,7 @@ class StepActions:
         async def read_logs() -> dict[str, bytes]:
             if TRANSCRIPT_FILE not in self._spec.task.logs_used_by_tests:
                 return {}
-            return await results.transcript_for_tests(step, self.main, redacts=self._driver.has_own_secrets)
+            return await results.transcript_for_tests(step, self.main, redacts=self.driver.has_own_secrets)
 
         self._record.note_once(*await self._verifier_run(verification).seal(step, read_logs))
 
@@ -321,7 +316,7 @@ class StepActions:
         return await scoring.misrouted_names(sandbox, monitor.totals.verifier_hosts, runs, redactor)
 
     async def _add_proxy_logs(self, collected: CollectedFiles) -> None:
-        files = self._driver.proxy_logs()
+        files = self.driver.proxy_logs()
         if monitor := self._monitor:
             try:
                 whole = await monitor.read_to_end()
@@ -358,6 +353,7 @@ class StepActions:
     async def kill(self, step: RunningStep) -> None:
         for target in [self.main, *self._separate_verifier]:
             await target.sandbox.kill()
+        await self.driver.kill()
 
     async def read_rest(self, step: RunningStep) -> None:
         """End a cancelled command's step with what it printed since a worker last looked."""
@@ -372,5 +368,7 @@ class StepActions:
 
     async def remove_sandboxes(self) -> None:
         """Remove the sandboxes, as part of some step. Raises InfrastructureError."""
-        for target in [*self._separate_verifier, self.main] if self._record.step(StepName.START) else []:
-            await target.sandbox.remove()
+        if self._record.step(StepName.START):
+            await self.driver.remove()
+            for target in [*self._separate_verifier, self.main]:
+                await target.sandbox.remove()

@@ -19,7 +19,16 @@ from trialyard.formats.outputs.artifacts import ArtifactTransfer
 from trialyard.runner.files.tars import packed
 from trialyard.runner.plan.plan import Plan
 from trialyard.runner.step_runner import RunningStep
-from trialyard.sandbox.protocol import Command, ExecOptions, Exit, FileSource, RunnerBackend, Sandbox, state_folder
+from trialyard.sandbox.protocol import (
+    Command,
+    ExecOptions,
+    Exit,
+    FileSource,
+    RunnerBackend,
+    Sandbox,
+    Sink,
+    state_folder,
+)
 
 
 class AttemptSandbox:
@@ -36,14 +45,14 @@ class AttemptSandbox:
         self.backend = backend
         self.checkpoint = checkpoint
         """Stores the attempt's record."""
-        self._confirm_lease = confirm_lease
+        self.confirm_lease = confirm_lease
         self._record = plan.spec.record
         self._project: Project | None = None
 
     @cached_property
     def sandbox(self) -> Sandbox:
         """The back end's sandbox. Do not ask for it before its images have been fetched."""
-        return self.backend.sandbox(self.plan.sandbox_spec(self._confirm_lease))
+        return self.backend.sandbox(self.plan.sandbox_spec(self.confirm_lease))
 
     async def project(self) -> Project | None:
         """Return its Compose project, if it has one. That is never stored, because it may hold secrets."""
@@ -115,16 +124,35 @@ class AttemptSandbox:
 
         `observe` gets the command's output from its first byte in either case.
         """
-        record, config, deadline = self._record, self.plan.config, step.record.deadline
-
-        async def on_start(seconds_run: float) -> None:
-            step.record.started_at = max(now() - timedelta(seconds=seconds_run), step.record.started_at)
-            step.record.deadline = step.record.started_at + timedelta(seconds=command.budget)
-            await self.checkpoint()
 
         async def output(chunk: bytes) -> None:
             observe(chunk)
             await step.output.write(chunk)
+
+        on_start = partial(self.start_clock, step, command.budget)
+        ended = await self.follow(step, command, output, on_start, resume_until=deadline_of(step), files=files)
+        step.record.exit_code = TIMEOUT_EXIT_CODE if ended.timed_out else ended.code
+        step.end(timed_out=ended.timed_out and not ended.passed_disk_allowance, seconds_ago=ended.seconds_ago)
+        return ended
+
+    async def start_clock(self, step: RunningStep, budget: float, seconds_run: float) -> None:
+        """Store the deadline of a step whose command has been seen to run."""
+        step.record.started_at = max(now() - timedelta(seconds=seconds_run), step.record.started_at)
+        step.record.deadline = step.record.started_at + timedelta(seconds=budget)
+        await self.checkpoint()
+
+    async def follow(
+        self,
+        step: RunningStep,
+        command: Command,
+        output: Sink,
+        on_start: Callable[[float], Awaitable[None]],
+        *,
+        resume_until: float | None = None,
+        files: IO[bytes] | None = None,
+    ) -> Exit:
+        """Run a command that outlives its worker, and record what it showed of the sandbox."""
+        record, config = self._record, self.plan.config
 
         def on_found_tests() -> None:
             # Later commands find the tests that Trialyard has brought.
@@ -134,16 +162,13 @@ class AttemptSandbox:
             record.passed_disk_allowance = True
             await self.checkpoint()
 
-        until = anyio.current_time() + (deadline - now()).total_seconds() if deadline else None
         callbacks = on_start, on_found_tests, on_disk_passed
-        options = ExecOptions(config.output_bytes, config.retry_budget(record), until, files, *callbacks)
+        options = ExecOptions(config.output_bytes, config.retry_budget(record), resume_until, files, *callbacks)
         ended = await self.sandbox.exec(command, output, options)
         # An earlier worker may have killed it for that.
         ended.passed_disk_allowance |= record.passed_disk_allowance
         record.passed_disk_allowance = ended.passed_disk_allowance
         record.out_of_memory |= ended.oom_kills > 0
-        step.record.exit_code = TIMEOUT_EXIT_CODE if ended.timed_out else ended.code
-        step.end(timed_out=ended.timed_out and not ended.passed_disk_allowance, seconds_ago=ended.seconds_ago)
         return self._note(step, ended)
 
     async def run_part(self, step: RunningStep, command: Command) -> Exit:
@@ -159,3 +184,8 @@ class AttemptSandbox:
         if ended.disk_full and not record.passed_disk_allowance:
             record.disk_full_in = record.disk_full_in or step.record.name
         return ended
+
+
+def deadline_of(step: RunningStep) -> float | None:
+    """Return a step's deadline on anyio's clock, once its command has started."""
+    return step.record.deadline and anyio.current_time() + (step.record.deadline - now()).total_seconds()

@@ -42,10 +42,10 @@ class Phases:
         return self.actions.main.plan
 
     async def make_sandbox(self) -> None:
-        do, environment, install = self.actions, self.plan.task.environment, self.plan.agent.profile.install
+        do, environment = self.actions, self.plan.task.environment
         await self.run_step(StepName.PREPARE, do.prepare)
         await self._steps.run(StepName.IMAGE, environment.budget, do.fetch_image)
-        if self.plan.network.proxied or install.has_files or install.script:
+        if self.plan.network.proxied or do.driver.needs_install:
             await self._steps.run(StepName.INSTALL, FETCH_BUDGET, do.install)
         if not self._record.done(StepName.START):
             async with self._steps.in_turn(self._config.starts):
@@ -68,7 +68,8 @@ class Phases:
         """Run the agent. Returns the outcome, if that run alone decides it."""
         plan, do, record = self.plan, self.actions, self._record
         if do.needs_agent_setup:
-            await self.run_step(StepName.AGENT_SETUP, do.set_up_agent)
+            budget = self._config.housekeeping_budget + do.driver.setup_budget
+            await self._steps.run(StepName.AGENT_SETUP, budget, do.set_up_agent)
         await self._run_commands(StepName.AGENT, plan.agent.budget, do.run_agent)
         if plan.network.relays:
             await self.retry_step(StepName.REVOKE, do.revoke)
@@ -79,6 +80,7 @@ class Phases:
             record.note_overrun()
         if record.timed_out or not self._policy.spares_background_processes:
             await self.retry_step(StepName.STOP, do.stop_agent)
+        await self._bring_logs()
         await self._keep_workdir()
         if plan.agent.is_probe:
             await self.retry_step(StepName.VERIFY, do.judge_probe)
@@ -161,6 +163,7 @@ class Phases:
             if self.plan.network.relays and record.step(StepName.AGENT) and not record.done(StepName.REVOKE):
                 with suppress(StepFailedError):
                     await self.run_step(StepName.REVOKE, self.actions.revoke)
+            await self._bring_logs()
             await self._keep_workdir()
             await self.run_step(StepName.COLLECT, self.actions.collect)
         except StepFailedError as failure:
@@ -177,14 +180,23 @@ class Phases:
                 await self.run_step(StepName(command.name), self.actions.read_rest)
             record.end_open_steps(StepOutcome.CANCELLED, log.size)
 
+    async def _bring_logs(self) -> None:
+        if (driver := self.actions.driver).has_logs_elsewhere:
+            await self._try_after_agent(StepName.AGENT_LOGS, driver.bring_logs, "the driver's logs were not kept")
+
     async def _keep_workdir(self) -> None:
-        """Keep the workdir if the job asks, before the tests change it. A failure changes no outcome."""
-        tried = (keep := self._record.step(StepName.KEEP)) is not None and keep.finished_at is not None
-        if self.plan.spec.setup.keep_workdir and self._record.step(StepName.AGENT) and not tried:
+        """Keep the workdir if the job asks, before the tests change it."""
+        if self.plan.spec.setup.keep_workdir:
+            await self._try_after_agent(StepName.KEEP, self.actions.keep_workdir, "the workdir was not kept")
+
+    async def _try_after_agent(self, name: StepName, action: Action, note: str) -> None:
+        """Try a step once, if the agent has run. Its failure changes no outcome, and is only noted."""
+        tried = (step := self._record.step(name)) is not None and step.finished_at is not None
+        if self._record.step(StepName.AGENT) and not tried:
             try:
-                await self.run_step(StepName.KEEP, self.actions.keep_workdir)
+                await self.run_step(name, action)
             except StepFailedError as failure:
-                self._record.notes.append(f"the workdir was not kept: {failure}")
+                self._record.notes.append(f"{note}: {failure}")
 
     @asynccontextmanager
     async def following_proxy(self) -> AsyncIterator[None]:

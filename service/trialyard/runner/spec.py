@@ -18,6 +18,7 @@ from trialyard.domain.jobs.pins import Pin, Setup
 from trialyard.domain.jobs.profiles import NO_AGENT
 from trialyard.domain.tasks.task import Artifact, Task
 from trialyard.formats.outputs.collected import FileLimits
+from trialyard.harbor_driver.protocol import ClassDescription
 from trialyard.sandbox.compose import ComposeResolver
 from trialyard.sandbox.images import BoundedCache
 from trialyard.sandbox.protocol import RetryBudget
@@ -111,7 +112,9 @@ class AttemptSpec:
 
     @property
     def stage_token(self) -> str:
-        return self.token + (f"-{self.stage_number}" if self.task.stages else "")
+        """A Python agent has one token for all stages, because it is constructed only once."""
+        has_own = self.task.stages and self.setup.profile.import_path is None
+        return self.token + (f"-{self.stage_number}" if has_own else "")
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,16 @@ class HostAgentConfig:
     agents: Collection[str]
     folder: Path
     env: Mapping[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class DriverConfig:
+    """The base image and the memory limit of Python agents' drivers."""
+
+    base_image: str
+    memory_mb: int
+    descriptions: BoundedCache[str, ClassDescription] = field(default_factory=BoundedCache)
+    """What this worker has read from drivers' images, by the image's id."""
 
 
 class SharedControls:
@@ -158,6 +171,7 @@ class RunnerConfig:
     credentials: Collection[str] = field(repr=False)
     """The credentials in the worker's own environment, which the `probe` agent must not find in a sandbox."""
     proxy_image: str
+    driver: DriverConfig
     packages: PackageFetcher
     composer: ComposeResolver
     host: HostAgentConfig

@@ -43,6 +43,10 @@ class SandboxEndedError(InfrastructureError):
         self.out_of_memory = out_of_memory
 
 
+class ScriptFailedError(InfrastructureError):
+    """The engine ran one of Trialyard's scripts in a sandbox that still runs, and the script failed."""
+
+
 class UnreachableError(InfrastructureError):
     """The engine gave no answer. The sandbox may well be running."""
 
@@ -91,6 +95,8 @@ class ImageSpec:
     """Such as linux/amd64, if the task asks for one."""
     prefers_native: bool = False
     """It is not to be emulated for the sake of the worker's default platform."""
+    prepare: Fill | None = None
+    """Fills a build's context. It is awaited only if the image has to be built, and may be awaited again."""
 
 
 class ResolvedImages(Protocol):
@@ -145,7 +151,7 @@ class ProxySpec:
 
 @dataclass(frozen=True)
 class VerifierSpec:
-    """The resources that a separate verifier's sandbox will need."""
+    """The resources that a separate verifier's sandbox, or a Python agent's driver, will need."""
 
     cpus: float | None
     memory_mb: int | None
@@ -167,6 +173,8 @@ class SandboxSpec:
     """What its job names. A public phase reaches these even at private addresses."""
     cpus: float | None = None
     memory_mb: int | None = None
+    reserved_memory_mb: int | None = None
+    """How much a cluster is to set aside, if that is less than the limit `memory_mb`."""
     gpus: int = 0
     services: Mapping[str, Image] = field(default_factory=dict)
     """Of a Compose task, `main` included."""
@@ -176,6 +184,8 @@ class SandboxSpec:
     verifiers: Sequence[VerifierSpec] = ()
     """The sandboxes that will have to start beside it, one at a time."""
     proxy: ProxySpec | None = None
+    proxy_owner: str = ""
+    """The handle of the sandbox whose proxy this one shares. That one starts the proxy first, and removes it last."""
     installed: Installed | None = None
     """Appears read-only at AGENT_FOLDER."""
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -224,6 +234,10 @@ class Command:
     mark: int
     """Killing a command also kills what commands with lower marks started."""
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    other_marks: Sequence[int] = ()
+    """It also kills what has exactly one of these."""
+    discards: Sequence[str] = ()
+    """The names of commands that no one will attach to again. Their output is deleted, to save the disk."""
     stdin: bytes = field(default=b"", repr=False)
     """Other processes in the sandbox can read it too."""
     disk_mb: int | None = None

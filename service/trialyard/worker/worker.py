@@ -18,7 +18,7 @@ from trialyard.domain.faults import InfrastructureError
 from trialyard.domain.jobs.sizes import UNBOUNDED, Size
 from trialyard.domain.tasks.variables import looks_like_credential
 from trialyard.formats.outputs.collected import FileLimits
-from trialyard.runner.spec import HostAgentConfig, RunnerConfig
+from trialyard.runner.spec import DriverConfig, HostAgentConfig, RunnerConfig
 from trialyard.sandbox.backends import open_backend
 from trialyard.sandbox.compose import ComposeResolver
 from trialyard.sandbox.protocol import Backend, RunnerBackend
@@ -70,6 +70,7 @@ def runner_config(
         passed_env=host.inherited(*settings.pass_env),
         credentials=[value for name, value in os.environ.items() if looks_like_credential(name)],
         proxy_image=settings.proxy_image,
+        driver=DriverConfig(settings.driver_image or settings.proxy_image, settings.driver_memory_mb),
         packages=PackageFetcher(settings, scratch),
         composer=ComposeResolver(settings, scratch),
         host=HostAgentConfig(settings.host_agents, host_folder(worker_id), host.inherited(*settings.host_env)),

@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from trialyard.agents.catalog import Catalog
+from trialyard.agents.harbor_release import HARBOR_VERSION, harbor_package
 from trialyard.agents.packages import AgentPackage, PackageFetcher
 from trialyard.cli.connection import CommandClient, with_client
 from trialyard.cli.flags import Json
@@ -49,12 +50,17 @@ async def fetch_agent(
         Option(metavar="X.Y", help=f"Fetch for the proxy_image's Python version.  [default: {PROXY_PYTHON}]"),
     ] = None,
 ) -> None:
-    """Download an agent's files, for a worker that can reach no package registry."""
+    """Download an agent's files, for a worker that can reach no package registry.
+
+    For any of Harbor's agents these are Harbor's files, which all Python agents share.
+    """
     platform = Platform(machine, musl, python or PROXY_PYTHON)
     catalog = Catalog(settings)
     if name not in catalog.names():
         raise InvalidError(f"There is no agent {name!r}{suggest(name, catalog.names())}")
-    if not (profile := catalog.get(name)).install.has_files:
+    if (profile := catalog.get(name)).import_path:
+        profile = harbor_package(HARBOR_VERSION)
+    if not profile.install.has_files:
         raise InvalidError(f"{name} has no files to fetch")
     try:
         await anyio.Path(output).mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,8 @@ from trialyard.domain.values import Text, Value
 
 # Nothing that an agent can ask is answered with these once the key is good and paid up.
 _ABOUT_THE_KEY = (401, 402)
-_SHARE_OF_BUDGET = 0.25
+# An overrun is not the agent's if it lost more of its time than this to someone else's failure.
+SHARE_OF_BUDGET = 0.25
 _LONG_SILENCE = 300
 # A region becomes part of the host that gets the key.
 REGION = re.compile(r"[a-z]{2,4}(-[a-z]{1,20}){1,2}-[0-9]{1,2}")
@@ -125,7 +126,7 @@ class ProviderCallStats(Value):
             what = f"answered {failure.status}" if failure.status else "gave no whole answer"
             message = f"the provider {what}: {failure.message}".removesuffix(": ")
             return Fault(kind=FaultKind.PROVIDER, step=step, **dict(failure) | {"message": message})
-        if self.gave_up_on_worker if overran is None else self.held_sec > _SHARE_OF_BUDGET * overran:
+        if self.gave_up_on_worker if overran is None else self.held_sec > SHARE_OF_BUDGET * overran:
             message = f"the agent waited {self.held_sec:.0f} s for a worker to allow more spending"
             return Fault(kind=FaultKind.INFRASTRUCTURE, step=step, message=message)
         why = self._why_unserved(overran)
@@ -143,7 +144,7 @@ class ProviderCallStats(Value):
             return "the provider never answered"
         if overran is None:
             return "the agent gave up waiting for the provider" if self.gave_up_on_provider else None
-        if self.lost_sec > _SHARE_OF_BUDGET * overran:
+        if self.lost_sec > SHARE_OF_BUDGET * overran:
             return f"the agent overran after losing {self.lost_sec:.0f} s to calls that failed"
-        is_silent = self.silent_sec > max(_SHARE_OF_BUDGET * overran, _LONG_SILENCE)
+        is_silent = self.silent_sec > max(SHARE_OF_BUDGET * overran, _LONG_SILENCE)
         return "the agent overran while the provider did not answer" if is_silent else None

@@ -35,6 +35,7 @@ class StepName(StrEnum):
     AGENT = "agent"
     REVOKE = "revoke"
     STOP = "stop"
+    AGENT_LOGS = "agent_logs"
     KEEP = "keep"
     REBUILD = "rebuild"
     HAND_BACK = "hand_back"
@@ -129,6 +130,13 @@ class Installed(Value):
     reused: bool
 
 
+class DriverImage(Value):
+    """The image in which a Python agent runs, and what kind of agent it has."""
+
+    image: Image
+    is_installed_agent: bool = Field(description="The agent installs a program in the sandbox, and runs that.")
+
+
 class Engine(Value):
     """A Docker engine or a Kubernetes namespace that runs sandboxes."""
 
@@ -164,6 +172,11 @@ class AttemptRecord(BaseModel):
     verifier_image: Image | None = None
     verifier_composed: Composed | None = None
     installed: Installed | None = None
+    driver: DriverImage | None = None
+    waited_for_worker_sec: float = 0
+    """For how long a Python agent's calls have waited in this stage, because no worker could carry them out."""
+    agent_is_unusable: bool = False
+    """A Python agent could not be imported, constructed or set up."""
     files_come_with_agent: bool = False
     """The sandbox was started without its first files."""
     pre_artifacts: str | None = None
@@ -262,9 +275,9 @@ class AttemptRecord(BaseModel):
 
     @property
     def agent_failed_to_start(self) -> bool:
-        """Whether an agent with a relay ended before its first call. That says nothing about the engine."""
+        """Whether the agent was unusable, or ended before its first call. That says nothing about the engine."""
         fault = self.outcome and self.outcome.fault
-        return bool(
+        return self.agent_is_unusable or bool(
             self.standing
             and not self.standing.calls
             and fault
@@ -328,7 +341,7 @@ class AttemptRecord(BaseModel):
     def enter(self, stage: str) -> None:
         """Move on to a stage, and forget what was only true of the one before."""
         self.stage, self.timed_out, self.background_processes = stage, False, []
-        self.run, self.passed_disk_allowance = 0, False
+        self.run, self.passed_disk_allowance, self.waited_for_worker_sec = 0, False, 0
         self.verdict = self.standing = self.exit_code = self.transcript = None
         self.verifier_image = self.verifier_composed = None
 

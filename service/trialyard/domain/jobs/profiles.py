@@ -150,6 +150,11 @@ class Profile(_Table):
         return self.import_path is not None and not self.providers
 
     @property
+    def acts(self) -> bool:
+        """Whether there is anything to run, which there is not for `nop`."""
+        return self.command is not None or self.import_path is not None
+
+    @property
     def digest(self) -> str:
         """A hash of the profile. Defaults are left out, so that a field added by a later release does not change it."""
         text = self.model_dump_json(exclude_defaults=True, exclude={"description"})

@@ -12,6 +12,8 @@ from trialyard.domain.values import Value
 
 # Sums of fractions of a CPU are not exact.
 CPU_TOLERANCE = 1e-6
+# What a driver holds once it has imported Harbor and LiteLLM. Its limit is the setting `driver_memory_mb`.
+DRIVER_MEMORY_MB = 300
 # The most that Postgres's integer holds.
 _MAX_INTEGER = 2**31 - 1
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?::?-([^${}]*)|:?\?[^${}]*)?\}")
@@ -27,7 +29,10 @@ class Size(Value):
 
     @classmethod
     def of(cls, task: Task, pin: Pin) -> Self:
-        """Return what a task declares, with its Compose services and the job's overrides. Undeclared amounts are 0."""
+        """Return what a task declares, with its Compose services and the job's overrides. Undeclared amounts are 0.
+
+        A Python agent's driver adds its memory. It adds no CPUs, since it uses them only for its first seconds.
+        """
         environment, overrides = pin.overrides.applied_to(task).environment, pin.overrides
         variables = _variables(environment, pin.env)
         limits = environment.compose.limits if environment.compose else {}
@@ -35,9 +40,8 @@ class Size(Value):
         memory = {name: _amount(each.memory, variables) / 1024**2 for name, each in limits.items()}
         cpus[MAIN] = overrides.cpus or cpus.get(MAIN) or environment.cpus or 0
         memory[MAIN] = overrides.memory_mb or memory.get(MAIN) or environment.memory_mb or 0
-        return cls(
-            cpus=min(sum(cpus.values()), _MAX_INTEGER), memory_mb=min(math.ceil(sum(memory.values())), _MAX_INTEGER)
-        )
+        memory_mb = math.ceil(sum(memory.values())) + DRIVER_MEMORY_MB * bool(pin.agent.import_path)
+        return cls(cpus=min(sum(cpus.values()), _MAX_INTEGER), memory_mb=min(memory_mb, _MAX_INTEGER))
 
     def fits(self, room: "Size") -> bool:
         return self.cpus <= room.cpus + CPU_TOLERANCE and self.memory_mb <= room.memory_mb

@@ -8,6 +8,7 @@ from trialyard.runner.attempt_sandbox import AttemptSandbox
 from trialyard.runner.drivers.protocol import AgentDriver, AgentResult, ShellErrors
 from trialyard.runner.plan.agent import RUN_FOLDER, UNPRIVILEGED
 from trialyard.runner.step_runner import RunningStep
+from trialyard.runner.steps.images import StepImages
 from trialyard.runner.steps.setup import change_workdir_owner
 from trialyard.sandbox.exec.housekeeping import run_checked
 from trialyard.sandbox.protocol import Script, script_text
@@ -22,11 +23,25 @@ class SandboxDriver(AgentDriver):
         self._main = main
 
     @property
+    def needs_install(self) -> bool:
+        install = self._main.plan.agent.profile.install
+        return install.has_files or install.script is not None
+
+    async def install(self, step: RunningStep) -> None:
+        plan, images = self._main.plan, StepImages(step, self._main.plan, self._main.backend)
+        record, install = plan.spec.record, plan.agent.profile.install
+        if install.has_files:
+            record.proxy_image = record.proxy_image or await images.proxy_image()
+            record.installed = await images.agent_files(record.proxy_image)
+        if install.script:
+            record.image = await images.agent_image(install.script)
+
+    @property
     def needs_setup(self) -> bool:
         agent = self._main.plan.agent
         return agent.profile.check is not None or agent.is_demoted or agent.launch.task_skills is not None
 
-    async def set_up(self) -> None:
+    async def set_up(self, step: RunningStep) -> None:
         agent, sandbox = self._main.plan.agent, self._main.sandbox
         if agent.launch.task_skills:
             args = [agent.launch.task_skills, f"{RUN_FOLDER}/skills"]

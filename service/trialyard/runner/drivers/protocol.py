@@ -60,11 +60,25 @@ class AgentDriver(Protocol):
         return
 
     @property
+    def needs_install(self) -> bool:
+        """Whether `install` has anything to do."""
+        return False
+
+    async def install(self, step: RunningStep) -> None:
+        """Get what the agent runs from, once the task's image and the proxy's are there, and note it in the record."""
+        return
+
+    @property
+    def setup_budget(self) -> float:
+        """The seconds that `set_up` may take on top of the housekeeping budget."""
+        return 0
+
+    @property
     def needs_setup(self) -> bool:
         """Whether `set_up` or `try_out` has anything to do."""
         return False
 
-    async def set_up(self) -> None:
+    async def set_up(self, step: RunningStep) -> None:
         """Prepare the sandbox for the agent, before the network becomes the agent's."""
         return
 
@@ -84,6 +98,23 @@ class AgentDriver(Protocol):
 
     async def stop(self) -> None:
         """Kill all that the agent has left running, and confirm it."""
+
+    @property
+    def has_logs_elsewhere(self) -> bool:
+        """Whether `bring_logs` has anything to do."""
+        return False
+
+    async def bring_logs(self, step: RunningStep) -> None:
+        """Put the logs of an agent that has ended, in whatever way, into /logs/agent."""
+        return
+
+    async def kill(self) -> None:
+        """End what the driver runs outside the sandbox, because the attempt ends early."""
+        return
+
+    async def remove(self) -> None:
+        """Remove what the driver has on the engine, as far as it exists. The sandbox is removed afterwards."""
+        return
 
     def proxy_logs(self) -> dict[str, bytes]:
         """Return the logs of a proxy of the driver's own, by their names among the trial's files."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from trialyard.agents import mcp_files
 from trialyard.agents.catalog import providers
 from trialyard.domain.attempts.isolation import MAX_PROBE_BUDGET
+from trialyard.domain.jobs.option_files import OptionFile
 from trialyard.domain.jobs.profiles import Role
 from trialyard.domain.tasks.mcp import McpServer, merge
 from trialyard.formats.archives.tar_writer import TarWriter
@@ -70,7 +71,7 @@ class AgentPlan:
         self.is_oracle = profile.role is Role.ORACLE
         self.has_run_folder_in_sandbox = spec.sandbox_setup.profile.role in (Role.AGENT, Role.PROBE)
         self.budget = min(spec.task.agent.budget, MAX_PROBE_BUDGET) if self.is_probe else spec.task.agent.budget
-        self.output_file = None if profile.command is None else f"agent/{profile.output_file}"
+        self.output_file = f"agent/{profile.output_file}" if profile.acts else None
         self.must_call_model = bool(profile.providers) and not profile.model_optional and spec.pin.agent.command is None
         """If such an agent makes no call, it has failed to start, and the model has not been measured."""
 
@@ -152,19 +153,32 @@ class AgentLaunch:
             "MCP": self._servers and f"{paths.run}/mcp",
             "SKILLS": (self._pin.skills or self.task_skills) and f"{paths.run}/skills",
             **({"MODEL": str(model), "MODEL_NAME": model.name, "PROVIDER": model.provider} if model else {}),
-            **{f"OPTION_{name.upper()}": v if isinstance(v, str) else json.dumps(v) for name, v in options.items()},
         }
+        # A Python agent gets its options as keywords.
+        for name, value in () if self._profile.import_path else options.items():
+            file = OptionFile.of(value)
+            text = f"{paths.run}/options/{name}/{file.file_name}" if file else value
+            variables[f"OPTION_{name.upper()}"] = text if isinstance(text, str) else json.dumps(text)
         return {f"TRIALYARD_{name}": value for name, value in variables.items() if isinstance(value, str)}
 
     def add_files(
         self, tar: TarWriter, at: str, paths: AgentPaths, instruction: str, skills: Mapping[str, bytes]
     ) -> None:
         """`at` is the run folder's path in the archive, and `skills` has each skill's tar by its name."""
-        profile, text = self._profile, self.prompt(instruction, paths)
         tar.folder(at, 0o777)
         # Not in the run folder, because a server that the agent leaves running may need it.
         tar.folder(posixpath.join(posixpath.dirname(at), "home"), 0o777)
-        tar.data(f"{at}/instruction.md", text.encode())
+        if self._profile.command:
+            self._add_commands_files(tar, at, paths, instruction)
+        if skills or self.task_skills:
+            # Some agents put skills of their own beside these.
+            tar.folder(f"{at}/skills", 0o777)
+        for name, packed in skills.items():
+            _add_skill(tar, f"{at}/skills/{name}", packed)
+
+    def _add_commands_files(self, tar: TarWriter, at: str, paths: AgentPaths, instruction: str) -> None:
+        profile = self._profile
+        tar.data(f"{at}/instruction.md", self.prompt(instruction, paths).encode())
         on_path = "".join(_ON_PATH.format(_as_glob(folder)) for folder in reversed(profile.install.path))
         scripts = (("agent", self._agent_preamble(paths), profile.command), ("check", "", profile.check))
         for name, preamble, script in scripts:
@@ -172,11 +186,11 @@ class AgentLaunch:
                 tar.data(f"{at}/{name}.sh", f"{_PREAMBLE}{preamble}{on_path}{script}\n".encode())
         if self._servers and profile.mcp:
             tar.data(f"{at}/mcp", mcp_files.render(profile.mcp.format, self.servers()).encode())
-        if skills or self.task_skills:
-            # Some agents put skills of their own beside these.
-            tar.folder(f"{at}/skills", 0o777)
-        for name, packed in skills.items():
-            _add_skill(tar, f"{at}/skills/{name}", packed)
+        for name, value in self._pin.agent.options.items():
+            if file := OptionFile.of(value):
+                for folder in (f"{at}/options", f"{at}/options/{name}"):
+                    tar.folder(folder)
+                tar.data(f"{at}/options/{name}/{file.file_name}", file.text.encode())
 
     def _agent_preamble(self, paths: AgentPaths) -> str:
         # Not exported, so the model is not told.

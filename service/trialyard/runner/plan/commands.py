@@ -16,7 +16,7 @@ from trialyard.runner.plan.agent import IN_SANDBOX, RUN_FOLDER, AgentPlan, line_
 from trialyard.runner.plan.environment import EnvironmentPlan, StagePosition
 from trialyard.runner.plan.network import NetworkPlan
 from trialyard.runner.spec import AttemptSpec
-from trialyard.sandbox.protocol import Command, output_path, state_folder
+from trialyard.sandbox.protocol import ROOT, Command, output_path, state_folder
 
 # A mark is a number that a command's processes inherit, and a kill ends those with that mark or a lower one. Later
 # steps and stages get lower marks, so that killing a step spares what earlier steps started.
@@ -61,12 +61,31 @@ class CommandPlan:
 
     def agent(self) -> Command | None:
         """Return the agent's command, or None if no agent runs in this sandbox."""
+        if self._spec.sandbox_setup.profile.import_path:
+            return self._placeholder()
         if (line := self._spec.sandbox_setup.profile.command) is None:
             return None
         agent = self._agent
         line = line_for("agent") if agent.launch.has_folder else line
         command = self._command("agent", line, agent.user, agent.budget, _AGENT_MARK, agent.env())
         return replace(command, disk_mb=self._environment.storage_mb)
+
+    @property
+    def release_file(self) -> str:
+        """The file that ends a Python agent's placeholder."""
+        return state_folder(self._stage.named("agent-released"))
+
+    def _placeholder(self) -> Command:
+        """Return the idle command that holds a Python agent's deadline and disk allowance in the sandbox."""
+        line = f"exec 9<> <(:); until [[ -e {self.release_file} ]]; do read -rt 0.1 -u 9; done"
+        command = self._command("agent", line, ROOT, self._agent.budget, _AGENT_MARK)
+        # Such an agent lasts through the stages, and so does the terminal in which it starts its later commands.
+        earlier = [command.mark + _MARKS_OF_A_STAGE * (number + 1) for number in range(self._stage.number)]
+        return replace(command, disk_mb=self._environment.storage_mb, other_marks=earlier)
+
+    def agent_call(self, name: str, line: str, user: str | None, budget: float, env: Mapping[str, str]) -> Command:
+        """Return one of the commands that a Python agent asks for."""
+        return self._command(name, line, user, budget, _AGENT_MARK, env)
 
     def hook(self, number: int, hook: Hook) -> Command:
         # Its own mark, so that one that overruns does not take along what the one before it started.

@@ -50,7 +50,11 @@ class NetworkPlan:
         hides_password = self.any_public and bool(self._outbound.passwords)
         confirms = config.restricts_by_proxy and not self.all_public
         imitates = spec.control is not None and spec.control.proxied
-        self.proxied = self.relays or probing or has_hosts or filters_names or hides_password or confirms or imitates
+        # A driver is not moved between networks, so only a proxy can let it out at times.
+        lets_driver_out = self.switches and profile.import_path is not None
+        self.proxied = any(
+            (self.relays, probing, has_hosts, filters_names, hides_password, confirms, imitates, lets_driver_out)
+        )
 
     def passes_all(self, access: NetworkAccess) -> bool:
         """Return whether the proxy lets everything out.
@@ -74,10 +78,15 @@ class NetworkPlan:
         cleared = {name: "" for name in inherited if name.lower().endswith("_proxy")}
         return {name: value for name, value in (cleared | given).items() if name not in self._task_env}
 
+    def driver_env(self) -> dict[str, str]:
+        """Return the variables of a Python agent's driver, which goes through the proxy unless all is public."""
+        access = self.agent if self.all_public else NetworkAccess(hosts=["*"])
+        return self._outbound.env(access, proxied=self.proxied, neighbours=[])
+
 
 def _accesses(spec: AttemptSpec, work: StageSpec, baseline: NetworkAccess) -> tuple[NetworkAccess, NetworkAccess]:
     """Return the agent's access and the verifier's. Whoever runs elsewhere leaves the sandbox as it is."""
-    agent = _agent_access(spec, work.agent) if spec.sandbox_setup.profile.command else baseline
+    agent = _agent_access(spec, work.agent) if spec.sandbox_setup.profile.acts else baseline
     return agent, agent if work.separate else NetworkAccess.of(work.verifier.network, work.verifier.allowed_hosts)
 
 

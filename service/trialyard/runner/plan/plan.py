@@ -6,6 +6,7 @@ from dataclasses import replace
 from trialyard.domain.faults import TaskError
 from trialyard.domain.jobs.pins import Setup
 from trialyard.domain.jobs.profiles import NO_AGENT
+from trialyard.domain.jobs.sizes import DRIVER_MEMORY_MB
 from trialyard.domain.redaction.redactor import Redactor
 from trialyard.domain.tasks.task import Environment, Task
 from trialyard.domain.tasks.variables import is_secret
@@ -82,6 +83,8 @@ class Plan:
             budgets += stage.agent.budget + stage.verifier.budget + sum(hook.budget for hook in stage.hooks)
             budgets += self.commands.script_budget * (self.commands.may_rebuild + stage.layout.has_setup)
             budgets += _HOUSEKEEPING_STEPS * self.config.housekeeping_budget
+            if self.agent.profile.import_path:
+                budgets += self.commands.script_budget + self.config.housekeeping_budget + self.config.pending_budget
             budgets += stage.separate.budget + self.config.pending_budget if stage.separate else 0
         reruns = sum(self.config.download_window + 2 * stage.verifier.budget for stage in self.task.stage_specs)
         # A control run takes as long as the attempt's own steps.
@@ -93,6 +96,8 @@ class Plan:
             VerifierSpec(own.cpus, own.memory_mb, own.gpus, own_network.proxied)
             for own, own_network in self._separate_verifiers()
         ]
+        if self.agent.profile.import_path:
+            verifiers.append(VerifierSpec(None, DRIVER_MEMORY_MB, 0, proxied=False))
         return SandboxSpec(
             trial_id=self.spec.trial_id,
             attempt_id=self.spec.attempt_id,

@@ -1,12 +1,16 @@
 """The steps that pull or build a sandbox's images, and install the agent."""
 
 import hashlib
+import json
 import os
 import shlex
 import tempfile
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+
+import anyio
 
 from trialyard.agents.packages import AgentPackage
 from trialyard.domain.attempts.record import Composed, Image, Installed
@@ -14,13 +18,10 @@ from trialyard.domain.faults import InfrastructureError, TaskError
 from trialyard.domain.tasks.compose import MAIN, Build, Project, Service
 from trialyard.runner.plan.plan import Plan
 from trialyard.runner.step_runner import RunningStep
-from trialyard.sandbox.protocol import ImageSpec, InstallSpec, RunnerBackend
+from trialyard.sandbox.protocol import Fill, ImageSpec, InstallSpec, RunnerBackend
 
-_DOCKERFILE = """FROM {base}
-USER 0
-COPY install.sh /trialyard-install.sh
+_INSTALL_SCRIPT = """COPY install.sh /trialyard-install.sh
 RUN ["bash", "-c", "bash -eo pipefail /trialyard-install.sh && rm /trialyard-install.sh"]
-USER {user}
 """
 
 
@@ -46,7 +47,7 @@ class StepImages:
         return _as_run(images[MAIN], project.services[MAIN]), composed
 
     async def proxy_image(self) -> Image:
-        return await self._get_own("the proxy_image", self._plan.config.proxy_image)
+        return await self.get_own("the proxy_image", self._plan.config.proxy_image)
 
     async def agent_files(self, tools: Image) -> Installed:
         """Install the agent's package, with the programs of the image `tools`."""
@@ -67,15 +68,42 @@ class StepImages:
 
     async def agent_image(self, script: str) -> Image:
         """Build the image in which the agent's install script has run on top of the task's."""
-        base, version = self._plan.environment.image, self._plan.spec.pin.agent.version
-        script = f"export TRIALYARD_AGENT_VERSION={shlex.quote(version)}\n{script}\n"
-        with tempfile.TemporaryDirectory(dir=self._plan.config.scratch) as name:
-            _write_context(Path(name), base, script)
-            digest = hashlib.sha256(f"{base.id}\0{script}".encode()).hexdigest()
-            platform = base.architecture and f"linux/{base.architecture}"
-            built = await self._get_own("the agent's install script", Build(context=name), digest, platform)
+        script = f"export TRIALYARD_AGENT_VERSION={shlex.quote(self._plan.spec.pin.agent.version)}\n{script}\n"
+        return await self.on_task_image("the agent's install script", _INSTALL_SCRIPT, {"install.sh": script})
+
+    async def on_task_image(self, what: str, instructions: str, files: Mapping[str, str], stages: str = "") -> Image:
+        """Build on the task's image, as root. `stages` are those of the Dockerfile that `instructions` refer to."""
+        base = self._plan.environment.image
+        user = "".join(base.user.split()) or "0"
+        dockerfile = f"{stages}FROM {base.name}\nUSER 0\n{instructions}USER {user}\n"
+        platform = base.architecture and f"linux/{base.architecture}"
+        built = await self.build_own(what, {**files, "Dockerfile": dockerfile}, base.id, platform)
         # A Compose file may have changed the rest.
         return base.model_copy(update={"id": built.id, "name": built.name, "repo_digests": []})
+
+    async def build_own(
+        self,
+        what: str,
+        files: Mapping[str, str],
+        key: str,
+        platform: str = "",
+        add_more: Callable[[Path], Awaitable[None]] | None = None,
+    ) -> Image:
+        """Build an image from a Dockerfile and its `files`, once for those and `key`.
+
+        `add_more` adds to the context what is costly to get, and is called only if there is something to build.
+        """
+        with tempfile.TemporaryDirectory(dir=self._plan.config.scratch) as name:
+
+            async def prepare() -> None:
+                for path, text in files.items():
+                    await anyio.Path(name, path).parent.mkdir(exist_ok=True)
+                    await anyio.Path(name, path).write_text(text, "utf-8")
+                if add_more:
+                    await add_more(Path(name))
+
+            digest = hashlib.sha256(json.dumps([key, files], sort_keys=True).encode()).hexdigest()
+            return await self.get_own(what, Build(context=name), digest, platform, prepare)
 
     async def _service_images(self, project: Project, folder: Path) -> dict[str, Image]:
         # Those that are built come first, since another service may name what they make.
@@ -108,7 +136,9 @@ class StepImages:
         recipe = build.model_dump_json(exclude={"context", "dockerfile"})
         return hashlib.sha256("\0".join([content, *paths, recipe]).encode()).hexdigest()
 
-    async def _get(self, source: str | Build, digest: str, platform: str = "", *, is_own: bool = False) -> Image:
+    async def _get(
+        self, source: str | Build, digest: str, platform: str = "", prepare: Fill | None = None, *, is_own: bool = False
+    ) -> Image:
         step = self._step
 
         def begin(*, can_blame_task: bool = True) -> None:
@@ -116,13 +146,15 @@ class StepImages:
             step.overrun_is_task_fault = can_blame_task and isinstance(source, Build) and not is_own
             step.restart_clock()
 
-        spec = ImageSpec(source, digest, self._plan.spec.job_id, step.record.budget_sec / 2, platform)
+        spec = ImageSpec(source, digest, self._plan.spec.job_id, step.record.budget_sec / 2, platform, prepare=prepare)
         return await self._backend.image(spec, step.output.write, begin)
 
-    async def _get_own(self, what: str, source: str | Build, digest: str = "", platform: str = "") -> Image:
+    async def get_own(
+        self, what: str, source: str | Build, digest: str = "", platform: str = "", prepare: Fill | None = None
+    ) -> Image:
         """Get an image that the task has no part in, and so cannot be blamed for."""
         try:
-            return await self._get(source, digest, platform, is_own=True)
+            return await self._get(source, digest, platform, prepare, is_own=True)
         except TaskError as error:
             raise InfrastructureError(f"{what} failed: {error}") from None
 
@@ -144,8 +176,3 @@ def _as_run(image: Image, main: Service) -> Image:
     has_entrypoint = bool(main.command or (image.has_entrypoint if main.entrypoint is None else main.entrypoint))
     own = {"user": main.user or image.user, "workdir": main.working_dir or image.workdir}
     return image.model_copy(update=own | {"has_entrypoint": has_entrypoint, "has_healthcheck": False})
-
-
-def _write_context(folder: Path, base: Image, script: str) -> None:
-    (folder / "install.sh").write_text(script)
-    (folder / "Dockerfile").write_text(_DOCKERFILE.format(base=base.name, user="".join(base.user.split()) or "0"))

@@ -8,6 +8,7 @@ import anyio
 
 from trialyard.domain.attempts import downloads
 from trialyard.domain.attempts.policy import Outcome
+from trialyard.domain.attempts.providers import SHARE_OF_BUDGET
 from trialyard.domain.attempts.record import AttemptRecord, StepName
 from trialyard.domain.attempts.rewards import NoHeadlineError, parse_rewards, redact_keys
 from trialyard.domain.attempts.verifications import Verification
@@ -74,6 +75,9 @@ def agent_fault(record: AttemptRecord, plan: Plan) -> Fault | None:
     if record.agent_passed_disk_allowance:
         message = f"the agent wrote more than its disk allowance of {plan.environment.storage_mb:,} MB"
         return fault(kind=FaultKind.AGENT, message=message)
+    if record.timed_out and record.waited_for_worker_sec > SHARE_OF_BUDGET * agent.budget:
+        message = f"the agent overran after waiting {record.waited_for_worker_sec:.0f} s for a worker"
+        return fault(kind=FaultKind.INFRASTRUCTURE, message=message)
     relay_tells = stats is not None and (stats.calls or agent.must_call_model)
     if record.start_failure and not relay_tells:
         return fault(kind=FaultKind.TASK, message=f"the agent's command could not be started: {record.start_failure}")

@@ -84,6 +84,8 @@ class DockerSandbox(ScriptedSandbox):
             if project
             else partial(self._create_and_start, image, files, fill)
         )
+        if self.proxy and self._spec.proxy_owner:
+            await self.proxy.find()
         bridge = self._bridge(public=self._spec.public)
         with _blaming_the_task():
             await (self._bridges.with_id(bridge, create, undo=undo) if bridge else create(None))
@@ -261,7 +263,7 @@ class DockerSandbox(ScriptedSandbox):
 
     async def remove(self) -> None:
         await (self._services.remove() if self._spec.services else calls.remove_container(self._client, self.handle))
-        if self.proxy:
+        if self.proxy and not self._spec.proxy_owner:
             await self.proxy.remove()
 
 

@@ -20,6 +20,7 @@ import structlog
 from trialyard.domain.attempts.record import Image
 from trialyard.domain.errors import SetupError
 from trialyard.domain.faults import FaultError, InfrastructureError, TaskError
+from trialyard.domain.tasks.compose import Build
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.sandbox.api_errors import ignoring
 from trialyard.sandbox.docker import calls
@@ -37,7 +38,7 @@ from trialyard.sandbox.images import (
     describe_image,
 )
 from trialyard.sandbox.labels import ATTEMPT_LABEL, INSTALLATION_LABEL, new_check_id
-from trialyard.sandbox.protocol import ROOT, Begin, ImageSpec, Sink
+from trialyard.sandbox.protocol import ROOT, Begin, Fill, ImageSpec, Sink
 from trialyard.settings import MIB, Settings
 from trialyard.system.outbound import OutboundConfig
 
@@ -223,7 +224,7 @@ class DockerImages:
         else:
             name = self._tag(spec.digest, platform)
             find = partial(self._local.find, name)
-            build = partial(self._builder.build, spec.source, name, self._built.labels, output)
+            build = partial(self._build, spec.source, spec.prepare, name, output)
             fetch = partial(self._fetch_any_platform, build, platform)
         if (image := await find()) is None:
             attributed = partial(_assign_fault, fetch, platform, task_asked=bool(spec.platform))
@@ -240,6 +241,11 @@ class DockerImages:
         """Get the proxy_image, in which Trialyard runs its own scripts."""
         spec = ImageSpec(settings.proxy_image, "", scope, retry_seconds, prefers_native=prefers_native)
         return await self.get(spec, Captured().write, lambda **_: None)
+
+    async def _build(self, build: Build, prepare: Fill | None, name: str, output: Sink, platform: str) -> None:
+        if prepare:
+            await prepare()
+        await self._builder.build(build, name, self._built.labels, output, platform)
 
     def _tag(self, digest: str, platform: str) -> str:
         """Name a build by its content alone, so that no task name has to fit the rules for image names."""

@@ -236,12 +236,16 @@ async def create_internal(
         with ignoring(409):
             await client.post("create the sandbox's network", "networks/create", config)
             return subnet
-        found = await client.json("inspect the network", f"networks/{name}", {})
-        return IPv4Network(found["IPAM"]["Config"][0]["Subnet"])
+        return await subnet_of(client, name)
 
     with suppress(RetryError):
         return await create_on_random_subnet()
     raise InfrastructureError(f"the engine has no free /{_MASK_BITS} in {within}; change the sandbox_subnets setting")
+
+
+async def subnet_of(client: EngineClient, name: str) -> IPv4Network:
+    found = await client.json("inspect the network", f"networks/{name}", {})
+    return IPv4Network(found["IPAM"]["Config"][0]["Subnet"])
 
 
 def _is_taken(error: BaseException) -> bool:

@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from ipaddress import IPv4Network
 from typing import Any
 
 from trialyard.domain.faults import InfrastructureError
@@ -49,8 +50,8 @@ class ProxySidecar:
         self._settings = settings
         self._labels = dict(labels)
         self._ca_bundle = ca_bundle
-        self._name = f"{spec.handle}-proxy"
-        self.network = spec.handle
+        self.network = spec.proxy_owner or spec.handle
+        self._name = f"{self.network}-proxy"
         self.address = ""
         """Its address on that network, known once it has been started."""
 
@@ -59,11 +60,18 @@ class ProxySidecar:
         subnet = await networks.create_internal(
             self._client, self._bridges.firewall, self.network, self._labels, within
         )
-        # The last address, because the engine hands them out from the first.
-        self.address = str(subnet[-2])
+        self._take_address(subnet)
         await self._bridges.with_id(
             PROXIES, self._create_and_start, undo=lambda: calls.remove_container(self._client, self._name)
         )
+
+    async def find(self) -> None:
+        """Learn the address of a proxy that another sandbox has started."""
+        self._take_address(await networks.subnet_of(self._client, self.network))
+
+    def _take_address(self, subnet: IPv4Network) -> None:
+        # The last address, because the engine hands them out from the first.
+        self.address = str(subnet[-2])
 
     async def _create_and_start(self, bridge: str) -> None:
         client = self._client

@@ -70,6 +70,10 @@ def step_script(command: Command, action: str, cap: int = 0, unless: str = "") -
     text = "".join(script_text(name) for name, wanted in parts.items() if wanted) + script_text("step")
     if command.private_logs:
         text = f"trialyard_private_logs={shlex.quote(command.private_logs)}\n{text}"
+    if command.other_marks:
+        text = f"trialyard_other_marks=' {' '.join(map(str, command.other_marks))} '\n{text}"
+    if command.discards and action in ("run", "await"):
+        text = f"PATH=/usr/bin:/bin rm -rf -- {shlex.join(map(state_folder, command.discards))} 2>/dev/null\n{text}"
     return Script(text, args, user, env, needs_lease=action not in ("resume", "expire"))
 
 

@@ -11,7 +11,15 @@ import anyio
 
 from trialyard.domain.faults import InfrastructureError
 from trialyard.formats.archives.tree import CHUNK
-from trialyard.sandbox.protocol import FileSource, Sandbox, SandboxEndedError, Script, Sink, script_text
+from trialyard.sandbox.protocol import (
+    FileSource,
+    Sandbox,
+    SandboxEndedError,
+    Script,
+    ScriptFailedError,
+    Sink,
+    script_text,
+)
 
 _KEPT_BYTES = 256 * 1024
 _CANNOT_EXECUTE = (126, 127)
@@ -46,7 +54,7 @@ async def explain_failure(sandbox: Sandbox, purpose: str, exit_code: int, output
     # The code alone proves nothing: Docker also reports 126 for a command whose client went away.
     if exit_code in _CANNOT_EXECUTE and _MISSING_PROGRAM.search(output):
         return SandboxEndedError(f"the sandbox cannot run bash, mkdir or rm: {output}", from_inside=True)
-    return InfrastructureError(f"could not {purpose} (exit code {exit_code}): {output}".removesuffix(": "))
+    return ScriptFailedError(f"could not {purpose} (exit code {exit_code}): {output}".removesuffix(": "))
 
 
 async def local_names(sandbox: Sandbox) -> list[str]:

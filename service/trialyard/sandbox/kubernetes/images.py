@@ -4,7 +4,6 @@ import hashlib
 import json
 import shutil
 import tempfile
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -39,6 +38,7 @@ from trialyard.sandbox.protocol import (
     AGENT_FOLDER,
     MACHINES,
     Begin,
+    Fill,
     ImageSpec,
     InstallSpec,
     Platform,
@@ -48,8 +48,6 @@ from trialyard.sandbox.protocol import (
 )
 from trialyard.settings import Settings
 from trialyard.system.outbound import OutboundConfig
-
-_Prepare = Callable[[], Awaitable[None]] | None
 
 _DOCKERFILE = """FROM {tools} AS made
 USER 0
@@ -80,8 +78,8 @@ class RegistryImages:
         self._named: BoundedCache[tuple[UUID, str], Image] = BoundedCache()
         self._configs: BoundedCache[str, dict[str, Any]] = BoundedCache()
 
-    async def get(self, spec: ImageSpec, output: Sink, begin: Begin, prepare: _Prepare = None) -> Image:
-        """Return an image, whose name is looked up once for a job. `prepare` fills the context if a build is needed."""
+    async def get(self, spec: ImageSpec, output: Sink, begin: Begin) -> Image:
+        """Return an image, whose name is looked up once for a job."""
         nodes = self._settings.kubernetes_architecture
         if spec.platform and architecture_of(spec.platform) != nodes:
             why = f"the workers' kubernetes_architecture is {nodes}"
@@ -95,7 +93,7 @@ class RegistryImages:
             if isinstance(spec.source, str):
                 found = await self._registries.resolve(name, spec.scope)
             else:
-                found = await self._pushed(name) or await self._build(spec.source, name, output, begin, prepare)
+                found = await self._pushed(name) or await self._build(spec.source, name, output, begin, spec.prepare)
             self._configs.put(found.reference, found.config)
             image = describe_image(found.digest, found.reference, found.architecture, [found.reference], found.config)
             self._named.put((spec.scope, name), image)
@@ -135,7 +133,7 @@ class RegistryImages:
         except TaskError as error:
             raise InfrastructureError(f"the registry setting cannot be used: {error}") from None
 
-    async def _build(self, build: Build, tag: str, output: Sink, begin: Begin, prepare: _Prepare) -> ImageManifest:
+    async def _build(self, build: Build, tag: str, output: Sink, begin: Begin, prepare: Fill | None) -> ImageManifest:
         async with self._locks.holding(f"trialyard-build-{tag.rpartition(':')[2]}"):
             if found := await self._pushed(tag):
                 return found
@@ -209,9 +207,11 @@ class ImageInstalls:
                 await anyio.to_thread.run_sync(_write_context, context, archive, spec)
 
             digest = hashlib.sha256(f"{spec.key}\0{spec.tools.id}".encode()).hexdigest()
-            wanted = ImageSpec(Build(context=str(context)), digest, spec.job_id, self._pods.client.budget)
+            wanted = ImageSpec(
+                Build(context=str(context)), digest, spec.job_id, self._pods.client.budget, prepare=prepare
+            )
             try:
-                image = await self._images.get(wanted, output, lambda **_: None, prepare)
+                image = await self._images.get(wanted, output, lambda **_: None)
             except TaskError as error:
                 raise InfrastructureError(f"the agent could not be installed: {error}") from None
         return Installed(handle=image.name, digest=image.id, platform=spec.platform, reused=not fetched)

@@ -44,7 +44,7 @@ class ProxyPod:
         self._spec = spec
         self._labels = dict(labels)
         self._ca_bundle = ca_bundle
-        self._pod = Pod(pods, f"{spec.handle}-proxy")
+        self._pod = Pod(pods, f"{spec.proxy_owner or spec.handle}-proxy")
         self._container = PodContainer(pods, self._pod, "proxy", ["bash"])
 
     async def start(self) -> None:

@@ -56,7 +56,8 @@ class PodSandbox(ScriptedSandbox):
         self._images = images
         self._spec = spec
         self._installation = installation
-        self._labels = labels_of(spec, installation) | {SANDBOX_LABEL: spec.handle}
+        # Network policies go by this label, so those of the proxy's owner hold for a pod that shares it too.
+        self._labels = labels_of(spec, installation) | {SANDBOX_LABEL: spec.proxy_owner or spec.handle}
         self._pod = Pod(pods, spec.handle)
         self._main = self._container(MAIN)
         super().__init__(spec.handle, self._main)
@@ -90,7 +91,8 @@ class PodSandbox(ScriptedSandbox):
 
     async def _start_pod(self, image: Image, project: Project | None, proxy_address: str | None) -> None:
         await self._policies.create_shared()
-        await self._policies.allow_hosts(self.handle, self._labels, self._spec.hosts)
+        if not self._spec.proxy_owner:
+            await self._policies.allow_hosts(self.handle, self._labels, self._spec.hosts)
         # Not the cluster's resolver, which knows its services.
         resolver: Object = {"dnsPolicy": "Default"}
         if self._is_restricted:
@@ -120,7 +122,7 @@ class PodSandbox(ScriptedSandbox):
         except NoRoomError:
             await self._spec.confirm_lease()
             await self._pod.remove()
-            if self.proxy:
+            if self.proxy and not self._spec.proxy_owner:
                 await self.proxy.remove()
             raise
         return found
@@ -252,6 +254,10 @@ class PodSandbox(ScriptedSandbox):
 
     async def remove(self) -> None:
         await self._pod.remove()
+        if self._spec.proxy_owner:
+            # Its owner is about to remove the policy that holds for both.
+            await self._pod.await_removal()
+            return
         if self._spec.hosts:
             await self._policies.remove(f"{self.handle}-hosts")
         if self.proxy:

@@ -109,7 +109,8 @@ running() {
 marked() {
   local limits=
   read -rd '' limits <"/proc/$1/limits"
-  [[ $limits =~ file\ locks\ +[0-9a-z]+\ +([0-9]+) ]] && ((BASH_REMATCH[1] <= mark)) && running "$1"
+  [[ $limits =~ file\ locks\ +[0-9a-z]+\ +([0-9]+) ]] || return
+  { ((BASH_REMATCH[1] <= mark)) || [[ ${trialyard_other_marks-} == *" ${BASH_REMATCH[1]} "* ]]; } && running "$1"
 } 2>/dev/null
 
 # The command's user can write this file, so nothing in it is used unless it is a number.
