@@ -15,7 +15,7 @@ demo: .venv/runtime
 dashboard: .venv/runtime
 	@$(DEMO) $(BIN)/trialyard serve
 
-HEAVY_TOOLS := seaweedfs helm podman promtool
+HEAVY_TOOLS := seaweedfs helm podman promtool driver
 
 test: SELECT = -m 'not heavy and not release_only and not cluster'
 test-heavy: SELECT = -m 'heavy and not release_only and not cluster'
@@ -30,7 +30,7 @@ heavy-tools: .venv/dev
 	@deploy/dev/install-tools $(HEAVY_TOOLS)
 
 test-cluster: .venv/dev
-	@deploy/dev/install-tools agents stand_ins wheels
+	@deploy/dev/install-tools agents driver stand_ins wheels
 	@deploy/dev/cluster run $(BIN)/pytest --numprocesses 3 --dist worksteal -m cluster $(ARGS)
 
 chaos: .venv/dev

@@ -23,6 +23,7 @@ from tests.support.engine import BASE_IMAGE, Engine, find_test_engine
 from tests.support.engine_proxy import EngineProxy
 from tests.support.models import KEY, scripted_models
 from tests.support.postgres import shared_postgres
+from tests.support.python_agents import DRIVER_IMAGE, driver_settings
 from tests.support.tools import skip_without
 from trialyard.domain.errors import SetupError
 from trialyard.settings import Settings
@@ -115,17 +116,20 @@ def engine(run_folder):
         skip_without(f"a Docker engine with the base image ({error})")
 
 
+def _push_once(engine, image, run_folder):
+    # The registry rewrites a tag's files in place at each push, and answers 500 to whoever reads them at that moment.
+    with _locked(run_folder / "registry.lock"):
+        if not (pushed := run_folder / f"{image}.pushed").exists():
+            engine.push(image, f"{REGISTRY}/library/{image}")
+            pushed.touch()
+
+
 @pytest.fixture(scope="session")
 def cluster(engine, run_folder, tmp_path_factory):
     """The Kubernetes node, for tests that are marked `cluster`. `engine` is then the one that builds its images."""
     if _KUBECONFIG is None:
         skip_without("the cluster of `make test-cluster`")
-    # Once, before any test pulls it. The registry rewrites a tag's files in place at each push, and answers 500 to
-    # whoever reads them at that moment.
-    with _locked(run_folder / "registry.lock"):
-        if not (pushed := run_folder / "base-image-pushed").exists():
-            engine.push(BASE_IMAGE, f"{REGISTRY}/library/{BASE_IMAGE}")
-            pushed.touch()
+    _push_once(engine, BASE_IMAGE, run_folder)
     return Cluster(Path(_KUBECONFIG), tmp_path_factory.mktemp("cluster"))
 
 
@@ -211,6 +215,16 @@ def daemon(tmp_path_factory, new_site):
 def models(engine):
     with scripted_models(engine) as models:
         yield models
+
+
+@pytest.fixture(scope="module")
+def python_agents(request, backend, engine, run_folder, operator_env):
+    """The settings, for `serve` or `worker`, of a worker that can run Python agents on the scripted model."""
+    settings = driver_settings(engine)
+    if backend == "kubernetes":
+        request.getfixturevalue("cluster")
+        _push_once(engine, DRIVER_IMAGE, run_folder)
+    return settings | {"env": operator_env}
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ The script is in the user's text, one line a turn. No state is kept about it, so
 
     RUN: COMMAND             call the agent's shell tool
     TOOL: SUFFIX JSON        call the tool whose name ends in SUFFIX, after a search if the agent holds tools back
+    SECONDS: N               have terminus-2 wait so long after each line that it types; by default 1
     STATUS: CODE             answer every call with this status
     ANSWER: JSON             answer with this (see below), and never get further
     FILL: TOKENS             call the shell tool, and report so many input tokens until the context is compacted
@@ -138,10 +139,20 @@ def run(command, tools):
     return call_from_code("exec_command", {"cmd": command}, tools)
 
 
+def keystrokes(request, text):
+    """terminus-2 has no tools. It gets each RUN as a line to type."""
+    script = text.partition("Current terminal state")[0]
+    lines = [rest for kind, rest in STEP.findall(script) if kind == "RUN"]
+    turn = sum(item.get("role") == "assistant" for item in conversation(request))
+    seconds = float((re.findall(r"\bSECONDS: ([\d.]+)", script) or [1])[0])
+    commands = [{"keystrokes": f"{line}\n", "duration": seconds} for line in lines[turn : turn + 1]]
+    return Reply(json.dumps({"analysis": "", "plan": "", "commands": commands, "task_complete": not commands}))
+
+
 def next_reply(request):
     tools, text, calls = offered(request), user_text(request), calls_made(request)
     if not tools:
-        return Reply("Scripted answer.")
+        return keystrokes(request, text) if '"keystrokes"' in text else Reply("Scripted answer.")
     steps = [step for step in STEP.findall(text) if step[0] != "STATUS"]
     turn = sum(name not in SEARCHES for name in calls)
     if turn >= len(steps):

@@ -40,7 +40,7 @@ def describe(import_path: str) -> ClassDescription:
         return ClassDescription(problem=f"cannot be imported: {summary(error)}{hint}", is_installed=False)
     if not (inspect.isclass(found) and issubclass(found, BaseAgent)):
         return ClassDescription(problem="must be a subclass of harbor.agents.base.BaseAgent", is_installed=False)
-    missing = ", ".join(sorted(found.__abstractmethods__))
+    missing = ", ".join(sorted(getattr(found, "__abstractmethods__", ())))
     return ClassDescription(
         problem=missing and f"must define {missing}", is_installed=issubclass(found, BaseInstalledAgent)
     )

@@ -61,7 +61,7 @@ class Caller:
 
 async def _wait_for(path: Path) -> CallReply:
     began = time.monotonic()
-    while (reply := _read(path)) is None:
+    while (reply := _read(path)) is None:  # noqa: ASYNC110 A file has no event to wait on.
         await asyncio.sleep(min(max((time.monotonic() - began) / 20, _POLL_SECONDS / 2), _LONGEST_POLL_SECONDS))
     return reply
 

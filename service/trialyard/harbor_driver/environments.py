@@ -81,14 +81,14 @@ class _Environment(BaseEnvironment):
             self.on_exec(command, result)
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        source, target = Path(source_path), PurePosixPath("/", target_path)
+        source, target = Path(source_path), _absolute(target_path)
         if str(target_path).endswith("/") or await self._as_root(f"test -d {shlex.quote(str(target))}") == 0:
             target /= source.name
         await self._put({target: await asyncio.to_thread(source.resolve, strict=True)})
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
         # The folder itself is left out, so that one that exists keeps its owner and its mode.
-        target, children = PurePosixPath("/", target_dir), await asyncio.to_thread(os.listdir, source_dir)
+        target, children = _absolute(target_dir), await asyncio.to_thread(os.listdir, source_dir)
         await self._as_root(f"mkdir -p {shlex.quote(str(target))}")
         await self._put({target / name: Path(source_dir, name) for name in children})
 
@@ -99,7 +99,7 @@ class _Environment(BaseEnvironment):
         await self._download(source_dir, partial(shutil.copytree, dst=target_dir, symlinks=True, dirs_exist_ok=True))
 
     async def _download(self, path: str, place: Callable[[Path], object]) -> None:
-        source = PurePosixPath(os.path.normpath(PurePosixPath("/", path)))
+        source = _absolute(path)
         with tempfile.TemporaryDirectory() as folder:
             await self._get(source, Path(folder))
             await asyncio.to_thread(place, Path(folder, source.name))
@@ -113,7 +113,7 @@ class _Environment(BaseEnvironment):
 
         with tarfile.open(packed, "w") as tar:
             for target, source in files.items():
-                tar.add(source, os.path.normpath(target), filter=owned)
+                tar.add(source, str(target), filter=owned)
 
     @abstractmethod
     async def _run(self, command: str, cwd: str | None, env: dict[str, str], user: str | None) -> tuple[int, bytes]:
@@ -204,6 +204,11 @@ def unpack(packed: Path, folder: Path) -> None:
 
     with tarfile.open(packed) as tar:
         tar.extractall(folder, filter=safe)
+
+
+def _absolute(path: str) -> PurePosixPath:
+    """Return a path of the container. As with `docker cp`, a relative one starts from the root."""
+    return PurePosixPath(os.path.normpath(PurePosixPath("/", path)))
 
 
 def _move_file(name: str, target: Path, copy: Path) -> None:

@@ -1,8 +1,8 @@
 """What a worker and the driver say to each other. All of it is JSON.
 
-The worker gives the driver an `Order`, as the input of a command. While it carries that out, the driver makes a `SandboxCall`
-for each thing that the agent wants of its sandbox, and waits for the worker's `CallReply`. Calls and replies are files, so
-they wait for whichever worker comes next. That may be of a later release, so the keys must not change.
+The worker gives the driver an `Order`, as the input of a command. While it carries that out, the driver makes a
+`SandboxCall` for each thing that the agent wants of its sandbox, and waits for the worker's `CallReply`. Both are
+files, so they wait for whichever worker comes next. That may be of a later release, so the keys must not change.
 """
 
 from enum import IntEnum

@@ -188,4 +188,5 @@ class AttemptSandbox:
 
 def deadline_of(step: RunningStep) -> float | None:
     """Return a step's deadline on anyio's clock, once its command has started."""
-    return step.record.deadline and anyio.current_time() + (step.record.deadline - now()).total_seconds()
+    deadline = step.record.deadline
+    return anyio.current_time() + (deadline - now()).total_seconds() if deadline else None

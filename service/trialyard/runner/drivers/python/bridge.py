@@ -88,7 +88,7 @@ class Bridge:
             group.start_soon(self._answer, waiting, scope)
 
     async def _answer(self, waiting: WaitingCall, scope: anyio.CancelScope) -> None:
-        with scope, tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES, dir=self._config.scratch) as data:
+        with scope, tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES) as data:
             async with self._limiter:
                 await self._timed(self._main.confirm_lease)
                 reply = await self._carry_out(waiting, data)

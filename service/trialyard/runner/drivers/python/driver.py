@@ -112,7 +112,8 @@ class PythonDriver(SandboxDriver):
                     ended = await container.exec(command, step.output.write, deadline and deadline + grace, on_start)
                     serving.cancel_scope.cancel()
                 self._interrupted = anyio.Event()
-                return await self._conclude(step, ended, bridge, placeholder)
+                result = await self._conclude(step, ended, bridge, placeholder)
+        return result
 
     async def _serve_until_deadline(
         self, bridge: Bridge, placeholder: Placeholder, command: Command, grace: float

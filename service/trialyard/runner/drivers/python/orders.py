@@ -44,7 +44,9 @@ def agent_spec(plan: Plan) -> AgentSpec:
         mcp_servers=[server.model_dump(mode="json", exclude={"env"}) for server in launch.servers()],
         skills_folder=f"{RUN_FOLDER}/skills" if spec.pin.skills or launch.task_skills else None,
     )
-    return _agent_spec(plan, [name for name in (*spec.pin.env, *spec.secrets) if name in known]) | {"trial": trial}
+    made = _agent_spec(plan, [name for name in (*spec.pin.env, *spec.secrets) if name in known])
+    made["trial"] = trial
+    return made
 
 
 def install_order(plan: Plan) -> InstallOrder:
