@@ -1,9 +1,10 @@
 """What tests of Python agents share: the driver's base image, and a way to upload a class."""
 
 import fcntl
+import textwrap
 
 from tests.support.engine import BASE_IMAGE
-from tests.support.tasks import tar
+from tests.support.tasks import tar, task
 from tests.support.tools import tool
 
 DRIVER_IMAGE = "trialyard-tests:python-1"
@@ -11,6 +12,48 @@ _DOCKERFILE = f"""FROM {BASE_IMAGE}
 COPY . /
 RUN rm -rf /etc/apt/sources.list.d/* && echo 'deb [trusted=yes] file:/packages ./' >/etc/apt/sources.list
 """
+
+# Its instruction is the body of its `run`, so that each task of one job can act otherwise.
+SCRIPTED_CLASS = {
+    "team/__init__.py": "",
+    "team/greeting.txt": "hello from the package",
+    "team/agent.py": """
+import asyncio, os, pathlib, textwrap, time
+from harbor.agents.base import BaseAgent
+
+class Scripted(BaseAgent):
+    def __init__(self, *args, word="none", prompt_file=None, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.word, self.prompt_file = word, prompt_file
+
+    @staticmethod
+    def name():
+        return "scripted"
+
+    def version(self):
+        return "1"
+
+    async def setup(self, environment):
+        if self.word == "fail in setup":
+            raise ValueError("no setup today")
+        await environment.exec("echo once >>/tmp/set-up")
+
+    async def run(self, instruction, environment, context):
+        exec("async def act(self, env, context):\\n" + textwrap.indent(instruction, " "), scope := dict(globals()))
+        await scope["act"](self, environment, context)
+""",
+}
+
+
+def acting(python, passes_if="test -e done", **how):
+    """A task whose instruction is that Python, for SCRIPTED_CLASS."""
+    files = {"instruction.md": textwrap.dedent(python)} | how.pop("files", {})
+    return task(passes_if=passes_if, files=files, **how)
+
+
+def scripted_class(daemon):
+    """The fields of a job that runs SCRIPTED_CLASS."""
+    return {"agent": "team.agent:Scripted", "agent_code": push_code(daemon, SCRIPTED_CLASS), "max_attempts": 1}
 
 
 def driver_settings(engine):

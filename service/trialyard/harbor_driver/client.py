@@ -70,6 +70,6 @@ def _explain_exit() -> tuple[OrderStatus, str]:
         with suppress(OSError, ValueError):
             if (code := int(_EXIT_CODE.read_text())) in _KILLED:
                 break
-            return OrderStatus.RAISED, f"its process ended with code {code}"
+            return OrderStatus.RAISED, f"SystemExit: its process ended with code {code}"
         time.sleep(0.02)
     return OrderStatus.BROKEN, "its process was killed"
