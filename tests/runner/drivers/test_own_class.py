@@ -74,7 +74,8 @@ def test_a_class_has_harbors_environment_and_is_graded_however_its_run_ends(engi
             SLEEPER
             + "while True:\n"
             + '  try: await env.exec("sleep 600")\n'
-            + '  except BaseException: await asyncio.gather(env.exec("touch late"), return_exceptions=True); time.sleep(600)',
+            + "  except BaseException:\n"
+            + '    await asyncio.gather(env.exec("touch late"), return_exceptions=True); time.sleep(600)',
             NO_SLEEPER,
             toml=brief,
         ),
