@@ -10,5 +10,5 @@ OLDEST_PYTHON = "3.12"
 def harbor_package(version: str) -> Profile:
     """Return the profile by which a release is fetched. Only the current one comes with its dependencies' versions."""
     lock = (shipped("config") / "harbor" / "requirements.lock").read_text() if version == HARBOR_VERSION else ""
-    install = Install(pypi="harbor", constraints=lock.splitlines())
+    install = Install(pypi="harbor", constraints=lock.splitlines(), glibc="2.34")
     return Profile(name="harbor", version=version, command="true", install=install)

@@ -104,15 +104,17 @@ class PackageFetcher:
         if install.pypi:
             await anyio.Path(folder, "without.txt").write_text("\n".join(install.without))
             await anyio.Path(folder, "constraints.txt").write_text("\n".join(install.constraints))
-            return await self._download_wheels(f"{install.pypi}=={package.version}", package.platform, folder)
+            return await self._download_wheels(package, folder)
         if package.variant not in install.packages:
             raise InfrastructureError(f"{package.profile.name} has no package for {package.variant}")
         name = install.packages[package.variant].replace("{version}", package.version)
         await self._run([_npm(), "pack", "--ignore-scripts", "--loglevel=error", "--", name], str(folder), FETCH_BUDGET)
         return await anyio.to_thread.run_sync(lambda: next(folder.glob("*.tgz")))
 
-    async def _download_wheels(self, requirement: str, platform: Platform, folder: Path) -> Path:
-        target = [f"--python-version={platform.python}", f"--python-platform={platform.machine}-manylinux_2_28"]
+    async def _download_wheels(self, package: AgentPackage, folder: Path) -> Path:
+        install, platform = package.profile.install, package.platform
+        requirement, wheels = f"{install.pypi}=={package.version}", f"manylinux_{install.glibc.replace('.', '_')}"
+        target = [f"--python-version={platform.python}", f"--python-platform={platform.machine}-{wheels}"]
         options = [
             "--target=package/site",
             "--link-mode=copy",
