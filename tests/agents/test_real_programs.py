@@ -146,6 +146,29 @@ def test_a_real_agent_finds_the_tools_that_the_image_puts_on_path(llm_daemon, ag
     assert verdict(trial) == (1, None), llm_daemon.log(trial)[-3000:]
 
 
+MINI_CONFIG = """agent:
+  system_template: You follow the prompt of the team.
+  output_path: /tmp/elsewhere.json
+model:
+  model_name: openai/another
+  model_class: openrouter
+  model_kwargs: {api_base: "http://127.0.0.1:1", seed: 7, temperature: 1}
+environment:
+  env: {FROM_CONFIG: "yes"}
+"""
+
+
+@pytest.mark.heavy
+def test_mini_swe_agent_takes_a_config_file_that_moves_neither_its_calls_nor_its_transcript(llm_daemon, models):
+    made = task(passes_if="grep -x yes seen", files={"instruction.md": "RUN: echo $FROM_CONFIG >seen\n"})
+    options = {"config_file": {"file_name": "team.yml", "text": MINI_CONFIG}, "temperature": 0.5}
+    trial = run_once(llm_daemon, "mini-swe-agent", "openai/gpt-4.1", made, agent_options=options)
+    assert verdict(trial) == (1, None), llm_daemon.log(trial)[-3000:]
+    sent = json.loads(models.seen("the prompt of the team")[0]["body"])
+    assert (sent["model"], sent["seed"], sent["temperature"]) == ("gpt-4.1", 7, 0.5)
+    assert trial["attempts"][0]["transcript"]["tool_calls"]["bash"] >= 1
+
+
 def in_background(command):
     return f"TOOL: Bash {json.dumps({'command': command, 'run_in_background': True})}\n"
 

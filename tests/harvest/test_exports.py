@@ -107,6 +107,16 @@ def test_an_unfinished_jobs_export_names_the_trials_to_come_and_what_it_override
     assert load_with_harbor(tmp_path / "it")["job"]["stats"]["n_pending_trials"] == 4
 
 
+def test_an_export_calls_one_of_harbors_agents_by_harbors_name(api):
+    model = {"model": "openai/gpt-4.1", "secrets": {"OPENAI_API_KEY": "sk-0123456789"}}
+    job = api.submit({"a": task()}, agent="harbor:codex", agent_options={"version": "1.2.3"}, **model)
+    api.post(f"jobs/{job['id']}/cancel", wait=60)
+    with tarfile.open(fileobj=io.BytesIO(export(api, {"id": job["evaluation_id"]}, "harbor").content)) as archive:
+        config = min((name for name in archive.getnames() if name.endswith("/config.json")), key=len)
+        (agent,) = json.load(archive.extractfile(config))["agents"]
+    assert (agent["name"], agent.get("import_path"), agent["kwargs"]["version"]) == ("codex", None, "1.2.3")
+
+
 def test_no_cell_is_a_formula_and_an_ungraded_reward_is_blank(api):
     trials = {f"t__{n}": trial(name, {"reward": -0.5, "=key": 1}) for n, name in enumerate(FORMULAS)}
     trials["u__1"] = trial('a,"b";=1+1', None, exception=raised("TaskFaultError", "verify: =cmd|x\n@y"))

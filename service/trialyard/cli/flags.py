@@ -11,6 +11,7 @@ import typer
 from pydantic import JsonValue
 from typer import Argument, Option
 
+from trialyard.cli.terminal import warn
 from trialyard.domain.errors import InvalidError
 from trialyard.domain.jobs.request import BENCHMARK_NAME
 from trialyard.domain.tasks.versions import REF
@@ -47,6 +48,14 @@ def finite(value: float | None) -> float | None:
     if value is not None and not math.isfinite(value):
         raise typer.BadParameter("must be a finite number")
     return value
+
+
+def choose_agent(agent: str | None, import_path: str | None) -> str | None:
+    if import_path is not None and ":" not in import_path:
+        raise typer.BadParameter("must be module:Class, such as my_agent:MyAgent", param_hint="--agent-import-path")
+    if agent and import_path and agent != import_path:
+        warn([f"--agent-import-path is ignored, because -a names {agent}"])
+    return import_path if agent is None else agent
 
 
 def parse_pairs(pairs: Strings, flag: str) -> dict[str, str]:

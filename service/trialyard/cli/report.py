@@ -153,7 +153,8 @@ def format_benchmark(benchmark: NamedBenchmark) -> str:
 
 def format_agent(name: str, options: Mapping[str, object]) -> str:
     """Format an agent's name with its options, which are often all that tells two runs apart."""
-    given = " ".join(f"{key}={value}" for key, value in options.items())
+    shown = {key: value.get("file_name", value) if isinstance(value, dict) else value for key, value in options.items()}
+    given = " ".join(f"{key}={value}" for key, value in shown.items())
     return f"{name} ({shorten(given, 80)})" if given else name
 
 

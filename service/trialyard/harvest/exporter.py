@@ -10,6 +10,7 @@ from uuid import UUID
 
 import anyio
 
+from trialyard.agents.harbor_agents import harbor_name
 from trialyard.domain.errors import GoneError, NotFoundError
 from trialyard.domain.evaluations.episodes import Episode
 from trialyard.domain.evaluations.evaluation import Evaluation, Sample
@@ -71,7 +72,8 @@ async def export_job_folder(
 ) -> AsyncIterator[bytes]:
     """Yield a tar of a Harbor job folder. `limiter` bounds how many imported transcripts are checked at once."""
     job = await store.jobs.get(evaluation.job_id) if evaluation.job_id else None
-    folder = JobFolder(evaluation, job, paths, await _declared_names(store, evaluation.pin.benchmark.version_id))
+    declared_names = await _declared_names(store, evaluation.pin.benchmark.version_id)
+    folder = JobFolder(evaluation, job, paths, declared_names, harbor_name(evaluation.pin.agent.import_path or ""))
     tar = _TarStream((evaluation.finished_at or evaluation.created_at).timestamp())
     pending = await _planned_trials(store, job.id) if job and not evaluation.finished_at else {}
     async for episode in store.episodes.all(evaluation.id):

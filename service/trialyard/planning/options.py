@@ -12,7 +12,7 @@ from pydantic import JsonValue, TypeAdapter, ValidationError
 from trialyard.agents.catalog import providers
 from trialyard.domain.attempts.providers import BaseUrl
 from trialyard.domain.errors import InvalidError, refusal, suggest
-from trialyard.domain.jobs.option_files import OptionFile
+from trialyard.domain.jobs.option_files import MAX_OPTION_FILE_BYTES, OptionFile
 from trialyard.domain.jobs.profiles import JsonType, Option, Profile
 from trialyard.domain.jobs.request import MAX_VARIABLE_BYTES, JobRequest
 from trialyard.domain.tasks.variables import is_secret
@@ -21,7 +21,6 @@ from trialyard.formats.imports.masking import CredentialMask
 
 MAX_OPTIONS = 100
 MAX_OPTION_DEPTH = 32
-MAX_OPTION_FILE_BYTES = 256 * 1024
 MAX_OPTIONS_BYTES = 512 * 1024
 
 _BASE_URL = TypeAdapter[str](BaseUrl)

@@ -38,6 +38,7 @@ def test_a_backup_is_of_one_moment_whatever_is_written_or_deleted_meanwhile(site
     daemon.push({"a": task(files={"solution/large": os.urandom(5 * 2**20)})}, "doomed")
     daemon.submit({"a": task()}, secrets={"TOKEN": "0123456789"})
     job_folders.imported(daemon, {"a__1": job_folders.trial()})
+    daemon.push_agent_code({"mine.py": "class Mine: ..."})
     before, (doomed,) = survey(daemon), daemon.items("benchmarks/doomed/versions")
     (folder := site.folder / "backups").mkdir()
 
@@ -55,6 +56,8 @@ def test_a_backup_is_of_one_moment_whatever_is_written_or_deleted_meanwhile(site
 
     empty.run("restore", path)
     assert survey(empty.serve(slots=0)) == before
+    (code,) = site.sql("SELECT * FROM agent_code")
+    assert empty.sql("SELECT * FROM agent_code") == [code]
     assert empty.installation != site.installation
     assert tomllib.loads((empty.home / "trialyard.toml").read_text()) == {"max_files": 7}
     assert "original.example" not in (empty.home / "trialyard.toml").read_text()

@@ -12,6 +12,8 @@ from typing import Annotated, Literal, cast
 from typer import Option
 
 from trialyard.cli import process
+from trialyard.cli.agent_code.upload import pack_code
+from trialyard.cli.agent_options import with_files
 from trialyard.cli.commands.benchmarks import upload
 from trialyard.cli.connection import connect
 from trialyard.cli.flags import (
@@ -28,6 +30,7 @@ from trialyard.cli.flags import (
     SkipInvalid,
     Strings,
     TimeoutMultiplier,
+    choose_agent,
     finite,
     parse_options,
     parse_pairs,
@@ -62,7 +65,13 @@ def run(
     ] = None,
     registry_path: RegistryPath = None,
     registry_url: RegistryUrl = None,
-    agent: Annotated[str | None, Option("--agent", "-a", help="Run this agent.  [default: mini-swe-agent]")] = None,
+    agent: Annotated[
+        str | None,
+        Option("--agent", "-a", help="Run this agent, or upload and run module:Class.  [default: mini-swe-agent]"),
+    ] = None,
+    agent_import_path: Annotated[
+        str | None, Option(metavar="MODULE:CLASS", help="Upload and run this class, as -a does.")
+    ] = None,
     model: Annotated[str | None, Option("--model", "-m", help="Give the agent this model, as PROVIDER/MODEL.")] = None,
     rollouts: Annotated[
         int, Option("--n-attempts", "--rollouts", "-k", min=1, help="Run this many trials of each task.")
@@ -88,7 +97,8 @@ def run(
     override_storage_mb: Annotated[int | None, Option(help="Give every task this much storage.")] = None,
     override_gpus: Annotated[int | None, Option(help="Give every task this many GPUs.")] = None,
     agent_options: Annotated[
-        Strings, Option("--agent-kwarg", "--ak", metavar="K=V", help="Set an agent option.")
+        Strings,
+        Option("--agent-kwarg", "--ak", metavar="K=V", help="Set an agent option to text, JSON or a file's path."),
     ] = None,
     env: Env = None,
     secrets: Secrets = None,
@@ -130,7 +140,7 @@ def run(
     with validating(known_keys=ModelPrices.model_fields):
         request = JobRequest(
             benchmark="not-pushed-yet",
-            agent=agent,
+            agent=choose_agent(agent, agent_import_path),
             agent_command=agent_command,
             model=model,
             base_url=base_url,
@@ -169,7 +179,7 @@ def run(
 
 @dataclass
 class _Run:
-    """Does the work of `run`. It fills in the request's name, MCP servers, skills and benchmark as it goes."""
+    """Does the work of `run`. It fills in the request's name, and all that is read or uploaded, as it goes."""
 
     source: TaskSource
     request: JobRequest
@@ -195,11 +205,15 @@ class _Run:
     async def _run(self, settings: Settings, interrupts: Interrupts, name: str, folder: Path | None) -> int:
         request = self.request
         request.name, request.mcp_servers = name, self._read_mcp_servers()
+        code = pack_code(request.agent, self.output)
         watch = JobWatcher(interrupts, quiet=self.quiet)
         async with AsyncExitStack() as stack:
             fetching = fetch(self.source, skip_invalid=self.skip_invalid, quiet=self.quiet, leave_out=self.output)
             fetched = None if self.source.pushed else await stack.enter_async_context(fetching)
             client = await stack.enter_async_context(connect(settings, worker=not request.dry_run))
+            request.agent_options = await with_files(client, request.agent, request.agent_options)
+            if code:
+                request.agent_code = await code.upload(client, quiet=self.quiet)
             request.skills = await self._push_skills(client)
             request.benchmark = await self._push_tasks(client, fetched)
             if request.dry_run:

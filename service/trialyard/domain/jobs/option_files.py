@@ -6,6 +6,8 @@ from pydantic import ConfigDict, Field, JsonValue
 
 from trialyard.domain.values import Text, Value
 
+MAX_OPTION_FILE_BYTES = 256 * 1024
+
 
 class OptionFile(Value):
     """The name and the text of a file that an option stands for."""

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import PurePosixPath
@@ -10,6 +11,7 @@ from typing import Any
 from urllib.parse import quote
 from uuid import uuid5
 
+from pydantic import JsonValue, ValidationError
 from pydantic_core import to_json
 
 from trialyard.domain.attempts.policy import TrialState
@@ -20,6 +22,7 @@ from trialyard.domain.attempts.usage import Usage
 from trialyard.domain.evaluations.episodes import Episode, ImportedStep
 from trialyard.domain.evaluations.evaluation import Evaluation, Origin, Sample
 from trialyard.domain.faults import FaultKind
+from trialyard.domain.jobs.option_files import OptionFile
 from trialyard.domain.resources import Job
 from trialyard.domain.statistics.metrics import Metrics
 from trialyard.formats.imports.files import EXIT_CODE_FILE, OWN_RECORD, trial_stem
@@ -54,12 +57,21 @@ class JobFolder:
     """Builds the files of each trial in turn, and then the job's. Paths are relative to the job's folder."""
 
     def __init__(
-        self, evaluation: Evaluation, job: Job | None, paths: FolderPaths, declared_names: Mapping[str, str]
+        self,
+        evaluation: Evaluation,
+        job: Job | None,
+        paths: FolderPaths,
+        declared_names: Mapping[str, str],
+        harbor_agent: str | None,
     ) -> None:
+        """`harbor_agent` is Harbor's name for the agent's class, if that is one of Harbor's own."""
         self._evaluation = evaluation
         self._job = job
         self._paths = paths
         self._declared_names = declared_names
+        self._harbor_agent = harbor_agent
+        self._agent_name = harbor_agent or evaluation.pin.agent.name
+        self._option_files = _option_files(evaluation.pin.agent.options)
         self._id = job.id if job else evaluation.id
         # Harbor splits its own keys at "__".
         self._dataset = re.sub("_{2,}", "_", evaluation.pin.benchmark.name)
@@ -100,7 +112,7 @@ class JobFolder:
             "source": self._dataset,
             "task_checksum": (digest or "").removeprefix("sha256:"),
             "config": config,
-            "agent_info": {"name": pin.agent.name, "version": pin.agent.version, "model_info": model},
+            "agent_info": {"name": self._agent_name, "version": pin.agent.version, "model_info": model},
             "verifier_result": {"rewards": sample.rewards} if sample.rewards else None,
             "exception_info": exception,
             "reward_valid": sample.info.state is TrialState.GRADED,
@@ -141,7 +153,7 @@ class JobFolder:
         errors = sum(map(len, self._exceptions.values()))
         values = _metric_values(metrics)
         config["metrics"] = [{"type": name} for name in values]
-        key = "__".join(filter(None, [pin.agent.name, pin.model.name if pin.model else None, self._dataset]))
+        key = "__".join(filter(None, [self._agent_name, pin.model.name if pin.model else None, self._dataset]))
         scores = {
             "n_trials": metrics.graded,
             "n_errors": errors,
@@ -170,6 +182,7 @@ class JobFolder:
             "result.json": {"schema_version": 1, "id": self._id, **times, "n_total_trials": total, "stats": stats},
         }
         written = {path: [_json(document)] for path, document in documents.items()}
+        written |= {file.file_name: [file.text.encode()] for file in self._option_files.values()}
         return written | {"lock.json": _with_trials(written["lock.json"][0], locks)}
 
     def _task(self, name: str) -> Json:
@@ -188,7 +201,10 @@ class JobFolder:
     def _agent(self) -> Json:
         pin = self._evaluation.pin
         model = str(pin.model) if pin.model else None
-        agent = {"name": pin.agent.name, "model_name": model, "kwargs": pin.agent.options, "env": pin.env}
+        by_path = pin.agent.import_path and not self._harbor_agent
+        agent: Json = {"name": None, "import_path": pin.agent.import_path} if by_path else {"name": self._agent_name}
+        files = {name: str(self._paths.folder / file.file_name) for name, file in self._option_files.items()}
+        agent |= {"model_name": model, "kwargs": pin.agent.options | files, "env": pin.env}
         return agent | _without_none(override_timeout_sec=pin.overrides.agent_timeout_sec)
 
     @property
@@ -209,6 +225,17 @@ class JobFolder:
             ),
             verifier=_without_none(override_timeout_sec=changed.verifier_timeout_sec),
         )
+
+
+def _option_files(options: Mapping[str, JsonValue]) -> dict[str, OptionFile]:
+    """Return the options that are files, each with its name in the job's folder. Harbor takes a folder for a trial."""
+    files: dict[str, OptionFile] = {}
+    for name, value in options.items():
+        # An import's options can have any shape.
+        with suppress(ValidationError):
+            if file := OptionFile.of(value):
+                files[name] = file.model_copy(update={"file_name": f"option-{len(files) + 1}-{file.file_name}"})
+    return files
 
 
 def _with_trials(job_lock: bytes, locks: Sequence[Json]) -> list[bytes]:

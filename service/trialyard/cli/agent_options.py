@@ -1,0 +1,66 @@
+"""Replaces the paths among an agent's options with the files that they name, since the daemon cannot read those."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from trialyard.cli.agent_code.exclusions import holds_secrets
+from trialyard.cli.agent_code.upload import module_of
+from trialyard.cli.terminal import warn
+from trialyard.client.client import Client
+from trialyard.domain.errors import InvalidError
+from trialyard.domain.jobs.option_files import MAX_OPTION_FILE_BYTES, OptionFile
+from trialyard.domain.resources import Agent
+from trialyard.domain.text import decode
+
+_NAMED_LIKE_A_FILE = re.compile(r".*_(path|file)|config")
+
+
+async def with_files(client: Client, agent: str | None, options: Mapping[str, JsonValue]) -> dict[str, JsonValue]:
+    paths = {name: value for name, value in options.items() if isinstance(value, str) and value != "None"}
+    if not paths:
+        return dict(options)
+    agents = [each async for each in client.agents()]
+    listed = next((each for each in agents if (agent in (each.name, *each.aliases) if agent else each.default)), None)
+    if listed and (listed.options or not listed.import_path):
+        files = {name: path for name, path in paths.items() if name in _file_options(listed)}
+    elif listed or module_of(agent):
+        files = {name: path for name, path in paths.items() if _names_local_file(name, path)}
+    else:
+        files = {}
+    return dict(options) | {name: _read(name, path).model_dump() for name, path in files.items()}
+
+
+def _file_options(agent: Agent) -> set[str]:
+    return {each for name, option in agent.options.items() if option.type == "file" for each in (name, *option.aliases)}
+
+
+def _names_local_file(name: str, value: str) -> bool:
+    """Guess for a class that declares no options. Its value may also be a path in the sandbox, or no path at all."""
+    if not _NAMED_LIKE_A_FILE.fullmatch(name):
+        return False
+    path = os.path.expanduser(value)
+    if not os.path.exists(path) and re.fullmatch(r"[^/:][^:]*\.\w+", value):
+        warn([f"--ak {name}: there is no file {value} on this machine, so the agent gets only that text"])
+    return os.path.isfile(path)
+
+
+def _read(name: str, value: str) -> OptionFile:
+    path = Path(os.path.expanduser(value))
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_OPTION_FILE_BYTES + 1)
+        if len(data) > MAX_OPTION_FILE_BYTES:
+            raise InvalidError(f"--ak {name}: {value} is past the limit of {MAX_OPTION_FILE_BYTES:,} bytes")
+        if path.is_file() and holds_secrets(path):
+            why = "looks like a file of keys, and options are public. Pass each key with --secret"
+            raise InvalidError(f"--ak {name}: {value} {why}")
+        file_name = re.sub(r"[^A-Za-z0-9._-]", "_", path.name)[-128:].lstrip(".-")
+        return OptionFile(file_name=file_name or "file", text=decode(data))
+    except OSError as error:
+        raise InvalidError(f"--ak {name} takes a file, and {value!r} cannot be read: {error.strerror}") from None
+    except ValueError:
+        raise InvalidError(f"--ak {name}: {value} is not a text file; save it as UTF-8") from None
