@@ -11,7 +11,7 @@ CLASS = "class Agent: ...\n"
 
 @pytest.fixture(scope="module")
 def plan(api):
-    benchmark = api.push({"a": task()})["benchmark"]
+    benchmark = api.push({"a": task()})
 
     def plan(agent, files=None, **request):
         request |= {"agent_code": api.push_agent_code(files)["digest"]} if files else {}
@@ -23,7 +23,9 @@ def plan(api):
 def test_the_digest_depends_only_on_content_and_is_pinned(api, plan):
     clean = {"pkg/a.py": CLASS, "pkg/one.txt": "hi", "pkg/two.txt": "hi", "requirements.txt": "rich==14.0\nsix\n"}
     saved = {
-        "requirements.txt": "# tools\r\nrich==14.0  # tables\r\nHarbor<0.20\r\n-r more/base.in\r\n".encode("utf-16"),
+        "requirements.txt": "# tools\r\nrich==14.0 --hash=sha256:00 # x\r\nHarbor<0.20\r\n-r more/base.in\r\n".encode(
+            "utf-16"
+        ),
         "more/base.in": "six",
         "./pkg/two.txt": Link("one.txt"),
         "pkg/one.txt": "hi",
@@ -35,7 +37,8 @@ def test_the_digest_depends_only_on_content_and_is_pinned(api, plan):
     second = api.http.post("/v1/agent-code", content=tar(saved, "w:gz")).json()
     assert (first["files"], first["modules"], first["requirements"]) == (5, ["pkg"], ["rich==14.0", "six"])
     assert second | {"warnings": []} == first
-    assert "ask for harbor<0.20, but the agent runs on Harbor 0." in second["warnings"][0]["message"]
+    hashes, harbor = (each["message"] for each in second["warnings"])
+    assert ("hashes are left out" in hashes, "ask for harbor<0.20, but the agent runs on" in harbor) == (True, True)
     assert api.push_agent_code(saved | {"pkg/one.txt": "ho"})["digest"] != first["digest"]
     assert plan("pkg.a:Agent", agent_code=first["digest"]).json()["pin"]["agent"]["code_digest"] == first["digest"]
 

@@ -27,6 +27,8 @@ from trialyard.system.capped_child import parsing
 CODE_LIMITS = ArchiveLimits(MAX_CODE_BYTES, MAX_CODE_FILES)
 _LEFT_OUT = re.compile(r"__pycache__|.*\.pyc|\.git|\.env(\..*)?")
 _MODULE_FILE = re.compile(r"((?:[^./]+/)*[^./]+)(?:\.py|(?:\.[^./]+)?\.so)")
+# With one hash, pip wants one for every package, which Harbor's cannot have.
+_HASH = re.compile(r" --hash[= ]\S+|^--require-hashes$")
 _MAX_WARNINGS = 100
 
 
@@ -53,8 +55,10 @@ def read_code(upload: Folder, harbor_version: str) -> PackedCode:
     with parsing(REQUIREMENTS_FILE):
         requirements.add_file(REQUIREMENTS_FILE)
         given = requirements.lines()
-        lines = [line for line in given if package_name(line) != HARBOR]
+        lines = [bare for line in given if package_name(line) != HARBOR and (bare := _HASH.sub("", line))]
         warnings = [*_other_harbors(given, harbor_version), *requirements.warnings]
+    if any(map(_HASH.search, given)):
+        warnings.insert(0, Finding(message="the requirements' hashes are left out, because Harbor is installed too"))
     files.pop(REQUIREMENTS_FILE, None)
     if lines:
         files[REQUIREMENTS_FILE] = "".join(f"{line}\n" for line in lines).encode()
