@@ -207,6 +207,26 @@ def test_a_reward_key_and_what_an_import_found_are_shown(api, browser):
     expect(page.get_by_text("score is the reward")).to_have_count(0)
 
 
+def test_the_form_starts_one_of_harbors_agents_with_options_of_each_type(api, browser):
+    page, name = browser.page, api.push({"a": task()})
+    browser.sign_in(api, f"jobs/new?benchmark={name}")
+    page.locator("[name=agent]").select_option("cursor-cli")
+    browser.sees("As its vendor names it")
+    page.locator("[name=agent]").select_option("harbor:codex")
+    page.get_by_text("Options of harbor:codex").click()
+    browser.sees("web_search: disabled, cached, live")
+    page.locator("[name=model]").fill("openai/gpt-5")
+    page.get_by_label("Secrets").fill("OPENAI_API_KEY=sk-0123456789")
+    page.get_by_label("Agent options").fill('skip_install=True\nconfig={"a": 1}')
+    template = {"name": "my prompt.j2", "mimeType": "text/plain", "buffer": "é\r\n{{ instruction }}".encode("utf-16")}
+    page.get_by_label("File for prompt_template_path").set_input_files(template)
+    browser.click("button", "Start the job")
+    browser.sees("prompt_template_path=my_prompt.j2")
+    job = api.post(f"{page.url.partition('#/')[2]}/cancel")
+    file = {"file_name": "my_prompt.j2", "text": "é\n{{ instruction }}"}
+    assert job["pin"]["agent"]["options"] == {"skip_install": True, "config": {"a": 1}, "prompt_template_path": file}
+
+
 def test_typing_focus_open_details_and_a_selection_survive_a_redraw(daemon, browser):
     page = browser.page
     name = daemon.push({"a": task(f"{WAIT}\necho more")})

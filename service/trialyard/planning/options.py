@@ -90,7 +90,7 @@ def check_options(
     options: dict[str, JsonValue] = {}
     size = 0
     for asked, sent in given.items():
-        name, option = _find(profile, asked)
+        name, option = _find(profile, asked, provider)
         if name in options:
             raise _refusal(name, f"is given twice, since {' and '.join(option.aliases)} can stand for it")
         options[name] = value = _checked(name, option, sent, profile)
@@ -113,7 +113,7 @@ def _refusal(name: str, problem: str) -> InvalidError:
     return refusal("agent_options", f"{shorten(storable(name), 200)} {problem}")
 
 
-def _find(profile: Profile, asked: str) -> tuple[str, Option]:
+def _find(profile: Profile, asked: str, provider: str | None) -> tuple[str, Option]:
     if profile.takes_any_option:
         if not _KEYWORD.fullmatch(asked):
             raise _refusal(repr(shorten(asked, 100)), "is no name of a keyword argument")
@@ -125,7 +125,8 @@ def _find(profile: Profile, asked: str) -> tuple[str, Option]:
         return name, profile.options[name]
     known = f"; its options are {', '.join(profile.options)}" if profile.options else "; it takes no options"
     hint = suggest(asked, [*profile.options, *names]) or known
-    hint = "; give a key as a secret" if _KEY_NAME.search(asked) else hint
+    if _KEY_NAME.search(asked):
+        hint = f"; {_how_to_give(_provider_key(provider, asked))}"
     raise refusal("agent_options", f"{profile.name} has no option {shorten(asked, 100)!r}{hint}")
 
 
@@ -207,16 +208,22 @@ def _check_size(name: str, value: JsonValue) -> int:
 
 def _check_public(name: str, value: JsonValue, provider: str | None, secrets: Mapping[str, str]) -> None:
     """Refuse a key in an option, and say which secret to give in its place."""
-    usual = providers()[provider].key_variables[0] if provider else None
     for path, item in _walk((name,), value):
         if not isinstance(item, str) or not item.strip() or _REFERENCE.fullmatch(item):
             continue
         held = next((each for each, key in secrets.items() if len(key) >= _MIN_KEY_LENGTH and key in item), None)
         if held or _KEY_NAME.search(path[-1]) or is_secret("", item) or CredentialMask(frozenset()).text(item) != item:
-            is_models = usual and re.search(r"api[_-]?key", item if path[-1] == "text" else path[-1], re.IGNORECASE)
-            secret = held or (usual if is_models else None)
-            how = f"as the secret {secret}" if secret else "as a secret, which the agent finds in its environment"
-            raise _refusal(".".join(path), f"would put a key into the pin, which is public; give the key {how}")
+            how = _how_to_give(held or _provider_key(provider, f"{path[-1]} {item}"))
+            raise _refusal(".".join(path), f"would put a key into the pin, which is public; {how}")
+
+
+def _provider_key(provider: str | None, text: str) -> str | None:
+    """Return the variable for the provider's key, if the text speaks of an API key."""
+    return providers()[provider].key_variables[0] if provider and re.search(r"(?i)api[_-]?key", text) else None
+
+
+def _how_to_give(secret: str | None) -> str:
+    return f"give the key as the secret {secret}" if secret else "give the key as a secret, which the agent can read"
 
 
 def _check_relayed(name: str, value: JsonValue) -> None:

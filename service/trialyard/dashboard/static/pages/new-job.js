@@ -1,10 +1,13 @@
 import { ApiError, path, send } from "../api.js";
 import { collapsible, select } from "../controls.js";
 import { h } from "../dom.js";
-import { plural } from "../format.js";
+import { asText, dotted, plural } from "../format.js";
 import { callout, card, errorBox, findingText, heading, list, loaded } from "../widgets.js";
 
 const UPLOAD = "";
+const FILE_OPTION = "file:";
+// The API's own limit is lower, and it counts the text as UTF-8.
+const MAX_FILE_BYTES = 1024 * 1024;
 const POLICIES = [
   ["standard", "standard: scores as Harbor does"],
   ["strict", "strict: trusts the agent less"],
@@ -12,7 +15,7 @@ const POLICIES = [
 
 export function newJobPage(view) {
   const benchmarks = view.get("benchmarks", { params: { limit: 1000 } });
-  const agents = view.get("agents");
+  const agents = view.get("agents", { params: { limit: 1000 } });
   const usable = ({ items }) => items.filter((agent) => !agent.problem);
   return [
     heading(view, "New job", { above: [h("a", { href: "#/jobs" }, "Jobs")] }),
@@ -47,7 +50,11 @@ function form(view, benchmarks, agents) {
     view.set({ error: null, plan: null });
     view.submit(() => submitJob(view, values, event.submitter?.value === "check"));
   };
-  const options = Object.keys(agent.options).join(", ");
+  const options = Object.entries(agent.options);
+  const fileOptions = options.filter(([, option]) => option.type === "file").map(([name]) => name);
+  const fileInput = (name) => input(FILE_OPTION + name, { type: "file", key: agent.name });
+  const noOptions = agent.import_path ? "They go to its class unchecked." : "It has none.";
+  const optionsHint = options.length ? `It has ${plural(options.length, "option")}, listed below.` : noOptions;
   const agentNames = agents.map(({ name }) => name);
   const archive = input("archive", { type: "file", required: true, onchange: suggestName });
   const uploadName = input("upload_name", { required: true, pattern: "[A-Za-z0-9][A-Za-z0-9._\\-]{0,127}" });
@@ -73,6 +80,9 @@ function form(view, benchmarks, agents) {
         field("Model", model, "Its key comes from the daemon, or from a secret below."),
         field("Spend limit in USD", spendLimit),
       ],
+      agent.import_path &&
+        !agent.providers.length &&
+        field("Model", model, "As its vendor names it. Give the vendor's key as a secret below."),
     ]),
     section("Run", [
       field("Job name", input("name", optional)),
@@ -82,10 +92,13 @@ function form(view, benchmarks, agents) {
       field("Reward key", input("reward_key", optional), "The key of reward.json that is the score."),
     ]),
     section("Settings", [
-      field("Agent options", textarea("agent_options", "name=value"), options ? `It has ${options}.` : "It has none."),
+      field("Agent options", textarea("agent_options", "name=value"), optionsHint),
       field("Variables", textarea("env", "NAME=value"), "They are part of the pin."),
       field("Secrets", textarea("secrets", "NAME=value"), "Encrypted, redacted, and never shown again."),
+      fileOptions.map((name) => field(`File for ${name}`, fileInput(name), "Its text is part of the pin.")),
     ]),
+    options.length > 0 &&
+      collapsible(view, "options", `Options of ${agent.name}`, () => list(options.map(describeOption))),
     h("", { "aria-live": "polite" }, feedback),
     h(
       ".actions",
@@ -93,6 +106,16 @@ function form(view, benchmarks, agents) {
       h("button", { value: "check", "aria-disabled": view.busy && "true" }, "Check it first"),
     ),
   );
+}
+
+function describeOption([name, option]) {
+  const kinds = [option.type !== "json" && option.type, ...option.json_types].filter((kind) => kind && kind !== "null");
+  return dotted([
+    `${name}: ${option.choices?.join(", ") ?? (kinds.join(" or ") || "any JSON")}`,
+    option.required && "required",
+    option.default != null && `${asText(option.default)} by default`,
+    option.description,
+  ]);
 }
 
 function planned(plan) {
@@ -128,6 +151,30 @@ function jsonOrText(text) {
   }
 }
 
+/** Reads a file as the value of an option. It is UTF-8, unless it starts with the mark of UTF-16. */
+async function optionFile(file) {
+  if (file.size > MAX_FILE_BYTES) throw new ApiError(422, `${file.name} is too large for an option`);
+  const bytes = new Uint8Array(await file.arrayBuffer());
+  const encoding = { "255,254": "utf-16le", "254,255": "utf-16be" }[bytes.subarray(0, 2).join()] ?? "utf-8";
+  try {
+    const text = new TextDecoder(encoding, { fatal: true }).decode(bytes).replaceAll("\r\n", "\n");
+    return { file_name: file.name.replace(/^\W|[^\w.-]/g, "_"), text };
+  } catch {
+    throw new ApiError(422, `${file.name} is not text in UTF-8 or UTF-16`);
+  }
+}
+
+async function agentOptions(values) {
+  const options = parsePairs(values.agent_options, "Agent options", jsonOrText);
+  for (const [key, file] of Object.entries(values)) {
+    if (!key.startsWith(FILE_OPTION) || !file.name) continue;
+    const name = key.slice(FILE_OPTION.length);
+    if (name in options) throw new ApiError(422, `${name} has both a file and a line in Agent options`);
+    options[name] = await optionFile(file);
+  }
+  return options;
+}
+
 async function submitJob(view, values, dryRun) {
   const numeric = (name) => (values[name] ? Number(values[name]) : null);
   const tasks = values.tasks
@@ -143,7 +190,7 @@ async function submitJob(view, values, dryRun) {
     reward_key: values.reward_key.trim() || null,
     tasks: tasks.length ? tasks : null,
     ...Object.fromEntries(["rollouts", "concurrency", "max_cost_usd"].map((name) => [name, numeric(name)])),
-    agent_options: parsePairs(values.agent_options, "Agent options", jsonOrText),
+    agent_options: await agentOptions(values),
     env: parsePairs(values.env, "Variables"),
     secrets: parsePairs(values.secrets, "Secrets"),
   };

@@ -170,7 +170,9 @@ function breakdownCard(view, { id, state }) {
 }
 
 function pinFacts(pin, { id, metrics }) {
-  const settings = (all) => Object.entries(all).map(([name, value]) => h("code.chip", `${name}=${asText(value)}`));
+  const chip = ([name, value]) =>
+    h("code.chip", { title: value?.file_name && value.text }, `${name}=${asText(value?.file_name ?? value)}`);
+  const settings = (all) => Object.entries(all).map(chip);
   const overridden = ([name, value]) =>
     value != null &&
     (typeof value !== "object" || Object.keys(value).length > 0) &&
