@@ -116,6 +116,25 @@ async def charged(model, answer, **given):
         return ledger.usage, (await agent.standing())["spent_usd"]
 
 
+@pytest.mark.parametrize(
+    ("model", "location", "input_price"),
+    [
+        ("azure/gpt-4.1", "", 2),
+        ("litellm_proxy/anthropic/claude-opus-4-8", "", 5),
+        ("fireworks_ai/gpt-oss-120b", "", 0.15),
+        ("vertex_ai/claude-sonnet-4-5@20250929", "global", 3),
+        ("vertex_ai/claude-sonnet-4-5@20250929", "us-east5", 3.3),
+        ("vertex_ai/gemini-2.5-flash", "us-east5", 0.3),
+        ("hosted_vllm/openai/gpt-4.1", "", None),
+    ],
+)
+def test_a_model_has_the_price_of_the_place_that_serves_it(model, location, input_price):
+    pinned = PinnedModel.parse(model)
+    setup = Setup(profile=NO_AGENT, provider=providers()[pinned.provider].with_settings({"location": location}))
+    rates = Prices(pinned, setup).rates()
+    assert (rates[0]["input_tokens"] if rates else None) == pytest.approx(input_price)
+
+
 @pytest.mark.parametrize("name", CALLS)
 async def test_each_kind_of_token_and_search_has_its_listed_price(name):
     model, answer, cost, input_tokens = CALLS[name]

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.collector import Collector, attributes
 from tests.support.daemon import steps, verdict
+from tests.support.google_keys import service_account
 from tests.support.models import DOLLAR_A_CALL, FOLLOWS_INSTRUCTION, KEY, call, own_agent, scripted
 from tests.support.tasks import WAIT, staged, task
 from tests.support.tools import tool
@@ -70,6 +71,7 @@ GEMINI, BEDROCK = "gemini/gemini-2.5-pro", "bedrock/us.amazon.nova-pro-v1:0"
 ASK_GEMINI = """curl -s "$GEMINI_API_BASE/models/gemini-2.5-pro:generateContent?key=$GEMINI_API_KEY" -d '{"a": 1}'"""
 ASK_BEDROCK = """curl -s $AWS_ENDPOINT_URL_BEDROCK_RUNTIME/model/$TRIALYARD_MODEL_NAME/converse -d '{"a": 1}' """
 ASK_BEDROCK += '-H "authorization: Bearer $AWS_BEARER_TOKEN_BEDROCK"'
+ASK_AZURE = """curl -s $AZURE_API_BASE/openai/deployments/prod/completions -H "api-key: $AZURE_API_KEY" -d '{"a": 1}'"""
 SECRET, SESSION = f"{KEY}/secret", f"{KEY}/session"
 ACCESS_KEY = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_SESSION_TOKEN": SESSION}
 
@@ -82,6 +84,7 @@ ACCESS_KEY = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_SE
             BEDROCK, ASK_BEDROCK, {"AWS_BEARER_TOKEN_BEDROCK": KEY}, id="a Bedrock key", marks=pytest.mark.heavy
         ),
         pytest.param(GEMINI, ASK_GEMINI, {"GOOGLE_API_KEY": KEY}, id="a Gemini key"),
+        pytest.param("azure/prod", ASK_AZURE, {"AZURE_AD_TOKEN": KEY}, id="an Entra token", marks=pytest.mark.heavy),
     ],
 )
 def test_no_providers_credential_goes_in_and_each_has_a_spend_limit(llm_daemon, models, model, ask, secrets):
@@ -106,11 +109,23 @@ def test_a_task_that_asks_for_a_part_of_the_access_key_is_noted_and_no_part_is_s
     assert llm_daemon.file(plain, "agent/output.txt") == b"[REDACTED] [REDACTED]\n"
 
 
-def test_an_access_key_that_is_not_the_models_is_there_for_the_task(llm_daemon):
-    made = scripted("echo $AWS_SESSION_TOKEN >given", passes_if="grep -q session given")
-    assert verdict(llm_daemon.run_task(made, **PRICED, secrets={"AWS_SESSION_TOKEN": "a-session-0123456789"})) == (
-        1,
-        None,
+def test_another_services_credential_that_is_not_the_models_is_there_for_the_task(llm_daemon):
+    secrets = {"AWS_SESSION_TOKEN": "a-session-0123456789", "MISTRAL_API_KEY": "mistrals-0123456789"}
+    made = scripted("echo $AWS_SESSION_TOKEN $MISTRAL_API_KEY >given", passes_if="grep -q 'session.*mistrals' given")
+    assert verdict(llm_daemon.run_task(made, **PRICED, secrets=secrets)) == (1, None)
+
+
+def test_a_key_file_stays_out_of_the_sandbox_and_its_private_key_is_redacted(llm_daemon, models):
+    line = service_account()["private_key"].splitlines()[12]
+    llm_daemon.put("secrets/VERTEXAI_CREDENTIALS", {"value": json.dumps(service_account())})
+    # It calls no model, for which the relay would ask Google for a token.
+    made = scripted(f"echo {line} $TRIALYARD_MODEL $ANTHROPIC_VERTEX_PROJECT_ID; env | grep -c private_key")
+    trial = llm_daemon.run_task(
+        made, **PRICED | {"model": "vertex_ai/claude-haiku-4-5@20251001", "base_url": models.url}
+    )
+    assert (
+        llm_daemon.file(trial, "agent/output.txt")
+        == b"[REDACTED] anthropic/claude-haiku-4-5-20251001 keys-project\n0\n"
     )
 
 

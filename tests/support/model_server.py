@@ -1,4 +1,4 @@
-"""A scripted model that speaks Messages, Chat, Responses, Gemini's API and Bedrock's, under any path prefix.
+"""A scripted model that speaks Anthropic's, OpenAI's, Google's and Bedrock's APIs, under any path prefix.
 
     python3 -c SOURCE PORT KEY [CERT_PEM]    prints its port when it listens
 
@@ -27,6 +27,8 @@ that has one as the JSON of its x-answer header.
 
 On Bedrock's paths an event is its type and its payload, and a type that ends in Exception is an error. A signed request
 is admitted if its access key's id is KEY. The signature is not checked.
+
+POST /token gives KEY as an access token for an hour, as Google does for a key file, or else the next of `answers`.
 
 GET /seen lists the requests so far. Any GET but that, /release and /models answers "reached".
 """
@@ -88,7 +90,7 @@ def blocks(content):
 
 
 def conversation(request):
-    items = request.get("messages") or request.get("input") or []
+    items = request.get("messages") or request.get("input") or str(request.get("prompt", "")) or []
     return [{"role": "user", "content": items}] if isinstance(items, str) else items
 
 
@@ -227,6 +229,20 @@ def chat(request, reply, extra):
     return head | {"object": "chat.completion", "choices": [choice]} | usage, [*events, "[DONE]"]
 
 
+def completions(request, reply, extra):
+    head = {"id": new_id("cmpl-"), "object": "text_completion", "created": int(time.time()), "model": request["model"]}
+    counts = {"prompt_tokens": INPUT, "completion_tokens": OUTPUT, "total_tokens": INPUT + OUTPUT}
+    usage = usage_field(extra, **counts, prompt_tokens_details={"cached_tokens": CACHED})
+
+    def part(text, finish):
+        return head | {"choices": [{"index": 0, "text": text, "logprobs": None, "finish_reason": finish}]}
+
+    events = [part(reply.text, None), part("", "stop")]
+    if usage and (request.get("stream_options") or {}).get("include_usage"):
+        events.append(head | {"choices": []} | usage)
+    return part(reply.text, "stop") | usage, [*events, "[DONE]"]
+
+
 def call_item(tool, arguments):
     item = {"id": new_id("fc_"), "status": "completed", "call_id": new_id("call_")}
     if tool.kind == "tool_search":
@@ -329,7 +345,10 @@ def as_messages(request):
 APIS = {
     "/v1/messages": messages,
     "/chat/completions": chat,
+    "/completions": completions,
     "/responses": responses,
+    ":rawPredict": messages,
+    ":streamRawPredict": messages,
     ":generateContent": gemini,
     ":streamGenerateContent": gemini,
     "/converse": converse,
@@ -435,6 +454,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def admits(self, api):
         key = self.headers.get("x-api-key") or self.headers.get("Authorization", "").removeprefix("Bearer ")
+        key = self.headers.get("api-key") or key
         key = self.headers.get("x-goog-api-key") or re.sub(r"AWS4.* Credential=([^/]*).*", r"\1", key)
         if key != self.server.key:
             self.answer(401, failure(api, 401, f"Incorrect API key provided: {key}"))
@@ -466,6 +486,10 @@ class Handler(BaseHTTPRequestHandler):
             request = as_messages(request) if api in (gemini, converse) else request
             request |= {"model": unquote(named[1]), "stream": "stream" in named[2]}
         self.record(request, body)
+        if route == "/token":
+            granted = {"body": {"access_token": self.server.key, "expires_in": 3600, "token_type": "Bearer"}}
+            self.give(self.server.answers.pop(0) if self.server.answers else granted)
+            return
         if not self.admits(api):
             return
         faults = dict(re.findall(r"([\w-]+)=?([^,\s]*)", self.headers.get("x-script", "")))

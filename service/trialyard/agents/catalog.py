@@ -28,7 +28,7 @@ def providers() -> dict[str, Provider]:
 
 def with_relay(setup: Setup, pin: Pin) -> Setup:
     """Return a job's setup, with today's provider if the job was stored before that provider was relayed."""
-    if setup.provider is None or setup.provider.base_url or pin.model is None:
+    if setup.provider is None or setup.provider.base_url is not None or pin.model is None:
         return setup
     provider = providers()[setup.provider.name].in_region_of(pin.env, pin.model.name)
     # Such a job could name a gateway only in its variables, and its key is that gateway's.

@@ -61,20 +61,28 @@ class Rates(TypedDict):
     """USD for a thousand of each kind in `Charge.searches`."""
 
 
-Api = Literal["standard", "gemini", "bedrock"]
-"""`standard` stands for Anthropic's Messages and OpenAI's Chat and Responses."""
+Api = Literal["standard", "compatible", "azure", "gemini", "vertex", "bedrock"]
+"""`standard` stands for Anthropic's Messages and OpenAI's APIs, and `compatible` for another's copy of them."""
 
 
 class ModelConfig(TypedDict):
     """The model that the relay serves, its real key, and the token that the sandbox uses in place of that key."""
 
     name: str
+    aliases: NotRequired[list[str]]
+    """Other names under which clients call this model."""
     api: NotRequired[Api]
     api_root: str
     region: NotRequired[str]
     key: str
-    """An API key, or the id, secret and any session token of an AWS access key, on a line each."""
+    """An API key, or the id, secret and any session token of an AWS access key, on a line each.
+
+    With a `token_url` it may also be a Google key file, as one line of JSON.
+    """
     key_header: str
+    token_url: NotRequired[str]
+    always_streams_usage: NotRequired[bool]
+    """The provider need not be asked for a stream's usage, and may refuse a call that asks."""
     token: str
     lifetime: float
     """Seconds from the token's first use until it expires, even if no worker revokes it."""

@@ -1,11 +1,14 @@
 """Finds a job's provider, base URL and key, and decides where a stored secret may go."""
 
 import os
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 from uuid import UUID
 
+import anyio
 from pydantic import TypeAdapter, ValidationError
 
 from trialyard.agents.catalog import providers
@@ -14,11 +17,14 @@ from trialyard.domain.errors import ForbiddenError, refusal, suggest
 from trialyard.domain.jobs.pins import JobSecrets, PinnedModel
 from trialyard.domain.jobs.profiles import Profile, Role
 from trialyard.domain.jobs.request import JobRequest
+from trialyard.domain.text import decode
 from trialyard.egress.rules import as_address
+from trialyard.planning.google_key import looks_like_key_file, read_google_key
 from trialyard.store.access.vault import RevealedSecret
 from trialyard.store.store import Store
 
 _BASE_URL = TypeAdapter[str](BaseUrl)
+_MAX_KEY_FILE_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,17 @@ async def _look_up(store: Store, names: set[str]) -> dict[str, RevealedSecret]:
     if store.blobs.folder and not signing & stored.keys():
         variables |= signing
     own = {name: os.environ.get(name, "") for name in variables & names}
+    files = {name for provider in providers().values() for name in provider.key_file_variables}
+    own |= {name: await _file_or_text(own[name]) for name in files & own.keys() if own[name]}
     return {name: RevealedSecret(value, exposable=False) for name, value in own.items() if value.strip()} | stored
+
+
+async def _file_or_text(value: str) -> str:
+    """Return the text of the file that a variable of this process names, or else the variable's own value."""
+    with suppress(OSError, ValueError):
+        if await (path := anyio.Path(value)).is_file() and (await path.stat()).st_size <= _MAX_KEY_FILE_BYTES:
+            return decode(await path.read_bytes())
+    return value
 
 
 async def plan_credentials(request: JobRequest, profile: Profile, store: Store, *, admin: bool) -> Credentials:
@@ -90,7 +106,8 @@ async def renew_secrets(store: Store, job_id: UUID, *, admin: bool) -> bytes | N
     known = await _look_up(store, set(names))
     if missing := [name for name in names if name not in known]:
         raise refusal("secret_refs", f"the job's secret {missing[0]!r} is no longer there")
-    stays_in_relay = bool(setup.provider and setup.provider.base_url and model) and not setup.chose_base_url
+    stays_in_relay = bool(setup.provider and setup.provider.base_url is not None and model)
+    stays_in_relay &= not setup.chose_base_url
     old, stored_names = JobSecrets.from_stored(store.vault.decrypt(encrypted)), JobSecrets.from_stored(setup.stored)
     variables, key = dict(old.variables), old.model_key
     for variable, name in stored_names.variables.items():
@@ -99,8 +116,14 @@ async def renew_secrets(store: Store, job_id: UUID, *, admin: bool) -> bytes | N
     lines = stored_names.model_key
     if lines and (admin or stays_in_relay or all(known[name].exposable for name in lines.split())):
         parts = zip(lines.split("\n"), (key or "").split("\n"), strict=True)
-        key = "\n".join(_header_value(known[name].value, name) if name else part for name, part in parts)
+        key = "\n".join(_renewed(setup.provider, part, name, known[name]) if name else part for name, part in parts)
     return store.vault.encrypt(JobSecrets(variables, key).to_stored())
+
+
+def _renewed(provider: Provider | None, old: str, name: str, secret: RevealedSecret) -> str:
+    if provider and provider.token_url and looks_like_key_file(old):
+        return read_google_key(secret.value, name).line
+    return _header_value(secret.value, name)
 
 
 def chooses_base_url(request: JobRequest, provider: Provider | None) -> bool:
@@ -136,8 +159,23 @@ class _CredentialPlanner:
                 raise refusal(variable, f"must be the name of a region, such as {provider.region}")
         provider = provider.in_region_of(self._request.env, name)
         parts, base_url = self._credential(provider), self._base_url(provider)
-        if not parts and base_url is None:
+        if base_url is None and not provider.base_url:
+            raise refusal(
+                "base_url",
+                f"{provider.name} has no default one. Give base_url (--base-url), such as {provider.base_url_example}, "
+                f"or set {provider.base_url_variables[0]} where the daemon runs",
+            )
+        if not parts and (base_url is None or provider.needs_key):
             raise refusal("model", self._describe_missing_key(provider))
+        if provider.name_for_agents(name) is None:
+            starts = " or ".join(provider.agent_prefixes)
+            raise refusal("model", f"{provider.name} is relayed only for models whose names start with {starts}")
+        key_file = read_google_key(parts[0].value, parts[0].variable) if _is_key_file(provider, parts) else None
+        implied = {"project": key_file.project} if key_file else {}
+        if (base_url or "").endswith("/openai/v1"):
+            implied["api_version"] = "v1"
+        provider = provider.with_settings(self._settings(provider, implied))
+        _require_project(provider, name, base_url, parts)
         stored = [part.stored_as for part in parts if part.stored_as]
         is_elsewhere = chooses_base_url(self._request, provider) and stored and not self._admin
         if is_elsewhere and provider.api_root(base_url) != provider.api_root(_from_variables(provider, os.environ)):
@@ -148,7 +186,8 @@ class _CredentialPlanner:
         self._model = PinnedModel(name=name, provider=provider.name, base_url=base_url)
         as_bearer = any(part.variable.endswith("_TOKEN") for part in parts)
         self._provider = provider.model_copy(update={"key_header": "authorization"}) if as_bearer else provider
-        self._model_key = "\n".join(_header_value(part.value, part.variable) for part in parts)
+        lines = [key_file.line] if key_file else [_header_value(part.value, part.variable) for part in parts]
+        self._model_key = "\n".join(lines)
         if stored:
             self._model_key_names = "\n".join(part.stored_as or "" for part in parts)
         self._key_variables = {*provider.key_variables, *(part.variable for part in parts)}
@@ -174,8 +213,7 @@ class _CredentialPlanner:
         own = providers()[named] if named in profile.providers else None
         if own and (self._credential(own) or self._base_url(own)):
             return own, model.name
-        fallback = providers()[profile.fallback_provider] if profile.fallback_provider else None
-        if fallback and fallback is not own and not self._request.base_url and self._credential(fallback):
+        if (fallback := self._fallback_for(own)) and not self._request.base_url and self._credential(fallback):
             return fallback, f"{(own and own.on_openrouter) or named}/{model.name}"
         if own is None:
             choices = suggest(named, profile.providers) or f"; it can use {', '.join(profile.providers)}"
@@ -183,6 +221,25 @@ class _CredentialPlanner:
             hint = choices + compatible * ("openai" in profile.providers and not choices.endswith("?"))
             raise refusal("model", f"{profile.name} cannot use the provider {named!r}{hint}")
         return own, model.name
+
+    def _fallback_for(self, own: Provider | None) -> Provider | None:
+        fallback = providers()[name] if (name := self._profile.fallback_provider) else None
+        # OpenRouter names a model by its maker, so it has none under the name of a cloud or a server.
+        is_absent = own is not None and (own.name == name or (name == "openrouter" and not own.on_openrouter))
+        return None if is_absent else fallback
+
+    def _settings(self, provider: Provider, implied: Mapping[str, str]) -> dict[str, str]:
+        """Return each setting's value: from the job's variables, else from this process's, else the implied one."""
+        request, values = self._request, {}
+        for name, setting in provider.settings.items():
+            if hidden := [each for each in setting.variables if each in {*request.all_secrets, *request.secret_refs}]:
+                raise refusal(hidden[0], "is part of the pin, so give it in env and not as a secret")
+            found = [(each, place.get(each, "")) for place in (request.env, os.environ) for each in setting.variables]
+            found.append((setting.variables[0], implied.get(name, "")))
+            variable, values[name] = next(((each, text.strip()) for each, text in found if text.strip()), ("", ""))
+            if variable and not re.fullmatch(setting.pattern, values[name]):
+                raise refusal(variable, f"must be a valid {name.replace('_', ' ')}, such as {setting.example}")
+        return values
 
     def _credential(self, provider: Provider) -> list[_Key]:
         """Return a key, or the parts of an AWS access key. What the job names comes before what is only there."""
@@ -211,12 +268,26 @@ class _CredentialPlanner:
         return None if provider.api_root(url) == provider.api_root(None) else url
 
     def _describe_missing_key(self, provider: Provider) -> str:
-        candidates = [provider, *([providers()[name]] if (name := self._profile.fallback_provider) else [])]
-        ways = [
-            way for each in candidates for way in (each.key_variables[0], " with ".join(each.signing_variables[:2]))
-        ]
+        ways = []
+        for each in filter(None, [provider, self._fallback_for(provider)]):
+            ways += [*each.key_variables[: None if each.token_url else 1], " with ".join(each.signing_variables[:2])]
         names = " or ".join(dict.fromkeys(filter(None, ways)))
         return f"there is no key for {provider.name}: give {names} as a secret, or set it where the daemon runs"
+
+
+def _is_key_file(provider: Provider, parts: list[_Key]) -> bool:
+    if not provider.token_url or not parts or not parts[0].value.strip():
+        return False
+    return parts[0].variable in provider.key_file_variables or looks_like_key_file(parts[0].value)
+
+
+def _require_project(provider: Provider, model: str, base_url: str | None, parts: list[_Key]) -> None:
+    if "project" not in provider.settings or provider.setting("project") or "/projects/" in (base_url or ""):
+        return
+    # Google's express mode serves Gemini for an API key alone.
+    if not (model.startswith("gemini") and all(part.variable.endswith("_API_KEY") for part in parts)):
+        variable = provider.settings["project"].variables[0]
+        raise refusal(variable, f"{provider.name} needs a project: give it in env, as with --ae {variable}=my-project")
 
 
 def _access_key(provider: Provider, found: dict[str, _Key]) -> list[_Key]:

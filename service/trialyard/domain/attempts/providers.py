@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from trialyard.domain.faults import Fault, FaultKind, Limit
 from trialyard.domain.values import Text, Value
+from trialyard.egress.commands import Api
 
 # Nothing that an agent can ask is answered with these once the key is good and paid up.
 _ABOUT_THE_KEY = (401, 402)
@@ -31,29 +32,85 @@ def _base_url(url: str) -> str:
 BaseUrl = Annotated[Text, Field(max_length=2048), AfterValidator(_base_url)]
 
 
+class ProviderSetting(Value):
+    """Something that a provider needs besides a key and a URL, such as a project. It is no secret."""
+
+    variables: list[str]
+    pattern: str
+    example: str
+    value: str = ""
+
+
 class Provider(Value):
     """A model provider's API and credentials. config/providers.toml describes the fields."""
 
     name: str
-    api: Literal["standard", "gemini", "bedrock"] = "standard"
+    api: Api = "standard"
     key_variables: list[str]
+    key_file_variables: list[str] = Field(default_factory=list)
+    token_url: str = ""
+    needs_key: bool = False
+    always_withheld: bool = False
     signing_variables: list[str] = Field(default_factory=list)
     model_prefixes: list[str] = Field(default_factory=list)
+    agent_prefixes: dict[str, str] = Field(default_factory=dict)
+    sent_as: list[str] = Field(default_factory=list)
     on_openrouter: str | None = None
     priced_as: str | None = None
     base_url: str | None = None
-    """None only in a job from before its provider was relayed. `catalog.with_relay` fills it in."""
+    """Empty if it has none. None only in a job from before its provider was relayed: see `catalog.with_relay`."""
+    base_url_by_location: dict[str, str] = Field(default_factory=dict)
+    base_url_example: str = "http://host.docker.internal:8000/v1"
     base_url_variables: list[str] = Field(default_factory=list)
     api_path: str = "/v1"
     base_url_has_path: bool = True
-    key_header: Literal["authorization", "x-api-key", "x-goog-api-key"] = "authorization"
+    key_header: Literal["authorization", "x-api-key", "api-key", "x-goog-api-key"] = "authorization"
+    always_streams_usage: bool = False
     region: str = ""
     region_variables: list[str] = Field(default_factory=list)
+    settings: dict[str, ProviderSetting] = Field(default_factory=dict)
     env: dict[str, str] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _point_variables_at_relay(cls, table: Any) -> Any:
+        if not isinstance(table, dict) or table.get("api") != "compatible":
+            return table
+        urls = {name: "{url}" if name.endswith("_HOST") else "{url}/v1" for name in table["base_url_variables"]}
+        return table | {"env": dict.fromkeys(table["key_variables"], "{token}") | urls | table.get("env", {})}
 
     @property
     def credential_variables(self) -> list[str]:
         return [*self.key_variables, *self.signing_variables]
+
+    def setting(self, name: str) -> str:
+        return self.settings[name].value if name in self.settings else ""
+
+    def with_settings(self, values: Mapping[str, str]) -> Self:
+        """Return the provider with these in place of its defaults. A variable whose setting is empty is left out."""
+        settings = {
+            name: each.model_copy(update={"value": values.get(name) or each.value})
+            for name, each in self.settings.items()
+        }
+        known = {f"{{{name}}}": each.value for name, each in settings.items()}
+        env = {name: value for name, text in self.env.items() if (value := known.get(text, text))}
+        return self.model_copy(update={"settings": settings, "env": env})
+
+    def name_for_agents(self, model: str) -> str | None:
+        """Return `provider/name` as an agent is told it, or None if the provider serves no such model."""
+        if not self.agent_prefixes:
+            return f"{self.name}/{model}"
+        prefix = next((each for start, each in self.agent_prefixes.items() if model.startswith(start)), None)
+        return prefix and f"{prefix}/{self._at_its_maker(model)}"
+
+    def aliases(self, model: str) -> list[str]:
+        """Return the other names under which clients call a model."""
+        names = [self._at_its_maker(model), *(prefix + model.removeprefix("models/") for prefix in self.sent_as)]
+        return [name for name in names if name != model]
+
+    def _at_its_maker(self, model: str) -> str:
+        # Clients know a model's context size and its options only by this name.
+        return model.removesuffix("@default").replace("@", "-") if self.api == "vertex" else model
 
     def in_region_of(self, env: Mapping[str, str], model: str) -> Self:
         """Return the provider in the region that a job's variables name, or else its model's ARN."""
@@ -73,9 +130,24 @@ class Provider(Value):
 
     def api_root(self, base_url: str | None) -> str:
         """Return what comes before /messages or /chat/completions."""
+        if self.api == "vertex":
+            return self._vertex_root(base_url)
         url = base_url or (self.base_url or "").replace("{region}", self.region)
+        if self.api == "azure":
+            # Azure's portal shows a resource's URL with any of these endings.
+            url = re.sub(r"(?<!/)/openai(/v1|/deployments/.*)?$", "", url)
         whole = url.endswith(self.api_path) or (self.base_url_has_path and urlsplit(url).path)
         return url if whole else url + self.api_path
+
+    def _vertex_root(self, base_url: str | None) -> str:
+        location, project = self.setting("location"), self.setting("project")
+        own = self.base_url_by_location.get(location) or (self.base_url or "").replace("{location}", location)
+        url = base_url or own
+        if "/projects/" in url:
+            return url
+        versioned = url if url.endswith(("/v1", "/v1beta1")) else url + self.api_path
+        # An API key of the express mode belongs to no project.
+        return f"{versioned}/projects/{project}/locations/{location}" if project else versioned
 
 
 class ModelPrices(Value):

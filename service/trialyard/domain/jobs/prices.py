@@ -1,5 +1,6 @@
 """What a model's tokens and searches cost: by the job's own prices, else by genai-prices."""
 
+import re
 from decimal import Decimal
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -19,6 +20,11 @@ _SERVICE_TIERS = {"google": {"flex": 0.5, "priority": 1.8}, "aws": {"flex": 0.5,
 # USD for a thousand, where genai-prices has none for a model: what Anthropic and OpenAI charge, or Google.
 _SEARCHES = {"web_searches": 10.0, "storage_searches": 2.5}
 _GOOGLES_SEARCHES = {"web_searches": 14.0}
+# Through these, MAKER/NAME costs what its maker asks. A server that runs open models has prices of its own.
+_GATEWAYS = ("anthropic", "openai", "openrouter", "google", "aws", "litellm", "vercel_ai_gateway")
+# Vertex AI charges more outside its global location, except for older models.
+_REGIONAL_PREMIUM = 1.1
+_WITHOUT_PREMIUM = re.compile(r"gemini-[12]\.|claude-3|claude-\w+-4(-1)?(@|-2|$)")
 
 
 class Prices:
@@ -28,15 +34,24 @@ class Prices:
         self._name = model.name if model else ""
         self._provider = setup.provider and (setup.provider.priced_as or setup.provider.name)
         self._given = setup.prices
+        self._aliases = setup.provider.aliases(self._name) if setup.provider else []
+        self._is_regional = bool(setup.provider and setup.provider.setting("location") not in ("", "global"))
 
     def rates(self, name: str | None = None, mode: str = "") -> list[Rates]:
         """Return a model's price tiers, by default the job's model's. The list is empty if the price is unknown."""
-        rates = _listed(name or self._name, self._provider, mode) if self._provider else []
+        names = [name] if name and name != self._name else [self._name, *self._aliases]
+        rates = next(filter(None, (self._list_rates(each, mode) for each in names)), [])
         usual = _GOOGLES_SEARCHES if self._provider == "google" else _SEARCHES
         searches = usual | (rates[0]["searches"] if rates else {})
         if (given := self._given) and name in (None, self._name):
             rates = [_rates(0, given.input, given.cached, given.cache_write, given.output, {})]
         return [tier | {"searches": searches} for tier in rates]
+
+    def _list_rates(self, name: str, mode: str) -> list[Rates]:
+        if not self._provider:
+            return []
+        premium = _REGIONAL_PREMIUM if self._is_regional and not _WITHOUT_PREMIUM.match(name) else 1
+        return _listed(name, self._provider, mode, by_maker=self._provider in _GATEWAYS, premium=premium)
 
     def rates_by_mode(self) -> dict[str, list[Rates]]:
         """Return the model's rates for each mode, such as a service tier, in which they are not the usual ones."""
@@ -73,7 +88,7 @@ def _rates(
 
 
 @lru_cache(maxsize=1024)
-def _listed(name: str, provider: str, mode: str) -> list[Rates]:
+def _listed(name: str, provider: str, mode: str, *, by_maker: bool = True, premium: float = 1) -> list[Rates]:
     # Imported late: it takes longer to load than the rest of a worker.
     from genai_prices import Usage, calc_price
 
@@ -81,7 +96,7 @@ def _listed(name: str, provider: str, mode: str) -> list[Rates]:
     key, _, value = mode.partition("=")
     times = _SERVICE_TIERS.get(provider, {}).get(value, 1)
     context = {key: value} if mode and times == 1 else None
-    for reference, listed_by in ((name, provider), *([(bare, maker)] if bare else [])):
+    for reference, listed_by in ((name, provider), *([(bare, maker)] if bare and by_maker else [])):
         try:
             found = calc_price(Usage(input_tokens=1), reference[:200], provider_id=listed_by, price_context=context)
         except (LookupError, ValueError):
@@ -90,7 +105,8 @@ def _listed(name: str, provider: str, mode: str) -> list[Rates]:
         listed = {key: price for key, price in prices.items() if key.endswith("_mtok")}
         searches = {kind: _at(prices[key], 0) for kind in _SEARCHES if (key := f"{kind}_kcount") in prices}
         starts = sorted({0} | {tier.start for price in listed.values() for tier in getattr(price, "tiers", ())})
-        tiers = [_tier(start, {key: _at(price, start) * times for key, price in listed.items()}) for start in starts]
+        factor = times * premium
+        tiers = [_tier(start, {key: _at(price, start) * factor for key, price in listed.items()}) for start in starts]
         return [tier | {"searches": searches} for tier in tiers]
     return []
 

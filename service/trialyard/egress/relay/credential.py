@@ -2,28 +2,51 @@
 
 import hashlib
 import hmac
+import re
 import time
 from urllib.parse import SplitResult, quote
 
 from ..commands import ModelConfig
-from ..connections import Headers
+from ..connections import Dialer, Headers
+from .documents import parse_object
+from .google_tokens import GoogleTokens
 from .routing import ModelRequest
 
 _MIN_LENGTH = 6
 _ALGORITHM = "AWS4-HMAC-SHA256"
 
 
-class Credential:
-    """A provider's API key, or an AWS access key."""
+def secret_parts(key: str) -> list[str]:
+    """Return the pieces of a model's key that must be found nowhere, as they are spelled where the key came from."""
+    key_file = parse_object(key)
+    # The first line of a private key in PEM is much the same in all of them.
+    lines = re.findall(r".{16,64}", str(key_file.get("private_key", "")))[1:]
+    others = [str(key_file[name]) for name in ("client_secret", "refresh_token") if name in key_file]
+    return lines + others or key.splitlines()
 
-    def __init__(self, model: ModelConfig) -> None:
+
+class Credential:
+    """A provider's API key or access token, an AWS access key, or a Google key file."""
+
+    def __init__(self, model: ModelConfig, dialer: Dialer) -> None:
         self._model = model
         self._parts = model["key"].splitlines()
-        # JSON may escape the slashes that AWS's secrets have.
-        spellings = {each.encode() for part in self._parts for each in (part, part.replace("/", "\\/"))}
-        self._masked = sorted((each for each in spellings if len(each) >= _MIN_LENGTH), key=len, reverse=True)
+        key_file, token_url = parse_object(model["key"]), model.get("token_url")
+        self._tokens = GoogleTokens(key_file, token_url, dialer) if key_file and token_url else None
+        self._masked: list[bytes] = []
+        self._add_masks(*secret_parts(model["key"]))
 
-    def headers(self, request: ModelRequest, url: SplitResult) -> Headers:
+    def _add_masks(self, *secrets: str) -> None:
+        # JSON may escape the slashes that AWS's secrets have.
+        spellings = {each.encode() for part in secrets for each in (part, part.replace("/", "\\/"))}
+        long_enough = {each for each in spellings if len(each) >= _MIN_LENGTH}
+        self._masked = sorted({*self._masked, *long_enough}, key=len, reverse=True)
+
+    async def headers(self, request: ModelRequest, url: SplitResult) -> Headers:
+        """Raises what `GoogleTokens.current` does."""
+        if self._tokens:
+            self._add_masks(token := await self._tokens.current())
+            return [(b"authorization", f"Bearer {token}".encode())]
         if len(self._parts) > 1:
             return sign(request.method, url, request.body, self._model["region"], *self._parts)
         # A provider's copy of OpenAI's API takes the key as OpenAI does.

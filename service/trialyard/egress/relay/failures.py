@@ -34,21 +34,24 @@ class FailureCause(StrEnum):
 
 # Matched with each code and type of an error. The first cause that matches holds.
 _CODES = {
-    FailureCause.REFUSAL: r"\w+_policy(_violation)?|refusal|content_filter|invalid_prompt|(\w+_)?image(_\w+)?",
+    FailureCause.REFUSAL: r"\w+_policy(_violation)?|refusal|content_filter|invalid_prompt|(\w+_)?image(_\w+)?"
+    r"|tool_use_failed|data_inspection_failed",
     FailureCause.LENGTH: r"context_length_exceeded|max_tokens_exceeded|string_too_long",
     FailureCause.LASTING_LIMIT: r"insufficient_quota|credit_balance_exhausted|billing_(hard_limit_reached|not_active)"
-    r"|(\w+_)?(spend|usage)_limit_(reached|exceeded)|usage_not_included"
-    r"|openrouter_(credits|key_limit|guardrail_budget|workspace_budget)|Generate\w*PerDay[\w-]*",
+    r"|(\w+_)?(spend|usage)_limit_(reached|exceeded)|usage_not_included|budget_exceeded|exceeded_current_quota_error"
+    r"|openrouter_(credits|key_limit|guardrail_budget|workspace_budget)|Generate\w*PerDay[\w-]*|BILLING_DISABLED",
     FailureCause.TEMPORARY_LIMIT: r"openrouter_in_flight_budget|rate_limit_(error|exceeded)|slow_down|flex_unavailable"
     r"|(Throttling|ServiceQuotaExceeded)Exception",
-    FailureCause.KEY: r"API_KEY_\w+|(AccessDenied|UnrecognizedClient|InvalidSignature|ExpiredToken)Exception",
+    FailureCause.KEY: r"API_KEY_\w+|(AccessDenied|UnrecognizedClient|InvalidSignature|ExpiredToken)Exception"
+    r"|IAM_PERMISSION_DENIED|SERVICE_DISABLED|CONSUMER_INVALID",
 }
 # How the messages begin of the errors that have no code of their own. These come before the codes.
 _MESSAGES = {
     FailureCause.REFUSAL: r"Output blocked by content filtering policy|Could not process image"
     r"|messages\.[\w.]+\.image\.|Unable to process input image|Model produced invalid sequence as part of ToolUse",
     FailureCause.LENGTH: r"prompt is too long|Could not finish the message because max_tokens"
-    r"|Input is too long for requested model|The input token count (\(\d+\) )?exceeds the maximum",
+    r"|Input is too long for requested model|The input token count (\(\d+\) )?exceeds the maximum"
+    r"|This model's maximum context length is",
     FailureCause.LASTING_LIMIT: r"Your credit balance is too low|You have reached your [\w ]*API usage limits"
     r"|Rate limit exceeded: free-models-per-day|Too many tokens per day|Your prepayment credits are depleted"
     r"|Your [\w ]+ has exceeded its (monthly )?spending cap",

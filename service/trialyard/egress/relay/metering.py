@@ -29,6 +29,8 @@ _US_ONLY = 1.1
 _BILLED_REFUSALS = {"bio", "frontier_llm", "reasoning_extraction"}
 _ATTEMPTS = ("message", "fallback_message")
 _INPUT_COUNTS = ("input_tokens", "prompt_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+# Where Moonshot, Together and DeepSeek count them.
+_CACHE_READS = ("cached_tokens", "prompt_cache_hit_tokens")
 _MAX_ITERATIONS = 200
 
 
@@ -64,7 +66,7 @@ class UsageMeter:
         if "inputTokens" in as_object(document.get("usage")):
             tier = as_object(document.get("serviceTier")).get("type") or self._usage.get("service_tier")
             self._usage |= _from_bedrock(document["usage"]) | {"service_tier": tier}
-        for parent in (document, *(as_object(document.get(key)) for key in ("message", "response", "delta"))):
+        for parent in (document, *(as_object(document.get(key)) for key in ("message", "response", "delta", "x_groq"))):
             stated = {"service_tier": parent.get("service_tier")} | as_object(parent.get("usage"))
             self._usage |= {key: value for key, value in stated.items() if value}
             self._searches |= _searches(parent)
@@ -179,7 +181,7 @@ def _from_gemini(usage: dict[str, Any]) -> dict[str, Any]:
         "completion_tokens": count(usage, "candidatesTokenCount") + count(usage, "thoughtsTokenCount"),
         "prompt_tokens_details": cached | by_modality("promptTokensDetails", without="cacheTokensDetails"),
         "completion_tokens_details": by_modality("candidatesTokensDetails"),
-        "service_tier": usage.get("serviceTier"),
+        "service_tier": usage.get("serviceTier") or str(usage.get("trafficType")).removeprefix("ON_DEMAND_").lower(),
     }
     return counts if counts["prompt_tokens"] else {}
 
@@ -220,7 +222,7 @@ def _tokens(usage: dict[str, Any]) -> dict[str, int]:
     }
     return {
         "input_tokens": whole,
-        "cached_tokens": read or count(details, "cached_tokens"),
+        "cached_tokens": read or count(details, "cached_tokens") or max(count(usage, key) for key in _CACHE_READS),
         "cache_write_tokens": written or count(details, "cache_write_tokens"),
         "output_tokens": max(count(usage, "completion_tokens") or count(usage, "output_tokens"), beyond_prompt),
     } | {name: number for name, number in special.items() if number}

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import json
 import math
 import time
 from contextlib import suppress
@@ -15,6 +16,7 @@ from ..connections import CONNECTION_ERRORS, Connection, Dialer, end_to_end
 from .accounting import CallStatsRecorder, SpendLimiter
 from .credential import Credential
 from .failures import CallFailure, FailureCause, retry_after
+from .google_tokens import TokenRefusedError
 from .metering import Charge, cost_at, total_cost, total_tokens
 from .responses import ModelCall, ResponseParser
 from .routing import ModelRequest, RefusedRequestError, names_of, offered_tokens, read_request
@@ -39,8 +41,8 @@ class ModelRelay:
 
     def __init__(self, model: ModelConfig, dialer: Dialer, events: EventLog) -> None:
         self._model = model
-        self._names = names_of(model["name"])
-        self._credential = Credential(model)
+        self._names = names_of(model)
+        self._credential = Credential(model, dialer)
         self._dialer = dialer
         self._events = events
         self._of_own_model, self._of_any_model = CallStatsRecorder(), CallStatsRecorder()
@@ -91,10 +93,10 @@ class ModelRelay:
         if self._finalizing is None:
             self._final_report, self._expires_at = self._report_so_far(), 0
             failure = self._stats.failure
-            answered, failed = self._last_answered, self._last_failed
+            answered, failed, api = self._last_answered, self._last_failed, self._model.get("api", "standard")
             is_in_doubt = self._stats.successes and failure and failure.is_ambiguous
             # In an API that has answered, or an agent could pick one that never does and so erase its score.
-            control = answered.as_control_call(failed) if is_in_doubt and answered and failed else None
+            control = answered.as_control_call(failed, api) if is_in_doubt and answered and failed else None
             self.spend_limiter.close()
             for timeout in self._running:
                 timeout.reschedule(asyncio.get_running_loop().time() + grace)
@@ -180,17 +182,19 @@ class ModelRelay:
         request, timeout = call.request, asyncio.timeout(budget)
         url = urlsplit(self._model["api_root"] + request.route)._replace(query=request.query)
         headers = [*request.headers, (b"accept-encoding", b"identity"), (b"content-length", b"%d" % len(request.body))]
-        headers += self._credential.headers(request, url)
         self._latest = call if self._stats in self._stats_of(request) else self._latest
         try:
             async with timeout:
                 self._running[timeout] = call
+                headers += await self._credential.headers(request, url)
                 with await self._dialer.request(url, request.method, headers) as provider:
                     await provider.send(h11.Data(request.body), h11.EndOfMessage())
                     response = await provider.response()
                     call.status, call.retry_after = response.status_code, retry_after(list(response.headers))
                     call.parser = ResponseParser(list(response.headers))
                     await (self._buffer_error if call.status >= 300 else self._pass_on)(provider, response, call)
+        except TokenRefusedError as refusal:
+            self._fail_without_token(call, refusal)
         except CONNECTION_ERRORS as error:
             call.abandoned, call.connection_error = timeout.expired(), str(error) or type(error).__name__
         finally:
@@ -198,6 +202,13 @@ class ModelRelay:
             self._idle.set()
             failure = self._record(call)
         return failure
+
+    def _fail_without_token(self, call: ModelCall, refusal: TokenRefusedError) -> None:
+        """End a call as if the provider itself had answered it with this error."""
+        body = json.dumps({"error": {"code": refusal.status, "message": self._scrub(str(refusal))}}).encode()
+        head = h11.Response(status_code=refusal.status, headers=[(b"content-type", b"application/json")])
+        call.status, call.buffered_error = refusal.status, (head, body)
+        self._on_chunk(call, body)
 
     async def _finish(self, client: Connection, call: ModelCall) -> None:
         """End the response. This comes after the call is recorded, so that the agent's next call finds it paid for."""

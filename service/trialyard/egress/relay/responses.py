@@ -1,4 +1,4 @@
-"""Parses a model's response as it streams past, in the Messages, Chat, Responses, Gemini or Bedrock API."""
+"""Parses a model's response as it streams past, in any of the APIs that are relayed."""
 
 import base64
 import re
@@ -133,9 +133,13 @@ class ResponseParser:
             stated = [
                 as_object(choice.get("message")).get(key) for choice in choices for key in ("content", "tool_calls")
             ]
+            stated += [choice.get("text") for choice in choices]
             self.ended |= any(stated) or bool(document.keys() & {"content", "output"})
             if isinstance(document.get("message"), str) and not (self.ended or document.get("error")):
                 self._add_error(document)
+            elif document.keys() == {"detail"}:
+                # As from a server that is built on FastAPI.
+                self._add_error({"message": document["detail"]})
         for parent in (response, document):
             if parent.get("error") or parent.get("type") in _ERROR_EVENTS or parent.get("status") == "failed":
                 self._add_error(parent)

@@ -12,15 +12,37 @@ import h11
 from ..commands import Api, ModelConfig
 from ..connections import Connection, Headers, end_to_end, header
 from .documents import MAX_DOCUMENT_BYTES, as_object, as_objects, parse_object
+from .vertex import ANTHROPIC_VERSION, COUNT_TOKENS, MODEL_NAME, to_vertex
 
 _GEMINI = r"/v1(?:beta|alpha)?"
 _GEMINI_MODEL = r"/(?:models|tunedModels)/(?P<model>\w[\w.-]*)"
 # An id, or an ARN with its colons and slashes.
 _BEDROCK_MODEL = r"/model/(?P<model>\w[\w.:/-]*)"
+# Whatever project and location a path names, the call goes to the job's.
+_VERTEX = r"(?:/v1|/v1beta1)?(?:/projects/[^/]*/locations/[^/]*)?"
+_VERTEX_MODEL = rf"/models/(?P<model>{MODEL_NAME})"
+_OPENAI_CALLS = r"/(?:chat/completions|completions|responses|responses/compact)"
+_STANDARD_METERED = [rf"POST (?:/api)?(?:/v1)?(/messages|{_OPENAI_CALLS})"]
+_STANDARD_FREE = [
+    r"POST (?:/api)?(?:/v1)?(/messages/count_tokens|/responses/input_tokens)",
+    r"GET (?:/api)?(?:/v1)?(/models(?:/\w[\w.:-]*)*)",
+]
 # The key would also open files, batches, caches and an account's settings, which no trial may spend on or read.
 # Each pattern matches a method and a decoded path. Its first group is what follows the provider's API root.
 _METERED: dict[Api, list[str]] = {
-    "standard": [r"POST (?:/api)?(?:/v1)?(/messages|/chat/completions|/responses|/responses/compact)"],
+    "standard": _STANDARD_METERED,
+    "compatible": _STANDARD_METERED,
+    "azure": [
+        r"POST /openai(/deployments/(?P<model>\w[\w.-]*)/(?:chat/completions|completions))",
+        r"POST /openai(/responses|/responses/compact)",
+        rf"POST (?:/openai)?(/v1{_OPENAI_CALLS})",
+    ],
+    "vertex": [
+        rf"POST {_GEMINI}({_VERTEX_MODEL}:(?:generateContent|streamGenerateContent))",
+        r"POST /v1(/messages)",
+        rf"POST {_VERTEX}(/publishers/google{_VERTEX_MODEL}:(?:generateContent|streamGenerateContent))",
+        rf"POST {_VERTEX}(/publishers/anthropic{_VERTEX_MODEL}:(?:rawPredict|streamRawPredict))",
+    ],
     "gemini": [
         rf"POST {_GEMINI}({_GEMINI_MODEL}:(?:generateContent|streamGenerateContent))",
         rf"POST {_GEMINI}(/openai/chat/completions)",
@@ -31,37 +53,52 @@ _METERED: dict[Api, list[str]] = {
     ],
 }
 _FREE: dict[Api, list[str]] = {
-    "standard": [
-        r"POST (?:/api)?(?:/v1)?(/messages/count_tokens|/responses/input_tokens)",
-        r"GET (?:/api)?(?:/v1)?(/models(?:/\w[\w.:-]*)*)",
+    "standard": _STANDARD_FREE,
+    "compatible": _STANDARD_FREE,
+    "azure": [r"GET /openai(/models)", r"GET (?:/openai)?(/v1/models(?:/\w[\w.-]*)?)"],
+    "vertex": [
+        rf"POST {_GEMINI}({_VERTEX_MODEL}:countTokens)",
+        r"POST /v1(/messages/count_tokens)",
+        rf"POST {_VERTEX}(/publishers/google{_VERTEX_MODEL}:countTokens)",
+        rf"POST {_VERTEX}({COUNT_TOKENS})",
     ],
     "gemini": [rf"POST {_GEMINI}({_GEMINI_MODEL}:countTokens)", rf"GET {_GEMINI}((?:/openai)?/models(?:/\w[\w.-]*)?)"],
     "bedrock": [rf"POST ({_BEDROCK_MODEL}/count-tokens)"],
 }
 # Google's other parameters can change the method, or take the usage out of the answer.
-_PARAMETERS = {"gemini": r"alt=sse|page(Size|Token)=.*", "bedrock": r"(?!)"}
+_PARAMETERS = {
+    "azure": r"api-version=.*",
+    "gemini": r"alt=sse|page(Size|Token)=.*",
+    "vertex": r"alt=sse",
+    "bedrock": r"(?!)",
+}
 # Credentials, the choice of who pays, and what would make the request another one than its path says.
 _NOT_SENT = re.compile(
     rb"host|authorization|(x-)?api-key|cookie|openai-(organization|project)|x-amzn-bedrock-projectidentifier"
     rb"|x-(amz|goog)-.*|x-(http-)?method(-override)?|accept-encoding|content-length|transfer-encoding"
 )
 # Agents take these off a model's name, and read them as options.
-_OPTIONS = re.compile(r"^(converse|invoke)/|(\[\w+\]|-(none|minimal|low|medium|high|xhigh))$")
+_OPTIONS = re.compile(
+    r"^(converse|invoke|responses|o_series|gpt5_series)/|(\[\w+\]|-(none|minimal|low|medium|high|xhigh))$"
+)
 # Tools that a provider bills by the container, the image or the query, with no price in genai-prices.
 _UNPRICED_TOOLS = re.compile(
     r"code_interpreter|container_(auto|reference)|image_generation|code_execution_\d+|google_?[mM]aps|nova_grounding"
+    r"|x_search|browser_search|builtin_function|(enterprise_?[wW]eb|(exa|parallel)_?[aA]i)_?[sS]earch"
 )
 _HELLO = [{"role": "user", "content": "Hi"}]
 _COMPACTION = b'"type":"compaction_trigger"'
 _WEB_TOOLS = re.compile(
-    r"(openrouter:)?web(_(search|fetch)\w*)?|mcp(_toolset)?|nova_grounding|google_?(search|maps)\w*|url_?context",
+    r"(openrouter:)?web(_(search|fetch)\w*)?|mcp(_toolset)?|nova_grounding|google_?(search|maps)\w*|url_?context"
+    r"|(x|live|browser)_search|builtin_function|(enterprise_?web|(exa|parallel)_?ai)_?search",
     re.IGNORECASE,
 )
-_WEB_MODELS = re.compile(r":online|search|sonar")
-_WEB_FIELDS = ("web_search_options", "mcp_servers")
+_WEB_MODELS = re.compile(r":online|search|sonar|compound")
+_WEB_FIELDS = ("web_search_options", "mcp_servers", "search_parameters", "enable_search")
 # The keys that lead to a message's attachments, and not to the arguments of the agent's own tools.
-_CONTENT_KEYS = ("messages", "contents", "content", "parts", "output")
-_TO_ATTACHMENTS = (*_CONTENT_KEYS, "source", "image_url", "file", "fileData", "file_data")
+_CONTENT_KEYS = ("messages", "contents", "content", "parts", "output", "functionResponse", "function_response")
+_SYSTEM_KEYS = ("systemInstruction", "system_instruction")
+_TO_ATTACHMENTS = (*_CONTENT_KEYS, *_SYSTEM_KEYS, "source", "image_url", "file", "fileData", "file_data")
 _ADDRESSES = ("url", "image_url", "file_url", "file_data", "fileUri", "file_uri")
 
 
@@ -86,12 +123,16 @@ class ModelRequest:
     """None if the request is free."""
     has_unpriced_tool: bool = False
 
-    def as_control_call(self, failed: "ModelRequest") -> "ModelRequest":
+    def as_control_call(self, failed: "ModelRequest", api: Api) -> "ModelRequest":
         """Return the smallest request to the same model in the same API, with nothing of the agent's in it."""
         route, payload = self.route.removesuffix("/compact"), dict[str, object](model=self.model)
         if route.endswith("enerateContent"):
             route = f"{route.rpartition(':')[0]}:generateContent"
-            payload = {"contents": [{"parts": [{"text": "Hi"}]}], "generationConfig": {"maxOutputTokens": 16}}
+            contents = [{"role": "user", "parts": [{"text": "Hi"}]}]
+            payload = {"contents": contents, "generationConfig": {"maxOutputTokens": 16}}
+        elif route.endswith("awPredict"):
+            route = f"{route.rpartition(':')[0]}:rawPredict"
+            payload = {**ANTHROPIC_VERSION, "messages": _HELLO, "max_tokens": 1}
         elif route.startswith("/model/") and (version := parse_object(self.body).get("anthropic_version")):
             payload = {"anthropic_version": version, "messages": _HELLO, "max_tokens": 1}
         elif route.startswith("/model/"):
@@ -104,25 +145,35 @@ class ModelRequest:
         elif route.endswith("/messages"):
             payload |= {"messages": _HELLO, "max_tokens": 1}
         elif route.endswith("/chat/completions"):
-            payload |= {"messages": _HELLO, "max_completion_tokens": 16}
+            payload |= {"messages": _HELLO, self._name_of_output_limit(api): 16}
+        elif route.endswith("/completions"):
+            payload |= {"prompt": "Hi", "max_tokens": 16}
         elif _COMPACTION in failed.body:
             # A compatible server may answer every call but those that ask it to compact.
             payload |= {"input": [*_HELLO, {"type": "compaction_trigger"}], "store": False}
         else:
             payload |= {"input": _HELLO, "max_output_tokens": 16, "store": False}
         headers = [pair for pair in self.headers if pair[0] == b"anthropic-version"]
-        body = json.dumps(payload).encode()
-        return ModelRequest(b"POST", route, "", [*headers, (b"content-type", b"application/json")], body, self.model)
+        headers.append((b"content-type", b"application/json"))
+        query = self.query if api == "azure" else ""
+        return ModelRequest(b"POST", route, query, headers, json.dumps(payload).encode(), self.model)
+
+    def _name_of_output_limit(self, api: Api) -> str:
+        """Some of OpenAI's models refuse Chat's older name for it, and some other servers the newer one."""
+        # Azure's versions are dates, or else newer than all of these.
+        is_older = api == "compatible" or (api == "azure" and "api-version=2" < self.query < "api-version=2024-09")
+        accepted = [name for name in ("max_completion_tokens", "max_tokens") if parse_object(self.body).get(name)]
+        return accepted[0] if accepted else "max_tokens" if is_older else "max_completion_tokens"
 
 
-def names_of(model: str) -> set[str]:
+def names_of(config: ModelConfig) -> set[str]:
     """Return the names by which an agent may call the job's model."""
-    return {model, _OPTIONS.sub("", model)}
+    return {config["name"], _OPTIONS.sub("", config["name"]), *config.get("aliases", [])}
 
 
 def offered_tokens(head: h11.Request, url: SplitResult) -> list[str]:
     """Return what the request has in each place where a client puts its key, or its AWS access key's id."""
-    values = [header(head.headers, name) for name in (b"authorization", b"x-api-key", b"x-goog-api-key")]
+    values = [header(head.headers, name) for name in (b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key")]
     in_query = [value for name, value in parse_qsl(url.query) if name == "key"]
     return [*(value.split(" ")[-1] for value in values), *re.findall(r"Credential=([^/]*)", values[0]), *in_query]
 
@@ -131,12 +182,13 @@ async def read_request(
     client: Connection, head: h11.Request, url: SplitResult, config: ModelConfig, *, limited: bool
 ) -> ModelRequest:
     """Read and check a request, or raise RefusedRequestError. If `limited`, only the job's model may be called."""
-    api, names = config.get("api", "standard"), names_of(config["name"])
+    api, names = config.get("api", "standard"), names_of(config)
     body, query = await _read_body(client), _query(url.query, api)
     headers = [pair for pair in end_to_end(head.headers) if not _NOT_SENT.fullmatch(pair[0])]
     line = f"{head.method.decode()} {unquote(url.path)}"
     if free := _route(_FREE[api], line):
-        return ModelRequest(head.method, free[0], query, headers, body)
+        route, body = _as_sent(free[0], parse_object(body), config) if api == "vertex" else (free[0], body)
+        return ModelRequest(head.method, route, query, headers, body)
     if not (metered := _route(_METERED[api], line)):
         raise RefusedRequestError(404, "only calls to a model are relayed")
     (route, in_path), document = metered, parse_object(body)
@@ -158,11 +210,30 @@ async def read_request(
     if limited and unpriced:
         why = f"the tool {unpriced[:100]} cannot be used: its price is not known"
         raise RefusedRequestError(400, f"under a spend limit {why}")
-    if route.endswith("/chat/completions") and document.get("stream"):
-        document["stream_options"] = as_object(document.get("stream_options")) | {"include_usage": True}
-    # Written anew, so that the provider cannot read a repeated key otherwise than this did.
-    body = json.dumps(document, separators=(",", ":")).encode()
+    route, body = _as_sent(route, document, config)
     return ModelRequest(head.method, route, query, headers, body, model, unpriced is not None)
+
+
+def _as_sent(route: str, document: dict[str, Any], config: ModelConfig) -> tuple[str, bytes]:
+    """Return the route and the body that the provider gets, or raise RefusedRequestError."""
+    if source := _account_data(document, config.get("api", "standard")):
+        raise RefusedRequestError(400, f"the provider may not read the account's own data, as by {source[:100]}")
+    if route.endswith("/completions") and document.get("stream") and not config.get("always_streams_usage"):
+        document["stream_options"] = as_object(document.get("stream_options")) | {"include_usage": True}
+    if config.get("api") == "vertex":
+        try:
+            route, document = to_vertex(route, document, config)
+        except ValueError as error:
+            raise RefusedRequestError(400, str(error)) from None
+    # Written anew, so that the provider cannot read a repeated key otherwise than this did.
+    return route, json.dumps(document, separators=(",", ":")).encode()
+
+
+def _account_data(document: dict[str, Any], api: Api) -> str | None:
+    """Return what in a request would make a cloud read a bucket or an index with the credential's rights."""
+    if api == "vertex":
+        return "retrieval" if "retrieval" in _tools_in(document) else _address_in([document], ("gs:",))
+    return "data_sources" if api == "azure" and document.get("data_sources") else None
 
 
 def _route(patterns: list[str], line: str) -> tuple[str, str | None] | None:
@@ -170,7 +241,7 @@ def _route(patterns: list[str], line: str) -> tuple[str, str | None] | None:
     for found in filter(None, (re.fullmatch(pattern, line, re.ASCII) for pattern in patterns)):
         if (model := found.groupdict().get("model")) is None:
             return found[1], None
-        return line[found.start(1) : found.start("model")] + quote(model, safe="") + line[found.end("model") :], model
+        return line[found.start(1) : found.start("model")] + quote(model, safe="@") + line[found.end("model") :], model
     return None
 
 
@@ -217,18 +288,18 @@ def _web_access(document: dict[str, Any], tools: Iterable[str], other_models: It
     found = [
         *filter(_WEB_TOOLS.fullmatch, (*tools, *plugins)),
         *filter(_WEB_MODELS.search, other_models),
-        *(field for field in _WEB_FIELDS if document.get(field) not in (None, [])),
+        *(field for field in _WEB_FIELDS if document.get(field) not in (None, False, [])),
     ]
-    return found[0] if found else _address_in([document, *as_objects(document.get("input"))])
+    return found[0] if found else _address_in([document, *as_objects(document.get("input"))], ("http:", "https:"))
 
 
-def _address_in(pending: list[Any]) -> str | None:
+def _address_in(pending: list[Any], schemes: tuple[str, ...]) -> str | None:
     while pending:
         if isinstance(item := pending.pop(), list):
             pending += item
         elif isinstance(item, dict):
             for value in map(item.get, _ADDRESSES):
-                if isinstance(value, str) and value.lstrip().lower().startswith(("http:", "https:")):
+                if isinstance(value, str) and value.lstrip().lower().startswith(schemes):
                     return value
             pending += filter(None, map(item.get, _TO_ATTACHMENTS))
     return None

@@ -15,6 +15,7 @@ from trialyard.domain.attempts.isolation import MAX_PROBE_BUDGET
 from trialyard.domain.jobs.option_files import OptionFile
 from trialyard.domain.jobs.profiles import Role
 from trialyard.domain.tasks.mcp import McpServer, merge
+from trialyard.egress.relay.credential import secret_parts
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.runner.plan.environment import EnvironmentPlan
 from trialyard.runner.plan.network import NetworkPlan
@@ -96,7 +97,7 @@ class AgentPlan:
 
     def can_read_key(self) -> bool:
         """Return whether the agent is handed the model's real key, as it is if the task itself asks for it."""
-        parts = self._spec.model_key.splitlines()
+        parts = secret_parts(self._spec.model_key)
         handed = [*self.env().values(), *self._environment.resolve(self._spec.task.environment.env).values()]
         handed += [server.model_dump_json() for server in self.launch.servers()]
         return any(part in text for part in parts for text in handed)
@@ -104,7 +105,7 @@ class AgentPlan:
 
 def hidden_credentials(spec: AttemptSpec, config: RunnerConfig) -> list[str]:
     """Return what no agent should be able to find."""
-    key = spec.model_key.splitlines()
+    key = secret_parts(spec.model_key)
     workers = [value for value in config.credentials if value not in spec.secrets.values()]
     return [each for each in (*workers, *config.outbound.passwords, *key) if len(each) >= _MIN_CREDENTIAL]
 
@@ -133,7 +134,8 @@ class AgentLaunch:
         own = self._own_variables(paths, public)
         if provider is None:
             return self._profile.env | given | own
-        withheld = {_SUBSCRIPTION, *(name for each in providers().values() for name in each.key_variables)}
+        guarded = [provider, *(each for each in providers().values() if each.always_withheld)]
+        withheld = {_SUBSCRIPTION, *(name for each in guarded for name in each.key_variables)}
         # An AWS access key that does not sign the model's calls is there for the task.
         withheld |= set(provider.signing_variables if "\n" in self._spec.model_key else ())
         given = {name: value for name, value in given.items() if name not in withheld}
@@ -144,6 +146,7 @@ class AgentLaunch:
 
     def _own_variables(self, paths: AgentPaths, public: bool) -> dict[str, str]:
         model, options = self._pin.model, self._pin.agent.options
+        called = model and (self._provider.name_for_agents(model.name) if self._provider else str(model))
         variables = {
             "RUN": paths.run,
             "LOGS": paths.logs,
@@ -152,7 +155,7 @@ class AgentLaunch:
             "AGENT_DIR": self._profile.install.has_files and AGENT_FOLDER,
             "MCP": self._servers and f"{paths.run}/mcp",
             "SKILLS": (self._pin.skills or self.task_skills) and f"{paths.run}/skills",
-            **({"MODEL": str(model), "MODEL_NAME": model.name, "PROVIDER": model.provider} if model else {}),
+            **({"MODEL": called, "MODEL_NAME": model.name, "PROVIDER": model.provider} if model else {}),
         }
         # A Python agent gets its options as keywords.
         for name, value in () if self._profile.import_path else options.items():

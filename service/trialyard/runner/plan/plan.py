@@ -10,6 +10,7 @@ from trialyard.domain.jobs.sizes import DRIVER_MEMORY_MB
 from trialyard.domain.redaction.redactor import Redactor
 from trialyard.domain.tasks.task import Environment, Task
 from trialyard.domain.tasks.variables import is_secret
+from trialyard.egress.relay.credential import secret_parts
 from trialyard.formats.harbor import pre_artifacts
 from trialyard.runner.plan.agent import AgentPlan
 from trialyard.runner.plan.commands import CommandPlan, FilePlan
@@ -27,7 +28,8 @@ def redactor_for(spec: AttemptSpec, config: RunnerConfig) -> Redactor:
     if spec.setup.profile.on_host:
         passed += [value for name, value in config.host.env.items() if is_secret(name, value)]
     token = [spec.token] if spec.setup.provider else []
-    return Redactor([*spec.secrets.values(), spec.model_key, *passed, *config.outbound.passwords], own=token)
+    key = secret_parts(spec.model_key)
+    return Redactor([*spec.secrets.values(), *key, *passed, *config.outbound.passwords], own=token)
 
 
 class Plan:
