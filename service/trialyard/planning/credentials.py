@@ -159,17 +159,7 @@ class _CredentialPlanner:
                 raise refusal(variable, f"must be the name of a region, such as {provider.region}")
         provider = provider.in_region_of(self._request.env, name)
         parts, base_url = self._credential(provider), self._base_url(provider)
-        if base_url is None and not provider.base_url:
-            raise refusal(
-                "base_url",
-                f"{provider.name} has no default one. Give base_url (--base-url), such as {provider.base_url_example}, "
-                f"or set {provider.base_url_variables[0]} where the daemon runs",
-            )
-        if not parts and (base_url is None or provider.needs_key):
-            raise refusal("model", self._describe_missing_key(provider))
-        if provider.name_for_agents(name) is None:
-            starts = " or ".join(provider.agent_prefixes)
-            raise refusal("model", f"{provider.name} is relayed only for models whose names start with {starts}")
+        self._require_reachable(provider, name, base_url, has_key=bool(parts))
         key_file = read_google_key(parts[0].value, parts[0].variable) if _is_key_file(provider, parts) else None
         implied = {"project": key_file.project} if key_file else {}
         if (base_url or "").endswith("/openai/v1"):
@@ -221,6 +211,19 @@ class _CredentialPlanner:
             hint = choices + compatible * ("openai" in profile.providers and not choices.endswith("?"))
             raise refusal("model", f"{profile.name} cannot use the provider {named!r}{hint}")
         return own, model.name
+
+    def _require_reachable(self, provider: Provider, name: str, base_url: str | None, *, has_key: bool) -> None:
+        if base_url is None and not provider.base_url:
+            raise refusal(
+                "base_url",
+                f"{provider.name} has no default one. Give base_url (--base-url), such as {provider.base_url_example}, "
+                f"or set {provider.base_url_variables[0]} where the daemon runs",
+            )
+        if not has_key and (base_url is None or provider.needs_key):
+            raise refusal("model", self._describe_missing_key(provider))
+        if provider.name_for_agents(name) is None:
+            starts = " or ".join(provider.agent_prefixes)
+            raise refusal("model", f"{provider.name} is relayed only for models whose names start with {starts}")
 
     def _fallback_for(self, own: Provider | None) -> Provider | None:
         fallback = providers()[name] if (name := self._profile.fallback_provider) else None
