@@ -8,6 +8,7 @@ import inspect
 import json
 import os
 import re
+import sys
 import tomllib
 from contextlib import redirect_stdout, suppress
 from importlib.metadata import requires
@@ -18,6 +19,8 @@ from harbor.agents.agent_auth_resolution import PROVIDERS, provider_aliases
 from harbor.agents.factory import AgentFactory
 from harbor.agents.installed.base import BaseInstalledAgent
 from pydantic import AliasChoices
+
+PROJECT = Path(__file__).parents[2]
 
 RELAY, TOKEN = "http://relay.invalid", "token"
 
@@ -99,7 +102,7 @@ def describe_options(agent):
 
 def reaches_relay(agent, name, provider, options):
     """Whether an installed agent, given a provider's variables, takes the relay and speaks an API of that provider."""
-    env = {key: re.sub(r"\{\w+\}", TOKEN, text.replace("{url}", RELAY)) for key, text in provider["env"].items()}
+    env = {key: re.sub(r"\{\w+\}", TOKEN, text.replace("{url}", RELAY)) for key, text in provider.env.items()}
 
     def look_up(*names):
         return next(((each, env[each]) for each in names if each in env), None)
@@ -122,12 +125,13 @@ def describe(name, path, providers):
     )
     usable = []
     for each, provider in providers.items() if capabilities.base_url else ():
+        told = {*provider.agent_prefixes.values()} or {each}
         # A class that calls the model itself does so through LiteLLM, which reads each provider's variables.
-        if not installed or reaches_relay(agent, each, provider, {}):
+        if not installed or any(reaches_relay(agent, prefix, provider, {}) for prefix in told):
             usable.append(each)
-        elif API_OPTION in options and provider.get("api", "standard") == "standard":
+        elif API_OPTION in options and provider.api in ("standard", "compatible"):
             api = API_NAMES.get(each, OTHER_API_NAME)
-            if reaches_relay(agent, each, provider, {API_OPTION: api}):
+            if any(reaches_relay(agent, prefix, provider, {API_OPTION: api}) for prefix in told):
                 usable.append(each)
                 options[API_OPTION].setdefault("by_provider", {})[each] = api
     extras = [f"; extra == '{extra}'" for extra in EXTRAS if name.value.startswith(extra)]
@@ -151,11 +155,20 @@ def render(value, depth=0):
     return "{\n" + ",\n".join(lines) + f"\n{'  ' * depth}}}"
 
 
+def read_providers():
+    # Trialyard is not installed beside Harbor, but this module needs only pydantic.
+    sys.path.append(str(PROJECT / "service"))
+    from trialyard.domain.attempts.providers import Provider
+
+    tables = tomllib.loads((PROJECT / "config/providers.toml").read_text())
+    return {name: Provider(name=name, **table) for name, table in tables.items()}
+
+
 def main():
     os.environ.clear()
     # Or LiteLLM would download its table of models when it is imported.
     os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
-    providers = tomllib.loads((Path(__file__).parents[2] / "config/providers.toml").read_text())
+    providers = read_providers()
     # LiteLLM prints advice about models that it does not know.
     with redirect_stdout(StringIO()):
         agents = {name.value: describe(name, path, providers) for name, path in sorted(AgentFactory._AGENT_MAP.items())}

@@ -272,3 +272,36 @@ def test_codex_is_graded_when_its_first_call_is_refused(llm_daemon):
     made = task(passes_if="false", files={"instruction.md": f"ANSWER: {json.dumps({'events': [failed]})}\n"})
     trial = run_once(llm_daemon, "codex", "openai/gpt-5.1", made)
     assert (verdict(trial), trial["attempts"][0]["usage"]["calls"]) == ((0, None), 1)
+
+
+@pytest.mark.release_only
+@pytest.mark.parametrize(
+    ("agent", "model", "path"),
+    [
+        ("mini-swe-agent", "azure/gpt-4.1", "/openai/deployments/gpt-4.1/chat/completions?api-version=2024-10-21"),
+        ("mini-swe-agent", "vertex_ai/gemini-2.5-pro", "/google/models/gemini-2.5-pro:generateContent"),
+        ("mini-swe-agent", "vertex_ai/claude-sonnet-4-5@20250929", "/claude-sonnet-4-5@20250929:rawPredict"),
+        ("claude-code", "vertex_ai/claude-sonnet-4-5@20250929", "/claude-sonnet-4-5@20250929:streamRawPredict"),
+        ("codex", "azure/gpt-5.1", "/openai/v1/responses"),
+    ],
+)
+def test_a_real_agent_calls_a_cloud_under_a_spend_limit(llm_daemon, models, agent, model, path):
+    tool(f"agents/{agent}")
+    mark = f"For {agent} on {model}."
+    made = task(
+        passes_if="test -e done",
+        environment='network_mode = "no-network"',
+        files={"instruction.md": f"{mark}\nRUN: touch done\n"},
+    )
+    request = {
+        "secrets": {"AZURE_API_KEY" if model.startswith("azure") else "VERTEXAI_ACCESS_TOKEN": KEY},
+        "env": {"AZURE_API_VERSION": "2024-10-21", "VERTEXAI_PROJECT": "ours"},
+        "base_url": models.url,
+        "max_trial_cost_usd": 1,
+    }
+    job = llm_daemon.finish(llm_daemon.submit({"only": made}, agent=agent, model=model, **request), WAITS)
+    (trial,) = llm_daemon.trials(job)
+    assert verdict(trial) == (1, None), llm_daemon.log(trial)[-3000:]
+    (attempt,) = trial["attempts"]
+    assert (attempt["usage"]["cost_usd"] > 0, attempt["key_exposed"]) == (True, False)
+    assert models.seen(mark)[-1]["path"].endswith(path)
