@@ -111,6 +111,8 @@ def reaches_relay(agent, name, provider, options):
         found = agent.resolve_model_connection_for_execution(f"{name}/model", look_up, explicit_env={}, kwargs=options)
         known = PROVIDERS.get(provider_aliases().get(name, name))
         apis = {*(known.base_urls if known else ())} or {"openai_chat_completions", "openai_responses"}
+        # Such a service has its copy of Messages under another URL than the one that is relayed.
+        apis = {api for api in apis if provider.api != "compatible" or api != "anthropic_messages"}
         is_relayed = (found.resolved_base_url or "").startswith(RELAY) and found.api_key == TOKEN
         return is_relayed and found.model_api_format in (None, *apis)
     return False

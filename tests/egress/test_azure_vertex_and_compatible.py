@@ -124,9 +124,12 @@ async def test_claude_on_vertex_is_called_by_its_makers_name_or_by_anthropics_cl
         place = {"project_id": "theirs", "region": "us-east5", "base_url": f"{agent.proxy.url}/v1"}
         async with anthropic.AsyncAnthropicVertex(access_token=TOKEN, http_client=http, **place) as client:
             await client.messages.create(model=name, max_tokens=9, messages=ASK["messages"])
-        await agent.post(model="claude-sonnet-4-5-20250929", max_tokens=9)
-        theirs, ours = ((each["path"], json.loads(each["body"])) for each in agent.server.seen)
-        assert (ours, (await agent.standing())["spent_usd"]) == (theirs, 2)
+        asked = ASK | {"model": "claude-sonnet-4-5-20250929", "max_tokens": 9}
+        for version in (json.loads(agent.server.seen[0]["body"])["anthropic_version"], "2023-06-01"):
+            await agent.http.post("/v1/messages", json=asked, headers={"anthropic-version": version})
+        theirs, ours, older = ((each["path"], json.loads(each["body"])) for each in agent.server.seen)
+        assert (ours, older[1]["anthropic_version"]) == (theirs, "vertex-2023-10-16")
+        assert (await agent.standing())["spent_usd"] == 3
 
 
 def with_key_file(key_file, google):

@@ -9,7 +9,6 @@ from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from trialyard.domain.faults import Fault, FaultKind, Limit
 from trialyard.domain.values import Text, Value
-from trialyard.egress.commands import Api
 
 # Nothing that an agent can ask is answered with these once the key is good and paid up.
 _ABOUT_THE_KEY = (401, 402)
@@ -45,7 +44,7 @@ class Provider(Value):
     """A model provider's API and credentials. config/providers.toml describes the fields."""
 
     name: str
-    api: Api = "standard"
+    api: Literal["standard", "compatible", "azure", "gemini", "vertex", "bedrock"] = "standard"
     key_variables: list[str]
     key_file_variables: list[str] = Field(default_factory=list)
     token_url: str = ""

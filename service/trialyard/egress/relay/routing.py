@@ -12,7 +12,7 @@ import h11
 from ..commands import Api, ModelConfig
 from ..connections import Connection, Headers, end_to_end, header
 from .documents import MAX_DOCUMENT_BYTES, as_object, as_objects, parse_object
-from .vertex import ANTHROPIC_VERSION, COUNT_TOKENS, MODEL_NAME, to_vertex
+from .vertex import COUNT_TOKENS, MODEL_NAME, to_vertex
 
 _GEMINI = r"/v1(?:beta|alpha)?"
 _GEMINI_MODEL = r"/(?:models|tunedModels)/(?P<model>\w[\w.-]*)"
@@ -131,8 +131,8 @@ class ModelRequest:
             contents = [{"role": "user", "parts": [{"text": "Hi"}]}]
             payload = {"contents": contents, "generationConfig": {"maxOutputTokens": 16}}
         elif route.endswith("awPredict"):
-            route = f"{route.rpartition(':')[0]}:rawPredict"
-            payload = {**ANTHROPIC_VERSION, "messages": _HELLO, "max_tokens": 1}
+            route, version = f"{route.rpartition(':')[0]}:rawPredict", parse_object(self.body).get("anthropic_version")
+            payload = {"anthropic_version": version, "messages": _HELLO, "max_tokens": 1}
         elif route.startswith("/model/") and (version := parse_object(self.body).get("anthropic_version")):
             payload = {"anthropic_version": version, "messages": _HELLO, "max_tokens": 1}
         elif route.startswith("/model/"):
@@ -187,7 +187,7 @@ async def read_request(
     headers = [pair for pair in end_to_end(head.headers) if not _NOT_SENT.fullmatch(pair[0])]
     line = f"{head.method.decode()} {unquote(url.path)}"
     if free := _route(_FREE[api], line):
-        route, body = _as_sent(free[0], parse_object(body), config) if api == "vertex" else (free[0], body)
+        route, body = _as_sent(free[0], parse_object(body), headers, config) if api == "vertex" else (free[0], body)
         return ModelRequest(head.method, route, query, headers, body)
     if not (metered := _route(_METERED[api], line)):
         raise RefusedRequestError(404, "only calls to a model are relayed")
@@ -210,11 +210,11 @@ async def read_request(
     if limited and unpriced:
         why = f"the tool {unpriced[:100]} cannot be used: its price is not known"
         raise RefusedRequestError(400, f"under a spend limit {why}")
-    route, body = _as_sent(route, document, config)
+    route, body = _as_sent(route, document, headers, config)
     return ModelRequest(head.method, route, query, headers, body, model, unpriced is not None)
 
 
-def _as_sent(route: str, document: dict[str, Any], config: ModelConfig) -> tuple[str, bytes]:
+def _as_sent(route: str, document: dict[str, Any], headers: Headers, config: ModelConfig) -> tuple[str, bytes]:
     """Return the route and the body that the provider gets, or raise RefusedRequestError."""
     if source := _account_data(document, config.get("api", "standard")):
         raise RefusedRequestError(400, f"the provider may not read the account's own data, as by {source[:100]}")
@@ -222,7 +222,7 @@ def _as_sent(route: str, document: dict[str, Any], config: ModelConfig) -> tuple
         document["stream_options"] = as_object(document.get("stream_options")) | {"include_usage": True}
     if config.get("api") == "vertex":
         try:
-            route, document = to_vertex(route, document, config)
+            route, document = to_vertex(route, document, header(headers, b"anthropic-version"), config)
         except ValueError as error:
             raise RefusedRequestError(400, str(error)) from None
     # Written anew, so that the provider cannot read a repeated key otherwise than this did.
