@@ -52,6 +52,8 @@ CORRECTIONS = {
     "parser_name": {"choices": ["json", "xml"]},
     # The other back end calls a service of its own.
     "llm_backend": {"choices": ["litellm"]},
+    # The driver turns it off, because recording needs the task's network.
+    "record_terminal_session": {"default": False},
 }
 # These classes import their extra only when they are built or run.
 EXTRAS = {"computer-1", "dspy", "fabric"}
@@ -83,7 +85,8 @@ def describe_options(agent):
     if agent.options_model is None:
         return {}
     schema = agent.options_model.model_json_schema(by_alias=False)
-    constructors = [each.__init__ for each in agent.__mro__ if not issubclass(BaseInstalledAgent, each)]
+    classes = [each for each in agent.__mro__ if not issubclass(BaseInstalledAgent, each)]
+    constructors = [each.__init__ for each in classes if "__init__" in vars(each)]
     has_own_config = any("config" in inspect.signature(each).parameters for each in constructors)
     is_offered = {
         "reasoning_effort": agent.capabilities.reasoning_effort,

@@ -1,6 +1,6 @@
 """config/harbor/agents.json says what the pinned Harbor does."""
 
-import ast
+import re
 import subprocess
 
 import pytest
@@ -15,9 +15,8 @@ from trialyard.agents.harbor_release import HARBOR_VERSION
 def test_it_has_the_classes_that_harbor_registers_and_every_provider():
     (installed,) = tool("harbor").glob(f"lib/*/site-packages/harbor-{HARBOR_VERSION}.dist-info")
     # Read and not imported, because this install lacks most of Harbor's dependencies.
-    nodes = ast.walk(ast.parse((installed.parent / "harbor/agents/factory.py").read_text()))
-    texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
-    registered = {text for text in texts if text.startswith("harbor.agents.")}
+    factory = (installed.parent / "harbor/agents/factory.py").read_text()
+    registered = set(re.findall(r'"(harbor\.agents\.[\w.]+:\w+)"', factory))
     assert {agent.import_paths[0] for agent in harbor_agents().values()} == registered
     assert harbor_agents()["terminus-2"].providers == list(providers()), "write it again, as docs/development.md says"
 
