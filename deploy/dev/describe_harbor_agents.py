@@ -57,6 +57,8 @@ CORRECTIONS = {
 }
 # These classes import their extra only when they are built or run.
 EXTRAS = {"computer-1", "dspy", "fabric"}
+# The service of this agent's vendor is also one of our providers.
+VENDOR_KEYS = {"eve": ["AI_GATEWAY_API_KEY"]}
 # pi takes another base URL only together with the name of its API.
 API_OPTION = "model_api"
 API_NAMES = {"anthropic": "anthropic-messages", "openai": "openai-responses"}
@@ -145,6 +147,7 @@ def describe(name, path, providers):
         "installed": installed,
         "base_url": capabilities.base_url,
         "providers": usable,
+        **({"vendor_keys": VENDOR_KEYS[name]} if name in VENDOR_KEYS else {}),
         "mcp": capabilities.mcp_servers,
         "skills": capabilities.skills,
         "requirements": [line.partition(" ;")[0] for line in requires("harbor") if line.endswith(tuple(extras))],

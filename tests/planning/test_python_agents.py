@@ -124,6 +124,8 @@ def test_an_agent_that_is_not_relayed_gets_its_model_and_its_vendors_key(desk):
     job = desk.post("jobs", request | {"policy": "strict"})
     assert (job["pin"]["model"]["name"], job["secret_names"]) == ("auto", ["CURSOR_API_KEY"])
     assert "allowed_hosts" in job["warnings"][0]["message"]
+    gateway = {"secrets": {"AI_GATEWAY_API_KEY": KEY}}
+    assert [plan(desk, agent, **gateway).status_code for agent in ("eve", "devin")] == [200, 422]
 
 
 def nested(depth):

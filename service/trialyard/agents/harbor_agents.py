@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import cache
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from trialyard.agents.harbor_release import HARBOR_VERSION
 from trialyard.domain.jobs.profiles import HARBOR_PREFIX, Option
@@ -21,6 +21,7 @@ class HarborAgent(Value):
     base_url: bool
     """Whether it can be pointed at another server, and so at the relay."""
     providers: list[str]
+    vendor_keys: list[str] = Field(default_factory=list)
     mcp: bool
     skills: bool
     requirements: list[str]
@@ -35,6 +36,7 @@ class HarborAgent(Value):
             "import_path": self.import_paths[0],
             "requirements": self.requirements,
             "providers": [name for name in self.providers if name in known_providers],
+            "vendor_keys": self.vendor_keys,
             "model_optional": False,
             "options": self.options,
             **({} if self.mcp else {"mcp": None}),

@@ -197,7 +197,8 @@ class _CredentialPlanner:
         """Return the provider and the model's name there: its own if that has a key, else the profile's fallback."""
         profile, model = self._profile, PinnedModel.parse(self._request.model or "")
         by_prefix = (name for name, each in providers().items() if model.name.startswith(tuple(each.model_prefixes)))
-        sole = profile.providers[0] if not profile.fallback_provider and not profile.model_optional else None
+        has_no_usual = profile.import_path and len(profile.providers) > 1
+        sole = None if profile.fallback_provider or profile.model_optional or has_no_usual else profile.providers[0]
         if (named := model.provider or next(by_prefix, sole)) is None:
             raise refusal("model", "must name its provider, as PROVIDER/NAME")
         own = providers()[named] if named in profile.providers else None

@@ -158,10 +158,8 @@ def _check_unrelayed(request: JobRequest, profile: Profile) -> None:
         raise refusal(field, f"{why}, so no spend limit would hold; leave this out, and set a limit with its vendor")
     given = {name for name, value in request.all_secrets.items() if value.strip()} | request.secret_refs.keys()
     given |= {stored.partition(".")[0] for stored in request.secret_refs.values()}
-    withheld = {
-        name for provider in providers().values() if provider.always_withheld for name in provider.key_variables
-    }
-    if keys := sorted(given & withheld):
+    relayed = {name for provider in providers().values() for name in provider.key_variables}
+    if keys := sorted(given & relayed - set(profile.vendor_keys)):
         raise refusal(keys[0], f"{why}, so it would get this key itself; give only the key of its own vendor")
 
 

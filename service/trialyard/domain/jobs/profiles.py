@@ -111,6 +111,9 @@ class Profile(_Table):
     providers: list[Text] = Field(default_factory=list, description="Empty for an agent that calls no model.")
     model_optional: bool = False
     fallback_provider: Text | None = None
+    vendor_keys: list[VariableName] = Field(
+        default_factory=list, description="The keys of relayed providers that a class with no providers may be handed."
+    )
     hosts: list[HostRule] = Field(default_factory=list)
     command: Text | None = None
     import_path: Text | None = Field(default=None, description="A class written for Harbor, as module:Class.")
