@@ -21,7 +21,7 @@ test: SELECT = -m 'not heavy and not release_only and not cluster'
 test-heavy: SELECT = -m 'heavy and not release_only and not cluster'
 test-heavy: export MORE_TOOLS = $(HEAVY_TOOLS)
 test-all: SELECT = -m 'not cluster'
-test-all: export MORE_TOOLS = $(HEAVY_TOOLS) stand_ins wheels whole_harbor
+test-all: export MORE_TOOLS = $(HEAVY_TOOLS) stand_ins wheels whole_harbor harbor_agents
 test test-heavy test-all: .venv/dev
 	@deploy/dev/with-services --engine-optional --with-tools $(BIN)/pytest --numprocesses 4 --dist worksteal \
 		$(SELECT) $(ARGS)

@@ -49,10 +49,16 @@ class Harbor:
             dockerfile = f"FROM {BASE_IMAGE}\nSTOPSIGNAL SIGKILL".encode()
             self._engine.docker("build", "--tag", _STOPS_AT_ONCE, "-", stdin=dockerfile)
         tasks = self._write({name: TASKS[name] for name in names}, BASE_IMAGE if stop_wait else _STOPS_AT_ONCE)
-        job = self._folder / uuid4().hex
-        flags = ["-a", "oracle", "-k", rollouts, "-n", concurrency]
-        cpu = _cpu_of_children()
-        seconds, _ = meters.timed(lambda: self._command.run(tasks, job, *flags))
+        return self._run(tasks, names, rollouts, ["-a", "oracle", "-n", concurrency])
+
+    def run_terminus(self, tasks, model, concurrency, env):
+        """Recording is off, as it is under Trialyard."""
+        flags = ["-a", "terminus-2", "-m", model, "--ak", "record_terminal_session=false", "-n", concurrency]
+        return self._run(self._write(tasks), tasks, 1, flags, env)
+
+    def _run(self, tasks, names, rollouts, flags, env=None):
+        job, cpu = self._folder / uuid4().hex, _cpu_of_children()
+        seconds, _ = meters.timed(lambda: self._command.run(tasks, job, "-k", rollouts, *flags, env=env))
         cpu = _cpu_of_children() - cpu
         trials = [json.loads(path.read_text()) for path in job.glob("*/result.json")]
         check(map(_reward, trials), rollouts, names)

@@ -39,6 +39,29 @@ def resident_mb(pid):
     return sum(int(fields[21]) for each, fields in _stats() if each in pids) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
+def children():
+    return [pid for pid, fields in _stats() if int(fields[1]) == os.getpid()]
+
+
+def processes_of(containers):
+    """Those that run in these containers, and the engine's shims, which have a container's id as an argument."""
+    found = []
+    for pid, _ in _stats():
+        with suppress(OSError):
+            text = b"".join(Path(f"/proc/{pid}/{name}").read_bytes() for name in ("cgroup", "cmdline"))
+            found += [pid] * any(container.encode() in text for container in containers)
+    return found
+
+
+def proportional_mb(pids):
+    """A page that several processes share is divided among them, so the figures of different processes add up."""
+    total = 0
+    for pid in pids:
+        with suppress(OSError, IndexError):
+            total += int(Path(f"/proc/{pid}/smaps_rollup").read_text().partition("\nPss:")[2].split()[0])
+    return total / 1024
+
+
 def machine_cpu_seconds():
     user, nice, system, _, _, hard, soft = map(int, Path("/proc/stat").read_text().split()[1:8])
     return (user + nice + system + hard + soft) / _TICKS

@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from tests.bench import queue, requests, trials, uploads
+from tests.bench import queue, requests, terminus, trials, uploads
 from tests.bench.context import BenchContext
 from tests.bench.harbor import Harbor
 from tests.support.engine import Engine, find_test_engine
@@ -18,6 +18,7 @@ from tests.support.engine import Engine, find_test_engine
 MEASURES = {
     "throughput": trials.throughput,
     "proxied": trials.proxied,
+    "terminus": terminus.beside_harbor,
     "run": trials.one_trial,
     "jobs": requests.large_jobs,
     "uploads": uploads.large_uploads,

@@ -20,8 +20,7 @@ def allowing(*hosts):
 
 @pytest.fixture(scope="module")
 def gateway(engine):
-    subnet = engine.docker("network", "inspect", "bridge", "--format={{(index .IPAM.Config 0).Subnet}}")
-    return subnet.partition("/")[0].rpartition(".")[0] + ".1"
+    return engine.gateway
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import tomllib
 from dataclasses import dataclass
 
 from tests.support.daemon import PROJECT
+from tests.support.python_agents import typed_until_it_ends
 
 # Some cases have budgets of a few seconds. On a busy machine Harbor's own calls take that long, and a real agent's
 # start takes longer. Those that are meant to overrun still do.
@@ -23,6 +24,11 @@ class Agent:
         return self.model is not None
 
     @property
+    def is_terminus(self):
+        """Its loop runs outside the sandbox, so it has no package."""
+        return self.name == "terminus-2"
+
+    @property
     def version(self):
         return tomllib.loads((PROJECT / f"config/agents/{self.name}.toml").read_text())["version"]
 
@@ -37,7 +43,7 @@ class Agent:
         if self.name == "codex":
             # It would otherwise stop waiting after 10 s, and the model would say that it was done.
             return f"TOOL: exec_command {json.dumps({'cmd': command, 'yield_time_ms': 30_000})}"
-        return f"RUN: {command}"
+        return typed_until_it_ends(command, 1) if self.is_terminus else f"RUN: {command}"
 
 
 _MINI_SETUP = (
@@ -53,5 +59,6 @@ AGENTS = {
         Agent("claude-code", "anthropic/claude-sonnet-4-5", "ln -s $PWD/claude /usr/local/bin"),
         Agent("codex", "openai/gpt-5.1", "ln -s $PWD/vendor/*/bin/codex /usr/local/bin"),
         Agent("mini-swe-agent", "openai/gpt-4.1", _MINI_SETUP),
+        Agent("terminus-2", "openai/gpt-4.1"),
     )
 }

@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-from ipaddress import ip_network
 from pathlib import Path
 
 from tests.bench.context import QuietSite
@@ -10,6 +9,7 @@ from tests.parity.images import sidecar_image
 from tests.parity.trials import trials_of
 from tests.support.harbor_command import TOOLS, HarborCommand
 from tests.support.models import KEY
+from tests.support.python_agents import driver_settings
 from tests.support.tasks import tree, write
 
 _KEYS = {"ANTHROPIC_API_KEY": KEY, "OPENAI_API_KEY": KEY}
@@ -49,9 +49,8 @@ class Harnesses:
         return trials_of(kept)
 
     def _run_harbor(self, agent, tasks, job):
-        # Harbor's containers have no name for the engine's machine, which has the first address of the default bridge.
-        subnet = self.engine.docker("network", "inspect", "--format={{(index .IPAM.Config 0).Subnet}}", "bridge")
-        host = ip_network(subnet)[1]
+        # Harbor's containers have no name for the engine's machine.
+        host = self.engine.gateway
         url = f"http://{host}:{self._models.port}"
         env = _KEYS | {
             "ANTHROPIC_BASE_URL": url,
@@ -60,7 +59,9 @@ class Harnesses:
             "PARITY_SIDECAR_IMAGE": sidecar_image(self.engine),
         }
         flags = [*agent.flags, "-n", self._concurrency, "--env", "offline_docker:OfflineDocker"]
-        if agent.is_real:
+        if agent.is_terminus:
+            flags += ["--ak", "record_terminal_session=false"]
+        elif agent.is_real:
             flags += ["--ak", "skip_install=true", "--allow-agent-host", host]
         with tempfile.TemporaryDirectory() as home:
             HarborCommand(Path(home), self.engine, env).run(tasks, job, *flags)
@@ -69,8 +70,9 @@ class Harnesses:
         source, job = write(_emptied(folder / "tasks"), tree(tasks)), _emptied(folder / "trialyard")
         env = _KEYS | {"ANTHROPIC_BASE_URL": self._models.url, "OPENAI_HOST": self._models.url}
         flags = [*agent.flags, "-n", self._concurrency, "-p", source, "-o", folder, "--job-name", job.name]
+        settings = driver_settings(self.engine) if agent.is_terminus else {"agent_files": TOOLS / "agents"}
         with tempfile.TemporaryDirectory() as home, QuietSite(Path(home), None, self.engine) as site:
-            process = site.start("run", "-q", *flags, env=env, agent_files=TOOLS / "agents")
+            process = site.start("run", "-q", *flags, env=env, **settings)
             # The exit code says nothing here, because it is 1 when every chosen case is rightly ungraded.
             process.popen.wait()
             job.with_suffix(".log").write_text(process.stderr)

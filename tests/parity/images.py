@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tests.support.engine import BASE_IMAGE
 from tests.support.harbor_command import TOOLS
+from tests.support.python_agents import TMUX_IN_APT, driver_settings
 from tests.support.tasks import tar
 
 _SIDECAR = """FROM scratch
@@ -33,6 +34,10 @@ def task_image(engine, agent):
     """The base of every task under both harnesses. It has the package that Trialyard installs, for Harbor to run."""
     if not agent.is_real:
         return _build(engine, agent.name, f"FROM {BASE_IMAGE}\n", [])
+    if agent.is_terminus:
+        # Harbor installs tmux with apt in each trial, and Trialyard brings its own.
+        driver_settings(engine)
+        return _build(engine, agent.name, f"FROM {BASE_IMAGE}\n{TMUX_IN_APT}", [])
     (package,) = (TOOLS / "agents" / agent.name / agent.version).iterdir()
     dockerfile = f"FROM {BASE_IMAGE}\nADD {package.name} /opt/agent/\nRUN cd /opt/agent/package && {agent.setup}\n"
     return _build(engine, agent.name, dockerfile, [package])

@@ -25,7 +25,7 @@ from tests.support.models import scripted_models
 def _parser():
     parser = argparse.ArgumentParser(prog="make parity ARGS=", description=__doc__)
     parser.add_argument("--cases", nargs="+", default=["*"], metavar="GLOB", help="names of cases or of their groups")
-    parser.add_argument("--agents", nargs="+", choices=AGENTS, default=["oracle", "claude-code"])
+    parser.add_argument("--agents", nargs="+", choices=AGENTS, default=["oracle", "claude-code", "terminus-2"])
     parser.add_argument("--concurrency", type=int, default=4, metavar="N", help="trials at once")
     parser.add_argument(
         "--keep",

@@ -67,8 +67,7 @@ def test_a_registry_that_refuses_most_pulls_is_waited_out_and_scores_no_zero(eng
 def test_builds_and_public_tasks_go_through_the_operators_proxy_and_trust_its_authority(engine_site, engine, proxy):
     certificate, key = certificate_for("packages.test")
     write(engine_site.folder, {"ca.pem": certificate})
-    gateway = engine.docker("network", "inspect", "bridge", "--format={{(index .IPAM.Config 0).Subnet}}")
-    gateway = gateway.partition("/")[0].rpartition(".")[0] + ".1"
+    gateway = engine.gateway
     fetch = "curl -sS https://packages.test/"
     tasks = {
         "public": task(f"env; {fetch}", f"env; {fetch} | cmp - /built", dockerfile=f"RUN {fetch} >/built"),

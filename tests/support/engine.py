@@ -7,6 +7,7 @@ import subprocess
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection
+from ipaddress import ip_network
 from pathlib import Path
 from urllib.parse import urlencode
 from uuid import uuid4
@@ -73,6 +74,12 @@ class Engine:
             raise subprocess.SubprocessError(f"docker {args[0]}: {done.stderr.decode()}")
         return done.stdout.decode().strip()
 
+    @property
+    def gateway(self):
+        """The address of the engine's machine on the default bridge, where builds and Harbor's containers reach it."""
+        subnet = self.docker("network", "inspect", "--format={{(index .IPAM.Config 0).Subnet}}", "bridge")
+        return str(ip_network(subnet)[1])
+
     def push(self, image, name):
         self.docker("tag", image, name)
         self.docker("push", name)
@@ -114,9 +121,9 @@ class Engine:
             self.docker("rm", "--force", "--volumes", started, check=False)
 
     @contextmanager
-    def peer(self, *args, setup="true", script="peers.py"):
+    def peer(self, *args, setup="true", script="peers.py", image=BASE_IMAGE):
         """Runs one of the servers beside this file, and yields its port."""
         source = Path(__file__).with_name(script).read_text()
         command = ["bash", "-c", f'{setup}; exec python3 -c "$@"', "peer", source, *map(str, args)]
-        with self.container("--network=host", BASE_IMAGE, *command) as started:
+        with self.container("--network=host", image, *command) as started:
             yield until(lambda: self.docker("logs", started), "a peer to listen")

@@ -23,10 +23,11 @@ class HarborCommand:
             "LITELLM_LOCAL_MODEL_COST_MAP": "True",
         } | (env or {})
 
-    def run(self, tasks, job, *flags):
+    def run(self, tasks, job, *flags, env=None):
         """Runs a folder of tasks, and writes the folder `job`."""
         words = [_PROGRAM, "run", "-y", "-q", "-p", tasks, "-o", job.parent, "--job-name", job.name, *flags]
-        done = subprocess.run(list(map(str, words)), env=self._env, capture_output=True, text=True, check=False)
+        env = self._env | (env or {})
+        done = subprocess.run(list(map(str, words)), env=env, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stdout + done.stderr
 
     def serve(self, *flags):

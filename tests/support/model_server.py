@@ -9,6 +9,7 @@ The script is in the user's text, one line a turn. No state is kept about it, so
     RUN: COMMAND             call the agent's shell tool
     TOOL: SUFFIX JSON        call the tool whose name ends in SUFFIX, after a search if the agent holds tools back
     SECONDS: N               have terminus-2 wait so long after each line that it types; by default 1
+    UNTIL: WORD              have terminus-2 go on waiting after its last line, until its screen shows this
     STATUS: CODE             answer every call with this status
     ANSWER: JSON             answer with this (see below), and never get further
     FILL: TOKENS             call the shell tool, and report so many input tokens until the context is compacted
@@ -143,11 +144,13 @@ def run(command, tools):
 
 def keystrokes(request, text):
     """terminus-2 has no tools. It gets each RUN as a line to type."""
-    script = text.partition("Current terminal state")[0]
+    script, _, screens = text.partition("Current terminal state")
     lines = [rest for kind, rest in STEP.findall(script) if kind == "RUN"]
     turn = sum(item.get("role") == "assistant" for item in conversation(request))
     seconds = float((re.findall(r"\bSECONDS: ([\d.]+)", script) or [1])[0])
     commands = [{"keystrokes": f"{line}\n", "duration": seconds} for line in lines[turn : turn + 1]]
+    if not commands and any(word not in screens for word in re.findall(r"\bUNTIL: (\S+)", script)):
+        commands = [{"keystrokes": "", "duration": seconds}]
     return Reply(json.dumps({"analysis": "", "plan": "", "commands": commands, "task_complete": not commands}))
 
 

@@ -8,10 +8,10 @@ from tests.support.tasks import tar, task
 from tests.support.tools import tool
 
 DRIVER_IMAGE = "trialyard-tests:python-1"
-_DOCKERFILE = f"""FROM {BASE_IMAGE}
-COPY . /
-RUN rm -rf /etc/apt/sources.list.d/* && echo 'deb [trusted=yes] file:/packages ./' >/etc/apt/sources.list
-"""
+_APT = "RUN rm -rf /etc/apt/sources.list.d/* && echo 'deb [trusted=yes] file:/packages ./' >/etc/apt/sources.list\n"
+_DOCKERFILE = f"FROM {BASE_IMAGE}\nCOPY . /\n{_APT}"
+# Lines of a Dockerfile, after which apt can install tmux with no network. `driver_settings` must have been called.
+TMUX_IN_APT = f"COPY --from={DRIVER_IMAGE} /packages /packages\n{_APT}"
 
 # Its instruction is the body of its `run`, so that each task of one job can act otherwise.
 SCRIPTED_CLASS = {
@@ -49,6 +49,11 @@ def acting(python, passes_if="test -e done", **how):
     """A task whose instruction is that Python, for SCRIPTED_CLASS."""
     files = {"instruction.md": textwrap.dedent(python)} | how.pop("files", {})
     return task(passes_if=passes_if, files=files, **how)
+
+
+def typed_until_it_ends(command, seconds):
+    """The lines of an instruction that have terminus-2 type a command, and look every so often until it has ended."""
+    return f"RUN: {command}; echo ended-$((6 * 7))\nUNTIL: ended-42\nSECONDS: {seconds}"
 
 
 def scripted_class(daemon):

@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 import subprocess
+import sys
+import traceback
 from pathlib import Path
 
 from . import agents
@@ -28,7 +30,12 @@ def install(order: InstallOrder) -> None:
     for shared in map(Path, ("/logs/agent", "/opt/trialyard/home")):
         shared.mkdir(parents=True, exist_ok=True)
         shared.chmod(0o777)
-    agent = agents.construct(order["agent"])
-    with environment.scoped_exec_env(agent.extra_env):
-        asyncio.run(agent.install(environment))
+    try:
+        agent = agents.construct(order["agent"])
+        with environment.scoped_exec_env(agent.extra_env):
+            asyncio.run(agent.install(environment))
+    except Exception as error:
+        traceback.print_exc()
+        # The last line becomes the trial's fault. Harbor ends its message with a stream that is always empty.
+        sys.exit(" ".join(agents.summary(error).removesuffix("stderr: None").split()))
     shutil.rmtree(STATE)

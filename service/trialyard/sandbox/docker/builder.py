@@ -14,6 +14,7 @@ import anyio
 
 from trialyard.domain.faults import FaultError, InfrastructureError, TaskError, says_disk_is_full
 from trialyard.domain.tasks.compose import Build
+from trialyard.domain.values import shorten
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.parsers.dockerfile import insert_after_each_from
 from trialyard.sandbox import images
@@ -28,6 +29,7 @@ _START_BUDGET = 60
 # From this version on, the docker program has no BuildKit client of its own.
 _NEEDS_PLUGIN = 23
 _SUMMARY_LINES = 12
+_PRINTED_CHARACTERS = 1000
 
 # A build reports errors only as text. What is not plainly the task's is retried as infrastructure.
 _STEP_FAILED = re.compile(r"executor failed running|did not complete successfully|exit code: \d+")
@@ -177,4 +179,13 @@ def _classify_failure(log: str) -> FaultError:
             images.cannot_emulate("the image did not build: its base is for another architecture")
         )
     kind = next((kind for pattern, kind in _FAULT_OF_MESSAGE if pattern.search(last_line)), InfrastructureError)
+    if _STEP_FAILED.search(last_line) and (printed := _last_printed(log)):
+        return kind(f'the image did not build: a step failed after it printed "{printed}": {last_line}')
     return kind(f"the image did not build: {last_line}")
+
+
+def _last_printed(log: str) -> str:
+    """Return the last line of the step that failed, which usually has the cause."""
+    step = re.search(r"^(#\d+) ERROR", log, re.MULTILINE)
+    lines = re.findall(rf"^{step[1]} [\d.]+ (.*\S)", log, re.MULTILINE) if step else []
+    return shorten(lines[-1], _PRINTED_CHARACTERS) if lines else ""

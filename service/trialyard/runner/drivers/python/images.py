@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import anyio
 from packaging.version import Version
@@ -75,7 +76,7 @@ class DriverImages:
         profile, digest = plan.agent.profile, plan.spec.pin.agent.code_digest
         code = await plan.spec.agent_code_tar(digest) if digest else b""
         required = "\n".join([*profile.requirements, await anyio.to_thread.run_sync(_requirements_in, code)]).strip()
-        index = f"--index-url {shlex.quote(url)}" if (url := plan.config.packages.public_index) else ""
+        index = _index_options(plan.config.packages.public_index)
         dockerfile = f"FROM {harbor.name}\n"
         dockerfile += _REQUIREMENTS.format(index=index, version=shlex.quote(self._version)) if required else ""
         dockerfile += _DRIVER.format(import_path=shlex.quote(profile.import_path or ""))
@@ -139,6 +140,13 @@ class DriverImages:
 def _driver_source() -> dict[str, str]:
     sources = (path for path in files(harbor_driver).iterdir() if path.name.endswith((".py", ".sh")))
     return {f"harbor_driver/{path.name}": path.read_text("utf-8") for path in sources}
+
+
+def _index_options(url: str) -> str:
+    """Return pip's options for the worker's index. Unlike uv, pip passes over one without TLS unless it is trusted."""
+    address = urlsplit(url)
+    trusted = ["--trusted-host", address.netloc] * (address.scheme == "http")
+    return shlex.join(["--index-url", url, *trusted]) if url else ""
 
 
 def _requirements_in(code: bytes) -> str:
