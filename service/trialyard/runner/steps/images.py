@@ -25,6 +25,10 @@ RUN ["bash", "-c", "bash -eo pipefail /trialyard-install.sh && rm /trialyard-ins
 """
 
 
+class OwnImageError(InfrastructureError):
+    """The engine works, but an image that the task has no part in is missing or does not build."""
+
+
 @dataclass(frozen=True)
 class StepImages:
     """Gets images for one sandbox during one step, and writes the progress to that step's output."""
@@ -156,7 +160,7 @@ class StepImages:
         try:
             return await self._get(source, digest, platform, prepare, is_own=True)
         except TaskError as error:
-            raise InfrastructureError(f"{what} failed: {error}") from None
+            raise OwnImageError(f"{what} failed: {error}") from None
 
 
 async def check_grading_services(plan: Plan, backend: RunnerBackend) -> None:

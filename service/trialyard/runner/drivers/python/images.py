@@ -6,7 +6,8 @@ import shlex
 import shutil
 import tarfile
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -25,7 +26,7 @@ from trialyard.harbor_driver.protocol import CALLS, CODE, DESCRIPTION, HOME, PYT
 from trialyard.runner.attempt_sandbox import AttemptSandbox
 from trialyard.runner.drivers.python import orders
 from trialyard.runner.step_runner import RunningStep
-from trialyard.runner.steps.images import StepImages
+from trialyard.runner.steps.images import OwnImageError, StepImages
 from trialyard.sandbox.exec.housekeeping import read_file
 from trialyard.sandbox.protocol import SandboxSpec, script_text
 
@@ -85,7 +86,8 @@ class DriverImages:
         async def add_code(context: Path) -> None:
             await anyio.to_thread.run_sync(_unpack, code, context / "code")
 
-        return await self._images.build_own("building the agent's driver", texts, digest or "", add_more=add_code)
+        with self._as_the_agents_failure():
+            return await self._images.build_own("building the agent's driver", texts, digest or "", add_more=add_code)
 
     async def _harbor(self) -> Image:
         config, main = self._plan.config, self._main
@@ -133,7 +135,17 @@ class DriverImages:
         """Return the task's image after the agent's `install` has run in it, with the build's network."""
         stage = f"FROM --platform=linux/{driver.architecture} {driver.name} AS driver\n"
         order = {"order.json": json.dumps(orders.install_order(self._plan), sort_keys=True)}
-        return await self._images.on_task_image("the agent's install", _INSTALL, order, stage)
+        with self._as_the_agents_failure():
+            return await self._images.on_task_image("the agent's install", _INSTALL, order, stage)
+
+    @contextmanager
+    def _as_the_agents_failure(self) -> Iterator[None]:
+        """Otherwise one job's wrong requirement would make the worker doubt its engine, and pause every job."""
+        try:
+            yield
+        except OwnImageError:
+            self._plan.spec.record.agent_is_unusable = True
+            raise
 
 
 @cache
