@@ -109,7 +109,7 @@ class _Environment(BaseEnvironment):
 
     def _pack(self, files: Mapping[PurePosixPath, Path], packed: Path) -> None:
         def owned(member: tarfile.TarInfo) -> tarfile.TarInfo:
-            return member.replace(uid=self._owner, gid=self._owner, uname="", gname="")
+            return member.replace(uid=self._owner, gid=self._owner, uname="", gname="", deep=False)
 
         with tarfile.open(packed, "w") as tar:
             for target, source in files.items():

@@ -85,7 +85,7 @@ def finished(daemon, tasks, **request):
 
 
 def assert_solved(daemon, trials):
-    assert {verdict(trial) for trial in trials} == {(1, None)}, [daemon.log(trial)[-4000:] for trial in trials]
+    assert {verdict(trial) for trial in trials} == {(1, None)}, "\n".join(daemon.log(it)[-4000:] for it in trials)
 
 
 @pytest.mark.heavy
