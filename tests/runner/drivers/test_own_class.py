@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.daemon import steps, verdict
+from tests.support.daemon import verdict
 from tests.support.python_agents import SCRIPTED_CLASS, acting, push_code, scripted_class
 from tests.support.tasks import SERVE, WAIT, agent_budget, staged
 from tests.support.waiting import WAIT_SEC, until
@@ -85,7 +85,7 @@ def test_a_class_has_harbors_environment_and_is_graded_however_its_run_ends(engi
     given = {"env": {"GIVEN": "given"}, "secrets": {"SECRET": "secret-0123456789"}, "agent_options": options}
     trials = finished(daemon, tasks, **scripted_class(daemon), **given)
 
-    found = {name: (*verdict(trial), steps(trial)["agent"]["exit_code"]) for name, trial in trials.items()}
+    found = {name: (*verdict(trial), trial["attempts"][0]["exit_code"]) for name, trial in trials.items()}
     assert found == {
         "contract": (1, None, 0),
         "raises": (1, None, 1),
