@@ -30,7 +30,7 @@ def typing(*lines, **how):
 
 
 def test_terminus_solves_tasks_keeps_every_promise_and_is_adopted(engine_site, python_agents, models):
-    daemon, worker = engine_site.serve(slots=0), engine_site.worker(lease_sec=2, **python_agents)
+    daemon, worker = engine_site.serve(slots=0, **python_agents), engine_site.worker(lease_sec=2, **python_agents)
     solution = " ".join((EXAMPLE / "solution/solve.sh").read_text().splitlines()[1:])
     example = {str(path.relative_to(EXAMPLE)): path.read_bytes() for path in EXAMPLE.rglob("*") if path.is_file()}
     example["instruction.md"] += f"\nRUN: bash -c {shlex.quote(solution)}\n".encode()
