@@ -89,20 +89,24 @@ def describe_options(agent):
     schema = agent.options_model.model_json_schema(by_alias=False)
     classes = [each for each in agent.__mro__ if not issubclass(BaseInstalledAgent, each)]
     constructors = [each.__init__ for each in classes if "__init__" in vars(each)]
-    has_own_config = any("config" in inspect.signature(each).parameters for each in constructors)
+    own_config = next(filter(None, (inspect.signature(each).parameters.get("config") for each in constructors)), None)
     is_offered = {
         "reasoning_effort": agent.capabilities.reasoning_effort,
-        "config": agent.capabilities.native_config or has_own_config,
+        "config": agent.capabilities.native_config or own_config,
         # A job has its own places for these.
         "base_url": False,
         "api_base": False,
         "api_key": False,
     }
-    return {
+    options = {
         name: describe_option(name, field, schema["properties"][name], schema.get("$defs", {}))
         for name, field in sorted(agent.options_model.model_fields.items())
         if is_offered.get(name, True)
     }
+    # LangGraph's is the name of a file inside its project.
+    if own_config and own_config.annotation in (str, "str"):
+        options["config"] = {"type": "string", "default": own_config.default}
+    return options
 
 
 def reaches_relay(agent, name, provider, options):
