@@ -200,6 +200,15 @@ async def test_the_credential_opens_nothing_but_the_model(model, free, refused):
         assert (await agent.standing())["calls"] == 0
 
 
+@pytest.mark.parametrize(("model", "root", "path"), [(GEMINI, "/v1beta", GENERATE), ({}, "/api/v1", "/v1/messages")])
+async def test_a_client_may_add_the_version_to_a_base_url_that_has_it(model, root, path):
+    async with relay(**model) as agent:
+        for target in (path, root + path):
+            await agent.http.post(target, json={"messages": HELLO} if model else ASK)
+        plain, doubled = (seen["path"] for seen in agent.server.seen)
+        assert (doubled, (await agent.standing())["calls"]) == (plain, 2)
+
+
 async def test_a_signed_call_stays_the_operation_that_its_path_names():
     async with relay(**BEDROCK, key=f"{KEY}\n{SECRET}") as agent:
         headers = {"x-amz-target": "Another.Operation"}

@@ -14,7 +14,9 @@ from ..connections import Connection, Headers, end_to_end, header
 from .documents import MAX_DOCUMENT_BYTES, as_object, as_objects, parse_object
 from .vertex import COUNT_TOKENS, MODEL_NAME, to_vertex
 
-_GEMINI = r"/v1(?:beta|alpha)?"
+# Harbor hands some programs a base URL that has the API's version, and they add the version again.
+_GEMINI = r"(?:/v1beta)?/v1(?:beta|alpha)?"
+_STANDARD = r"(?:/api)?(?:/v1){0,2}"
 _GEMINI_MODEL = r"/(?:models|tunedModels)/(?P<model>\w[\w.-]*)"
 # An id, or an ARN with its colons and slashes.
 _BEDROCK_MODEL = r"/model/(?P<model>\w[\w.:/-]*)"
@@ -22,10 +24,10 @@ _BEDROCK_MODEL = r"/model/(?P<model>\w[\w.:/-]*)"
 _VERTEX = r"(?:/v1|/v1beta1)?(?:/projects/[^/]*/locations/[^/]*)?"
 _VERTEX_MODEL = rf"/models/(?P<model>{MODEL_NAME})"
 _OPENAI_CALLS = r"/(?:chat/completions|completions|responses|responses/compact)"
-_STANDARD_METERED = [rf"POST (?:/api)?(?:/v1)?(/messages|{_OPENAI_CALLS})"]
+_STANDARD_METERED = [rf"POST {_STANDARD}(/messages|{_OPENAI_CALLS})"]
 _STANDARD_FREE = [
-    r"POST (?:/api)?(?:/v1)?(/messages/count_tokens|/responses/input_tokens)",
-    r"GET (?:/api)?(?:/v1)?(/models(?:/\w[\w.:-]*)*)",
+    rf"POST {_STANDARD}(/messages/count_tokens|/responses/input_tokens)",
+    rf"GET {_STANDARD}(/models(?:/\w[\w.:-]*)*)",
 ]
 # The key would also open files, batches, caches and an account's settings, which no trial may spend on or read.
 # Each pattern matches a method and a decoded path. Its first group is what follows the provider's API root.
