@@ -20,8 +20,8 @@ TERMINUS = {"agent": "terminus-2", "model": "openai/gpt-4.1", "max_attempts": 1}
 NO_NETWORK = 'network_mode = "no-network"'
 # In every process's variables and command line, and in every file that was not in the image.
 FIND_KEY = (
-    "{ cat /proc/[0-9]*/{environ,cmdline}; find / -xdev -type f -newer /proc/1 -exec cat {} +; } 2>/dev/null"
-    " | grep -aoE 'sk-real-key-[0-9]+|OPENAI_API_KEY=' | sort -u"
+    "{ cat /proc/[0-9]*/{environ,cmdline}; find / -xdev -type f -newer /etc/hostname -exec cat {} +; } 2>/dev/null"
+    " | grep -aoE 'sk-real-key-[0-9]+|OPENAI_API_KE[Y]=' | sort -u"
 )
 
 
