@@ -10,7 +10,7 @@ from trialyard.domain.errors import Finding, InvalidError
 from trialyard.domain.jobs.pins import Skill
 from trialyard.domain.text import decode
 from trialyard.domain.values import shorten, storable
-from trialyard.formats.archives.links import LinkResolver
+from trialyard.formats.archives.link_copier import LinkCopier
 from trialyard.formats.archives.reader import ArchiveLimits
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.archives.tree import File, Folder
@@ -39,7 +39,7 @@ def read_skills(upload: Folder) -> list[PackedSkill]:
     found = list(_skill_folders(upload, ""))
     if not found:
         raise InvalidError("The archive holds no skill: no folder in it has a SKILL.md")
-    links = LinkResolver("skill", ArchiveLimits(MAX_SKILLS_BYTES, MAX_SKILLS_FILES))
+    links = LinkCopier("skill", ArchiveLimits(MAX_SKILLS_BYTES, MAX_SKILLS_FILES))
     return [_pack(path, links.resolve(folder, path)) for path, folder in found]
 
 

@@ -18,7 +18,7 @@ from trialyard.domain.jobs.agent_code import (
 )
 from trialyard.formats.agent_code.requirements import RequirementList, package_name, parse_requirement
 from trialyard.formats.agent_code.source import MAX_PARSED_BYTES, normalize_source, outline
-from trialyard.formats.archives.links import LinkResolver
+from trialyard.formats.archives.link_copier import LinkCopier
 from trialyard.formats.archives.reader import ArchiveLimits
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.archives.tree import File, Folder
@@ -42,7 +42,7 @@ class PackedCode:
 
 
 def read_code(upload: Folder, harbor_version: str) -> PackedCode:
-    root = LinkResolver("agent's code", CODE_LIMITS).resolve(_without_junk(upload))
+    root = LinkCopier("agent's code", CODE_LIMITS).resolve(_without_junk(upload))
     entries = {"/".join(parts): entry for parts, entry in root.walk() if isinstance(entry, File)}
     files = {path: entry.head(entry.size) for path, entry in entries.items()}
     files |= {path: normalize_source(data) for path, data in files.items() if path.endswith(".py")}

@@ -8,7 +8,7 @@ from trialyard.formats.archives.tree import File, Folder, Link, LinkError
 _MAX_DEPTH = 50
 
 
-class LinkResolver:
+class LinkCopier:
     """Copies folders without their links. The limits hold for all its copies together, and `noun` names one."""
 
     def __init__(self, noun: str, limits: ArchiveLimits) -> None:
