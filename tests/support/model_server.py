@@ -233,7 +233,12 @@ def chat(request, reply, extra):
 
 
 def completions(request, reply, extra):
-    head = {"id": new_id("cmpl-"), "object": "text_completion", "created": int(time.time()), "model": request["model"]}
+    head = {
+        "id": new_id("cmpl-"),
+        "object": "text_completion",
+        "created": int(time.time()),
+        "model": request.get("model"),
+    }
     counts = {"prompt_tokens": INPUT, "completion_tokens": OUTPUT, "total_tokens": INPUT + OUTPUT}
     usage = usage_field(extra, **counts, prompt_tokens_details={"cached_tokens": CACHED})
 
