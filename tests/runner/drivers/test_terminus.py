@@ -70,7 +70,7 @@ def test_terminus_solves_tasks_keeps_every_promise_and_is_adopted(engine_site, p
         "RUN: echo once >>/tmp/typed",
         f"RUN: echo working; {wait}",
         "SECONDS: 3",
-        *["RUN: "] * 4,
+        *["RUN: true"] * 4,
         "RUN: echo $TERM $LOCPATH $OPENAI_API_KEY >/tmp/variables",
         passes_if="[[ $(</tmp/typed) == once && $(</tmp/variables) == tmux-256color ]]",
         environment=NO_NETWORK,

@@ -38,7 +38,7 @@ _KILLED = 137
 _TIME_IS_UP = "the agent's time is up"
 
 
-class Bridge:
+class CallBridge:
     """Answers the calls of one order, and counts the time that they wait for a worker."""
 
     def __init__(self, main: AttemptSandbox, container: DriverContainer, *, keeps_root: bool) -> None:

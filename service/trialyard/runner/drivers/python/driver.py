@@ -19,7 +19,7 @@ from trialyard.runner.attempt_sandbox import AttemptSandbox, deadline_of
 from trialyard.runner.drivers.in_sandbox import SandboxDriver
 from trialyard.runner.drivers.protocol import AgentResult, DriverCallbacks
 from trialyard.runner.drivers.python import orders
-from trialyard.runner.drivers.python.bridge import Bridge, download
+from trialyard.runner.drivers.python.bridge import CallBridge, download
 from trialyard.runner.drivers.python.container import DriverContainer
 from trialyard.runner.drivers.python.images import DriverImages
 from trialyard.runner.drivers.python.placeholder import Placeholder
@@ -74,7 +74,7 @@ class PythonDriver(SandboxDriver):
         command = self._container.command(await self._order("setup"), self.setup_budget)
         with unwrapped():
             async with anyio.create_task_group() as group:
-                group.start_soon(Bridge(self._main, self._container, keeps_root=True).serve)
+                group.start_soon(CallBridge(self._main, self._container, keeps_root=True).serve)
                 ended = await self._container.exec(command, step.output.write)
                 group.cancel_scope.cancel()
         if ended.timed_out:
@@ -92,7 +92,7 @@ class PythonDriver(SandboxDriver):
         command = container.command(await self._order("run"), plan.agent.budget + grace)
         step.record.output_file = f"{plan.stage.folder}{plan.agent.output_file}"
         # Harbor's own agents ask for root only for their own chores. Another class might for the model's commands.
-        bridge = Bridge(main, container, keeps_root=plan.spec.pin.agent.code_digest is None)
+        bridge = CallBridge(main, container, keeps_root=plan.spec.pin.agent.code_digest is None)
         placeholder = Placeholder(main, step)
         with unwrapped():
             async with anyio.create_task_group() as keeping:
@@ -116,7 +116,7 @@ class PythonDriver(SandboxDriver):
         return result
 
     async def _serve_until_deadline(
-        self, bridge: Bridge, placeholder: Placeholder, command: Command, grace: float
+        self, bridge: CallBridge, placeholder: Placeholder, command: Command, grace: float
     ) -> None:
         """Carry out the agent's calls, and end the agent when its time, its money or its disk allowance is used up."""
 
@@ -144,7 +144,9 @@ class PythonDriver(SandboxDriver):
                 await anyio.sleep_until(bridge.closes_at + grace)
                 await self._container.expire(command)
 
-    async def _conclude(self, step: RunningStep, ended: Exit, bridge: Bridge, placeholder: Placeholder) -> AgentResult:
+    async def _conclude(
+        self, step: RunningStep, ended: Exit, bridge: CallBridge, placeholder: Placeholder
+    ) -> AgentResult:
         overran = ended.timed_out or ended.code == OrderStatus.TIMED_OUT
         overran |= anyio.current_time() - ended.seconds_ago >= bridge.closes_at
         if not overran and (error := await self._agents_error(ended)):
