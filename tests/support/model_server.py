@@ -146,7 +146,7 @@ def keystrokes(request, text):
     """terminus-2 has no tools. It gets each RUN as a line to type."""
     script, _, screens = text.partition("Current terminal state")
     lines = [rest for kind, rest in STEP.findall(script) if kind == "RUN"]
-    turn = sum(item.get("role") == "assistant" for item in conversation(request))
+    turn = sum(item.get("role") in ("assistant", "model") for item in conversation(request))
     seconds = float((re.findall(r"\bSECONDS: ([\d.]+)", script) or [1])[0])
     commands = [{"keystrokes": f"{line}\n", "duration": seconds} for line in lines[turn : turn + 1]]
     if not commands and any(word not in screens for word in re.findall(r"\bUNTIL: (\S+)", script)):
