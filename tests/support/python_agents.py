@@ -4,7 +4,7 @@ import fcntl
 import textwrap
 
 from tests.support.engine import BASE_IMAGE
-from tests.support.tasks import tar, task
+from tests.support.tasks import task
 from tests.support.tools import tool
 
 DRIVER_IMAGE = "trialyard-tests:python-1"
@@ -73,6 +73,4 @@ def driver_settings(engine):
 
 def push_code(daemon, files):
     """Uploads a Python agent's files, and returns their digest."""
-    response = daemon.http.post("/v1/agent-code", content=tar(files))
-    assert response.is_success, response.text
-    return response.json()["digest"]
+    return daemon.push_agent_code(files)["digest"]

@@ -54,13 +54,13 @@ def uses_tmux() -> bool:
 def construct(spec: AgentSpec) -> BaseAgent:
     found, trial, more = import_class(spec["import_path"]), spec.get("trial"), {}
     options = _defaults(found, in_trial=trial is not None) | spec["options"] | _write_files(spec["option_files"])
-    if trial and trial["mcp_servers"]:
+    if spec["mcp_servers"]:
         # Their templates are filled in already, which the validator would take for a credential in a task's file.
-        more["mcp_servers"] = [MCPServerConfig.model_construct(**server) for server in trial["mcp_servers"]]
+        more["mcp_servers"] = [MCPServerConfig.model_construct(**server) for server in spec["mcp_servers"]]
     config = AgentConfig(
         import_path=spec["import_path"],
         model_name=spec["model"],
-        kwargs=options | ({"skills_dir": trial["skills_folder"]} if trial and trial["skills_folder"] else {}),
+        kwargs=options | ({"skills_dir": spec["skills_folder"]} if spec["skills_folder"] else {}),
         env={name: f"${{{name}}}" for name in spec["variables"]},
     )
     agent = AgentFactory.create_agent_from_config(config, logs_dir=PATHS.agent_dir, **more)

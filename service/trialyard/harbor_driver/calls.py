@@ -45,11 +45,6 @@ class Caller:
             for path in (asked, sent, answered, received) if time.monotonic() < self.deadline else ():
                 path.unlink(missing_ok=True)
 
-    def forget_all(self) -> None:
-        """Remove the calls that a run has left, so that the next stage does not carry them out."""
-        for path in (*Path(CALLS).iterdir(), *Path(REPLIES).iterdir()):
-            path.unlink(missing_ok=True)
-
     def _write(self, path: Path, text: str) -> None:
         try:
             (draft := path.with_suffix(".draft")).write_text(text)

@@ -64,6 +64,9 @@ class AgentSpec(TypedDict):
     owner: int
     """The id of the user who owns what the agent uploads."""
     workdir: str
+    mcp_servers: list[dict[str, Any]]
+    """In a build, their templates are not filled in."""
+    skills_folder: str | None
     trial: NotRequired["TrialSpec"]
     """It is missing in a build."""
 
@@ -73,8 +76,6 @@ class TrialSpec(TypedDict):
 
     id: str
     task_name: str
-    mcp_servers: list[dict[str, Any]]
-    skills_folder: str | None
 
 
 class Order(TypedDict):

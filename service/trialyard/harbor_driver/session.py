@@ -84,7 +84,6 @@ class AgentSession:
 
     async def _collect(self, order: Order) -> tuple[OrderStatus, str]:
         """Hand the logs over. It also works in a new process, after the one that ran the agent has been killed."""
-        self._caller.forget_all()
         result, unchanged = (OrderStatus.DONE, ""), logs.add_sandbox_logs()
         try:
             agent = self._agent

@@ -130,6 +130,11 @@ class StepActions:
             if self._record.found_tests or main.plan.commands.agent() is None:
                 await tampering.restore_fixtures(main, step)
             await main.switch_network("start")
+            # The agent's processes were killed for a run of the verifier, so a driver has to set it up anew.
+            if any(
+                run.agent_stopped for run in self._record.verifications if run.stage == self._record.stages[-1].name
+            ):
+                await self.driver.kill()
         await setup.set_up_stage(step, main)
 
     async def look_up(self, step: RunningStep) -> None:

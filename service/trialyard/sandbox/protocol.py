@@ -151,7 +151,7 @@ class ProxySpec:
 
 @dataclass(frozen=True)
 class VerifierSpec:
-    """The resources that a separate verifier's sandbox, or a Python agent's driver, will need."""
+    """The resources that a separate verifier's sandbox will need."""
 
     cpus: float | None
     memory_mb: int | None
@@ -183,6 +183,8 @@ class SandboxSpec:
     """Tells an attempt's other sandboxes from its first."""
     verifiers: Sequence[VerifierSpec] = ()
     """The sandboxes that will have to start beside it, one at a time."""
+    driver_memory_mb: tuple[int, int] | None = None
+    """The reserved memory and the limit of a Python agent's driver, which will have to start beside it too."""
     proxy: ProxySpec | None = None
     proxy_owner: str = ""
     """The handle of the sandbox whose proxy this one shares. That one starts the proxy first, and removes it last."""
@@ -242,6 +244,8 @@ class Command:
     """Other processes in the sandbox can read it too."""
     disk_mb: int | None = None
     """How much it may write before it is killed."""
+    disk_since: str | None = None
+    """The name of an earlier command, from whose start that is counted."""
     runs_alone: bool = False
     """A promise that nothing runs beside it, and that /logs will not change between its end and the next download."""
     has_private_env: bool = False

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from unittest.mock import ANY
 
 import pytest
 
@@ -27,6 +28,7 @@ for wrong, kind in [
     (env.exec("x" * 200_000), OSError),
     (env.exec("a\\0b"), ValueError),
     (env.download_file("/none", "copy"), RuntimeError),
+    (env.download_file("/" + "x" * 5000, "copy"), RuntimeError),
 ]:
     assert isinstance((await asyncio.gather(wrong, return_exceptions=True))[0], kind), kind
 
@@ -69,6 +71,10 @@ def test_a_class_has_harbors_environment_and_is_graded_however_its_run_ends(engi
         "raises": acting('await env.exec("touch done"); raise KeyError("oops")'),
         "crashes": acting("os._exit(9)"),
         "kills-all": acting('await env.exec("kill -9 -1; rm -rf /.trialyard"); await env.exec("touch done")'),
+        "spreads-its-writes": acting(
+            'for n in range(3): await env.exec(f"head -c 40M /dev/zero >{n}; >done; pkill bash"); time.sleep(2)',
+            environment="storage_mb = 100",
+        ),
         "overruns": acting(SLEEPER + 'await env.exec("sleep 600")', NO_SLEEPER, toml=brief),
         "ignores-its-deadline": acting(
             SLEEPER
@@ -91,6 +97,7 @@ def test_a_class_has_harbors_environment_and_is_graded_however_its_run_ends(engi
         "raises": (1, None, 1),
         "crashes": (0, None, 1),
         "kills-all": (1, None, 0),
+        "spreads-its-writes": (0, "agent/agent", ANY),
         "overruns": (1, None, 124),
         "ignores-its-deadline": (1, None, 124),
         "stages": (1, None, 0),

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.daemon import PROJECT, steps, verdict
 from tests.support.models import KEY
-from tests.support.tasks import agent_budget, task
+from tests.support.tasks import agent_budget, staged, task
 from tests.support.waiting import WAIT_SEC
 
 WAITS = 5
@@ -44,12 +44,13 @@ def test_terminus_solves_tasks_keeps_every_promise_and_is_adopted(engine_site, p
             toml=agent_budget(20),
         ),
         "refused": typing("STATUS: 403"),
+        "stages": staged({"one": {"files": {"instruction.md": "RUN: exit"}, "passes_if": "false"}, "two": {}}),
     }
     job = daemon.finish(daemon.submit(tasks, **TERMINUS, agent_options={"temperature": 0.25}), WAITS)
-    solved, overran, refused = trials = daemon.trials(job)
+    solved, overran, refused, _ = trials = daemon.trials(job)
 
     logs = [daemon.log(trial)[-3000:] for trial in trials]
-    assert [verdict(trial) for trial in trials] == [(1, None), (1, None), (None, "provider/agent")], logs
+    assert [verdict(trial) for trial in trials] == [(1, None), (1, None), (None, "provider/agent"), (0.5, None)], logs
     assert (job["pin"]["agent"]["harbor_version"], refused["fault"]["status"]) == ("0.26.0", 403)
     (attempt,) = solved["attempts"]
     assert (attempt["usage"]["source"], attempt["usage"]["calls"], attempt["usage"]["cost_usd"] > 0) == (

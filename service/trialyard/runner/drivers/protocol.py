@@ -109,7 +109,7 @@ class AgentDriver(Protocol):
         return
 
     async def kill(self) -> None:
-        """End what the driver runs outside the sandbox, because the attempt ends early."""
+        """End what the driver runs outside the sandbox, because the sandbox's processes have been killed."""
         return
 
     async def remove(self) -> None:

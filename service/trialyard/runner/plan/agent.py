@@ -75,6 +75,8 @@ class AgentPlan:
         self.output_file = f"agent/{profile.output_file}" if profile.acts else None
         self.must_call_model = bool(profile.providers) and not profile.model_optional and spec.pin.agent.command is None
         """If such an agent makes no call, it has failed to start, and the model has not been measured."""
+        # A Python agent has started in an earlier stage, in which its model may have closed its terminal.
+        self.must_call_model &= not (profile.import_path and spec.stage_number)
 
     @property
     def _declared_user(self) -> str:
@@ -119,13 +121,13 @@ class AgentLaunch:
         self._pin, self._provider, self._profile = spec.pin, spec.setup.provider, spec.setup.profile
         is_agent = self._profile.role is Role.AGENT
         environment = spec.task.environment
-        self._servers = merge(environment.mcp_servers, self._pin.mcp_servers) if is_agent else []
+        self.declared_servers = merge(environment.mcp_servers, self._pin.mcp_servers) if is_agent else []
         self.task_skills = environment.skills_dir if is_agent else None
         self.has_folder = self._profile.role in (Role.AGENT, Role.PROBE)
 
     def servers(self) -> list[McpServer]:
         """Raises TaskError if a variable is missing."""
-        return [server.resolve(self._known) for server in self._servers]
+        return [server.resolve(self._known) for server in self.declared_servers]
 
     def env(self, paths: AgentPaths, *, public: bool) -> dict[str, str]:
         given, provider = {**self._pin.env, **self._spec.secrets}, self._provider
@@ -153,7 +155,7 @@ class AgentLaunch:
             "INSTRUCTION": f"{paths.run}/instruction.md",
             "NETWORK": "public" if public else "restricted",
             "AGENT_DIR": self._profile.install.has_files and AGENT_FOLDER,
-            "MCP": self._servers and f"{paths.run}/mcp",
+            "MCP": self.declared_servers and f"{paths.run}/mcp",
             "SKILLS": (self._pin.skills or self.task_skills) and f"{paths.run}/skills",
             **({"MODEL": called, "MODEL_NAME": model.name, "PROVIDER": model.provider} if model else {}),
         }
@@ -187,7 +189,7 @@ class AgentLaunch:
         for name, preamble, script in scripts:
             if script:
                 tar.data(f"{at}/{name}.sh", f"{_PREAMBLE}{preamble}{on_path}{script}\n".encode())
-        if self._servers and profile.mcp:
+        if self.declared_servers and profile.mcp:
             tar.data(f"{at}/mcp", mcp_files.render(profile.mcp.format, self.servers()).encode())
         for name, value in self._pin.agent.options.items():
             if file := OptionFile.of(value):
@@ -207,7 +209,7 @@ class AgentLaunch:
     def prompt(self, instruction: str, paths: AgentPaths) -> str:
         """Return the instruction, followed by what the agent can be told in no other way."""
         profile, parts = self._profile, []
-        if self._servers and profile.mcp and profile.mcp.format == "instruction":
+        if self.declared_servers and profile.mcp and profile.mcp.format == "instruction":
             parts.append(mcp_files.render("instruction", self.servers()))
         if profile.skills == "instruction" and (self._pin.skills or self.task_skills):
             folder = f"{paths.run}/skills"

@@ -81,7 +81,7 @@ class CommandPlan:
         command = self._command("agent", line, ROOT, self._agent.budget, _AGENT_MARK)
         # Such an agent lasts through the stages, and so does the terminal in which it starts its later commands.
         earlier = [command.mark + _MARKS_OF_A_STAGE * (number + 1) for number in range(self._stage.number)]
-        return replace(command, disk_mb=self._environment.storage_mb, other_marks=earlier)
+        return replace(command, disk_mb=self._environment.storage_mb, disk_since=command.name, other_marks=earlier)
 
     def agent_call(self, name: str, line: str, user: str | None, budget: float, env: Mapping[str, str]) -> Command:
         """Return one of the commands that a Python agent asks for."""

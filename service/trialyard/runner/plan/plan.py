@@ -98,8 +98,6 @@ class Plan:
             VerifierSpec(own.cpus, own.memory_mb, own.gpus, own_network.proxied)
             for own, own_network in self._separate_verifiers()
         ]
-        if self.agent.profile.import_path:
-            verifiers.append(VerifierSpec(None, DRIVER_MEMORY_MB, 0, proxied=False))
         return SandboxSpec(
             trial_id=self.spec.trial_id,
             attempt_id=self.spec.attempt_id,
@@ -116,6 +114,9 @@ class Plan:
                 name: url for name, url in network.env(network.baseline).items() if name.lower().endswith("_proxy")
             },
             verifiers=verifiers,
+            driver_memory_mb=(DRIVER_MEMORY_MB, self.config.driver.memory_mb)
+            if self.agent.profile.import_path
+            else None,
             proxy=ProxySpec(proxy_image, not network.all_public) if network.proxied and proxy_image else None,
             installed=None if self._for_verifier else self.spec.record.installed,
             part="-ctl" * bool(self.spec.control) + self.stage.named("-verifier") * self._for_verifier,

@@ -352,7 +352,9 @@ class DiskAllowance:
     async def _is_passed(self) -> bool:
         """Count what has been written. A count that fails is no reason to end the command, and gives what it saw."""
         counter, lost_mb = _BlockCounter(), self._lost_mb
-        script = Script(script_text("written"), [f"{state_folder(self._command.name)}/began"])
+        script = Script(
+            script_text("written"), [f"{state_folder(self._command.disk_since or self._command.name)}/began"]
+        )
         with anyio.move_on_after(self._budget), suppress(InfrastructureError):
             await self._sandbox.run(script, counter.feed, Captured().write)
         self._left_mb = self._allowed_mb - counter.blocks // _BLOCKS_IN_A_MB

@@ -118,10 +118,8 @@ class PodLayout:
         if name != MAIN:
             return manifests.resources(service.cpus, service.memory_bytes, service.gpus)
         memory = service.memory_bytes or (self._spec.memory_mb or 0) * MIB
-        size = manifests.resources(service.cpus or self._spec.cpus, memory, service.gpus or gpus)
-        if reserved := self._spec.reserved_memory_mb:
-            size["requests"]["memory"] = str(reserved * MIB)
-        return size
+        cpus, reserved = service.cpus or self._spec.cpus, (self._spec.reserved_memory_mb or 0) * MIB
+        return manifests.resources(cpus, memory, service.gpus or gpus, reserved_bytes=reserved)
 
     def _mount(self, mount: Mount) -> Object:
         if mount.kind == "volume":

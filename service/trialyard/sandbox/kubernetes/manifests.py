@@ -58,10 +58,12 @@ def container(
     } | more
 
 
-def resources(cpus: float | None = None, memory_bytes: int | None = None, gpus: int = 0) -> Object:
+def resources(
+    cpus: float | None = None, memory_bytes: int | None = None, gpus: int = 0, *, reserved_bytes: int = 0
+) -> Object:
     declared = {"cpu": cpus and f"{math.ceil(cpus * 1000)}m", "memory": memory_bytes, "nvidia.com/gpu": gpus}
     limits = {name: str(amount) for name, amount in declared.items() if amount}
-    return {"requests": _SMALL | limits, "limits": limits}
+    return {"requests": _SMALL | limits | ({"memory": str(reserved_bytes)} if reserved_bytes else {}), "limits": limits}
 
 
 def mount(volume: str, path: str, *, read_only: bool = False) -> Object:

@@ -110,11 +110,14 @@ class PodSandbox(ScriptedSandbox):
             raise InfrastructureError("the egress proxy was lost while its sandbox waited for a node")
 
     async def _create(self, manifest: Object) -> Object:
-        """Create the pod only if its verifiers fit too, or sandboxes could fill a quota, each waiting for one more."""
+        """Create the pod only if its other pods fit too, or sandboxes could fill a quota, each waiting for one more."""
         own, spare = _proxy_usage(self.proxy is not None), quotas.Usage()
         for verifier in self._spec.verifiers:
             size = manifests.resources(verifier.cpus, (verifier.memory_mb or 0) * MIB, verifier.gpus)
             spare |= quotas.usage(size) + _proxy_usage(verifier.proxied)
+        if self._spec.driver_memory_mb:
+            reserved, limit = self._spec.driver_memory_mb
+            spare += quotas.usage(manifests.resources(None, limit * MIB, reserved_bytes=reserved * MIB))
         try:
             found = await self._pod.create(manifest, self._spec.confirm_lease, beside=own + spare)
             if spare:

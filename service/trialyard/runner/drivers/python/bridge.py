@@ -8,27 +8,35 @@ import io
 import json
 import math
 import shlex
+import tarfile
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import IO, TypeVar
+from typing import IO
 
 import anyio
-import tenacity
 from anyio.abc import TaskGroup
 
-from trialyard.domain.faults import InfrastructureError, TaskError
+from trialyard.domain.faults import InfrastructureError, TaskError, says_disk_is_full
 from trialyard.harbor_driver.protocol import CALLS, REPLIES, CallReply
 from trialyard.runner.attempt_sandbox import AttemptSandbox
 from trialyard.runner.drivers.python import orders
 from trialyard.runner.drivers.python.calls import WaitingCall, read_calls
 from trialyard.runner.drivers.python.container import DriverContainer
+from trialyard.runner.drivers.python.retries import with_retries
 from trialyard.runner.files.tars import IN_MEMORY_BYTES
 from trialyard.runner.plan.agent import UNPRIVILEGED
-from trialyard.sandbox.protocol import Command, ExecOptions, FileSource, SandboxEndedError, ScriptFailedError, is_root
-
-T = TypeVar("T")
+from trialyard.sandbox.protocol import (
+    Command,
+    ExecOptions,
+    FileSource,
+    SandboxEndedError,
+    ScriptFailedError,
+    UnreachableError,
+    is_root,
+    state_folder,
+)
 
 # Well above what a call takes to reach a worker that is there.
 _LATE_SECONDS = 2
@@ -41,8 +49,11 @@ _TIME_IS_UP = "the agent's time is up"
 class CallBridge:
     """Answers the calls of one order, and counts the time that they wait for a worker."""
 
-    def __init__(self, main: AttemptSandbox, container: DriverContainer, *, keeps_root: bool) -> None:
-        """Without `keeps_root`, a command for root is run as the unprivileged user."""
+    def __init__(
+        self, main: AttemptSandbox, container: DriverContainer, env: Mapping[str, str], *, keeps_root: bool
+    ) -> None:
+        """Each command gets `env`. Without `keeps_root`, one for root is run as the unprivileged user."""
+        self._env = env
         self._main = main
         self._container = container
         self._keeps_root = keeps_root
@@ -72,7 +83,7 @@ class CallBridge:
     async def count_unanswered(self) -> None:
         """After an overrun, count how long the calls that this worker did not see in time had waited."""
         waiting: list[WaitingCall] = []
-        await self._persist(partial(read_calls, self._container, waiting.append, follow=False))
+        await with_retries(self._main.plan, partial(read_calls, self._container, waiting.append, follow=False))
         for each in waiting:
             if each.call and each.id not in self._seen_in_time and each.asked_at < self.closes_at:
                 await self._refuse(each)
@@ -93,7 +104,7 @@ class CallBridge:
                 await self._timed(self._main.confirm_lease)
                 reply = await self._carry_out(waiting, data)
                 files = {f"{REPLIES}/{waiting.id}.data": data, f"{REPLIES}/{waiting.id}.json": _as_file(reply)}
-                await self._timed(partial(self._persist, partial(self._container.put, files)))
+                await self._timed(partial(with_retries, self._main.plan, partial(self._container.put, files)))
 
     async def _carry_out(self, waiting: WaitingCall, data: IO[bytes]) -> CallReply:
         budget, call = self._main.plan.lifetime, waiting.call
@@ -105,14 +116,20 @@ class CallBridge:
         if call.kind == "exec":
             return await self._exec(waiting, self._command(waiting, budget), data)
         await self._note_wait(waiting, waiting.asked_at, waiting.seen_at)
+        transfer = (
+            partial(self._upload, waiting.id) if call.kind == "upload" else partial(self._download, call.path, data)
+        )
         try:
-            if call.kind == "upload":
-                await self._persist(partial(self._upload, f"{CALLS}/{waiting.id}.data"))
-            elif not await self._persist(partial(download, self._main.sandbox, call.path, data, self._limit)):
-                return CallReply(error=f"the sandbox has no {call.path}")
+            return await with_retries(self._main.plan, transfer)
         except TaskError as error:
             return CallReply(error=str(error))
-        return CallReply()
+        except InfrastructureError as error:
+            if isinstance(error, SandboxEndedError | UnreachableError) or says_disk_is_full(str(error)):
+                raise
+            # The model may have chosen the path. If other transfers work, the failure must not erase its score.
+            await self._main.sandbox.upload(io.BytesIO(bytes(tarfile.RECORDSIZE)))
+            await self._download(state_folder("none"), data)
+            return CallReply(error=str(error))
 
     async def _refuse(self, waiting: WaitingCall) -> CallReply:
         """Refuse a call that comes too late. If its command was started in time, this learns when it ended."""
@@ -129,7 +146,7 @@ class CallBridge:
     def _command(self, waiting: WaitingCall, budget: float) -> Command:
         plan, call = self._main.plan, waiting.call
         assert call is not None
-        user, env = call.user or plan.environment.image.user, orders.command_env(plan)
+        user, env = call.user or plan.environment.image.user, dict(self._env)
         if plan.agent.is_demoted and (user == orders.UNPRIVILEGED_ID or (is_root(user) and not self._keeps_root)):
             user, env = UNPRIVILEGED, env | orders.home_env(plan)
         env |= call.env
@@ -170,23 +187,16 @@ class CallBridge:
     def _limit(self) -> int:
         return self._config.files.total_bytes
 
-    async def _upload(self, path: str) -> None:
+    async def _upload(self, call_id: str) -> CallReply:
         with tempfile.TemporaryFile(dir=self._config.scratch) as tar:
-            await self._container.copy_file(path, self._limit + 1, partial(_write_within, tar, self._limit))
+            write = partial(_write_within, tar, self._limit)
+            await self._container.copy_file(f"{CALLS}/{call_id}.data", self._limit + 1, write)
             await self._main.sandbox.upload(tar)
+        return CallReply()
 
-    async def _persist(self, action: Callable[[], Awaitable[T]]) -> T:
-        """Repeat a call that the engine fails. Giving up would waste all that the agent has done."""
-        began, budget = anyio.current_time(), self._config.retry_budget(self._record)
-
-        def is_worth_retrying(error: BaseException) -> bool:
-            may_pass = isinstance(error, InfrastructureError) and not isinstance(error, SandboxEndedError)
-            return may_pass and isinstance(error, Exception) and anyio.current_time() - began <= budget.given(error)
-
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(is_worth_retrying), wait=tenacity.wait_fixed(self._config.retry_delay)
-        )
-        return await retrying(action)
+    async def _download(self, path: str, target: IO[bytes]) -> CallReply:
+        is_there = await download(self._main.sandbox, path, target, self._limit)
+        return CallReply() if is_there else CallReply(error=f"the sandbox has no {path}")
 
     async def _timed(self, action: Callable[[], Awaitable[None]]) -> None:
         """Do something that the sandbox has no part in, and count its time if it is slow."""

@@ -12,9 +12,10 @@ from trialyard.domain.faults import TaskError
 from trialyard.domain.jobs.sizes import DRIVER_MEMORY_MB
 from trialyard.formats.archives.tar_writer import TarWriter
 from trialyard.formats.archives.tree import CHUNK
-from trialyard.harbor_driver.protocol import ERROR, PYTHON, Order
+from trialyard.harbor_driver.protocol import CALLS, ERROR, PYTHON, Order
 from trialyard.runner.attempt_sandbox import AttemptSandbox
 from trialyard.runner.drivers.python import orders
+from trialyard.runner.drivers.python.retries import with_retries
 from trialyard.runner.files.tars import packed
 from trialyard.sandbox.exec.housekeeping import Captured, copy_file, explain_failure, read_file, read_tar, run_checked
 from trialyard.sandbox.protocol import ROOT, Command, ExecOptions, Exit, SandboxEndedError, SandboxSpec, Script, Sink
@@ -61,7 +62,8 @@ class DriverContainer:
             return await self._sandbox.exec(command, output, options)
 
     async def last_error(self) -> str:
-        return (await read_file(self._sandbox, ERROR, _MAX_ERROR_BYTES)).decode(errors="replace")
+        read = partial(read_file, self._sandbox, ERROR, _MAX_ERROR_BYTES)
+        return (await with_retries(self._main.plan, read)).decode(errors="replace")
 
     async def list_calls(self, output: Sink, *, follow: bool) -> None:
         """Stream a line for each call that waits for its reply."""
@@ -76,9 +78,10 @@ class DriverContainer:
             await run_checked(self._sandbox, Script(f"{_RUN} interrupt"), "interrupt the agent")
 
     async def end_processes(self) -> None:
-        """Kill all that runs in the container. A later order starts the driver anew."""
+        """Kill all that runs in the container, and drop its calls. A later order starts the driver anew."""
         with _as_our_fault():
             await self._sandbox.reap(Command("none", "", ROOT, "/", 0, _MARK), unless="")
+            await run_checked(self._sandbox, Script(f"rm -f {CALLS}/*"), "remove the agent's calls")
 
     async def expire(self, command: Command) -> None:
         with _as_our_fault():

@@ -72,9 +72,10 @@ class PythonDriver(SandboxDriver):
         start = partial(self._container.start, self._record.driver.image)
         await step.when_there_is_room(start, self._main.plan.config.pending_budget, holds_room=True)
         command = self._container.command(await self._order("setup"), self.setup_budget)
+        env = orders.command_env(self._main.plan, in_setup=True)
         with unwrapped():
             async with anyio.create_task_group() as group:
-                group.start_soon(CallBridge(self._main, self._container, keeps_root=True).serve)
+                group.start_soon(CallBridge(self._main, self._container, env, keeps_root=True).serve)
                 ended = await self._container.exec(command, step.output.write)
                 group.cancel_scope.cancel()
         if ended.timed_out:
@@ -92,7 +93,9 @@ class PythonDriver(SandboxDriver):
         command = container.command(await self._order("run"), plan.agent.budget + grace)
         step.record.output_file = f"{plan.stage.folder}{plan.agent.output_file}"
         # Harbor's own agents ask for root only for their own chores. Another class might for the model's commands.
-        bridge = CallBridge(main, container, keeps_root=plan.spec.pin.agent.code_digest is None)
+        bridge = CallBridge(
+            main, container, orders.command_env(plan), keeps_root=plan.spec.pin.agent.code_digest is None
+        )
         placeholder = Placeholder(main, step)
         with unwrapped():
             async with anyio.create_task_group() as keeping:
@@ -137,11 +140,12 @@ class PythonDriver(SandboxDriver):
             with anyio.CancelScope(deadline=bridge.closes_at):
                 await self._interrupted.wait()
             bridge.closes_at = min(bridge.closes_at, anyio.current_time())
-            # The driver and the sandbox keep the deadline themselves, and the `stop` step confirms the end.
+            # The driver also keeps its deadline itself, and its calls are refused from now on.
             with suppress(InfrastructureError):
                 await self._container.interrupt()
-                await placeholder.expire()
-                await anyio.sleep_until(bridge.closes_at + grace)
+            await placeholder.expire()
+            await anyio.sleep_until(bridge.closes_at + grace)
+            with suppress(InfrastructureError):
                 await self._container.expire(command)
 
     async def _conclude(

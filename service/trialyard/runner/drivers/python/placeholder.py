@@ -4,14 +4,17 @@ It has the agent's deadline and disk allowance, so the sandbox enforces both as 
 """
 
 from dataclasses import replace
+from functools import partial
 from uuid import uuid4
 
 import anyio
 
+from trialyard.domain.faults import says_disk_is_full
 from trialyard.runner.attempt_sandbox import AttemptSandbox
+from trialyard.runner.drivers.python.retries import with_retries
 from trialyard.runner.step_runner import RunningStep
 from trialyard.sandbox.exec.housekeeping import Captured
-from trialyard.sandbox.protocol import Exit, Script
+from trialyard.sandbox.protocol import Exit, SandboxEndedError, Script, ScriptFailedError
 
 _RELEASE = 'PATH=/usr/bin:/bin; mkdir -p -- "${1%/*}"; : >"$1"'
 _RELEASE_SECONDS = 30
@@ -37,7 +40,12 @@ class Placeholder:
             self.started.set()
 
         while True:
-            self.exit = await self._main.follow(self._step, self._command, Captured().write, on_start)
+            try:
+                self.exit = await self._main.follow(self._step, self._command, Captured().write, on_start)
+            except ScriptFailedError as error:
+                if not self.started.is_set() or says_disk_is_full(str(error)):
+                    raise
+                raise SandboxEndedError(f"the sandbox can no longer run commands: {error}", from_inside=True) from None
             if self.exit.timed_out or self.exit.passed_disk_allowance or not self._is_wanted:
                 break
             # The agent has killed it, which `pkill bash` does without meaning to.
@@ -50,9 +58,8 @@ class Placeholder:
     async def release(self) -> None:
         """End the command, and leave what the agent has started running."""
         self._is_wanted, ignored = False, Captured()
-        await self._main.sandbox.run(
-            Script(_RELEASE, [self._main.plan.commands.release_file]), ignored.write, ignored.write
-        )
+        script = Script(_RELEASE, [self._main.plan.commands.release_file])
+        await with_retries(self._main.plan, partial(self._main.sandbox.run, script, ignored.write, ignored.write))
         with anyio.move_on_after(_RELEASE_SECONDS):
             await self.ended.wait()
         # If the agent has frozen it, its deadline would later end the verifier.
@@ -62,6 +69,6 @@ class Placeholder:
         """End the command, and all that the agent has started."""
         self._is_wanted = False
         while not self.ended.is_set():
-            await self._main.sandbox.expire(self._command)
+            await with_retries(self._main.plan, partial(self._main.sandbox.expire, self._command))
             with anyio.move_on_after(_RESTART_SECONDS):
                 await self.ended.wait()
