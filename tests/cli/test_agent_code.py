@@ -14,6 +14,7 @@ from trialyard.cli.agent_code.upload import pack_code
 from trialyard.domain.errors import InvalidError
 
 CLASS = "raise SystemExit('it was run')\nclass Agent: ...\n"
+KEY = "sk-proj-" + "a1B2" * 12
 SITE = "venv/lib/python3.12/site-packages"
 
 
@@ -48,6 +49,9 @@ def test_a_package_goes_with_its_data_and_its_imports_and_without_secrets_or_jun
         "team/prompts/system.j2": "",
         "team/jobs/queue.py": "",
         "team/kept.log": "",
+        "team/api_key.py": "api_key = os.environ['KEY'] or 'EMPTY'\nopen('api_key.txt')",
+        "team/credentials/__init__.py": "",
+        "team/tokens.txt": "",
         "shared/text.py": "import helper\nopen('rules.md')\nprint('data', '.env', 'private/notes.md')",
         "helper.py": "HERE = Path(__file__).parent\nTEMPLATES = HERE / 'templates'",
         "templates/a.txt": "",
@@ -60,6 +64,11 @@ def test_a_package_goes_with_its_data_and_its_imports_and_without_secrets_or_jun
         "team/debug.log": "",
         "team/.env": "",
         "team/prod.env": "",
+        "api_key.txt": "",
+        "team/token.txt": "",
+        "team/client_secret_1.apps.json": "",
+        "team/secrets/openai.txt": "",
+        "team/notes.txt": KEY.encode("utf-16"),
         "team/account.json": '{"private_key": "-----BEGIN PRIVATE KEY-----\\nMIIE"}',
         "team/linked.txt": Link("../.env"),
         "team/loop": Link("."),
@@ -153,6 +162,7 @@ def test_the_nearest_requirements_are_taken_and_a_local_project_goes_as_code(pac
     [
         ("team.agnet:Agent", {}, "no module 'team.agnet' .*did you mean 'team.agent'"),
         ("team/agent.py:Agent", {}, "name its module instead: -a team.agent:Agent"),
+        ("team.agent:Agent", {"team/llm.py": f"connect({KEY!r})"}, "team/llm.py seems to have a key"),
         ("team.agent:", {}, "Name a Python agent as module:Class"),
         ("team.agent:Agent", {"requirements.txt": "git+https://me:pw@git.test/x"}, "requirements cannot be used"),
         ("team.agent:Agent", {"pyproject.toml": "[project"}, "pyproject.toml is broken"),
@@ -191,6 +201,18 @@ def test_run_pins_the_code_and_its_option_files_and_harbor_loads_the_export(api,
     assert (exported["name"], exported["import_path"], exported["kwargs"]) == (None, "mine:Agent", plain)
     again = api.site.run("import", tmp_path / "jobs/own-class", "--benchmark", "own-class", "--json", url=api.url)
     assert json.loads(again.stdout)["items"][0]["pin"]["agent"] == agent
+
+
+def test_a_version_and_a_string_option_keep_the_digits_that_were_typed(api, tmp_path):
+    write(tmp_path, tree({"tasks/a": task()}))
+    flags = ["-a", "aider", "-m", "openai/gpt-4.1", "--secret", "OPENAI_API_KEY", "--job-name=digits"]
+    flags += ["--ak=version=1.10", "--ak=reasoning_effort=2.50"]
+    with Site(tmp_path, None) as site:
+        running = site.start("run", "-p", "tasks", *flags, url=api.url, env={"OPENAI_API_KEY": "sk-0123456789"})
+        (job,) = until(lambda: [job for job in api.items("jobs") if job["name"] == "digits"])
+        api.post(f"jobs/{job['id']}/cancel", wait=60)
+        assert running.code == 1
+    assert job["pin"]["agent"]["options"] == {"version": "1.10", "reasoning_effort": "2.50"}
 
 
 def test_an_option_of_the_type_file_must_name_a_file_that_holds_no_keys(api, tmp_path):

@@ -83,6 +83,13 @@ def test_a_class_that_cannot_be_imported_is_refused_with_what_to_write(plan, age
     assert said in plan(agent, files).json()["detail"]
 
 
+def test_long_and_many_imports_are_checked_quickly(plan):
+    files = {"pkg/__init__.py": "", "pkg/long.py": f"import pkg{'.a' * 100_000}\n{CLASS}"}
+    assert plan("pkg.long:Agent", files).is_success
+    files["pkg/many.py"] = "".join(f"import pkg.gone{number}\n" for number in range(5000))
+    assert len(plan("pkg.many:Agent", files).json()["errors"]) == 20
+
+
 def test_an_unknown_digest_is_refused(plan):
     assert "upload it to POST /v1/agent-code" in plan("mine:Agent", agent_code="sha256:00").json()["detail"]
 

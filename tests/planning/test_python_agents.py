@@ -11,6 +11,8 @@ KEY = "sk-operator-hunter2"
 GPT = {"model": "openai/gpt-4.1"}
 OWN = "mine:Agent"
 FILE = {"file_name": "prompt.j2", "text": "{{ instruction }}"}
+HEX = "9f86d081884c7d659a2feaa0c55ad015"
+PEM = "-----BEGIN PRIVATE KEY-----\nMIIEvQ"
 PROFILES = {
     "vibe": 'command = "x"',
     "hermes": 'extends = "hermes"\nversion = "0.9"',
@@ -128,6 +130,26 @@ def test_an_agent_that_is_not_relayed_gets_its_model_and_its_vendors_key(desk):
     assert [plan(desk, agent, **gateway).status_code for agent in ("eve", "devin")] == [200, 422]
 
 
+def test_a_key_is_found_by_its_name_or_shape_and_ordinary_options_pass(desk):
+    texts = [f"model_kwargs:\n  api_key: {HEX}", f'{{"ACME_TOKEN": "{HEX}"}}', f"gsk_{HEX}", f"xai-{HEX}", PEM]
+    keys = [{"config_file": FILE | {"text": text}} for text in texts]
+    keys += [{"openai_key": "abc"}, {"AZURE_KEY": "abc"}, {"env": {"HF_TOKEN": "abc"}}]
+    keys += [{"vertex_credentials": json.dumps({"private_key": PEM})}]
+    assert [options for options in keys if "would put a key" not in plan(desk, OWN, options).text] == []
+    text = f"""Never print a password: ask first. The token: sk-spinner-fade-in-2-steps, or hf_{"x" * 34}.
+        max_tokens: 100000000000\ncache_key: {HEX}\ntokenizer: o200k-base-2024\napi_key: os.environ/KEY_2024_V2
+        api_key = settings.oauth2_api_key\ndb: postgres://me:${{PASSWORD}}@db/x"""
+    ordinary = {"cache_key": HEX, "reward_key": "f1", "tokenizer": "gpt2", "api_key": "EMPTY", "password": ""}
+    ordinary |= {"hf_token": "os.environ/HF", "vertex_credentials": "/keys/a.json", "rules": FILE | {"text": text}}
+    assert pin(desk, OWN, ordinary)["agent"]["options"] == ordinary
+
+
+def test_only_an_admin_is_told_that_an_option_holds_the_stored_key(desk):
+    submitter = desk.client(desk.site.run("keys", "create", "guesser").stdout.strip())
+    assert "as the secret OPENAI_API_KEY" in plan(desk, OWN, {"note": KEY}).text
+    assert plan(desk, OWN, {"note": KEY}, submitter).status_code == 200
+
+
 def nested(depth):
     return [nested(depth - 1)] if depth else 0
 
@@ -166,6 +188,7 @@ def nested(depth):
         ("qwen-coder", {"api_key": "hunter2"}, {}, "as the secret OPENAI_API_KEY"),
         ("typed", {"rules": FILE | {"text": f"key: sk-{'hunter2' * 4}"}}, {}, "rules.text would put a key"),
         (OWN, {"header": f"Bearer {KEY}"}, {"secrets": {"MINE": KEY}}, "as the secret MINE"),
+        (OWN, {"base_url": "http://tools.test"}, {}, "(--base-url), and any other under another option name"),
         (OWN, {"model_name": "x"}, {}, "give it as model"),
         (OWN, {"a=b": 1}, {}, "no name of a keyword"),
         (OWN, {"a": {"b": "\0"}}, {}, "NUL"),

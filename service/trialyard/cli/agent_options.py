@@ -1,4 +1,4 @@
-"""Replaces the paths among an agent's options with the files that they name, since the daemon cannot read those."""
+"""Completes `--ak` values by the types of the agent's options: a path becomes its file, and text stays as typed."""
 
 import os
 import re
@@ -19,23 +19,28 @@ from trialyard.domain.text import decode
 _NAMED_LIKE_A_FILE = re.compile(r".*_(path|file)|config")
 
 
-async def with_files(client: Client, agent: str | None, options: Mapping[str, JsonValue]) -> dict[str, JsonValue]:
+async def as_declared(
+    client: Client, agent: str | None, options: Mapping[str, JsonValue], typed: Mapping[str, str]
+) -> dict[str, JsonValue]:
+    """`typed` has the text that each of the options was parsed from."""
     paths = {name: value for name, value in options.items() if isinstance(value, str) and value != "None"}
-    if not paths:
+    numbers = {name for name, value in options.items() if type(value) in (int, float) and str(value) != typed[name]}
+    if not paths and not numbers:
         return dict(options)
     agents = [each async for each in client.agents()]
     listed = next((each for each in agents if (agent in (each.name, *each.aliases) if agent else each.default)), None)
+    texts = {name: typed[name] for name in numbers if listed and name in _options_of_type(listed, "string")}
     if listed and (listed.options or not listed.import_path):
-        files = {name: path for name, path in paths.items() if name in _file_options(listed)}
+        files = {name: path for name, path in paths.items() if name in _options_of_type(listed, "file")}
     elif listed or module_of(agent):
         files = {name: path for name, path in paths.items() if _names_local_file(name, path)}
     else:
         files = {}
-    return dict(options) | {name: _read(name, path).model_dump() for name, path in files.items()}
+    return dict(options) | texts | {name: _read(name, path).model_dump() for name, path in files.items()}
 
 
-def _file_options(agent: Agent) -> set[str]:
-    return {each for name, option in agent.options.items() if option.type == "file" for each in (name, *option.aliases)}
+def _options_of_type(agent: Agent, kind: str) -> set[str]:
+    return {each for name, option in agent.options.items() if option.type == kind for each in (name, *option.aliases)}
 
 
 def _names_local_file(name: str, value: str) -> bool:
@@ -56,7 +61,7 @@ def _read(name: str, value: str) -> OptionFile:
         if len(data) > MAX_OPTION_FILE_BYTES:
             raise InvalidError(f"--ak {name}: {value} is past the limit of {MAX_OPTION_FILE_BYTES:,} bytes")
         if path.is_file() and holds_secrets(path):
-            why = "looks like a file of keys, and options are public. Pass each key with --secret"
+            why = "looks like a file of keys or has a key in it, and options are public. Pass each key with --secret"
             raise InvalidError(f"--ak {name}: {value} {why}")
         file_name = re.sub(r"[^A-Za-z0-9._-]", "_", path.name)[-128:].lstrip(".-")
         return OptionFile(file_name=file_name or "file", text=decode(data))

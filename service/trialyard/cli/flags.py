@@ -65,12 +65,14 @@ def parse_pairs(pairs: Strings, flag: str) -> dict[str, str]:
 
 
 def parse_options(pairs: Strings, flag: str) -> dict[str, JsonValue]:
-    """Parse KEY=VALUE pairs, taking a value as JSON if it is valid JSON."""
+    """Parse KEY=VALUE pairs, taking a value as JSON if it is valid JSON. A version such as 1.10 is no number."""
     options: dict[str, JsonValue] = {}
     for key, text in parse_pairs(pairs, flag).items():
         try:
             options[key] = json.loads(text, parse_constant=str)
         except ValueError:
+            options[key] = text
+        if key == "version" and type(options[key]) in (int, float):
             options[key] = text
     return options
 

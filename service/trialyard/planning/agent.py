@@ -1,7 +1,7 @@
 """Chooses a job's agent, and pins its version and options."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from trialyard.agents.catalog import DEFAULT_AGENT, Catalog, bare_profile, class_profile
 from trialyard.agents.harbor_agents import harbor_agents
@@ -57,14 +57,17 @@ def _unlisted_profile(asked: str, catalog: Catalog) -> Profile:
     return class_profile(asked)
 
 
-async def pin_agent(request: JobRequest, profile: Profile, provider: str | None, settings: Settings) -> PinnedAgent:
+async def pin_agent(
+    request: JobRequest, profile: Profile, provider: str | None, secrets: Mapping[str, str], settings: Settings
+) -> PinnedAgent:
+    """`secrets` are the values that no option may hold, by their names."""
     if profile.import_path:
-        return _pin_class(request, profile, provider)
+        return _pin_class(request, profile, provider, secrets)
     options = dict(request.agent_options)
     asked = options.pop("version", None) if profile.role is Role.AGENT else None
     return PinnedAgent(
         name=profile.name,
-        options=check_options(options, profile, provider, request.all_secrets),
+        options=check_options(options, profile, provider, secrets),
         version=await _version(profile, None if asked is None else str(asked), settings),
         profile_digest=profile.digest,
         command=request.agent_command,
@@ -72,10 +75,10 @@ async def pin_agent(request: JobRequest, profile: Profile, provider: str | None,
     )
 
 
-def _pin_class(request: JobRequest, profile: Profile, provider: str | None) -> PinnedAgent:
+def _pin_class(request: JobRequest, profile: Profile, provider: str | None, secrets: Mapping[str, str]) -> PinnedAgent:
     if "version" in request.agent_options and not (profile.takes_any_option or "version" in profile.options):
         raise refusal(_VERSION_FIELD, f"{profile.name} comes with Harbor {HARBOR_VERSION}, so leave its version out")
-    options = check_options(request.agent_options, profile, provider, request.all_secrets)
+    options = check_options(request.agent_options, profile, provider, secrets)
     version = profile.version
     if "version" in profile.options:
         # An installed agent. Told no version, it installs the newest.

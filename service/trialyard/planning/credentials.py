@@ -37,6 +37,12 @@ class Credentials:
     stored_names: JobSecrets
     """In place of each value that came from a stored secret, that secret's name."""
 
+    def readable(self, *, admin: bool) -> dict[str, str]:
+        """Return the secrets that the sender could read. A refusal that depended on another would confirm a guess."""
+        names, key = self.stored_names.model_key, self.secrets.model_key
+        parts = zip(names.split("\n"), key.split("\n"), strict=False) if admin and names and key else ()
+        return dict(self.secrets.variables) | {name: part for name, part in parts if name}
+
 
 @dataclass(frozen=True)
 class _Key:

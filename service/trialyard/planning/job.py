@@ -47,6 +47,7 @@ async def plan_job(sent: JobRequest, store: Store, settings: Settings, *, admin:
     overrides = request.overrides()
     if credentials.provider is None:
         overrides = overrides.model_copy(update={"max_trial_cost_usd": None})
+    provider = credentials.provider.name if credentials.provider else None
     pin = Pin(
         benchmark=PinnedVersion(name=version.benchmark, version_id=version.id, digest=version.digest),
         tasks=PinnedSelection(
@@ -57,7 +58,7 @@ async def plan_job(sent: JobRequest, store: Store, settings: Settings, *, admin:
             limit=request.limit,
         ),
         rollouts=request.rollouts,
-        agent=await pin_agent(request, profile, credentials.provider.name if credentials.provider else None, settings),
+        agent=await pin_agent(request, profile, provider, credentials.readable(admin=admin), settings),
         model=credentials.model,
         env=request.plain_env,
         mcp_servers=merge(version.mcp_servers, request.mcp_servers) if profile.role is Role.AGENT else [],

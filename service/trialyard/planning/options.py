@@ -15,9 +15,9 @@ from trialyard.domain.errors import InvalidError, refusal, suggest
 from trialyard.domain.jobs.option_files import MAX_OPTION_FILE_BYTES, OptionFile
 from trialyard.domain.jobs.profiles import JsonType, Option, Profile
 from trialyard.domain.jobs.request import MAX_VARIABLE_BYTES, JobRequest
+from trialyard.domain.redaction.keys import REFERENCE, has_key, is_key, is_key_name
 from trialyard.domain.tasks.variables import is_secret
 from trialyard.domain.values import shorten, storable
-from trialyard.formats.imports.masking import CredentialMask
 
 MAX_OPTIONS = 100
 MAX_OPTION_DEPTH = 32
@@ -52,13 +52,6 @@ _RESERVED = {
 }
 _KEYWORD = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,99}")
 _URL_NAME = re.compile(r"(api[_-]?base|base[_-]?url)$", re.IGNORECASE)
-# Narrower than the test for variables, since options have names such as auth_policy and stop_token.
-_KEY_NAME = re.compile(
-    r"((api|access|secret|private)[_-]?key|(api|access|auth|bearer|session|_ad)[_-]?token|secret|password"
-    r"|^token|^authorization)$",
-    re.IGNORECASE,
-)
-_REFERENCE = re.compile(r"(Bearer )?(\$\w+|\$\{\w+\}|\{env:\w+\}|os\.environ/\w+)")
 # A shorter secret may be a word that stands in for a key, and that a prompt has too.
 _MIN_KEY_LENGTH = 16
 
@@ -68,7 +61,11 @@ def with_base_url_option(request: JobRequest, profile: Profile) -> JobRequest:
     if not profile.import_path or (profile.takes_any_option and not request.model):
         return request
     options, base_url = dict(request.agent_options), request.base_url
-    for name in _BASE_URL_OPTIONS:
+    # To a team's class, base_url may be any server, and the model's key must not go there.
+    if profile.takes_any_option and _literal(options.get("base_url")) not in (None, ""):
+        how = "give the model's server as the job's base_url (--base-url), and any other under another option name"
+        raise _refusal("base_url", f"may or may not be the model's server; {how}")
+    for name in ("api_base",) if profile.takes_any_option else _BASE_URL_OPTIONS:
         if (value := _literal(options.pop(name, None))) in (None, ""):
             continue
         try:
@@ -125,7 +122,7 @@ def _find(profile: Profile, asked: str, provider: str | None) -> tuple[str, Opti
         return name, profile.options[name]
     known = f"; its options are {', '.join(profile.options)}" if profile.options else "; it takes no options"
     hint = suggest(asked, [*profile.options, *names]) or known
-    if _KEY_NAME.search(asked):
+    if is_key_name(asked):
         hint = f"; {_how_to_give(_provider_key(provider, asked))}"
     raise refusal("agent_options", f"{profile.name} has no option {shorten(asked, 100)!r}{hint}")
 
@@ -209,10 +206,10 @@ def _check_size(name: str, value: JsonValue) -> int:
 def _check_public(name: str, value: JsonValue, provider: str | None, secrets: Mapping[str, str]) -> None:
     """Refuse a key in an option, and say which secret to give in its place."""
     for path, item in _walk((name,), value):
-        if not isinstance(item, str) or not item.strip() or _REFERENCE.fullmatch(item):
+        if not isinstance(item, str):
             continue
         held = next((each for each, key in secrets.items() if len(key) >= _MIN_KEY_LENGTH and key in item), None)
-        if held or _KEY_NAME.search(path[-1]) or is_secret("", item) or CredentialMask(frozenset()).text(item) != item:
+        if held or is_key(path[-1], item) or has_key(item) or is_secret("", REFERENCE.sub("", item)):
             how = _how_to_give(held or _provider_key(provider, f"{path[-1]} {item}"))
             raise _refusal(".".join(path), f"would put a key into the pin, which is public; {how}")
 

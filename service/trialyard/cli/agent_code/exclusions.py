@@ -9,22 +9,24 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from trialyard.domain.jobs.agent_code import MAX_CODE_BYTES
+from trialyard.domain.redaction.keys import has_key
 from trialyard.domain.text import decode_loosely
 from trialyard.formats.archives.reader import is_os_metadata
 
 _JUNK = re.compile(r"__pycache__|node_modules|\.git\w*|\.\w+_cache|.*\.(py[co]|egg-info|sw[op])|.*~")
 _SECRET_NAME = re.compile(
-    r"\.env.*|.*\.env|\.(netrc|npmrc|pypirc)|.*\.(key|p12|pfx)|(.*[._-])?(secrets?|credentials)(\.(json|ya?ml|toml|ini|txt))?",
-    re.IGNORECASE,
+    r"""\.env.* | .*\.env | \.(netrc|npmrc|pypirc) | .*\.(key|p12|pfx) | client_secret.*\.json
+    | ((access|api|auth|github|hf)[_-])?token\.(json|txt)
+    | (.*[._-])? (secrets?|credentials|api[_-]?key[\w-]*) (\.(json|ya?ml|toml|ini|txt))?""",
+    re.IGNORECASE | re.VERBOSE,
 )
-_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\[rn])+[A-Za-z0-9+/]{4}")
-_KEY_SEARCH_BYTES = 64 * 1024
 
 
 def holds_secrets(file: Path) -> bool:
-    """Whether a file is one in which people keep keys. Raises OSError."""
+    """Whether a file is one in which people keep keys, or has a key in it. Raises OSError."""
     with file.open("rb") as content:
-        return bool(_SECRET_NAME.fullmatch(file.name) or _PRIVATE_KEY.search(content.read(_KEY_SEARCH_BYTES)))
+        return bool(_SECRET_NAME.fullmatch(file.name)) or has_key(decode_loosely(content.read(MAX_CODE_BYTES)))
 
 
 def repository_of(folder: Path) -> Path | None:
@@ -53,8 +55,8 @@ class Exclusions:
         )
 
     def is_private(self, path: Path) -> bool:
-        """Whether it is hidden, ignored by git, or a file of keys. For a link, so is asked of what it leads to."""
-        if path.name.startswith(".") or self._is_ignored(path) or (path.is_file() and holds_secrets(path)):
+        """Whether it is hidden, ignored by git, or a place for keys. For a link, so is asked of what it leads to."""
+        if path.name.startswith(".") or self._is_ignored(path) or self._is_for_keys(path):
             return True
         # An installer may link each file of a package to its cache.
         if not path.is_symlink() or "site-packages" in path.parts:
@@ -62,6 +64,13 @@ class Exclusions:
         target = path.resolve()
         way = target.relative_to(os.path.commonpath([target, path.parent.resolve()])).parts
         return any(name.startswith(".") for name in way) or self.is_private(target)
+
+    def _is_for_keys(self, path: Path) -> bool:
+        """A module never is, since the agent could not run without it."""
+        if path.is_file():
+            return path.suffix != ".py" and holds_secrets(path)
+        is_package = path in self._module.parents or (path / "__init__.py").exists()
+        return not is_package and bool(_SECRET_NAME.fullmatch(path.name))
 
     def _is_ignored(self, path: Path) -> bool:
         # A virtual environment ignores all that is in it.

@@ -12,6 +12,7 @@ from trialyard.cli.agent_code.local_requirements import LocalRequirements
 from trialyard.cli.agent_code.search_path import SearchPath
 from trialyard.domain.errors import InvalidError, TooLargeError
 from trialyard.domain.jobs.agent_code import HARBOR, MAX_CODE_BYTES, MAX_CODE_FILES, REQUIREMENTS_FILE
+from trialyard.domain.redaction.keys import has_key
 from trialyard.domain.text import decode_loosely, with_lf
 from trialyard.formats.agent_code.source import imported_names, short_strings
 from trialyard.formats.archives.tar_writer import TarWriter
@@ -35,7 +36,7 @@ class LocalCode:
 
         self._add_module(module, file)
         if file not in self.files.values():
-            raise InvalidError(f"{file} is hidden or holds a private key, so it is not uploaded")
+            raise InvalidError(f"{file} is hidden or in a folder of keys, so it is not uploaded")
         while self._unread:
             self._follow(self._unread.pop())
 
@@ -88,6 +89,11 @@ class LocalCode:
     def _follow(self, name: str) -> None:
         path = self.files[name]
         text = with_lf(decode_loosely(path.read_bytes()))
+        if has_key(text):
+            raise InvalidError(
+                f"{path} seems to have a key in it, and uploaded code is stored unencrypted. Read the key from a"
+                " variable and pass that with --secret, or list the file in .gitignore if the agent does not need it"
+            )
         for module in dict.fromkeys(imported_names(name, text)):
             top = module.partition(".")[0]
             if top in ("", HARBOR, *sys.builtin_module_names) or not (file := self._search.file(module)):

@@ -13,7 +13,7 @@ from typer import Option
 
 from trialyard.cli import process
 from trialyard.cli.agent_code.upload import pack_code
-from trialyard.cli.agent_options import with_files
+from trialyard.cli.agent_options import as_declared
 from trialyard.cli.commands.benchmarks import upload
 from trialyard.cli.connection import connect
 from trialyard.cli.flags import (
@@ -173,7 +173,10 @@ def run(
             dry_run=dry_run,
         )
     source = choose_source(path, dataset, registry_path, registry_url, may_be_pushed=True)
-    command = _Run(source, request, mcp_config or [], skills or [], output, job_name, skip_invalid, quiet, min_reward)
+    typed = parse_pairs(agent_options, "--ak")
+    command = _Run(
+        source, request, typed, mcp_config or [], skills or [], output, job_name, skip_invalid, quiet, min_reward
+    )
     process.run(command, slots=concurrency, backend=environment)
 
 
@@ -183,6 +186,7 @@ class _Run:
 
     source: TaskSource
     request: JobRequest
+    typed_options: dict[str, str]
     mcp_configs: list[Path]
     skills: list[Path]
     output: Path | None
@@ -211,7 +215,7 @@ class _Run:
             fetching = fetch(self.source, skip_invalid=self.skip_invalid, quiet=self.quiet, leave_out=self.output)
             fetched = None if self.source.pushed else await stack.enter_async_context(fetching)
             client = await stack.enter_async_context(connect(settings, worker=not request.dry_run))
-            request.agent_options = await with_files(client, request.agent, request.agent_options)
+            request.agent_options = await as_declared(client, request.agent, request.agent_options, self.typed_options)
             if code:
                 request.agent_code = await code.upload(client, quiet=self.quiet)
             request.skills = await self._push_skills(client)

@@ -33,7 +33,7 @@ class ModuleOutline(Value):
     imports: dict[str, int] = Field(default_factory=dict)
     """The modules that it cannot be imported without, each with the line that imports it."""
     members: list[str] = Field(default_factory=list)
-    """What it takes from those modules, by full name. Each may be a module too."""
+    """What it takes from those modules, by full name. An upload keeps only those that are its modules."""
     error: Finding | None = None
 
 
@@ -42,9 +42,3 @@ class CodeOutline(Value):
 
     modules: dict[str, ModuleOutline] = Field(default_factory=dict)
     requirements: list[str] = Field(default_factory=list)
-
-
-def with_parents(module: str) -> list[str]:
-    """Return the modules that Python imports for a name, in order: a, a.b and a.b.c."""
-    parts = module.split(".")
-    return [".".join(parts[: end + 1]) for end in range(len(parts))]

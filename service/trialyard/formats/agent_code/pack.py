@@ -84,12 +84,15 @@ def _without_junk(folder: Folder) -> Folder:
 
 def _outlines(files: Mapping[str, bytes]) -> Iterator[tuple[str, ModuleOutline]]:
     """Yield the modules. Of several with one name, the last is the one that Python prefers."""
-    for path in sorted(files, key=lambda path: ("/__init__." in path, path.endswith(".so"))):
-        if found := _MODULE_FILE.fullmatch(path):
-            is_readable = path.endswith(".py") and len(files[path]) <= MAX_PARSED_BYTES
-            with parsing(path):
-                module = outline(path, files[path]) if is_readable else ModuleOutline(file=path)
-            yield found[1].removesuffix("/__init__").replace("/", "."), module
+    paths = sorted(files, key=lambda path: ("/__init__." in path, path.endswith(".so")))
+    matches = filter(None, map(_MODULE_FILE.fullmatch, paths))
+    names = {found[0]: found[1].removesuffix("/__init__").replace("/", ".") for found in matches}
+    modules = set(names.values())
+    for path, name in names.items():
+        is_readable = path.endswith(".py") and len(files[path]) <= MAX_PARSED_BYTES
+        with parsing(path):
+            module = outline(path, files[path]) if is_readable else ModuleOutline(file=path)
+        yield name, module.model_copy(update={"members": sorted(modules.intersection(module.members))})
 
 
 def _other_harbors(lines: list[str], version: str) -> Iterator[Finding]:

@@ -16,6 +16,8 @@ from trialyard.domain.values import shorten, storable
 
 # A larger file is taken on trust. It could need more time and memory than one file of an upload gets.
 MAX_PARSED_BYTES = 256 * 1024
+# No real module has a longer name, and each name costs time when a job is checked.
+_MAX_IMPORT_LENGTH = 255
 
 _UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 _COMMENT_OR_STRING = re.compile(
@@ -89,13 +91,14 @@ def _imports(statements: Iterable[ast.stmt], file: str) -> Iterator[tuple[str, l
     package = ".".join(file.split("/")[:-1])
     for node in statements:
         if isinstance(node, ast.Import):
-            yield from ((alias.name, [], node.lineno) for alias in node.names)
+            yield from ((alias.name, [], node.lineno) for alias in node.names if len(alias.name) <= _MAX_IMPORT_LENGTH)
         elif isinstance(node, ast.ImportFrom):
             module = "." * node.level + (node.module or "")
             # One that leads above the top package keeps its dots.
             with suppress(ImportError):
                 module = resolve_name(module, package)
-            yield module, [f"{module}.{alias.name}" for alias in node.names], node.lineno
+            if len(module) <= _MAX_IMPORT_LENGTH:
+                yield module, [f"{module}.{alias.name}" for alias in node.names], node.lineno
 
 
 def _code_only(text: str) -> str:

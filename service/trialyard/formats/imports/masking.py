@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import pairwise
 
+from trialyard.domain.redaction.keys import KEY_SHAPES
 from trialyard.domain.redaction.redactor import MARK, RedactedStream, Redactor
 from trialyard.domain.tasks.variables import looks_like_credential
 
@@ -15,19 +16,6 @@ _HIDDEN = re.compile(r"^\$\{|\*{4}")
 _URL_PASSWORD = re.compile(r"://[^/:@\s]{0,200}:([^/@\s]{1,500})@")
 # NAME=value, a header, or a URL's parameter.
 _NAMED = re.compile(r"(?<![\w-])([\w-]{1,100})(?:=|: ?)(?:Bearer )?(?!//)([^\s&,;]+)")
-# Each starts with fixed text, which makes the search many times faster than one pattern for all.
-_KEYS = [
-    re.compile(pattern)
-    for pattern in (
-        rb"sk-(?:(?<![A-Za-z0-9]sk-)|(?<=\\[nrt]sk-))(?=[\w-]{0,200}\d)[\w-]{20,}",
-        rb"AKIA[0-9A-Z]{16}",
-        rb"AIza[\w-]{35}",
-        rb"gh[pousr]_[A-Za-z0-9]{36,}",
-        rb"github_pat_\w{50,}",
-        rb"hf_[A-Za-z0-9]{34,}",
-        rb"xox[abprs]-[\w-]{20,}",
-    )
-]
 _ASSIGNMENTS = [
     re.compile(rb"(%b=(?:\\*[\"'])?)(?=[\w+/.=-]{0,200}\d)[\w+/.=-]{12,}" % name)
     for name in (b"_KEY", b"TOKEN", b"SECRET", b"PASSWORD")
@@ -37,7 +25,7 @@ _LONGEST_WORD = 16 * 1024
 
 
 def _without_keys(data: bytes) -> bytes:
-    for pattern in _KEYS:
+    for pattern in KEY_SHAPES:
         data = pattern.sub(MARK, data)
     for pattern in _ASSIGNMENTS:
         data = pattern.sub(rb"\1" + MARK, data)
@@ -50,7 +38,7 @@ def _split(data: bytes) -> tuple[bytes, bytes]:
     if len(data) - end <= _LONGEST_WORD:
         return data[:end], data[end:]
     end = len(data) - _LONGEST_WORD
-    for key in (match for pattern in (*_KEYS, *_ASSIGNMENTS) for match in pattern.finditer(data)):
+    for key in (match for pattern in (*KEY_SHAPES, *_ASSIGNMENTS) for match in pattern.finditer(data)):
         if key.start() < end < key.end():
             # Of a key that goes on, the start is enough for the rest to be masked with it.
             rest = data[key.start() :]
