@@ -18,6 +18,7 @@ Usage = Counter[str]
 
 EXCEEDED = re.compile(r"exceeded quota: ([^,]+), requested: (\S+), used: \S+, limited: (\S+)")
 _SCOPES_OF_EVERY_POD = {"Terminating", "NotBestEffort"}
+_RETRY_DELAYS_FOR_A_TURN = 10
 
 
 def usage(*sizes: Object) -> Usage:
@@ -40,6 +41,8 @@ class Quotas:
     def __init__(self, client: ClusterClient, retry_delay: float) -> None:
         self._client = client
         self._retry_delay = retry_delay
+        self._used_at_turn: object = None
+        self._turn_ends_at = 0.0
         self.waiting = 0
 
     def refusal(self, exceeded: re.Match[str], beside: Usage) -> InfrastructureError:
@@ -51,7 +54,7 @@ class Quotas:
         """Raise unless `spare` is free. What it is `beside` exists, and must be removed before a wait."""
         for name, quota in (await self._all()).items():
             if _counts_every_pod(quota) and not _has_free(quota, spare):
-                why = f"the quota {name} would have no room for a separate verifier"
+                why = f"the quota {name} would have no room for a separate verifier or a driver"
                 raise self._refusal(why, name, _limits(quota), spare + beside)
 
     def _refusal(self, why: str, name: str, limits: Usage, needed: Usage) -> InfrastructureError:
@@ -66,10 +69,20 @@ class Quotas:
                 await anyio.sleep(self._retry_delay * random.uniform(1, 3))
                 with suppress(ClusterError):
                     quota = (await self._all()).get(name)
-                    if quota is None or _has_free(quota, needed) or _never_fits(needed, _limits(quota)):
+                    if quota is None or _never_fits(needed, _limits(quota)):
+                        return
+                    if _has_free(quota, needed) and self._take_turn(quota):
                         return
         finally:
             self.waiting -= 1
+
+    def _take_turn(self, quota: Object) -> bool:
+        """Let one waiter at a time have the room that is free. Several would each take a part, and all start over."""
+        used, now = quota["status"].get("used"), anyio.current_time()
+        if used == self._used_at_turn and now < self._turn_ends_at:
+            return False
+        self._used_at_turn, self._turn_ends_at = used, now + _RETRY_DELAYS_FOR_A_TURN * self._retry_delay
+        return True
 
     async def _all(self) -> dict[str, Object]:
         return {quota["metadata"]["name"]: quota for quota in await self._client.items("resourcequotas")}
