@@ -54,7 +54,7 @@ from urllib.parse import unquote
 INPUT, CACHED, OUTPUT = 1000, 400, 50
 BODY_CAP = 300_000
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
-SHELL = re.compile(r"(^|__)(bash|shell|shell_command|exec_command)$", re.IGNORECASE)
+SHELL = re.compile(r"(^|__)(bash|shell|(run_)?shell_command|exec_command)$", re.IGNORECASE)
 # Not anchored: an agent may put its own words before the instruction's first line.
 STEP = re.compile(r"\b(RUN|TOOL|STATUS|ANSWER|FILL): (.+)")
 CALLS = ("tool_use", "function_call", "custom_tool_call", "tool_search_call")
