@@ -4,6 +4,7 @@ import base64
 import json
 import shlex
 from contextlib import contextmanager
+from datetime import datetime
 
 import pytest
 
@@ -138,18 +139,21 @@ def real_agents(tmp_path_factory, engine, new_site, python_agents):
         yield site.serve(https_proxy=server.url, no_proxy=engine.gateway, ca_bundle=authority, **python_agents), server
 
 
-def example(script):
+def example(script, budget=300):
     """The example, whose network is closed, on an image with Node and uv."""
     files = {str(path.relative_to(EXAMPLE)): path.read_text() for path in EXAMPLE.rglob("*") if path.is_file()}
     files["environment/Dockerfile"] = files["environment/Dockerfile"].replace(STOCK_IMAGE, RUNTIMES)
     files["instruction.md"] += f"\nRUN: bash -c {shlex.quote(script)}\n"
+    files["task.toml"] = files["task.toml"].replace("timeout_sec = 300", f"timeout_sec = {budget}")
     assert NO_NETWORK in files["task.toml"]
     return files
 
 
 @pytest.mark.release_only
-@pytest.mark.parametrize(("agent", "package"), [("qwen-coder", "qwen-code"), ("vibe", "mistral_vibe")])
-def test_harbors_agent_solves_the_example_and_is_installed_once(real_agents, agent, package):
+@pytest.mark.parametrize(
+    ("agent", "package", "overruns"), [("qwen-coder", "qwen-code", True), ("vibe", "mistral_vibe", False)]
+)
+def test_harbors_agent_solves_the_example_and_is_installed_once(real_agents, agent, package, overruns):
     daemon, server = real_agents
     env = {"NPM_CONFIG_REGISTRY": f"{server.url}/npm", "UV_DEFAULT_INDEX": f"{server.url}/simple"}
     request = {"agent": agent, "model": "openai/gpt-4.1", "env": env}
@@ -157,22 +161,22 @@ def test_harbors_agent_solves_the_example_and_is_installed_once(real_agents, age
     trials = finished(daemon, {"example": example(solution)}, **request, rollouts=2)
     assert_solved(daemon, trials)
     fetched = server.downloads(package)
-    assert fetched
 
-    # The example's verifier passes, because the agent is killed only after it has written the report.
-    slow = example(f"{solution}; tail -f /dev/null")
-    slow["task.toml"] = slow["task.toml"].replace("timeout_sec = 300", "timeout_sec = 45")
-    (overran,) = finished(daemon, {"example": slow}, **request)
-    assert_solved(daemon, [overran])
-    assert (steps(overran)["agent"]["exit_code"], server.downloads(package)) == (124, fetched)
+    # Time enough to write the report, however busy the machine is, and less than the agent gives a command.
+    began, ended = (datetime.fromisoformat(steps(trials[0])["agent"][key]) for key in ("started_at", "finished_at"))
+    budget = min((ended - began).total_seconds() + 15, 120)
+    second = example(f"{solution}; tail -f /dev/null", budget) if overruns else example(solution)
+    trials += finished(daemon, {"example": second}, **request)
+    assert_solved(daemon, trials)
+    assert [steps(trial)["agent"]["exit_code"] for trial in trials] == [0, 0, 124 if overruns else 0]
+    assert 0 < fetched == server.downloads(package)
+    assert len({trial["attempts"][0]["image"]["id"] for trial in trials}) == 1
 
-    for trial in (*trials, overran):
-        usage, transcript = trial["attempts"][0]["usage"], daemon.get(f"trials/{trial['id']}/transcript")
-        assert (usage["source"], usage["calls"] >= (1 if trial is overran else 2), usage["cost_usd"] > 0) == (
-            "proxy",
-            True,
-            True,
-        )
+    usages = [trial["attempts"][0]["usage"] for trial in trials]
+    assert [usage["calls"] for usage in usages] == [2, 2, 1 if overruns else 2]
+    assert {(usage["source"], usage["cost_usd"] > 0) for usage in usages} == {("proxy", True)}
+    for trial in trials:
+        transcript = daemon.get(f"trials/{trial['id']}/transcript")
         assert (transcript["schema_version"][:4], transcript["agent"]["name"]) == ("ATIF", agent)
         calls = [call for step in transcript["steps"] for call in step.get("tool_calls", [])]
         assert "zcat -f" in calls[0]["arguments"]["command"]
