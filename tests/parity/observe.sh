@@ -19,6 +19,7 @@ variables() {
   local entry
   while IFS= read -rd '' entry; do
     entry=${entry//"$HOSTNAME"/HOST}
+    [[ $entry != TMUX=* ]] || entry=${entry/,*,/,PID,}
     [[ $entry == _=* || $entry == PATH=* ]] || printf 'env.%s\n' "${entry//$'\n'/ }"
   done < <(env -0)
   # Less the agent's own folders, which each harness keeps elsewhere under /opt.

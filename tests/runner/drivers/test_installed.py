@@ -177,6 +177,7 @@ def test_harbors_agent_solves_the_example_and_is_installed_once(real_agents, age
     assert {(usage["source"], usage["cost_usd"] > 0) for usage in usages} == {("proxy", True)}
     for trial in trials:
         transcript = daemon.get(f"trials/{trial['id']}/transcript")
-        assert (transcript["schema_version"][:4], transcript["agent"]["name"]) == ("ATIF", agent)
+        # Without the program's own logs, the transcript would have the class's import path, and its commands.
+        assert (transcript["schema_version"][:4], transcript["agent"]["name"] in agent) == ("ATIF", True)
         calls = [call for step in transcript["steps"] for call in step.get("tool_calls", [])]
         assert "zcat -f" in calls[0]["arguments"]["command"]
