@@ -43,3 +43,10 @@ def test_a_trials_size_includes_its_services(api, compose, request_, size):
     job = api.submit({"a": task(environment="cpus = 1\nmemory_mb = 500", files=files)}, **request_)
     (stored,) = api.site.sql("SELECT cpus, memory_mb FROM trials WHERE job_id = CAST($1::text AS uuid)", job["id"])
     assert tuple(stored) == size
+
+
+def test_a_python_agents_trial_includes_its_driver(api):
+    terminus = {"agent": "terminus-2", "model": "openai/gpt-4.1", "secrets": {"OPENAI_API_KEY": "sk-0123456789"}}
+    job = api.submit({"a": task(environment="cpus = 1\nmemory_mb = 500")}, **terminus)
+    (stored,) = api.site.sql("SELECT cpus, memory_mb FROM trials WHERE job_id = CAST($1::text AS uuid)", job["id"])
+    assert tuple(stored) == (1, 850)

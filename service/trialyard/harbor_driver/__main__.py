@@ -1,5 +1,6 @@
 """python -m harbor_driver order | calls [follow] | interrupt | describe IMPORT_PATH | install ORDER_FILE."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -21,6 +22,8 @@ def main(arguments: list[str]) -> int:
 
             interrupt()
         case ["serve", descriptor]:
+            # Importing LiteLLM makes many objects that all live on, and frequent collections would only slow it down.
+            gc.set_threshold(50_000)
             from .server import serve
 
             serve(int(descriptor))

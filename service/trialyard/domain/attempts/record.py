@@ -176,7 +176,7 @@ class AttemptRecord(BaseModel):
     waited_for_worker_sec: float = 0
     """For how long a Python agent's calls have waited in this stage, because no worker could carry them out."""
     agent_is_unusable: bool = False
-    """A Python agent could not be imported, constructed or set up."""
+    """A Python agent could not be installed, imported, constructed or set up."""
     files_come_with_agent: bool = False
     """The sandbox was started without its first files."""
     pre_artifacts: str | None = None

@@ -13,7 +13,7 @@ from trialyard.domain.values import Value
 # Sums of fractions of a CPU are not exact.
 CPU_TOLERANCE = 1e-6
 # What a driver holds once it has imported Harbor and LiteLLM. Its limit is the setting `driver_memory_mb`.
-DRIVER_MEMORY_MB = 300
+DRIVER_MEMORY_MB = 350
 # The most that Postgres's integer holds.
 _MAX_INTEGER = 2**31 - 1
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?::?-([^${}]*)|:?\?[^${}]*)?\}")
