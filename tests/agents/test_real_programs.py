@@ -158,7 +158,7 @@ environment:
 """
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 def test_mini_swe_agent_takes_a_config_file_that_moves_neither_its_calls_nor_its_transcript(llm_daemon, models):
     made = task(passes_if="grep -x yes seen", files={"instruction.md": "RUN: echo $FROM_CONFIG >seen\n"})
     options = {"config_file": {"file_name": "team.yml", "text": MINI_CONFIG}, "temperature": 0.5}
@@ -198,7 +198,7 @@ def test_claude_code_ends_after_its_result_and_leaves_its_services_running(llm_d
     assert (attempt["usage"]["calls"], took < timedelta(seconds=150)) == (calls, True)
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 def test_codex_leaves_compaction_to_openai(llm_daemon, models):
     made = task(toml=agent_budget(60), files={"instruction.md": "A long run.\nFILL: 900000\n"})
     trial = run_once(llm_daemon, "codex", "openai/gpt-5.1", made)
@@ -214,7 +214,7 @@ BEDROCK_KEY, ACCESS_KEY = (
 )
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 @pytest.mark.parametrize(
     ("agent", "model", "secrets"),
     [
@@ -227,7 +227,6 @@ BEDROCK_KEY, ACCESS_KEY = (
         ("goose", CLAUDE_ON_BEDROCK, ACCESS_KEY),
     ],
 )
-@pytest.mark.sampled(every=2, rest="release_only")
 def test_a_real_agent_calls_gemini_and_bedrock_through_the_relay(llm_daemon, models, agent, model, secrets):
     made = task(
         passes_if="grep -q TRIALYARD_MODEL seen && ! grep -q sk-real-key seen",
@@ -245,7 +244,7 @@ def test_a_real_agent_calls_gemini_and_bedrock_through_the_relay(llm_daemon, mod
     assert [usage["tokens"][f"{kind}_tokens"] / calls for kind in ("input", "cached", "output")] == [1000, 400, 50]
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 def test_no_variable_sends_claude_code_past_the_relay(llm_daemon):
     made = task(toml=agent_budget(300), environment='network_mode = "no-network"')
     env = {"CLAUDE_CODE_USE_BEDROCK": "1", "AWS_EC2_METADATA_DISABLED": "true"}
@@ -254,7 +253,7 @@ def test_no_variable_sends_claude_code_past_the_relay(llm_daemon):
     assert (verdict(trial), trial["attempts"][0]["usage"]["calls"] > 0) == ((1, None), True)
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 @pytest.mark.parametrize(("agent", "form"), [("mini-swe-agent", "body"), ("goose", "events")])
 def test_a_first_call_that_gemini_blocks_is_graded(llm_daemon, models, agent, form):
     blocked = {"promptFeedback": {"blockReason": "PROHIBITED_CONTENT"}, "usageMetadata": {"promptTokenCount": 9}}
@@ -266,7 +265,7 @@ def test_a_first_call_that_gemini_blocks_is_graded(llm_daemon, models, agent, fo
     ]
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 def test_codex_is_graded_when_its_first_call_is_refused(llm_daemon):
     failed = {"type": "response.failed", "response": {"error": {"code": "cyber_policy", "message": "Flagged."}}}
     made = task(passes_if="false", files={"instruction.md": f"ANSWER: {json.dumps({'events': [failed]})}\n"})

@@ -26,6 +26,7 @@ def with_own_urls(body, own):
     return {key: own if key.endswith("url") and isinstance(value, str) else value for key, value in body.items()}
 
 
+@pytest.mark.heavy
 def test_routes_keep_to_their_document(api, receiver):
     api.submit({"a": task()})
     operations = [

@@ -115,7 +115,7 @@ def test_tasks_with_large_settings_come_in_shorter_pages(api):
     assert api.post("jobs", {"benchmark": name, "agent": "nop"})["counts"]["total"] == 7
 
 
-@heavy
+@pytest.mark.release_only
 @on_linux
 def test_more_than_100_000_entries_are_accepted_and_run_in_flat_memory(site):
     api, peaks = site.serve(slots=0), []

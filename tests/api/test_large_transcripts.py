@@ -95,7 +95,7 @@ def test_a_key_is_masked_wherever_a_chunk_ends(filler):
     assert mask.data(data).count(b"[REDACTED]") == 3
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 @pytest.mark.parametrize(
     ("kind", "path"), [("atif", "agent/trajectory.json"), ("claude-code", "agent/sessions/projects/p/s.jsonl")]
 )
@@ -110,7 +110,7 @@ def test_a_long_transcript_is_imported_served_and_exported_in_little_memory(site
     assert len(served["steps"]) == samples["a"]["info"]["transcript"]["steps"] > 100_000
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 def test_an_import_keeps_the_original_of_a_large_transcript_that_it_mends(site):
     daemon, data = site.serve(slots=0), log("atif", "one huge string", 9 * MB)
     evaluation, _ = imported(daemon, {"a": trial(files={"agent/trajectory.json": data})})
@@ -148,7 +148,7 @@ def run_with_steps(daemon, count):
     return daemon.trials(daemon.finish(job, waits=2))[0]
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 def test_a_worker_makes_a_long_transcript_in_little_memory(engine_site):
     daemon, worker = engine_site.serve(slots=0), engine_site.worker()
     run_with_steps(daemon, 10)
@@ -160,7 +160,7 @@ def test_a_worker_makes_a_long_transcript_in_little_memory(engine_site):
     assert steps[-1]["message"] == "done"
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 def test_a_log_that_is_too_slow_to_read_costs_the_transcript_and_not_the_score(engine_site):
     ran = run_with_steps(engine_site.serve(housekeeping_budget_sec=60), 3_000_000)
     (attempt,) = ran["attempts"]

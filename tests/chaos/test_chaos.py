@@ -8,6 +8,7 @@ from tests.chaos.run import run
 from tests.support.tools import skip_without
 
 
+@pytest.mark.heavy
 @pytest.mark.alone
 @pytest.mark.timeout(500)
 def test_a_job_comes_through_one_fault_of_every_kind(tmp_path, postgres):

@@ -88,7 +88,7 @@ def test_an_image_that_the_engine_has_only_for_another_architecture_needs_no_reg
     assert (ran_as(daemon, trials["any"]), verdict(trials["own"])) == (OTHER, (None, "infrastructure/image"))
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 def test_the_default_platform_decides_pulls_and_builds_and_leaves_other_workers_their_own(engine_site, app):
     tasks = {
         "pulled": prebuilt(f"{app}:both"),
@@ -135,7 +135,7 @@ def test_each_compose_service_gets_the_platform_that_it_asks_for(daemon, app):
     assert (ran_as(daemon, trials["main"]), verdict(trials["lacking"])) == (OTHER, (None, "task/image"))
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 def test_an_agent_is_installed_for_the_platform_of_each_tasks_image(engine_site, app):
     profile = """version = "1"
         command = "greet"
