@@ -38,6 +38,8 @@ def test_the_search_finds_a_spawn(source):
 
 def test_only_one_module_starts_host_programs():
     sources = [path for folder in ("service", "migrations") for path in (PROJECT / folder).rglob("*.py")]
+    # The driver runs only in containers, and import-linter keeps the daemon from importing any of it but its protocol.
+    sources = [path for path in sources if path.parent.name != "harbor_driver" or path.name == "protocol.py"]
     spawning = [path.relative_to(PROJECT).as_posix() for path in sources if spawn_sites(path.read_text())]
     assert spawning == ["service/trialyard/system/host.py"]
 
