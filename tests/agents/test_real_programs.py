@@ -187,7 +187,7 @@ SERVE, SPIN = in_background("python3 -m http.server 8123"), "sh -c 'while :; do 
         ),
     ],
 )
-@pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=4, rest="release_only")
 def test_claude_code_ends_after_its_result_and_leaves_its_services_running(llm_daemon, script, budget, calls):
     serves = "curl -fs --noproxy '*' localhost:8123"
     made = task(passes_if=serves, toml=agent_budget(budget), files={"instruction.md": script})

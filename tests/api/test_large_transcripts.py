@@ -34,7 +34,7 @@ def test_short_steps_are_not_held_in_memory(tmp_path, kind):
 @pytest.mark.heavy
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("kind", FORMATS)
-@pytest.mark.sampled(every=5, rest="release_only")
+@pytest.mark.sampled(every=17, rest="release_only")
 def test_a_large_log_takes_less_than_three_times_its_size(tmp_path, kind, shape):
     size = 20 if shape in ("short steps", "one long reply") else 60
     assert measure(tmp_path, kind, shape, size * MB) < 3 * size

@@ -64,6 +64,7 @@ def test_a_daemon_that_is_stopped_hands_back_what_it_was_sending(site):
         assert route.outcome()["state"] == "delivered"
 
 
+@pytest.mark.release_only
 def test_ten_thousand_samples_and_their_spans_arrive_once(site):
     daemon = site.serve(slots=0)
     with GatewayHost() as host:

@@ -188,7 +188,7 @@ async def problem_with(litellm, provider, name):
         return None if (answers[1:], spent) == (["Scripted answer."] * 2, 3) else (answers, spent)
 
 
-@pytest.mark.heavy
+@pytest.mark.release_only
 async def test_litellm_calls_each_provider_through_the_relay(tmp_path):
     profile, python = built_in("mini-swe-agent"), f"python{sys.version_info.major}.{sys.version_info.minor}"
     if not (packed := next(tool(f"agents/mini-swe-agent/{profile.version}").glob(f"*-{python}.tar"), None)):
