@@ -39,7 +39,7 @@ from trialyard.sandbox.protocol import (
 )
 
 # Well above what a call takes to reach a worker that is there.
-_LATE_SECONDS = 2
+LATE_SECONDS = 2
 _AT_ONCE = 64
 _CANNOT_EXECUTE = 126
 _KILLED = 137
@@ -85,7 +85,7 @@ class CallBridge:
         waiting: list[WaitingCall] = []
         await with_retries(self._main.plan, partial(read_calls, self._container, waiting.append, follow=False))
         for each in waiting:
-            if each.call and each.id not in self._seen_in_time and each.asked_at < self.closes_at:
+            if each.call and each.asked_at < self.closes_at:
                 await self._refuse(each)
 
     def _take(self, group: TaskGroup, waiting: WaitingCall) -> None:
@@ -93,7 +93,7 @@ class CallBridge:
             self._seen_in_time.discard(waiting.id)
             self._open.pop(waiting.id, anyio.CancelScope()).cancel()
         elif waiting.id not in self._open:
-            if waiting.seen_at - waiting.asked_at < _LATE_SECONDS:
+            if waiting.seen_at - waiting.asked_at < LATE_SECONDS:
                 self._seen_in_time.add(waiting.id)
             self._open[waiting.id] = scope = anyio.CancelScope()
             group.start_soon(self._answer, waiting, scope)
@@ -136,7 +136,9 @@ class CallBridge:
         if waiting.id in self._seen_in_time:
             return CallReply(error=_TIME_IS_UP)
         if waiting.call and waiting.call.kind == "exec":
-            nothing = self._main.plan.commands.agent_call(_name(waiting), ":", None, self._main.plan.lifetime, {})
+            nothing = self._main.plan.commands.agent_call(
+                _command_name(waiting.id), ":", None, self._main.plan.lifetime, {}
+            )
             with tempfile.TemporaryFile(dir=self._config.scratch) as ignored:
                 await self._exec(waiting, nothing, ignored)
         else:
@@ -150,19 +152,19 @@ class CallBridge:
         if plan.agent.is_demoted and (user == orders.UNPRIVILEGED_ID or (is_root(user) and not self._keeps_root)):
             user, env = UNPRIVILEGED, env | orders.home_env(plan)
         env |= call.env
-        # Not as the command's own: a missing folder would be created, and the engine must still find bash.
+        # These go into the line. A `Command` would create a missing folder, and its PATH must lead the engine to bash.
         start = f"cd -- {shlex.quote(call.cwd)} || exit {_CANNOT_EXECUTE}; " if call.cwd else ""
         start += f"export PATH={shlex.quote(env.pop('PATH'))}; " if "PATH" in env else ""
-        command = plan.commands.agent_call(_name(waiting), start + call.command, user, budget, env)
-        answered = [name for name in self._finished if name not in self._open]
-        self._finished = [name for name in self._finished if name in self._open]
-        return replace(command, discards=[plan.stage.named(f"call-{name}") for name in answered])
+        command = plan.commands.agent_call(_command_name(waiting.id), start + call.command, user, budget, env)
+        answered = [each for each in self._finished if each not in self._open]
+        self._finished = [each for each in self._finished if each in self._open]
+        return replace(command, discards=[plan.stage.named(_command_name(each)) for each in answered])
 
     async def _exec(self, waiting: WaitingCall, command: Command, output: IO[bytes]) -> CallReply:
         reconnections = self._reconnections
 
         async def note_wait(since: float, until: float) -> None:
-            # Otherwise the model could slow its sandbox down, and so have its overrun excused.
+            # A slow command alone does not count, or the model could slow its sandbox to have its overrun excused.
             if waiting.id not in self._seen_in_time or self._reconnections != reconnections:
                 await self._count(since, until)
 
@@ -211,7 +213,7 @@ class CallBridge:
     async def _count(self, since: float, until: float) -> None:
         """Add a wait to the record, but for any part that another call's wait has covered."""
         until = min(until, self.closes_at)
-        if math.isfinite(self.closes_at) and (seconds := until - max(since, self._counted_until)) > _LATE_SECONDS:
+        if math.isfinite(self.closes_at) and (seconds := until - max(since, self._counted_until)) > LATE_SECONDS:
             self._counted_until = until
             self._record.waited_for_worker_sec += seconds
             await self._main.checkpoint()
@@ -235,8 +237,8 @@ async def _write_within(target: IO[bytes], limit: int, chunk: bytes) -> None:
     target.write(chunk)
 
 
-def _name(waiting: WaitingCall) -> str:
-    return f"call-{waiting.id}"
+def _command_name(call_id: str) -> str:
+    return f"call-{call_id}"
 
 
 def _as_file(reply: CallReply) -> IO[bytes]:

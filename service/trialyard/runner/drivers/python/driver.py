@@ -19,7 +19,7 @@ from trialyard.runner.attempt_sandbox import AttemptSandbox, deadline_of
 from trialyard.runner.drivers.in_sandbox import SandboxDriver
 from trialyard.runner.drivers.protocol import AgentResult, DriverCallbacks
 from trialyard.runner.drivers.python import orders
-from trialyard.runner.drivers.python.bridge import CallBridge, download
+from trialyard.runner.drivers.python.bridge import LATE_SECONDS, CallBridge, download
 from trialyard.runner.drivers.python.container import DriverContainer
 from trialyard.runner.drivers.python.images import DriverImages
 from trialyard.runner.drivers.python.placeholder import Placeholder
@@ -29,7 +29,6 @@ from trialyard.sandbox.protocol import Command, Exit, SandboxEndedError
 # After its deadline an agent's code gets this long to finish its transcript. An installed agent may still have to copy
 # its program's logs, so it gets longer, and only its calls are still carried out.
 _GRACE_SECONDS, _INSTALLED_GRACE_SECONDS = 5, 30
-_LATE_SECONDS = 2
 
 
 class PythonDriver(SandboxDriver):
@@ -158,7 +157,7 @@ class PythonDriver(SandboxDriver):
         await (placeholder.expire() if overran else placeholder.release())
         if overran:
             await bridge.count_unanswered()
-        elif placeholder.exit.timed_out and ended.seconds_ago > _LATE_SECONDS:
+        elif placeholder.exit.timed_out and ended.seconds_ago > LATE_SECONDS:
             raise InfrastructureError("the agent ended in time, but no worker came before its processes were killed")
         if waited := self._record.waited_for_worker_sec:
             self._callbacks.note(f"the agent waited {waited:.0f} s for a worker")
